@@ -1,0 +1,161 @@
+"""From an `OptimizerConfig` to a whole optimizer: schedule, clipping and frozen leaves."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Collection
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PyTree
+
+from mimo_jax.errors import UserError, suggest
+from mimo_jax.optim.axes import matrix_mask
+from mimo_jax.optim.polar import newton_schulz
+from mimo_jax.optim.transforms import muon, muown, select
+
+# The fraction of the peak rate, given the fraction of the steps after warm-up that are done.
+_SCHEDULES: dict[str, Callable[[Array], Array]] = {
+    "constant": jnp.ones_like,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: jnp.cos(jnp.pi / 2 * done) ** 2,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """The `optimizer` keys of a config. The defaults are those of the report's RL run (section 5.1)."""
+
+    name: str = "muown"  # A key of OPTIMIZERS, or a plug-in.
+    learning_rate: float = 3e-6
+    schedule: str = "constant"
+    warmup: int = 0  # In steps.
+    weight_decay: float = 0.0  # On the declared matrices only.
+    clip: float | None = 1.0  # The largest global gradient norm; 0 or None turns clipping off.
+    b1: float = 0.95
+    b2: float = 0.95
+    eps: float = 1e-8
+    momentum: float = 0.95
+    update_scale: float = 0.5
+    newton_schulz_steps: int = 10
+    newton_schulz_dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise UserError(f"name is {self.name!r}; give {', '.join(OPTIMIZERS)} or a plug-in's name")
+        self._require_choice("schedule", _SCHEDULES)
+        self._require_choice("newton_schulz_dtype", ("float32", "bfloat16"))
+        for field in ("learning_rate", "weight_decay"):
+            self._require(field, "a number, 0 or more", lambda x: x >= 0)
+        for field in ("eps", "update_scale"):
+            self._require(field, "a number above 0", lambda x: x > 0)
+        for field in ("b1", "b2", "momentum"):
+            self._require(field, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+        if self.clip is not None:
+            self._require("clip", "a number above 0, or 0 for no clipping", lambda x: x >= 0)
+        self._require("warmup", "a whole number of steps, 0 or more", lambda x: x >= 0, numbers.Integral)
+        self._require("newton_schulz_steps", "a whole number, 1 or more", lambda x: x >= 1, numbers.Integral)
+
+    def _require(
+        self, field: str, wanted: str, holds: Callable[[float], bool], kind: type = numbers.Real
+    ) -> None:
+        value = getattr(self, field)
+        is_number = isinstance(value, kind) and not isinstance(value, bool)
+        if not (is_number and math.isfinite(value) and holds(value)):
+            raise UserError(f"{field} is {value!r}; give {wanted}")
+
+    def _require_choice(self, field: str, choices: Collection[str]) -> None:
+        value = getattr(self, field)
+        if not isinstance(value, str) or value not in choices:
+            raise UserError(f"{field} is {value!r}; {suggest(str(value), choices)}")
+
+
+# (config, learning rate, axes) to a transformation whose updates are added to the parameters as they are.
+OptimizerBuilder = Callable[[OptimizerConfig, optax.Schedule, PyTree], optax.GradientTransformation]
+
+
+def _build_orthogonal(
+    optimizer: Callable[..., optax.GradientTransformation],
+    config: OptimizerConfig,
+    learning_rate: optax.Schedule,
+    axes: PyTree,
+) -> optax.GradientTransformation:
+    return optimizer(
+        learning_rate,
+        axes=axes,
+        momentum=config.momentum,
+        update_scale=config.update_scale,
+        b1=config.b1,
+        b2=config.b2,
+        eps=config.eps,
+        weight_decay=config.weight_decay,
+        orthogonalize=functools.partial(
+            newton_schulz, steps=config.newton_schulz_steps, dtype=config.newton_schulz_dtype
+        ),
+    )
+
+
+def _build_adamw(
+    config: OptimizerConfig, learning_rate: optax.Schedule, axes: PyTree
+) -> optax.GradientTransformation:
+    return optax.adamw(
+        learning_rate,
+        b1=config.b1,
+        b2=config.b2,
+        eps=config.eps,
+        weight_decay=config.weight_decay,
+        mask=matrix_mask(axes),
+    )
+
+
+OPTIMIZERS: dict[str, OptimizerBuilder] = {
+    "muown": functools.partial(_build_orthogonal, muown),
+    "muon": functools.partial(_build_orthogonal, muon),
+    "adamw": _build_adamw,
+}
+
+
+def learning_rate_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """The rate, given how many of `steps` updates are done. No update of the run has a rate of zero.
+
+    Update number `warmup` (from 1) is the first at the peak. A decay reaches zero just after the last.
+    """
+
+    def schedule(count: ArrayLike) -> Array:
+        position = jnp.asarray(count, jnp.float32)
+        ramp = jnp.minimum((position + 1) / max(config.warmup, 1), 1)
+        done = jnp.clip((position - config.warmup) / max(steps - config.warmup, 1), 0, 1)
+        return config.learning_rate * ramp * _SCHEDULES[config.schedule](done)
+
+    return schedule
+
+
+def build_optimizer(
+    builder: OptimizerBuilder, config: OptimizerConfig, steps: int, axes: PyTree, frozen: PyTree
+) -> optax.GradientTransformation:
+    """Clips the gradient of the leaves that are not frozen, then applies the builder's optimizer to them.
+
+    Args:
+        builder: A value of `OPTIMIZERS`, or a plug-in. Where a leaf is frozen, its `axes`, parameters and
+            gradients all hold an `optax.MaskedNode`, which tree functions skip.
+        config: Passed on to the builder.
+        steps: The length of the schedule.
+        axes: A tree like the parameters, with a `MatrixAxes` for each hidden matrix and None elsewhere.
+        frozen: A tree of bools like the parameters. Frozen leaves get zero updates and hold no state.
+    """
+    inner = builder(config, learning_rate_schedule(config, steps), select(_trainable(frozen), axes))
+    clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
+    labels = jax.tree.map(lambda is_frozen: "frozen" if is_frozen else "trained", frozen)
+    return optax.partition({"trained": optax.chain(clip, inner), "frozen": optax.set_to_zero()}, labels)
+
+
+def trainable_norm(grads: PyTree, frozen: PyTree) -> Float[Array, ""]:
+    """The global norm that clipping looks at: that of the leaves that are not frozen."""
+    return optax.tree.norm(optax.tree.cast(select(_trainable(frozen), grads), jnp.float32))
+
+
+def _trainable(frozen: PyTree) -> PyTree:
+    return jax.tree.map(lambda is_frozen: not is_frozen, frozen)
