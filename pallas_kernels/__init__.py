@@ -1,0 +1,1 @@
+"""Pallas TPU kernels, each with its gradient and a plain `jax.numpy` twin. Imports JAX alone."""
