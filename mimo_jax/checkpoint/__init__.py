@@ -1,0 +1,1 @@
+"""Stored models: Orbax training state, and Hugging Face import and export."""

@@ -1,0 +1,252 @@
+"""`config.json` to `ModelConfig`. Absent fields take transformers' defaults."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mimo_jax.errors import UserError
+from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig, RopeScaling
+
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "mimo_v2_flash": "MiMoV2FlashForCausalLM",
+}
+
+_QWEN_DEFAULTS = {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+    "mimo_v2_flash": {
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 4,
+        "head_dim": 192,
+        "v_head_dim": 128,
+        "sliding_window": 129,
+        "attention_value_scale": 0.707,
+        "layernorm_epsilon": 1e-5,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
+}
+
+# Fields that change the computation, with the values that the backbone implements.
+_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "mlp_bias": (False,),
+    "is_causal": (True,),
+    "n_shared_experts": (0,),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "attention_projection_layout": ("split",),
+    "per_layer_config": ({},),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    """Typed access to a JSON object, in which null means the default."""
+
+    values: Mapping[str, Any]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def _checked(self, key: str, default: Any, types: tuple[type, ...], wanted: str, least: float = 0) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise UserError(f"{key} is missing")
+        if type(value) not in types or (type(value) is not dict and not least <= value < math.inf):
+            raise UserError(f"{key} must be {wanted}, not {value!r}")
+        return value
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        return self._checked(key, default, (int,), f"a whole number from {least}", least)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._checked(key, default, (int, float), "a number from 0"))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._checked(key, default, (bool,), "true or false")
+
+    def table(self, key: str) -> dict[str, Any]:
+        return self._checked(key, {}, (dict,), "a JSON object")
+
+    def pattern(self, key: str, off: Any, on: Any) -> list[bool] | None:
+        """A list with `off` or `on` for each layer, if the field is there."""
+        value, depth = self.get(key), self.count("num_hidden_layers")
+        if value is None:
+            return None
+        if not isinstance(value, list) or len(value) != depth:
+            raise UserError(f"{key} must have one entry for each of the {depth} layers")
+        if unknown := [entry for entry in value if entry not in (off, on)]:
+            raise UserError(f"{key} has {unknown[0]!r}, which is not supported: only {off!r} and {on!r} are")
+        return [entry == on for entry in value]
+
+
+def from_hf_config(hf_config: Mapping[str, Any]) -> ModelConfig:
+    """The architecture that a `config.json` describes. Refuses what the backbone would compute wrongly."""
+    _refuse_unsupported(_Fields(hf_config))
+    family = hf_config["model_type"]
+    fields = _Fields(_DEFAULTS[family] | dict(hf_config))
+    if family == "mimo_v2_flash":
+        return _mimo(fields)
+    return _dense(fields, family)
+
+
+def _refuse_unsupported(fields: _Fields) -> None:
+    family = fields.get("model_type")
+    if not isinstance(family, str) or family not in ARCHITECTURES:
+        raise UserError(f"model_type {family!r} is not supported: use one of {', '.join(ARCHITECTURES)}")
+    if fields.get("quantization_config") or fields.get("quantization"):
+        raise UserError(
+            "quantised checkpoints (quantization_config) are not supported: "
+            "use the model's bfloat16, float16 or float32 weights"
+        )
+    if (classes := fields.get("architectures")) and "ForCausalLM" not in str(classes):
+        raise UserError(f"architectures {classes} is not supported: use a {ARCHITECTURES[family]} checkpoint")
+    for key, supported in _SUPPORTED_VALUES.items():
+        if fields.get(key, supported[0]) not in supported:
+            raise UserError(f"{key}={fields.get(key)!r} is not supported: only {supported[0]!r} is")
+    if fields.count("topk_group", 1) < fields.count("n_group", 1):
+        raise UserError(f"routing by expert groups (n_group={fields.get('n_group')}) is not supported")
+
+
+def _dense(fields: _Fields, family: str) -> ModelConfig:
+    heads, depth = fields.count("num_attention_heads"), fields.count("num_hidden_layers")
+    head_dim = fields.count("head_dim", fields.count("hidden_size") // heads)
+    rope = _Fields({**fields.values, **(fields.table("rope_scaling") or fields.table("rope_parameters"))})
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise UserError(f"partial_rotary_factor is not supported for {family}")
+    biased = family != "qwen2" and fields.flag("attention_bias")
+    attention = AttentionConfig(
+        heads=heads,
+        kv_heads=fields.count("num_key_value_heads", heads),
+        qk_dim=head_dim,
+        v_dim=head_dim,
+        rope_dim=head_dim,
+        rope_theta=rope.number("rope_theta", 10_000),
+        rope_scaling=_rope_scaling(rope),
+        qk_norm=family == "qwen3",
+        qkv_bias=biased or family == "qwen2",
+        output_bias=biased,
+    )
+    windowed = [False] * depth
+    if family != "llama":
+        sliding = fields.flag("use_sliding_window") and fields.get("sliding_window") is not None
+        if sliding:
+            windowed = [layer >= fields.count("max_window_layers", least=0) for layer in range(depth)]
+        windowed = fields.pattern("layer_types", "full_attention", "sliding_attention") or windowed
+        if any(windowed) and not sliding:
+            raise UserError("layer_types has sliding_attention: set use_sliding_window and sliding_window")
+    window = dataclasses.replace(attention, window=fields.count("sliding_window")) if any(windowed) else None
+    return _model(fields, windowed, [False] * depth, attention, window, moe=None, default_eps=1e-6)
+
+
+def _rope_scaling(rope: _Fields, supported: tuple[str, ...] = ("default", "llama3")) -> RopeScaling | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in supported:
+        raise UserError(f"RoPE scaling {kind!r} is not supported for this model: only {', '.join(supported)}")
+    if kind == "default":
+        return None
+    return RopeScaling(
+        factor=rope.number("factor"),
+        low_freq_factor=rope.number("low_freq_factor"),
+        high_freq_factor=rope.number("high_freq_factor"),
+        original_max_positions=rope.count(
+            "original_max_position_embeddings", rope.count("max_position_embeddings")
+        ),
+    )
+
+
+def _mimo(fields: _Fields) -> ModelConfig:
+    """Reads transformers' field names first, then Xiaomi's."""
+    depths = range(fields.count("num_hidden_layers"))
+    windowed = (
+        fields.pattern("layer_types", "full_attention", "sliding_attention")
+        or fields.pattern("hybrid_layer_pattern", 0, 1)
+        or [depth > 0 and depth % 6 != 5 for depth in depths]
+    )
+    sparse = (
+        fields.pattern("mlp_layer_types", "dense", "sparse")
+        or fields.pattern("moe_layer_freq", 0, 1)
+        or [depth > 0 for depth in depths]
+    )
+    moe = None
+    if any(sparse):
+        moe = MoEConfig(
+            experts=fields.count("num_local_experts", fields.count("n_routed_experts")),
+            top_k=fields.count("num_experts_per_tok"),
+            width=fields.count("moe_intermediate_size"),
+            normalize=fields.flag("norm_topk_prob", True),
+            scale=fields.number("routed_scaling_factor", 1),
+        )
+    attention = _mimo_attention(fields, sliding=False)
+    window = _mimo_attention(fields, sliding=True) if any(windowed) else None
+    return _model(fields, windowed, sparse, attention, window, moe, fields.number("layernorm_epsilon", 1e-5))
+
+
+def _mimo_attention(fields: _Fields, sliding: bool) -> AttentionConfig:
+    def size(key: str, factor: int = 1) -> int:
+        return fields.count(f"swa_{key}", factor * fields.count(key)) if sliding else fields.count(key)
+
+    by_layer_type = _Fields(fields.table("rope_parameters"))
+    rope = _Fields(by_layer_type.table("sliding_attention" if sliding else "full_attention"))
+    for table in (rope, by_layer_type, _Fields(fields.table("rope_scaling"))):
+        _rope_scaling(table, supported=("default",))
+    theta = fields.number("swa_rope_theta", 1e4) if sliding else fields.number("rope_theta", 5e6)
+    rotating = rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 0.334))
+    window = None
+    if sliding and fields.get("sliding_window_size") is not None:
+        window = fields.count("sliding_window_size", least=0) + 1  # It counts the keys before the query.
+    elif sliding:
+        window = fields.count("sliding_window")
+    return AttentionConfig(
+        heads=size("num_attention_heads"),
+        kv_heads=size("num_key_value_heads", factor=2),
+        qk_dim=size("head_dim"),
+        v_dim=size("v_head_dim"),
+        rope_dim=int(size("head_dim") * rotating),
+        rope_theta=rope.number("rope_theta", theta),
+        window=window,
+        sinks=fields.flag(f"add_{'swa' if sliding else 'full'}_attention_sink_bias", sliding),
+        value_scale=fields.number("attention_value_scale", 1),
+        qkv_bias=fields.flag("attention_bias"),
+    )
+
+
+def _model(
+    fields: _Fields,
+    windowed: list[bool],
+    sparse: list[bool],
+    global_attention: AttentionConfig,
+    window_attention: AttentionConfig | None,
+    moe: MoEConfig | None,
+    default_eps: float,
+) -> ModelConfig:
+    return ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        width=fields.count("hidden_size"),
+        ffn_width=fields.count("intermediate_size"),
+        layers=tuple(
+            f"{'window' if is_windowed else 'global'}_{'moe' if is_sparse else 'dense'}"
+            for is_windowed, is_sparse in zip(windowed, sparse, strict=True)
+        ),
+        global_attention=global_attention,
+        window_attention=window_attention,
+        moe=moe,
+        norm_eps=fields.number("rms_norm_eps", default_eps),
+        tie_embeddings=fields.flag("tie_word_embeddings"),
+        max_positions=fields.count("max_position_embeddings"),
+        init_std=fields.number("initializer_range", 0.02),
+    )
