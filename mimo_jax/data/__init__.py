@@ -1,0 +1,1 @@
+"""Readers, tasks, chat formats and packing."""

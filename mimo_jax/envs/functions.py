@@ -1,0 +1,189 @@
+"""Runs one reward function, sync or async, and checks what it returns."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import statistics
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent import futures
+from typing import Any
+
+from mimo_jax.envs.calls import Convention, Rollout, Signature, TrainerState
+from mimo_jax.errors import UserError
+from mimo_jax.plugins import describe_error
+from mimo_jax.rl.types import Task
+
+Grade = tuple[float | None, dict[str, float]]  # One function's value for one rollout, and its extras.
+
+
+class RewardFunction:
+    """A user's function or a built-in, with its name and its weight."""
+
+    def __init__(self, function: Callable[..., Any], name: str, weight: float) -> None:
+        self.function, self.name, self.weight = function, name, weight
+        self.signature = Signature(function, name)
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        self.signature.check(tasks)
+        check_reference = getattr(self.function, "check_reference", None)
+        for task in tasks if check_reference else ():
+            if task.answer is None:
+                raise UserError(
+                    f"{task.origin} has no answer for the reward {self.name!r} to compare with: fill it in, "
+                    f"or name its column under columns.answer (the row has {', '.join(task.columns)})"
+                )
+            try:
+                check_reference(task.answer)  # type: ignore[misc]
+            except ValueError as error:
+                raise UserError(
+                    f"{task.origin}: reward {self.name!r} cannot use this answer: {error}"
+                ) from None
+
+    def calls(self, rollouts: Sequence[Rollout], state: TrainerState) -> list["Call"]:
+        """The calls that cover the rollouts, in order, not yet started."""
+        self.signature.check([rollout.task for rollout in rollouts])
+        if self.signature.convention is Convention.VERL:
+            return [Call(self, [rollout], state) for rollout in rollouts]
+        return [Call(self, rollouts, state)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Raised:
+    """An exception, carried as a value so that none can stop the event loop."""
+
+    error: BaseException
+
+
+class Call:
+    """One call of a reward function. An async one runs on from `start` until `grades` waits for it."""
+
+    def __init__(self, reward: RewardFunction, rollouts: Sequence[Rollout], state: TrainerState) -> None:
+        self._reward, self._rollouts, self._state = reward, rollouts, state
+        self._outcome: Any = None
+        self._future: futures.Future[Any] | None = None
+        self._logged_columns: dict[str, list[Any]] = {}
+        self._logged_metrics: dict[str, list[Any]] = {}
+
+    def start(self) -> None:
+        self._invoke()
+        if isinstance(self._outcome, _Raised):
+            raise self._failure(self._outcome.error) from self._outcome.error
+
+    def cancel(self) -> None:
+        if self._future:
+            self._future.cancel()
+
+    def grades(self) -> list[Grade]:
+        result = self._wait()
+        if isinstance(result, _Raised):
+            raise self._failure(result.error) from result.error
+        values = [result] if self._reward.signature.convention is Convention.VERL else self._as_list(result)
+        logged = {name: _finite(statistics.fmean(v)) for name, v in self._numeric_metrics().items()}
+        grades = []
+        for index, (value, rollout) in enumerate(zip(values, self._rollouts, strict=True)):
+            extras = logged | {k: v[index] for k, v in self._logged_columns.items() if len(v) == len(values)}
+            if isinstance(value, Mapping) and "score" in value:
+                extras |= {key: item for key, item in value.items() if key != "score"}
+                value = value["score"]
+            number = _finite(value)
+            if number is None and value is not None:
+                raise UserError(
+                    f"reward {self._reward.name!r} returned {_brief(value)} for {rollout.task.origin}: "
+                    'return a finite number, a dict with "score", or None where the reward does not apply'
+                )
+            numbers = {key: _finite(item) for key, item in extras.items()}
+            grades.append((number, {key: item for key, item in numbers.items() if item is not None}))
+        return grades
+
+    def _invoke(self) -> None:
+        hooks = {"trainer_state": self._state, "log_extra": self._log_extra, "log_metric": self._log_metric}
+        arguments = self._reward.signature.arguments(self._rollouts, hooks)
+        try:
+            # A sync function stays on the caller's thread: many time themselves out with signals.
+            self._outcome = self._reward.function(**arguments)
+            if inspect.isawaitable(self._outcome):
+                self._future = asyncio.run_coroutine_threadsafe(_catch(self._outcome), _event_loop())
+            elif inspect.isgenerator(self._outcome) or isinstance(self._outcome, map):
+                self._outcome = list(self._outcome)
+        except (Exception, SystemExit) as error:
+            self._outcome = _Raised(error)
+
+    def _wait(self) -> Any:
+        return self._future.result() if self._future else self._outcome
+
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self._logged_columns.setdefault(column, []).extend(values)
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self._logged_metrics.setdefault(name, []).append(value)
+
+    def _numeric_metrics(self) -> dict[str, list[float]]:
+        finite = {k: [x for x in map(_finite, v) if x is not None] for k, v in self._logged_metrics.items()}
+        return {name: values for name, values in finite.items() if values}
+
+    def _as_list(self, result: Any) -> list[Any]:
+        values = None
+        if not isinstance(result, str | bytes | Mapping | set):
+            with contextlib.suppress(TypeError):
+                values = list(result)
+        if values is None or len(values) != len(self._rollouts):
+            returned = _brief(result) if values is None else f"{len(values)} value(s)"
+            raise UserError(
+                f"reward {self._reward.name!r} returned {returned} for the {len(self._rollouts)} "
+                f"completion(s) starting with {self._rollouts[0].task.origin}: return one value for each"
+            )
+        return values
+
+    def _failure(self, error: BaseException) -> UserError:
+        return UserError(
+            f"reward {self._reward.name!r} failed on {self._culprit(error)}: {describe_error(error)}"
+        )
+
+    def _culprit(self, error: BaseException) -> str:
+        """The row of a failed batch, found by calling the function on each rollout alone."""
+        origins = [rollout.task.origin for rollout in self._rollouts]
+        if len(set(origins)) == 1:
+            return origins[0]
+        for rollout in self._rollouts:
+            alone = Call(self._reward, [rollout], self._state)
+            alone._invoke()
+            result = alone._wait()
+            if isinstance(result, _Raised) and describe_error(result.error) == describe_error(error):
+                return rollout.task.origin
+        return f"the batch starting with {origins[0]}"
+
+
+def _finite(value: Any) -> float | None:
+    """A Python, NumPy, JAX or PyTorch scalar as a float; None for anything else, NaN and infinity."""
+    try:
+        value = value.item() if hasattr(value, "item") else value
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _brief(value: Any) -> str:
+    return " ".join(repr(value)[:80].split())
+
+
+async def _catch(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return _Raised(error)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the life of the process, because async clients bind to the first that they meet.
+
+    It has its own thread, because the caller's may be running a loop already, as a notebook's is.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async-rewards", daemon=True).start()
+    return loop
