@@ -23,6 +23,7 @@ def tpu_devices(topology="v5e:2x2"):
 
 def compile_for_tpu(function, *arguments, topology="v5e:2x2"):
     """Compiles `function` for one chip. Only the shapes and dtypes of `arguments` matter."""
-    chip = jax.sharding.SingleDeviceSharding(tpu_devices(topology)[0])
+    mesh = jax.sharding.Mesh(tpu_devices(topology)[:1], ("chip",))
+    chip = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=chip), arguments)
     return jax.jit(function).lower(*shapes).compile()
