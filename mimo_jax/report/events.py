@@ -1,0 +1,99 @@
+"""Rows of metrics as TensorBoard events, one TensorBoard run for each stage.
+
+The few fields that scalars need are encoded here because tensorboardX imports PyTorch wherever that is
+installed, which costs seconds and hundreds of megabytes. Field numbers are those of TensorBoard's
+`event.proto` and `summary.proto`; the framing is TFRecord's.
+"""
+
+import functools
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import google_crc32c
+from etils import epath
+
+from mimo_jax import storage
+
+_SUFFIX = ".mimo-jax"
+_FLOAT32_MAX = 3.4028234e38
+
+
+class EventLog:
+    """Replaces the events in `folder` by those of `rows`, then adds to them."""
+
+    def __init__(self, folder: epath.Path, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._folder = folder
+        self._files: dict[str, storage.GrowingFile] = {}
+        for stage in storage.list_names(folder):
+            storage.remove_partial_files(folder / stage)
+            for name in storage.list_names(folder / stage):
+                if name.endswith(_SUFFIX):
+                    storage.remove(folder / stage / name)
+
+        # Rows hold durations, not times: lay them end to end, up to now.
+        clock = time.time() - sum(row.get("seconds") or 0 for row in rows)
+        records: dict[str, list[bytes]] = {}
+        for row in rows:
+            clock += row.get("seconds") or 0
+            records.setdefault(row["stage"], []).append(_scalars(row, clock))
+        for stage, stage_records in records.items():
+            self._start(stage, stage_records)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        if row["stage"] not in self._files:
+            self._start(row["stage"], [])
+        self._files[row["stage"]].append(_scalars(row, time.time()))
+
+    def sync(self) -> None:
+        for file in self._files.values():
+            file.sync()
+
+    def _start(self, stage: str, records: list[bytes]) -> None:
+        # A TensorBoard that is already running moves on to the file whose name sorts last, and at
+        # SessionLog.START forgets what it had read from that event's step on.
+        now = time.time()
+        file_version = _event(now, 0, _field(3, b"brain.Event:2"))
+        session_start = _event(now, 0, _field(7, b"\x08\x01"))
+        path = self._folder / stage / f"events.out.tfevents.{now:.6f}{_SUFFIX}"
+        self._files[stage] = storage.GrowingFile(path, b"".join([file_version, session_start, *records]))
+
+
+def _scalars(row: Mapping[str, Any], wall_time: float) -> bytes:
+    values = b"".join(
+        _value_prefix(tag) + struct.pack("<f", value)
+        for tag, value in row.items()
+        if tag != "step" and isinstance(value, int | float) and abs(value) <= _FLOAT32_MAX
+    )
+    return _event(wall_time, row["step"], _field(5, values))
+
+
+@functools.lru_cache(maxsize=4096)
+def _value_prefix(tag: str) -> bytes:
+    """A `Summary.value` with this tag, up to the four bytes of its `simple_value`."""
+    return _field(1, _field(1, tag.encode(errors="replace")) + b"\x15" + bytes(4))[:-4]
+
+
+def _event(wall_time: float, step: int, content: bytes) -> bytes:
+    event = b"\x09" + struct.pack("<d", wall_time) + b"\x10" + _varint(step) + content
+    length = struct.pack("<Q", len(event))
+    return length + _checksum(length) + event + _checksum(event)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """A length-delimited protobuf field."""
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
