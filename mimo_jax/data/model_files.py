@@ -1,4 +1,4 @@
-"""Reads the small files of a model folder, naming the usual ways in which they arrive broken."""
+"""The small files of a model folder, and the usual ways in which they arrive broken."""
 
 import codecs
 import json
@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from mimo_jax import storage
 from mimo_jax.errors import UserError
 
 
@@ -17,10 +18,7 @@ def refuse_lfs_pointer(start: bytes, path: epath.PathLike) -> None:
 
 def read_bytes(path: epath.Path) -> bytes:
     """A file's content, without the byte-order mark that some editors add."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+    content = storage.read_bytes(path)
     refuse_lfs_pointer(content, path)
     return content.removeprefix(codecs.BOM_UTF8)
 
@@ -41,3 +39,7 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    storage.write_whole(path, json_bytes(value))

@@ -7,6 +7,7 @@ from typing import Any, Self
 import tokenizers
 from etils import epath
 
+from mimo_jax import storage
 from mimo_jax.data import model_files
 from mimo_jax.data.chat_template import render_chat
 from mimo_jax.errors import UserError
@@ -115,9 +116,7 @@ class Tokenizer:
     def save(self, folder: epath.PathLike) -> None:
         """Writes back the files that were read."""
         for name, content in self._files.items():
-            path = epath.Path(folder) / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            storage.write_whole(epath.Path(folder) / name, content)
 
     @property
     def has_chat_template(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from mimo_jax import storage
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.data import model_files
 from mimo_jax.data.tokenizer import Tokenizer
@@ -59,10 +60,9 @@ def write_card(card: ModelCard, folder: epath.PathLike) -> None:
     Its `config.json` holds the `ModelConfig` itself, because transformers cannot describe every backbone.
     """
     folder = epath.Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     if card.tokenizer is not None:
         card.tokenizer.save(folder)
-    (folder / GENERATION_CONFIG).write_bytes(model_files.json_bytes(card.generation_config))
+    model_files.write_json(folder / GENERATION_CONFIG, card.generation_config)
     stored = {
         "model_type": _OWN_MODEL_TYPE,
         "format_version": _FORMAT_VERSION,
@@ -70,7 +70,7 @@ def write_card(card: ModelCard, folder: epath.PathLike) -> None:
         "stop_tokens": card.stop_tokens,
         "hf_config": card.hf_config,
     }
-    (folder / CONFIG).write_bytes(model_files.json_bytes(stored))  # Last: it marks the card as whole.
+    model_files.write_json(folder / CONFIG, stored)  # Last: it marks the card as whole.
 
 
 def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
@@ -91,8 +91,7 @@ def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
 
 
 def _own_config(stored: Mapping[str, Any]) -> ModelConfig:
-    if (version := stored.get("format_version")) != _FORMAT_VERSION:
-        raise UserError(f"format_version is {version}, but this mimo-jax reads {_FORMAT_VERSION}: upgrade it")
+    storage.check_format_version(stored.get("format_version"), _FORMAT_VERSION, "the card")
 
     def attention(fields: Mapping[str, Any]) -> AttentionConfig:
         scaling = fields["rope_scaling"] and RopeScaling(**fields["rope_scaling"])

@@ -9,6 +9,7 @@ import huggingface_hub
 from etils import epath
 from huggingface_hub import errors as hub_errors
 
+from mimo_jax import storage
 from mimo_jax.checkpoint.huggingface import card, reading
 from mimo_jax.data.tokenizer import TOKENIZER_FILES
 from mimo_jax.errors import UserError
@@ -26,8 +27,9 @@ def locate(source: epath.PathLike) -> epath.Path:
     if not source:
         raise UserError("no model was named: give a folder or a hub id (owner/name)")
     path = epath.Path(os.path.expanduser(source))
-    if path.is_dir():
-        return path
+    with storage.explained("read", path):
+        if path.is_dir():
+            return path
     if path.exists():
         raise UserError(f"{source} is a file: name the model's folder, which holds {card.CONFIG}")
     if not _HUB_ID.fullmatch(source):

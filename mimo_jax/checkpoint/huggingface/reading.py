@@ -15,6 +15,7 @@ from etils import epath
 from flax import traverse_util  # Its JAX also teaches NumPy bfloat16, which safetensors asks for by name.
 from numpy.typing import DTypeLike
 
+from mimo_jax import storage
 from mimo_jax.checkpoint.huggingface import tensor_names
 from mimo_jax.checkpoint.huggingface.tensor_names import EMBEDDING, HEAD, Tensor
 from mimo_jax.data import model_files
@@ -107,18 +108,17 @@ def _weight_paths(folder: epath.Path) -> list[epath.Path]:
 
 
 def _open(path: epath.Path, open_files: contextlib.ExitStack) -> Any:
-    try:
+    with storage.explained("read", path):
         with path.open("rb") as file:
             model_files.refuse_lfs_pointer(file.read(64), path)
         local = path
-        if not os.path.exists(path):  # It is in a bucket, and safetensors opens only local files.
+        if not storage.is_local(path):  # safetensors cannot read from a bucket.
             local = epath.Path(open_files.enter_context(tempfile.TemporaryDirectory())) / path.name
             path.copy(local)
-        return open_files.enter_context(safetensors.safe_open(os.fspath(local), framework="numpy"))
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is cut off or damaged ({error}): download it again") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+        try:
+            return open_files.enter_context(safetensors.safe_open(os.fspath(local), framework="numpy"))
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is cut off or damaged ({error}): download it again") from error
 
 
 def _contents(file: Any) -> Iterator[tuple[str, _Stored]]:

@@ -11,6 +11,7 @@ import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 
+from mimo_jax import storage
 from mimo_jax.checkpoint.huggingface import tensor_names
 from mimo_jax.checkpoint.huggingface.card import CONFIG, GENERATION_CONFIG, ModelCard
 from mimo_jax.checkpoint.huggingface.config_export import to_hf_config
@@ -45,12 +46,12 @@ def export(
     if wrong := shapes ^ {(tensor.path, tensor.leaf_shape) for tensor in tensors}:
         raise ValueError(f"the parameters do not fit the card's config at {sorted(wrong)}")
 
-    with _fresh_folder(out):
+    with storage.explained("write", out), _fresh_folder(out):
         _write_weights(out, tensors, leaves, dtype, shard_bytes)
         if card.tokenizer is not None:
             card.tokenizer.save(out)
-        (out / GENERATION_CONFIG).write_bytes(model_files.json_bytes(generation_config))
-        (out / CONFIG).write_bytes(model_files.json_bytes(hf_config))
+        model_files.write_json(out / GENERATION_CONFIG, generation_config)
+        model_files.write_json(out / CONFIG, hf_config)
 
 
 def _configs(card: ModelCard, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -70,16 +71,13 @@ def _fresh_folder(out: epath.Path) -> Iterator[None]:
     if existed and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder: export to a new one")
     try:
-        out.mkdir(parents=True, exist_ok=True)
         yield
-    except BaseException as error:
+    except BaseException:
         with contextlib.suppress(OSError):
             for path in list(out.iterdir()):
                 path.rmtree() if path.is_dir() else path.unlink()
             if not existed:
                 out.rmdir()
-        if isinstance(error, OSError):
-            raise UserError(f"cannot write {out}: {error.strerror or error}") from error
         raise
 
 
@@ -107,8 +105,8 @@ def _write_weights(
     for number, shard in enumerate(shards, start=1):
         name = WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         arrays = {tensor.name: stored(tensor) for tensor in shard}
-        (out / name).write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+        storage.write_whole(out / name, safetensors.numpy.save(arrays, metadata={"format": "pt"}))
         weight_map |= dict.fromkeys(arrays, name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
-        (out / INDEX).write_bytes(model_files.json_bytes(index))
+        model_files.write_json(out / INDEX, index)
