@@ -51,8 +51,8 @@ class EventLog:
             file.sync()
 
     def _start(self, stage: str, records: list[bytes]) -> None:
-        # A TensorBoard that is already running moves on to the file whose name sorts last, and at
-        # SessionLog.START forgets what it had read from that event's step on.
+        # A new name, sorting last, makes a running TensorBoard read the file from its beginning.
+        # SessionLog.START marks what it read before as superseded.
         now = time.time()
         file_version = _event(now, 0, _field(3, b"brain.Event:2"))
         session_start = _event(now, 0, _field(7, b"\x08\x01"))

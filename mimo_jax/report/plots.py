@@ -89,7 +89,7 @@ def draw(plots: Sequence[Sequence[Curve]]) -> list[str]:
         figure = Figure(figsize=(4.4, 2.3))
         axes = figure.add_axes((0.13, 0.11, 0.83, 0.81))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         return [_svg(axes, curves) for curves in plots]
 
 

@@ -1,0 +1,152 @@
+import dataclasses
+import datetime
+import json
+import time
+
+import numpy as np
+import pyarrow.json
+import pytest
+from support import workdirs
+
+from mimo_jax import storage
+from mimo_jax.errors import UserError
+from mimo_jax.report.rollouts import drop_rollouts_after, read_rollouts, rollout_steps, write_rollouts
+
+TEXTS = ["", "42", 'a "b"\r\n\u2028\x00 名 😀', "half a pair \ud83d"]
+
+
+def random_samples(seed):
+    """Groups of 0 to 3 rollouts, whose tasks differ in the type of every field."""
+    rng = np.random.default_rng(seed)
+    prompts = ["text", ({"role": "user", "content": "hi \udc80"},)]
+    answers = ["42", 42, None, [1, {"a": 2.5}]]
+    return [
+        workdirs.sample_of(
+            [
+                workdirs.random_sequence(
+                    rng,
+                    text=TEXTS[rng.integers(4)],
+                    reward=[None, rng.normal()][m % 2],
+                    advantage=rng.normal(),
+                )
+                for m in range(group % 4)
+            ],
+            prompt=prompts[rng.integers(2)],
+            answer=answers[group % 4],
+            columns={"extra": answers[rng.integers(4)]},
+            rejection=[None, "all rewards are equal"][rng.integers(2)],
+            index=100 + group // 2,
+        )
+        for group in range(8)
+    ]
+
+
+def plain(value):
+    """Comparable with ==, which then checks the type and shape of arrays too."""
+    if dataclasses.is_dataclass(value):
+        return {name: plain(field) for name, field in vars(value).items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(plain, value))
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rollouts_come_back_exactly(tmp_path, seed):
+    write_rollouts(tmp_path, 12, random_samples(seed))
+    assert plain(read_rollouts(tmp_path, 12)) == plain(random_samples(seed))
+
+
+def test_pyarrow_reads_the_lines_and_numpy_the_arrays_as_documented(tmp_path):
+    rng = np.random.default_rng(0)
+    last = workdirs.random_sequence(rng, length=5, text="half a pair \ud83d")
+    write_rollouts(tmp_path, 12, [*random_samples(0), workdirs.sample_of([last])])
+    row = pyarrow.json.read_json(tmp_path / "rollouts" / "000012.jsonl").to_pylist()[-1]
+    assert (row["step"], row["group"], row["member"], row["length"]) == (12, 8, 0, 5)
+    assert (row["completion"], row["reward"], row["answer"]) == ("half a pair \ufffd", 1.0, "42")
+
+    context, sets = row["contexts"][0], last.generated[0].candidates
+    with np.load(tmp_path / "rollouts" / "000012.npz") as arrays:
+        np.testing.assert_array_equal(arrays["routes"][slice(*context["routes"])], last.contexts[0].routes)
+        token = context["segments"][1]["candidates"][0] + 3
+        ids = arrays["candidate_ids"][slice(*arrays["candidate_offsets"][token : token + 2])]
+    np.testing.assert_array_equal(ids, sets.ids[sets.offsets[3] : sets.offsets[4]])
+
+
+def test_the_bytes_do_not_depend_on_the_time(tmp_path, monkeypatch):
+    write_rollouts(tmp_path / "a", 1, random_samples(0))
+    monkeypatch.setattr(time, "time", lambda: 1e9)
+    write_rollouts(tmp_path / "b", 1, random_samples(0))
+    for name in ("rollouts/000001.jsonl", "rollouts/000001.npz"):
+        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+
+
+def test_odd_values_become_strict_json(tmp_path):
+    columns = {
+        "bytes": b"\xff\x00",
+        "date": datetime.date(2024, 2, 1),
+        "nan": float("nan"),
+        "array": np.array([1.0, np.inf], np.float32),
+        "set": {"b", "a"},
+        "object": object(),
+        "keys": {(1, 2): np.int8(3)},
+    }
+    sequence = workdirs.random_sequence(np.random.default_rng(0), length=2, reward=np.float32(0.5))
+    sequence.generated[0].logprobs[:] = [np.nan, -1]
+    write_rollouts(tmp_path, 1, [workdirs.sample_of([sequence], columns=columns)])
+    json.loads((tmp_path / "rollouts" / "000001.jsonl").read_bytes(), parse_constant=pytest.fail)
+    (sample,) = read_rollouts(tmp_path, 1)
+    np.testing.assert_array_equal(sample.sequences[0].generated[0].logprobs, [np.nan, -1])
+    assert sample.task.columns == {
+        "bytes": "<2 bytes>",
+        "date": "2024-02-01",
+        "nan": None,
+        "array": [1.0, None],
+        "set": ["a", "b"],
+        "object": "<object>",
+        "keys": {"(1, 2)": 3},
+    }
+
+
+def test_replay_records_can_be_left_out_or_deleted(tmp_path):
+    samples = [workdirs.sample_of([workdirs.random_sequence(np.random.default_rng(0), length=3)])]
+    write_rollouts(tmp_path, 1, samples, replay=False)
+    assert storage.list_names(tmp_path / "rollouts") == ["000001.jsonl"]
+    write_rollouts(tmp_path, 2, samples)
+    unread = read_rollouts(tmp_path, 2, replay=False)
+    (tmp_path / "rollouts" / "000002.npz").unlink()
+    for (sample,) in (read_rollouts(tmp_path, 1), read_rollouts(tmp_path, 2), unread):
+        (context,) = sample.sequences[0].contexts
+        assert context.routes is None and context.generated[0].candidates is None
+        np.testing.assert_array_equal(context.tokens, samples[0].sequences[0].contexts[0].tokens)
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_steps_are_listed_and_dropped(tmp_path, in_bucket):
+    workdir = "gs://bucket/run" if in_bucket else tmp_path / "run"
+    with workdirs.simulated_bucket(tmp_path / "bucket"):
+        assert rollout_steps(workdir) == []
+        for step in (1_000_000, 999_999, 2):
+            write_rollouts(workdir, step, random_samples(0))
+        for name in ("000003.npz", ".partial-1", "notes.txt"):
+            storage.write_whole(f"{workdir}/rollouts/{name}", "")
+        assert rollout_steps(workdir) == [2, 999_999, 1_000_000]
+        drop_rollouts_after(workdir, 2)
+        assert storage.list_names(f"{workdir}/rollouts") == ["000002.jsonl", "000002.npz", "notes.txt"]
+        with pytest.raises(UserError, match="no rollouts of step 3; the stored steps run from 2 to 2"):
+            read_rollouts(workdir, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("000001.jsonl", '{"format_version": 2}', "line 1 has format_version 2"),
+        ("000001.jsonl", '\n{"format_ver', "line 2 is not a JSON object"),
+        ("000001.jsonl", '{"format_version": 1}', "lacks lines or fields"),
+        ("000001.npz", "PK\x03\x04", r"000001\.npz is damaged"),
+    ],
+)
+def test_damaged_and_newer_files_are_named(tmp_path, name, content, message):
+    write_rollouts(tmp_path, 1, random_samples(0))
+    (tmp_path / "rollouts" / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        read_rollouts(tmp_path, 1)
