@@ -35,7 +35,9 @@ class AttentionConfig:
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads % self.kv_heads:
-            raise UserError(f"attention heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+            raise UserError(
+                f"attention heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
+            )
         if self.rope_dim % 2 or not 0 <= self.rope_dim <= self.qk_dim:
             raise UserError(f"rope_dim ({self.rope_dim}) must be even and at most qk_dim ({self.qk_dim})")
         if self.window is not None and self.window < 1:

@@ -1,0 +1,158 @@
+"""Runs layers in any pattern from a program that holds one body for each kind of layer.
+
+`lax.scan` wants all layers alike, and with `lax.switch` inside it every layer would add a gradient
+the size of a whole stack. Here the pattern becomes rounds. In each, every kind runs a loop over as
+many of its layers as come next, possibly none. JAX cannot differentiate loops of varying length, so
+the backward pass is written out: the same loops in reverse, over each layer's stored pullback.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from mimo_jax.model.execution import Execution, from_storage
+
+# (kind, the layer's parameters, carry, its index in its stack, shared inputs) → (carry, outputs)
+Layer = Callable[[str, Any, Any, Array, Any], tuple[Any, Any]]
+Stacks = dict[str, Any]  # By kind; each leaf has a leading axis over the layers of that kind.
+
+
+def run_layers(
+    layer: Layer, pattern: tuple[str, ...], stacks: Stacks, carry: Any, shared: Any, execution: Execution
+) -> tuple[Any, Stacks]:
+    """Passes `carry` through the layers; returns it and their stacked outputs.
+
+    Gradients flow from the carry to `stacks` and the first carry. The outputs and `shared` have none.
+    `layer` must get every traced value through its arguments.
+    """
+    if execution.unroll:
+        return _unrolled(layer, pattern, stacks, carry, shared)
+    return _rolled(layer, pattern, execution, stacks, carry, shared)
+
+
+def _unrolled(
+    layer: Layer, pattern: tuple[str, ...], stacks: Stacks, carry: Any, shared: Any
+) -> tuple[Any, Stacks]:
+    """The plain twin of `_rolled`."""
+    outputs: dict[str, list[Any]] = {kind: [] for kind in stacks}
+    unstacked = jax.tree.map(jnp.unstack, stacks)
+    for kind in pattern:
+        index = len(outputs[kind])
+        params = jax.tree.map(lambda _, layers, index=index: layers[index], stacks[kind], unstacked[kind])
+        carry, output = layer(kind, params, carry, jnp.int32(index), shared)
+        outputs[kind].append(jax.lax.stop_gradient(output))
+    return carry, {kind: jax.tree.map(lambda *xs: jnp.stack(xs), *outputs[kind]) for kind in stacks}
+
+
+def _rounds(pattern: tuple[str, ...]) -> tuple[list[str], Int[np.ndarray, "rounds+1 kinds"]]:
+    """The kinds in order, and how many layers of each are done before each round and after the last."""
+    kinds = list(dict.fromkeys(pattern))
+    done = np.zeros(len(kinds), np.int32)
+    marks = [done.copy()]
+    for previous, kind in zip((pattern[0], *pattern), pattern, strict=False):
+        if kinds.index(kind) < kinds.index(previous):
+            marks.append(done.copy())
+        done[kinds.index(kind)] += 1
+    return kinds, np.stack([*marks, done])
+
+
+def _loop(
+    layer: Layer,
+    pattern: tuple[str, ...],
+    execution: Execution,
+    stacks: Stacks,
+    carry: Any,
+    shared: Any,
+    reverse: bool = False,
+) -> tuple[Any, Stacks]:
+    kinds, marks = _rounds(pattern)
+    stored = execution.to_storage(stacks)
+
+    @functools.partial(jax.jit, static_argnums=0)  # So that eval_shape and the loop share one trace.
+    def visit(kind: str, stack: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
+        inputs = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), stack)
+        carry, output = layer(kind, from_storage(inputs), carry, index, shared)
+        return carry, execution.to_storage(output)
+
+    def buffers(kind: str) -> Any:
+        _, output = visit.eval_shape(kind, stored[kind], carry, jnp.int32(0), shared)
+        return jax.tree.map(lambda x: jax.lax.empty((pattern.count(kind), *x.shape), x.dtype), output)
+
+    def run_kind(kind: str, start: Array, stop: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        def step(count: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            index = start + stop - 1 - count if reverse else count
+            carry, output = visit(kind, stored[kind], state[0], index, shared)
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+            return carry, jax.tree.map(write, state[1], output)
+
+        return jax.lax.fori_loop(start, stop, step, state)
+
+    def run_round(state: tuple[Any, Stacks], bounds: tuple[Array, Array]) -> tuple[tuple[Any, Stacks], None]:
+        carry, outputs = state[0], dict(state[1])
+        for column, kind in list(enumerate(kinds))[:: -1 if reverse else 1]:
+            carry, outputs[kind] = run_kind(
+                kind, bounds[0][column], bounds[1][column], (carry, outputs[kind])
+            )
+        return (carry, outputs), None
+
+    state = (carry, {kind: buffers(kind) for kind in kinds})
+    (carry, outputs), _ = jax.lax.scan(run_round, state, (marks[:-1], marks[1:]), reverse=reverse)
+    return carry, from_storage(outputs)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """Stands in a stored pullback for a parameter or shared input, which need not be stored again."""
+
+    index: int
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _rolled(
+    layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
+) -> tuple[Any, Stacks]:
+    return _loop(layer, pattern, execution, stacks, carry, shared)
+
+
+def _forward(
+    layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
+) -> tuple[tuple[Any, Stacks], Any]:
+    def recording(kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
+        carry, pullback, output = jax.vjp(
+            lambda params, carry: layer(kind, params, carry, index, shared), params, carry, has_aux=True
+        )
+        given = {id(leaf): _Given(place) for place, leaf in enumerate(jax.tree.leaves((params, shared)))}
+        return carry, (output, jax.tree.map(lambda leaf: given.get(id(leaf), leaf), pullback))
+
+    carry, recorded = _loop(recording, pattern, execution, stacks, carry, shared)
+    outputs = {kind: output for kind, (output, _) in recorded.items()}
+    return (carry, outputs), ({kind: (stacks[kind], recorded[kind][1]) for kind in stacks}, shared)
+
+
+def _backward(
+    layer: Layer, pattern: tuple[str, ...], execution: Execution, residuals: Any, cotangents: Any
+) -> tuple[Stacks, Any, None]:
+    def pull_back(kind: str, saved: Any, cotangent: Any, index: Array, shared: Any) -> tuple[Any, Any]:
+        params, pullback = saved
+        given = jax.tree.leaves((params, shared))
+        pullback = jax.tree.map(
+            lambda leaf: given[leaf.index] if isinstance(leaf, _Given) else leaf,
+            pullback,
+            is_leaf=lambda leaf: isinstance(leaf, _Given),
+        )
+        grad_params, grad_carry = pullback(cotangent)
+        return grad_carry, grad_params
+
+    saved, shared = residuals
+    grad_carry, grad_stacks = _loop(pull_back, pattern, execution, saved, cotangents[0], shared, reverse=True)
+    return grad_stacks, grad_carry, None
+
+
+_rolled.defvjp(_forward, _backward)

@@ -1,0 +1,37 @@
+"""Which tokens of a packed row belong together."""
+
+import flax.struct
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+@flax.struct.dataclass
+class Layout:
+    """Contexts packed end to end. Query i sees key j if j ≤ i < reach[j].
+
+    Ordinarily `reach` is the end of a token's own context, and so doubles as a segment id. When
+    contexts share a prefix, the row holds that prefix once, followed by each of the continuations
+    (a trie, depth first), and the prefix reaches to the end of the last one.
+    """
+
+    positions: Int[Array, "B T"]  # Within the token's context; -1 marks padding.
+    reach: Int[Array, "B T"]
+    shared: bool = flax.struct.field(pytree_node=False, default=False)  # Whether prefixes may be shared.
+
+    @classmethod
+    def causal(cls, shape: tuple[int, ...]) -> "Layout":
+        """One context a row."""
+        return cls(jnp.broadcast_to(jnp.arange(shape[1]), shape), jnp.full(shape, shape[1]))
+
+    @property
+    def real(self) -> Bool[Array, "B T"]:
+        return self.positions >= 0
+
+    def visible(self, queries: Int[Array, "#B Q"], keys: slice, window: int | None) -> Bool[Array, "B Q S"]:
+        """Whether the tokens at the indices `queries` see those in `keys`."""
+        i, j = queries[:, :, None], jnp.arange(self.reach.shape[1])[keys]
+        visible = (j <= i) & (i < self.reach[:, None, keys])
+        if window is not None:
+            positions = jnp.take_along_axis(self.positions, queries, axis=1)
+            visible &= positions[:, :, None] - self.positions[:, None, keys] < window
+        return visible

@@ -1,0 +1,57 @@
+"""Matrix products with inputs in the compute type and float32 results, in both passes.
+
+Plain autodiff multiplies a float32 cotangent with the bfloat16 operand in float32, at half the speed.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def matmul(
+    a: Float[Array, "*B M K"], b: Float[Array, "*B K N"] | Float[Array, "*B N K"], transpose: bool = False
+) -> Float[Array, "*B M N"]:
+    """`a @ b`, or `a @ b.T`, computed in the type of `b`."""
+    return _matmul(a.astype(b.dtype), b, transpose)
+
+
+def precision_for(dtype: jax.typing.DTypeLike) -> jax.lax.Precision | None:
+    """Accelerators truncate float32 inputs unless told not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def _product(a: Array, b: Array, transpose: bool) -> Array:
+    spec = "...mk,...nk->...mn" if transpose else "...mk,...kn->...mn"
+    return jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=jnp.float32)
+
+
+def _transposed(x: Array) -> Array:
+    # XLA's fast CPU kernels take no transposed left operand. The barrier keeps the compiler from
+    # folding the transposition back into the product.
+    def in_memory(x: Array) -> Array:
+        return jax.lax.optimization_barrier(x.mT.reshape(*x.shape[:-2], -1)).reshape(x.mT.shape)
+
+    return jax.lax.platform_dependent(x, cpu=in_memory, default=jnp.matrix_transpose)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _matmul(a: Array, b: Array, transpose: bool) -> Array:
+    return _product(a, b, transpose)
+
+
+def _forward(a: Array, b: Array, transpose: bool) -> tuple[Array, tuple[Array, Array]]:
+    return _product(a, b, transpose), (a, b)
+
+
+def _backward(transpose: bool, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    a, b = operands
+    cotangent = cotangent.astype(b.dtype)
+    left, right = (cotangent, a) if transpose else (a, cotangent)
+    grad_a = _product(cotangent, b, not transpose)
+    grad_b = _product(_transposed(left), right, False)
+    return grad_a.astype(a.dtype), grad_b.astype(b.dtype)
+
+
+_matmul.defvjp(_forward, _backward)
