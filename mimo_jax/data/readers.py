@@ -104,7 +104,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
             raise UserError(f"{name} line {at} is not valid JSON ({problem}): mend or remove it") from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{name} line {line} cannot be read ({error}): mend or remove it") from None
-        if isinstance(value, list) and (count == 0 or all(isinstance(item, dict) for item in value)):
+        if isinstance(value, list) and (count == 0 or (value and isinstance(value[0], dict))):
             for item in value:
                 count += 1
                 yield _row(item, f"{name} row {count}")

@@ -21,8 +21,8 @@ def table_rows(text: str, name: str, default_delimiter: str = ",") -> Iterator[R
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter.
         delimiter, text = declared[1], "\n" + text[declared.end() :]
     else:
-        first_line = re.sub(r'"[^"]*"', "", text.lstrip(" \n").partition("\n")[0])
-        delimiter = max(default_delimiter + _DELIMITERS, key=first_line.strip().count)
+        first_line = re.sub(r'"[^"]*"', "", text.lstrip().partition("\n")[0]).strip(" ")
+        delimiter = max(default_delimiter + _DELIMITERS, key=first_line.count)
     records = _records(text, name, delimiter)
     if not records:
         return

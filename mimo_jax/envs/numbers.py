@@ -31,6 +31,8 @@ _SPELLINGS = (
 )
 # Units and type faces, which may surround a number without changing it.
 _DECORATION = re.compile(r"(?<=[a-z]\})\^\{?[23]|\^\{?\\circ|\\(?:text|math|mbox)[a-z]*|\\[ ,;!()\[\]]")
+# Beside a number, these may change its value: accountants write -3 as "(3)" or "3-". "km/h" is a unit.
+_FORMULA = re.compile(r"[\d\\^√π()\[\]<>≤≥+±!#]|(?<![A-Za-z])[-/]|[-/](?![A-Za-z])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _only_number(text: str) -> Number | None:
     """The one number after the last "=", unless it is part of a formula."""
     text = re.sub(r"^\s*+-\s++", "-", _DECORATION.sub(" ", text.rpartition("=")[2]))
     number = _NUMBER.search(text)
-    if not number or re.search(r"[\d\\^√π]", text[: number.start()] + text[number.end() :]):
+    if not number or _FORMULA.search(f"{text[: number.start()]} {text[number.end() :]}"):
         return None
     return _value(number)
 
