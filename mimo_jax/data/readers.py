@@ -13,7 +13,7 @@ from typing import Any
 
 from etils import epath
 
-from mimo_jax.data import hub
+from mimo_jax.data import generated, hub
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tables import table_rows
 from mimo_jax.errors import UserError
@@ -29,6 +29,8 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Joined files leave byte-order mar
 
 def read_rows(source: str | os.PathLike[str], *, split: str = "train") -> list[Row]:
     """All rows of a file or a hub data set. `split` serves a hub data set that names none."""
+    if isinstance(source, str) and source.startswith(generated.PREFIX):
+        return generated.generate_rows(source, split)
     if isinstance(source, str) and hub.is_dataset(source):
         files = hub.download(source, split)
     else:

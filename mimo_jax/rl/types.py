@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -30,6 +30,15 @@ class CandidateSets:
     @property
     def sizes(self) -> Int[np.ndarray, "tokens"]:
         return np.diff(self.offsets)
+
+    @classmethod
+    def from_sizes(cls, ids: Int[np.ndarray, "pairs"], sizes: Int[np.ndarray, "tokens"]) -> Self:
+        return cls(ids, np.concatenate([[0], np.cumsum(sizes)]))
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        ids, sizes = (np.concatenate([getattr(part, name) for part in parts]) for name in ("ids", "sizes"))
+        return cls.from_sizes(ids, sizes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,65 @@
+"""The rows that `sample` and `score` take: each holds `tokens`, or a prompt to tokenize."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from mimo_jax.data.prompts import encode_tasks
+from mimo_jax.data.readers import read_rows
+from mimo_jax.data.rows import Row
+from mimo_jax.data.tasks import task_from_row
+from mimo_jax.data.tokenizer import Tokenizer
+from mimo_jax.errors import UserError
+
+Inputs = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+_TOO_LONG = "shorten it to fit the model's positions"
+
+
+def read_inputs(
+    inputs: Inputs, tokenizer: Tokenizer | None, vocab_size: int, limit: int, prompt_format: Any = "auto"
+) -> list[Int[np.ndarray, "length"]]:
+    """Each row's token ids. Prompts are read as in training, except that a `question` for a model
+    without a chat template is plain text."""
+    if isinstance(inputs, str | os.PathLike):
+        rows = read_rows(inputs)
+    else:
+        rows = [Row(dict(values), f"input {number}") for number, values in enumerate(inputs, 1)]
+    if not rows:
+        raise UserError("there are no inputs")
+    encoded = []
+    for row in rows:
+        if row.get("tokens") not in (None, ""):
+            encoded.append(_token_ids(row, vocab_size, limit))
+            continue
+        if tokenizer is None:
+            raise UserError(f"{row.origin} has no `tokens`, and the model has no tokenizer.json to make them")
+        plain = (
+            prompt_format == "auto"
+            and not tokenizer.has_chat_template
+            and isinstance(row.get("question"), str)
+        )
+        task = task_from_row(row, prompt_format="text" if plain else prompt_format)
+        encoded.append(encode_tasks([task], tokenizer, limit, _TOO_LONG)[0].tokens)
+    return encoded
+
+
+def _token_ids(row: Row, vocab_size: int, limit: int) -> Int[np.ndarray, "length"]:
+    ids = row.get("tokens")
+    if isinstance(ids, str):  # A CSV cell.
+        with contextlib.suppress(ValueError):
+            ids = json.loads(ids)
+    if not isinstance(ids, list | tuple) or not ids:
+        raise UserError(f"{row.origin}: `tokens` must be a list of one or more token ids")
+    if len(ids) > limit:
+        raise UserError(f"{row.origin} has {len(ids)} tokens, over the limit of {limit}; {_TOO_LONG}")
+    for token in ids:
+        if type(token) not in (int, float) or not 0 <= token < vocab_size or token != int(token):
+            raise UserError(
+                f"{row.origin}: token {token!r} is not an id of this model; ids run from 0 to {vocab_size - 1}"
+            )
+    return np.array(ids, np.int32)

@@ -1,0 +1,1 @@
+"""The slot engine, its filters and speculation."""

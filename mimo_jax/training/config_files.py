@@ -1,0 +1,181 @@
+"""From a config file and its overrides to a typed `Config`. `ml_collections` goes no further than here."""
+
+import ast
+import dataclasses
+import inspect
+import json
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_collections
+
+from mimo_jax.errors import UserError, suggest
+from mimo_jax.plugins import describe_error, load_module
+from mimo_jax.training.config import Config
+
+_PACKAGE = Path(__file__).parent.parent
+# Inside the package in a wheel, beside it in a checkout.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def default_config() -> ml_collections.ConfigDict:
+    """Every key at its default, locked against mistyped ones: where a config file starts."""
+    config = ml_collections.ConfigDict(_nested(dataclasses.asdict(Config())), type_safe=False).lock()
+    config.data.columns.unlock()
+    return config
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    """Sections that accept any type too, so that `reward` may become a list; `Config` checks types."""
+    return {
+        key: ml_collections.ConfigDict(_nested(value), type_safe=False) if isinstance(value, dict) else value
+        for key, value in values.items()
+    }
+
+
+def read_config(spec: str) -> ml_collections.ConfigDict:
+    """What `get_config` returns for `name[:variant]` of a shipped config, or for `file.py[:variant]`."""
+    location, colon, variant = spec.rpartition(":")
+    if not colon or variant.endswith(".py"):
+        location, variant = spec, ""
+    if not location.endswith(".py"):
+        if not (_SHIPPED / f"{location}.py").is_file():
+            shipped = (path.stem for path in _SHIPPED.glob("*.py"))
+            raise UserError(
+                f"there is no shipped config {location!r}: {suggest(location, shipped)} (or give file.py)"
+            )
+        location = str(_SHIPPED / f"{location}.py")
+    get_config = getattr(load_module(location), "get_config", None)
+    if not callable(get_config):
+        raise UserError(f"{location} must define get_config()")
+    if variant and not inspect.signature(get_config).parameters:
+        raise UserError(f"{spec}: its get_config() takes no variant; leave out :{variant}")
+    try:
+        config = get_config(variant) if variant else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"config {spec}: {describe_error(error)}") from error
+    if not isinstance(config, ml_collections.ConfigDict | Mapping):
+        raise UserError(f"{spec}: get_config() must return a ConfigDict, not {type(config).__name__}")
+    return (
+        config if isinstance(config, ml_collections.ConfigDict) else ml_collections.ConfigDict(dict(config))
+    )
+
+
+def load_config(
+    source: str | Mapping[str, Any] | ml_collections.ConfigDict, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """A checked config. `overrides` maps dotted keys to values, or to their text as typed after a flag."""
+    if isinstance(source, str):
+        source = read_config(source)
+    values = _plain(source)
+    for key, value in (overrides or {}).items():
+        *sections, last = key.split(".")
+        section = values
+        for name in sections:
+            if section.get(name) is None:
+                section[name] = {}
+            section = section[name]
+            if not isinstance(section, dict):
+                raise UserError(f"unknown config key {key}: {name} is a value, and has no keys")
+        section[last] = _Typed(value) if isinstance(value, str) else _plain(value)
+    return _convert(values, Config, "")
+
+
+class _Typed(str):
+    """Text from a command line, which the key's type gives a meaning."""
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not callable(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, ml_collections.ConfigDict | Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _parse(text: str, kind: Any) -> Any:
+    origin, stripped = typing.get_origin(kind), text.strip()
+    bracketed = stripped.startswith(("[", "(", "{"))
+    if kind is str or origin is Literal or (kind is Any and not bracketed):
+        return str(text)
+    if origin is dict and not bracketed:
+        return dict(item.partition("=")[::2] for item in stripped.split(",") if item)
+    if origin is tuple and not bracketed:
+        return [_Typed(item) for item in stripped.split(",")]
+    for reader in (json.loads, ast.literal_eval, float):
+        try:
+            return reader(stripped)
+        except (ValueError, SyntaxError):
+            pass
+    return _WORDS.get(stripped.lower(), str(text))
+
+
+def _convert(value: Any, kind: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # Always `X | None`.
+        absent = value is None or (isinstance(value, _Typed) and value.lower() in ("", "none", "null"))
+        return None if absent else _convert(value, arguments[0], key)
+    if isinstance(value, _Typed):
+        value = _parse(value, kind)
+    if kind is Any:
+        return value
+    if dataclasses.is_dataclass(kind):
+        return _convert_section(value, kind, key)
+    if origin is Literal:
+        if value not in arguments:
+            raise UserError(f"{key} is {value!r}; {suggest(str(value), arguments)}")
+        return value
+    if origin is dict and isinstance(value, dict):
+        return {name: _convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
+    if origin is tuple and isinstance(value, list | tuple):
+        return tuple(_convert(item, arguments[0], key) for item in value)
+    return _convert_scalar(value, origin or kind, key)
+
+
+def _convert_scalar(value: Any, kind: type, key: str) -> Any:
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+    if kind is str and isinstance(value, str):
+        return value
+    if kind is bool and value in (0, 1):
+        return bool(value)
+    if number and (kind is float or (kind is int and float(value).is_integer())):
+        return kind(value)
+    wanted = {str: "text", bool: "true or false", int: "a whole number", float: "a number", tuple: "a list"}
+    raise UserError(f"{key} is {value!r}; give {wanted.get(kind, 'names and values, as a=b,c=d')}")
+
+
+def _convert_section(values: Any, kind: Any, key: str) -> Any:
+    kinds, prefix = typing.get_type_hints(kind), f"{key}." if key else ""
+    if not isinstance(values, dict):
+        raise UserError(f"{key} is a section; set one of its keys, such as {prefix}{next(iter(kinds))}")
+    for name in values:
+        if name not in kinds:
+            raise UserError(
+                f"unknown config key {prefix}{name}: {suggest(prefix + name, (prefix + k for k in kinds))}"
+            )
+    fields = {name: _convert(value, kinds[name], prefix + name) for name, value in values.items()}
+    for field in dataclasses.fields(kind):
+        if field.name not in fields and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{prefix}{field.name} is missing; give it a value")
+    try:
+        return kind(**fields)
+    except UserError as error:  # Each section's messages start with the name of a field.
+        raise UserError(f"{prefix}{error}") from error
+
+
+def to_json(config: Config) -> dict[str, Any]:
+    """The config as a workdir stores it. A function given as a reward appears under its name."""
+
+    def name(function: Any) -> str:
+        function = getattr(function, "func", function)
+        return getattr(function, "__qualname__", type(function).__qualname__)
+
+    return json.loads(json.dumps(_plain(config), default=name))
