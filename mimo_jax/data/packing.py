@@ -15,10 +15,14 @@ from jaxtyping import Array, Bool, Int, UInt8
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.rl.types import CandidateSets
-from mimo_jax.shapes import ceil_div
+from mimo_jax.shapes import round_up
 
-PAIRS_PER_TARGET = 8  # Sets average under five tokens at the report's top-p (section 6.4).
-_SMALL_VOCABULARY = 256  # Up to here, the whole vocabulary costs less than gathering pairs.
+_VOCABULARY_CHUNK = 1024
+
+
+def vocabulary_chunk(vocab_size: int) -> int:
+    """How many of the head's rows the loss reads at a time."""
+    return min(_VOCABULARY_CHUNK, round_up(vocab_size, 8))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +36,11 @@ class Example:
     candidates: CandidateSets | None = None
 
 
-class Pairs(NamedTuple):
-    """Small candidate sets, as (target, token id) pairs. Padding names the target past the last."""
+class Candidates(NamedTuple):
+    """A row's candidate sets, over the ids that occur in any of them: usually few of the vocabulary."""
 
-    targets: Int[Array, "B pairs"]
-    ids: Int[Array, "B pairs"]
-
-
-Candidates = Pairs | UInt8[Array, "B N bytes"] | None  # Large sets come as bitmaps.
+    ids: Int[Array, "B U"]  # In rising order, then the vocabulary's size as padding.
+    members: UInt8[Array, "B N bytes"]  # For each target, a bitmap over `ids`, lowest bit first.
 
 
 class Batch(NamedTuple):
@@ -51,7 +52,7 @@ class Batch(NamedTuple):
     index: Int[Array, "B N"]
     mask: Bool[Array, "B N"]
     values: dict[str, Array]  # [B N ...], zero off the mask.
-    candidates: Candidates
+    candidates: Candidates | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +62,6 @@ class BatchShape:
     targets: int
     vocab_size: int
     share_prefixes: bool
-
-    @property
-    def pairs(self) -> int:
-        """How many pairs a row can hold; a micro-batch with more uses bitmaps."""
-        return 0 if self.vocab_size <= _SMALL_VOCABULARY else PAIRS_PER_TARGET * self.targets
 
 
 @dataclasses.dataclass
@@ -152,24 +148,14 @@ def _assemble(rows: list[_Row], shape: BatchShape) -> Batch:
     return Batch(*fields)
 
 
-def empty_candidates(shape: BatchShape) -> list[Any]:
-    """The forms that candidate sets can take at this shape, with no set in them: bitmaps, then pairs."""
-    bitmaps = np.zeros((shape.rows, shape.targets, ceil_div(shape.vocab_size, 8)), np.uint8)
-    arrays: Any = (np.full((shape.rows, shape.pairs), fill, np.int32) for fill in (shape.targets, 0))
-    return [bitmaps, Pairs(*arrays)] if shape.pairs else [bitmaps]
-
-
-def _candidates(rows: list[_Row], shape: BatchShape) -> Any:
-    by_row = [[example.candidates for example, _ in row.placed if example.candidates] for row in rows]
-    sparse = max(sum(len(sets.ids) for sets in row) for row in by_row) <= shape.pairs
-    out = empty_candidates(shape)[-1 if sparse else 0]
-    for r, row in enumerate(by_row):
-        ids = np.concatenate([sets.ids for sets in row])
-        targets = np.repeat(np.arange(rows[r].targets), np.concatenate([sets.sizes for sets in row]))
-        if sparse:
-            out.targets[r, : len(ids)], out.ids[r, : len(ids)] = targets, ids
-        else:
-            np.add.at(
-                out[r].reshape(-1), targets * out.shape[2] + (ids >> 3), (1 << (ids & 7)).astype(np.uint8)
-            )
-    return out
+def _candidates(rows: list[_Row], shape: BatchShape) -> Candidates:
+    width = round_up(shape.vocab_size, vocabulary_chunk(shape.vocab_size))
+    ids: Any = np.full((shape.rows, width), shape.vocab_size, np.int32)
+    members: Any = np.zeros((shape.rows, shape.targets, width // 8), np.uint8)
+    for r, row in enumerate(rows):
+        sets = CandidateSets.join([example.candidates for example, _ in row.placed if example.candidates])
+        occurs = np.bincount(sets.ids) > 0
+        ids[r, : occurs.sum()] = np.flatnonzero(occurs)
+        bits = np.repeat(np.arange(row.targets), sets.sizes) * width + (np.cumsum(occurs) - 1)[sets.ids]
+        np.add.at(members[r].reshape(-1), bits >> 3, (1 << (bits & 7)).astype(np.uint8))
+    return Candidates(ids, members)

@@ -45,12 +45,20 @@ def _forward(a: Array, b: Array, transpose: bool) -> tuple[Array, tuple[Array, A
     return _product(a, b, transpose), (a, b)
 
 
-def _backward(transpose: bool, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    a, b = operands
+def matmul_gradients(a: Array, b: Array, cotangent: Array, transpose: bool) -> tuple[Array, Array]:
+    """The float32 gradients of `matmul(a, b, transpose)` with respect to `a` and `b`."""
     cotangent = cotangent.astype(b.dtype)
     left, right = (cotangent, a) if transpose else (a, cotangent)
-    grad_a = _product(cotangent, b, not transpose)
-    grad_b = _product(_transposed(left), right, False)
+    if left.size > 2 * right.size:  # Transposing the small operand and the result is cheaper.
+        grad_b = _transposed(jax.lax.optimization_barrier(_product(_transposed(right), left, False)))
+    else:
+        grad_b = _product(_transposed(left), right, False)
+    return _product(cotangent, b, not transpose), grad_b
+
+
+def _backward(transpose: bool, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    a, b = operands
+    grad_a, grad_b = matmul_gradients(a, b, cotangent, transpose)
     return grad_a.astype(a.dtype), grad_b.astype(b.dtype)
 
 

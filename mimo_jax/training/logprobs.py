@@ -1,15 +1,21 @@
-"""Log-probabilities of chosen tokens, over the vocabulary or over the sampler's candidate sets."""
+"""Log-probabilities of chosen tokens, over the vocabulary or over the sampler's candidate sets.
+
+Both passes go through the head a chunk of rows at a time, so tokens × vocabulary is never held. With
+candidate sets they read only the rows that some set names, in a loop as long as that list: one
+compiled program serves sets of any size, at the cost of those that occur.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Bool, Float, Int
 
-from mimo_jax.data.packing import Candidates, Pairs
-from mimo_jax.model.matmul import matmul
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.data.packing import Candidates, vocabulary_chunk
+from mimo_jax.model.matmul import matmul, matmul_gradients
 
 _EXCLUDED = -1e30  # Finite, so that padding, whose set is empty, gives no NaN.
-_CHUNK_LOGITS = 1 << 26  # For each row of a batch; beyond it the vocabulary is taken in chunks.
 
 
 def token_logprobs(
@@ -17,59 +23,85 @@ def token_logprobs(
     head: Float[Array, "V D"],
     targets: Int[Array, "B N"],
     temperature: float = 1.0,
-    candidates: Candidates = None,
+    candidates: Candidates | None = None,
 ) -> Float[Array, "B N"]:
     """log π(y) = z_y/T − logsumexp_{v∈S}(z_v/T), where S is the candidate set (report, section 6.4)."""
-    if isinstance(candidates, Pairs):
-        return jax.vmap(_over_pairs, (0, None, 0, None, 0))(hidden, head, targets, temperature, candidates)
-    return _over_vocabulary(hidden, head, targets, temperature, candidates)
+    rows = 1 if candidates is None else len(targets)  # Without sets, all rows read the same chunks.
+    grouped = hidden.astype(head.dtype).reshape(rows, -1, hidden.shape[-1])
+    return _logprobs(temperature, grouped, head, targets.reshape(rows, -1), candidates).reshape(targets.shape)
 
 
-def _over_pairs(
-    hidden: Float[Array, "N D"], head: Float[Array, "V D"], targets: Array, temperature: float, pairs: Pairs
-) -> Float[Array, "N"]:
-    """Reads the head's rows for the candidates alone."""
-    count = len(targets)
-    hidden = hidden.astype(head.dtype).astype(jnp.float32)  # Rounded as the sampler's product rounds it.
-    owners = jnp.minimum(pairs.targets, count - 1)
-    logits = jnp.sum(hidden[owners] * head.astype(jnp.float32)[pairs.ids], axis=-1) / temperature
-    logits = jnp.where(pairs.targets < count, logits, _EXCLUDED)
-    peaks = jax.ops.segment_max(jax.lax.stop_gradient(logits), owners, count)
-    shifted = logits - peaks[owners]
-    mass = jax.ops.segment_sum(jnp.exp(shifted), pairs.targets, count)
-    chosen = jax.ops.segment_sum(jnp.where(pairs.ids == targets[owners], shifted, 0), pairs.targets, count)
-    return chosen - jnp.log(jnp.where(mass == 0, 1, mass))
+class _Chunk(NamedTuple):
+    ids: Int[Array, "B C"]
+    rows: Float[Array, "B C D"]  # Of the head.
+    logits: Float[Array, "B N C"]  # Over the temperature; _EXCLUDED outside a target's set.
+    chosen: Bool[Array, "B N C"]
 
 
-def _over_vocabulary(
-    hidden: Float[Array, "B N D"],
-    head: Float[Array, "V D"],
-    targets: Int[Array, "B N"],
+def _count(head: Array, candidates: Candidates | None) -> Any:
+    listed = len(head) if candidates is None else jnp.sum(candidates.ids < len(head), axis=1).max()
+    return -(-listed // vocabulary_chunk(len(head)))
+
+
+def _chunk(
+    number: Array,
     temperature: float,
-    bitmaps: UInt8[Array, "B N bytes"] | None,
-) -> Float[Array, "B N"]:
-    vocabulary = len(head)
-    chunks = ceil_div(targets.shape[1] * vocabulary, _CHUNK_LOGITS)
-    size = round_up(ceil_div(vocabulary, chunks), 8)
-    head = jnp.pad(head, ((0, chunks * size - vocabulary), (0, 0)))
-    if bitmaps is not None:
-        bitmaps = jnp.pad(bitmaps, ((0, 0), (0, 0), (0, chunks * size // 8 - bitmaps.shape[-1])))
+    hidden: Array,
+    head: Array,
+    targets: Array,
+    candidates: Candidates | None,
+) -> _Chunk:
+    size = vocabulary_chunk(len(head))
+    if candidates is None:
+        ids = number * size + jnp.arange(size)[None]
+        allowed = ids[:, None] < len(head)
+    else:
+        ids = jax.lax.dynamic_slice_in_dim(candidates.ids, number * size, size, axis=1)
+        bits = jax.lax.dynamic_slice_in_dim(candidates.members, number * size // 8, size // 8, axis=2)
+        allowed = (bits[..., None] >> jnp.arange(8, dtype=jnp.uint8) & 1).reshape(*targets.shape, size) > 0
+    rows = head.at[ids].get(mode="clip")
+    logits = jnp.where(allowed, matmul(hidden, rows, transpose=True) / temperature, _EXCLUDED)
+    return _Chunk(ids, rows, logits, ids[:, None] == targets[..., None])
 
-    def chunk(start: Array, rows: Float[Array, "C D"]) -> tuple[Array, Array]:
-        """The logsumexp of these rows' logits, and the target's logit if it is among them."""
-        ids = start + jnp.arange(size)
-        logits = matmul(hidden.reshape(-1, hidden.shape[-1]), rows, transpose=True) / temperature
-        allowed = ids < vocabulary
-        if bitmaps is not None:
-            bits = jax.lax.dynamic_slice_in_dim(bitmaps, start // 8, size // 8, axis=2)
-            allowed = (bits[..., None] >> jnp.arange(8, dtype=jnp.uint8) & 1).reshape(-1, size) > 0
-        logits = jnp.where(allowed, logits, _EXCLUDED)
-        chosen = jnp.where(ids == targets.reshape(-1, 1), logits, 0).sum(axis=-1)
-        return jax.nn.logsumexp(logits, axis=-1), chosen
 
-    if chunks == 1:
-        normalizer, chosen = chunk(jnp.int32(0), head)
-        return (chosen - normalizer).reshape(targets.shape)
-    pieces = (jnp.arange(chunks) * size, head.reshape(chunks, size, -1))
-    normalizers, chosen = jax.lax.map(jax.checkpoint(lambda piece: chunk(*piece)), pieces)
-    return (chosen.sum(axis=0) - jax.nn.logsumexp(normalizers, axis=0)).reshape(targets.shape)
+def _forward(temperature: float, *inputs: Any) -> tuple[Array, Any]:
+    _, head, targets, candidates = inputs
+
+    def add_chunk(number: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        chunk = _chunk(number, temperature, *inputs)
+        normalizer = jnp.logaddexp(sums[0], jax.nn.logsumexp(chunk.logits, axis=-1))
+        return normalizer, sums[1] + jnp.where(chunk.chosen, chunk.logits, 0).sum(axis=-1)
+
+    start = (jnp.full(targets.shape, _EXCLUDED), jnp.zeros(targets.shape))
+    normalizer, chosen = jax.lax.fori_loop(0, _count(head, candidates), add_chunk, start)
+    return jnp.where(normalizer == _EXCLUDED, 0, chosen - normalizer), (inputs, normalizer)
+
+
+def _backward(temperature: float, residuals: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
+    """∂ log π(y) / ∂z_v = (1[v = y] − π(v)) / T on the set, and 0 off it."""
+    inputs, normalizer = residuals
+    hidden, head, _, candidates = inputs
+
+    def add_chunk(number: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
+        chunk = _chunk(number, temperature, *inputs)
+        slopes = jnp.where(
+            chunk.logits == _EXCLUDED, 0, chunk.chosen - jnp.exp(chunk.logits - normalizer[..., None])
+        )
+        grad_hidden, grad_rows = matmul_gradients(
+            hidden, chunk.rows, slopes * (cotangent / temperature)[..., None], True
+        )
+        return grads[0] + grad_hidden, grads[1].at[chunk.ids].add(grad_rows, mode="drop")
+
+    start = (jnp.zeros(hidden.shape), jnp.zeros(head.shape))
+    grad_hidden, grad_head = jax.lax.fori_loop(0, _count(head, candidates), add_chunk, start)
+    return grad_hidden.astype(hidden.dtype), grad_head.astype(head.dtype), None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _logprobs(
+    temperature: float, hidden: Array, head: Array, targets: Array, candidates: Candidates | None
+) -> Array:
+    return _forward(temperature, hidden, head, targets, candidates)[0]
+
+
+_logprobs.defvjp(_forward, _backward)

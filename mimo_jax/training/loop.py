@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from etils import epath
 
 from mimo_jax import optim, progress
 from mimo_jax.checkpoint import store
-from mimo_jax.data.packing import Batch, empty_candidates, pack
+from mimo_jax.data.packing import pack
 from mimo_jax.errors import UserError
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.parameters import publish
@@ -56,9 +55,13 @@ class Loop:
         self.step = 0
         self.updates = 0  # Steps that changed the weights: the schedule's position.
         self.idle = 0  # Steps in a row that did not.
-        self.ended_early = False
+        self.pass_rate: float | None = None  # If this step was evaluated.
         self._published: dict[str, Any] = {}
-        self._compiled = False
+
+    @property
+    def finished(self) -> bool:
+        early = self.pass_rate is not None and self.stage.good_enough(self.pass_rate)
+        return early or self.step >= self.stage.steps
 
     def begin(self) -> None:
         """A fresh optimizer, with Muown's row state from an earlier stage (report, section 5.1)."""
@@ -70,8 +73,7 @@ class Loop:
         """Goes on from a checkpoint of this stage. A fork keeps whatever its new config can use."""
         saved, shapes = checkpoint.state["progress"], self.trainer.abstract_state.optimizer
         self.step, self.updates, stage_state = checkpoint.step, saved["updates"], dict(saved["stage"])
-        if not forked:
-            self.idle, self.ended_early = saved["idle"], saved["ended_early"]
+        self.idle, self.pass_rate = 0 if forked else saved["idle"], saved["pass_rate"]
         if forked and not checkpoint.holds("optimizer", shapes):
             progress.say("The optimizer differs from the forked run's, so its state starts afresh.")
             self.begin()
@@ -97,29 +99,29 @@ class Loop:
             "policy": self.masters.backbone,
             "drafter": self.masters.drafter,
             "optimizer": self.optimizer,
+            "rows": self.handover().rows,
         }
-        items["rows"] = self.handover().rows
         saved = {
             "updates": self.updates,
             "idle": self.idle,
-            "ended_early": self.ended_early,
+            "pass_rate": self.pass_rate,
             "order": self._order,
             "stage": self.stage.state(),
             "drafter": self.drafter and dataclasses.asdict(self.drafter),
         }
-        store.Checkpoint(workdir.resolve(), self.stage.name, self.step).save(items, saved)
+        store.Checkpoint(store.absolute(workdir), self.stage.name, self.step).save(items, saved)
         store.prune(workdir, self.config.checkpoint.keep, self.config.checkpoint.keep_every)
 
     def run(self, workdir: epath.Path, log: MetricsLog) -> None:
         stage, evaluates = self.stage, bool(self.setup.held_out) and self.stage.eval_every is not None
 
         def due(every: int | None) -> bool:
-            return self.step == stage.steps or self.ended_early or bool(every and self.step % every == 0)
+            return self.finished or bool(every and self.step % every == 0)
 
         if evaluates and self.step == 0 and stage.name == "rl":
             log.write(self.evaluate())
         with progress.bar(stage.name, stage.steps, self.step) as advance:
-            while self.step < stage.steps and not self.ended_early:
+            while not self.finished:
                 work, row = self.train_step()
                 log.write(row)
                 if work.samples is not None:
@@ -129,7 +131,7 @@ class Loop:
                 self._stop_if_stuck(work)
                 if evaluates and due(stage.eval_every):
                     log.write(row := self.evaluate())
-                    self.ended_early = stage.good_enough(row["eval/pass_rate"])
+                    self.pass_rate = row["eval/pass_rate"]
                 if due(self.config.checkpoint.every):
                     log.sync()  # A checkpoint vouches for the rows up to its step.
                     self.save(workdir)
@@ -156,7 +158,7 @@ class Loop:
         if work.examples:
             train_start = time.perf_counter()
             metrics = self._update(work) | {"time/train": time.perf_counter() - train_start}
-        self.step += 1
+        self.step, self.pass_rate = self.step + 1, None
         self.idle = self.idle + 1 if metrics["skipped"] else 0
         self.updates += not metrics["skipped"]
         row = {"stage": stage.name, "step": self.step, "seconds": time.perf_counter() - start}
@@ -164,7 +166,7 @@ class Loop:
 
     def _update(self, work: Work) -> dict[str, Any]:
         name = self.stage.trains
-        grads, stats = self.trainer.gradient(self._published[name], work.fixed, self._batches(work))
+        grads, stats = self.trainer.gradient(self._published[name], work.fixed, pack(work.examples, self.stage.shape))
         self.stage.engine.load(None)
         del self._published[name]  # Freed before the update needs its memory.
         state, outcome = self.trainer.apply(TrainState(getattr(self.masters, name), self.optimizer), grads)
@@ -173,17 +175,6 @@ class Loop:
         return (
             self.stage.summarize(work, stats) | outcome | {"learning_rate": float(self._rate(self.updates))}
         )
-
-    def _batches(self, work: Work) -> Iterator[Batch]:
-        for batch in pack(work.examples, self.stage.shape):
-            if not self._compiled and batch.candidates is not None:
-                # Sets shrink as a policy sharpens. Both of their forms compile now, so that nothing does later.
-                for form in empty_candidates(self.stage.shape):
-                    self.trainer.compile(
-                        self._published[self.stage.trains], work.fixed, batch._replace(candidates=form)
-                    )
-            self._compiled = True
-            yield batch
 
     def _stop_if_stuck(self, work: Work) -> None:
         if not self.idle:

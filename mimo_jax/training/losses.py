@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from mimo_jax.data.packing import Batch, Example
+from mimo_jax.data.packing import Batch, Candidates, Example
 from mimo_jax.errors import UserError
 from mimo_jax.model.backbone import Backbone, Output, Params, head_matrix
 from mimo_jax.model.drafter import Drafter
@@ -30,14 +30,28 @@ def _forward(model: Backbone, weights: Params, batch: Batch, **options: Any) -> 
     return out
 
 
+def _head_logprobs(
+    model: Backbone,
+    weights: Params,
+    hidden: Float[Array, "B N D"],
+    targets: Int[Array, "B N"],
+    temperature: float = 1.0,
+    candidates: Candidates | None = None,
+) -> Float[Array, "B N"]:
+    """Each device takes its own rows through the head, for as many chunks as their sets need."""
+
+    def run(rows: tuple[Array, Array, Candidates | None], head: Array) -> Array:
+        return token_logprobs(rows[0], head, rows[1], temperature, rows[2])
+
+    return model.execution.per_shard(run, "batch")((hidden, targets, candidates), head_matrix(weights))
+
+
 def target_logprobs(
     model: Backbone, weights: Params, batch: Batch, temperature: float = 1.0
 ) -> Float[Array, "B N"]:
     """Logits are taken only where the loss looks."""
     hidden = jnp.take_along_axis(_forward(model, weights, batch).hidden, batch.index[..., None], axis=1)
-    return token_logprobs(
-        hidden, head_matrix(weights), batch.values["targets"], temperature, batch.candidates
-    )
+    return _head_logprobs(model, weights, hidden, batch.values["targets"], temperature, batch.candidates)
 
 
 def _before_generated(context: Context) -> np.ndarray:
@@ -106,8 +120,8 @@ class DraftLoss:
         )
         rows, width = len(hidden), hidden.shape[-1]
         targets = batch.values["targets"]
-        logprobs = token_logprobs(
-            hidden.reshape(rows, -1, width), head_matrix(fixed), targets.reshape(rows, -1)
+        logprobs = _head_logprobs(
+            self.model, fixed, hidden.reshape(rows, -1, width), targets.reshape(rows, -1)
         )
         return -jnp.sum(batch.values["weights"] * logprobs.reshape(targets.shape)), {}
 

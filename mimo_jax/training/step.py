@@ -84,10 +84,6 @@ class Trainer:
     def place(self, batch: Batch) -> Batch:
         return jax.device_put(batch, mesh_lib.sharding(self._mesh, "batch"))
 
-    def compile(self, weights: Params, fixed: Any, batch: Batch) -> None:
-        """Compiles `accumulate` for a form of micro-batch that may come later."""
-        self.accumulate.lower(weights, self.abstract_state.masters, fixed, self.place(batch)).compile()
-
     def gradient(
         self, weights: Params, fixed: Any, batches: Iterable[Batch]
     ) -> tuple[Params, dict[str, float]]:
