@@ -1,0 +1,57 @@
+# Needs only make and Python 3.11 or newer. docs/development.md describes each target.
+
+# The first that is new enough: on macOS, python3 may not be.
+PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+VENV = .venv
+ORACLE_VENV = .venv-oracle
+SEED =
+WORKDIR = runs/nano$(if $(SEED),-seed$(SEED))
+ARGS =
+PYTEST = -m pytest --numprocesses=2 --dist=loadfile
+COMPILE = uv pip compile pyproject.toml --extra=math --universal --python-version=3.11 --fork-strategy=fewest \
+	--no-annotate --custom-compile-command="make pins" --quiet
+
+.PHONY: help demo test oracle lint format venv oracle-venv pins
+
+help:
+	@echo "make demo     Train a small MiMo from random weights; SEED=1 or WORKDIR=DIR starts another run"
+	@echo "make test     Run the tests that need no network; ARGS=... goes to pytest"
+	@echo "make oracle   Run the tests against PyTorch, transformers, TRL and the TPU compiler"
+	@echo "make lint     Check style, types and imports; make format mends the style"
+
+demo: venv
+	$(VENV)/bin/mimo-jax train --config=nano --workdir="$(WORKDIR)" $(if $(SEED),--config.seed=$(SEED)) $(ARGS)
+
+test: venv
+	$(VENV)/bin/python $(PYTEST) --offline $(ARGS)
+
+oracle: oracle-venv
+	$(ORACLE_VENV)/bin/python $(PYTEST) -m oracle $(ARGS)
+
+lint: venv
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-logo
+
+format: venv
+	$(VENV)/bin/ruff format
+	$(VENV)/bin/ruff check --fix
+
+venv: $(VENV)/installed
+oracle-venv: $(ORACLE_VENV)/installed
+
+$(VENV)/installed: requirements/dev.txt
+$(ORACLE_VENV)/installed: requirements/oracle.txt requirements/torch.txt
+$(VENV)/installed $(ORACLE_VENV)/installed: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "mimo-jax needs Python 3.11 or newer: install it, or pass PYTHON=PATH" >&2; exit 1; }
+	test -x $(@D)/bin/pip || "$(PYTHON)" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps $(addprefix -r ,$(filter %.txt,$^))
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+# Needs uv. The larger set comes first, so that both environments have the same versions.
+pins:
+	$(COMPILE) --group=oracle --excludes=requirements/torch.txt --output-file=requirements/oracle.txt $(ARGS)
+	$(COMPILE) --group=dev --constraints=requirements/oracle.txt --output-file=requirements/dev.txt $(ARGS)
