@@ -16,7 +16,8 @@ from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution, from_storage
 
 PAGE_SIZE = 16
-PAGES_PER_READ = 4
+_PAGES_PER_READ = 2
+_TILE = 8
 
 
 class KV(NamedTuple):
@@ -28,7 +29,17 @@ class Cursor(NamedTuple):
     """Where each row of a batch stands in the cache."""
 
     lengths: Int[Array, "B"]  # Tokens already committed.
-    pages: Int[Array, "B pages"]  # The page table, as wide as a multiple of PAGES_PER_READ.
+    pages: Int[Array, "B pages"]  # The page table.
+
+
+def _shared_prefix(cursor: Cursor) -> Cursor:
+    """For each tile of rows, the full pages that all of its rows that hold anything begin with."""
+    lengths, tables = (x.reshape(-1, _TILE, *x.shape[1:]) for x in cursor)
+    longest = jnp.take_along_axis(tables, lengths.argmax(axis=1)[:, None, None], axis=1)
+    full = jnp.arange(tables.shape[2]) < lengths[..., None] // PAGE_SIZE
+    common = jnp.all((tables == longest) & full | (lengths == 0)[..., None], axis=1) & full.any(axis=1)
+    first_other = jnp.where(common, tables.shape[2], jnp.arange(tables.shape[2])).min(axis=1)
+    return Cursor(first_other * PAGE_SIZE, longest[:, 0])
 
 
 def _allocate(
@@ -123,20 +134,45 @@ class Pages:
     def attend(
         self, q: Float[Array, "B K G T D"], own: softmax.Piece, layer: Array, cursor: Cursor, window: None
     ) -> softmax.Piece:
-        """Adds the cached keys to `own`. The work follows the longest row, not the table's width."""
+        """Adds the cached keys to `own`. The work follows the longest row, not the table's width.
+
+        Neighbouring rows are often one group. Pages that a whole tile of them shares are read once.
+        """
+        if len(q) % _TILE:
+            return self._read(q, own, layer, cursor, jnp.zeros_like(cursor.lengths))
+        shared = _shared_prefix(cursor)
+
+        def tiled(x: Array) -> Array:  # [B K G ...] → [B/tile K tile·G ...]
+            x = x.reshape(-1, _TILE, *x.shape[1:]).swapaxes(1, 2)
+            return x.reshape(*x.shape[:2], -1, *x.shape[4:])
+
+        def untiled(x: Array) -> Array:
+            x = x.reshape(*x.shape[:2], _TILE, -1, *x.shape[3:]).swapaxes(1, 2)
+            return x.reshape(-1, *x.shape[2:])
+
+        piece = self._read(tiled(q), jax.tree.map(tiled, own), layer, shared, jnp.zeros_like(shared.lengths))
+        return self._read(q, jax.tree.map(untiled, piece), layer, cursor, jnp.repeat(shared.lengths, _TILE))
+
+    def _read(
+        self, q: Array, piece: softmax.Piece, layer: Array, cursor: Cursor, starts: Int[Array, "B"]
+    ) -> softmax.Piece:
+        """Merges in each row's keys from `starts`, where a page begins, up to its length."""
         batch, heads = q.shape[:2]
-        span = PAGES_PER_READ * PAGE_SIZE
+        span = _PAGES_PER_READ * PAGE_SIZE
 
         def read(step: Array, piece: softmax.Piece) -> softmax.Piece:
-            pages = jax.lax.dynamic_slice_in_dim(cursor.pages, step * PAGES_PER_READ, PAGES_PER_READ, axis=1)
+            positions = starts[:, None] + step * span + jnp.arange(span)
+            pages = jnp.take_along_axis(
+                cursor.pages, positions[:, ::PAGE_SIZE] // PAGE_SIZE, axis=1, mode="clip"
+            )
             index = (layer, pages[:, None], jnp.arange(heads)[:, None])
             k, v = (
                 x.at[index].get(mode="promise_in_bounds").reshape(batch, heads, span, -1) for x in self.kv
             )
-            visible = step * span + jnp.arange(span) < cursor.lengths[:, None, None]
+            visible = (positions < cursor.lengths[:, None])[:, None]
             return softmax.merge(piece, softmax.attend(q, from_storage(k), from_storage(v), visible))
 
-        return jax.lax.fori_loop(0, -(-cursor.lengths.max() // span), read, own)
+        return jax.lax.fori_loop(0, -(-jnp.max(cursor.lengths - starts) // span), read, piece)
 
     def commit(self, new: KV, cursor: Cursor, counts: Int[Array, "B"]) -> Self:
         """Appends the first `counts` of each row's new tokens [L B T K D]."""

@@ -79,6 +79,10 @@ def rotation(config: AttentionConfig, positions: Int[Array, "B T"]) -> Rotation:
 def rotate(x: Float[Array, "B T H D"], by: Rotation) -> Float[Array, "B T H D"]:
     """Partial, half-split RoPE: dimension i pairs with i + half, and the rest pass through."""
     cos, sin = by
-    half = cos.shape[-1]
-    first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+    half, x = cos.shape[-1], x.astype(jnp.float32)
+    # Flipping an axis of two vectorises on a CPU, where joining the halves does not.
+    pairs = x[..., : 2 * half].reshape(*x.shape[:-1], 2, half)
+    turned = pairs * cos[..., None, :] + pairs[..., ::-1, :] * (
+        sin[..., None, :] * jnp.array([[-1.0], [1.0]])
+    )
+    return jnp.concatenate([turned.reshape(*x.shape[:-1], 2 * half), x[..., 2 * half :]], axis=-1)

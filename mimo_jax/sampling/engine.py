@@ -15,7 +15,7 @@ import numpy as np
 
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.errors import UserError
-from mimo_jax.model.cache import PAGE_SIZE, PAGES_PER_READ, Cursor
+from mimo_jax.model.cache import PAGE_SIZE, Cursor
 from mimo_jax.rl.types import Context
 from mimo_jax.sampling import programs
 from mimo_jax.sampling.filters import Filters
@@ -77,7 +77,7 @@ class Engine:
         self._chunk = min(round_up(max_prompt_tokens, 8), _MAX_CHUNK if spec.execution.pallas else 64)
         self._prompt_rows = round_up(min(slots, ceil_div(_PREFILL_TOKENS * devices, self._chunk)), devices)
         count = round_up(max(slots, _MIN_ROWS), devices)
-        self._table_width = round_up(ceil_div(self._max_tokens, PAGE_SIZE), PAGES_PER_READ)
+        self._table_width = ceil_div(self._max_tokens, PAGE_SIZE)
         self._pool = _PagePool((count + self._prompt_rows) * self._table_width)
         self._running: list[Running | None] = [None] * count
         self._slots: Any = Slots(
@@ -122,7 +122,7 @@ class Engine:
         return self._tickets
 
     def tick(self) -> list[tuple[int, int, Context]]:
-        """Fills the free slots and decodes for a while; returns (ticket, member, context) of those that ended."""
+        """Fills free slots and decodes a while; returns (ticket, member, context) for each that ended."""
         self._admit()
         live = sum(running is not None for running in self._running)
         # While others wait, come back as soon as an eighth of the slots can be refilled.

@@ -97,7 +97,7 @@ class Stage(abc.ABC):
         return [(position, self.setup.train[row]) for position, row in self.stream.take(count)]
 
     def _shape(self, longest: int, usual: int, batch: int) -> BatchShape:
-        """Rows for contexts of up to `longest` tokens, that come in units of `usual`, `batch` tokens a step."""
+        """Rows for contexts of up to `longest` tokens, in groups of `usual`, with `batch` in a step."""
         options, execution, model = self.config.micro_batch, self.setup.execution, self.backbone.config
         rows = options.rows * execution.shards("batch")
         wanted = min(max(usual, _ROW_TOKENS[0]), _ROW_TOKENS[1], batch // rows)
@@ -131,8 +131,9 @@ class Sft(Stage):
         self.shape = self._shape(max(lengths), 0, options.batch * int(np.mean(lengths)))
         if max(lengths) > (limit := min(self.shape.tokens, card.config.max_positions)):
             raise UserError(
-                f"{setup.train[np.argmax(lengths)].task.origin}: prompt and answer have {max(lengths)} tokens, over"
-                f" the {limit} that micro_batch.tokens and the model's positions allow; shorten it, or raise that key"
+                f"{setup.train[np.argmax(lengths)].task.origin}: prompt and answer have {max(lengths)}"
+                f" tokens, over the {limit} that micro_batch.tokens and the model's positions allow;"
+                " shorten it, or raise that key"
             )
 
     def work(self, step: int, weights: Weights) -> Work:

@@ -26,7 +26,7 @@ class TrainState(NamedTuple):
 
 
 def _matrix_axes(parameter: Parameter, leaf: Array) -> optim.MatrixAxes | None:
-    """Hidden matrices take Muown; embeddings, head, router and vectors take AdamW (report, section 3)."""
+    """Hidden matrices take Muown, and all else AdamW (report, section 3)."""
     if parameter.role not in ("matrix", "expert"):
         return None
     stack = tuple(axis for axis, name in enumerate(parameter.axes) if name in ("layers", "experts"))
@@ -36,8 +36,9 @@ def _matrix_axes(parameter: Parameter, leaf: Array) -> optim.MatrixAxes | None:
 class Trainer:
     """The step for one objective, on parameters shaped like `params`.
 
-    `model.parameters.publish(masters)` makes the compute weights. `accumulate(weights, grads, fixed, batch)` adds one
-    micro-batch's gradient, and runs any number of times. `apply(state, grads)` updates the masters.
+    `publish(masters)`, of `model.parameters`, makes the compute weights. `accumulate(weights, grads,
+    fixed, batch)` adds one micro-batch's gradient, and runs any number of times. `apply(state, grads)`
+    updates the masters.
     """
 
     def __init__(
@@ -90,12 +91,10 @@ class Trainer:
         """The gradient and the statistics of a whole batch."""
         grads, parts = self.zero_grads(), []
         for batch in batches:
-            placed = self.place(batch)
-            # The next micro-batch was packed while the last one ran. Launching it any sooner would
-            # only hold the activations of both.
-            jax.block_until_ready(grads)
-            grads, stats = self.accumulate(weights, grads, fixed, placed)
+            grads, stats = self.accumulate(weights, grads, fixed, self.place(batch))
             parts.append(stats)
+            if self._mesh.devices.flat[0].platform == "cpu":
+                jax.block_until_ready(grads)  # There a launch takes its scratch memory at once, not in turn.
         parts = jax.device_get(parts)
         combined = {
             name: (max if name.endswith("_max") else sum)(float(p[name]) for p in parts) for name in parts[0]
