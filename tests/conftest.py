@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import pathlib
 import sys
@@ -12,6 +13,13 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# Tests spend their time compiling tiny programs, which these make four times quicker. XLA aborts on a
+# flag that it does not know, so the second is for the pinned release only.
+QUICK_COMPILE = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 
 LOOPBACK = (None, "localhost", "127.0.0.1", "::1")
 
