@@ -75,12 +75,15 @@ class Trainer:
 
     def _apply(self, state: TrainState, grads: Params) -> tuple[TrainState, Stats]:
         """A gradient that is not finite leaves the state as it was."""
+
+        def update() -> TrainState:
+            updates, optimizer = self._optimizer.update(grads, state.optimizer, state.masters)
+            return TrainState(jax.tree.map(jnp.add, state.masters, updates), optimizer)
+
         norm = optim.trainable_norm(grads, self._frozen)
-        updates, optimizer = self._optimizer.update(grads, state.optimizer, state.masters)
-        updated = TrainState(optax.apply_updates(state.masters, updates), optimizer)  # type: ignore[arg-type]
         finite = jnp.isfinite(norm)
-        state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
-        return state, {"grad_norm": norm, "skipped": ~finite}
+        # A branch, since selecting between the old and the new state would hold both.
+        return jax.lax.cond(finite, update, lambda: state), {"grad_norm": norm, "skipped": ~finite}
 
     def place(self, batch: Batch) -> Batch:
         return jax.device_put(batch, mesh_lib.sharding(self._mesh, "batch"))
