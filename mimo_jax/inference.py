@@ -23,7 +23,7 @@ from mimo_jax.mesh import make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import Precision, publish
-from mimo_jax.rollout.groups import GroupSampler, completion_text
+from mimo_jax.rollout.groups import GroupSampler, completion_text, try_reward
 from mimo_jax.rollout.statistics import pass_metrics
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.programs import Spec, Weights
@@ -222,6 +222,7 @@ def evaluate(
         raise UserError(f"{model} has no tokenizer.json, which evaluation needs")
     room = card.config.max_positions - sampling.max_new_tokens
     prompts = encode_tasks(tasks, card.tokenizer, max(room, 0), "shorten it, or lower --max_new_tokens")
+    try_reward(scorer, tasks[0], card.tokenizer, n)
     longest = max(len(prompt.tokens) for prompt in prompts)
     engine = _engine(source, dtype, draft, n * len(prompts), longest, sampling.max_new_tokens)
     with progress.bar("eval", len(prompts)) as advance:

@@ -7,6 +7,7 @@ left in it, so nothing here relies on renaming.
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,11 +30,11 @@ def _flat(tree: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _orbax() -> tuple[Any, Any]:
+def _orbax(ocdbt: bool = True) -> tuple[Any, Any]:
     import orbax.checkpoint as ocp  # Takes seconds, and sampling from a hub model does not need it.
 
     # Float32 weights hardly compress, and trying makes a save several times slower.
-    return ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    return ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt, use_compression=False))
 
 
 def _first_line(error: Exception) -> str:
@@ -58,7 +59,15 @@ class Checkpoint:
         """What is not an array: `items`, and the loop's `progress`."""
         state = storage.read_json(self.folder / _STATE)
         storage.check_format_version(state.get("format_version"), FORMAT_VERSION, self.folder / _STATE)
+        if not all(isinstance(state.get(key), dict) for key in ("items", "progress")):
+            raise self._damaged(_STATE, "it lacks items or progress")
         return state
+
+    def _damaged(self, part: str, cause: str) -> UserError:
+        return UserError(
+            f"cannot read {self.folder / part} ({cause}); restore it, or remove {self.folder}"
+            " to go back to the checkpoint before"
+        )
 
     def holds(self, item: str, like: Any) -> bool:
         """Whether `item` has exactly the leaves and shapes of `like`."""
@@ -84,14 +93,13 @@ class Checkpoint:
         try:
             found = checkpointer.restore(self.folder / item, ocp.args.PyTreeRestore(wanted, layouts))
         except Exception as error:
-            raise UserError(
-                f"cannot read {self.folder / item} ({_first_line(error)}); restore it, or remove"
-                f" {self.folder} to go back to the checkpoint before"
-            ) from error
+            raise self._damaged(item, _first_line(error)) from error
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
     def save(self, items: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
-        _, checkpointer = _orbax()
+        # Orbax finds the parts of its OCDBT format with a pattern that it does not escape, and would
+        # silently write an unreadable checkpoint into a folder such as lr[1e-3].
+        _, checkpointer = _orbax(ocdbt=not set("[*?") & set(os.fspath(self.folder)))
         _remove(self.folder)
         try:
             for item, tree in items.items():
@@ -118,8 +126,14 @@ def _remove(folder: epath.Path) -> None:
             folder.rmtree()
 
 
+def absolute(workdir: epath.PathLike) -> epath.Path:
+    """One spelling for each folder. TensorStore takes neither a relative path nor one with `..`."""
+    path = os.path.expanduser(workdir)
+    return epath.Path(os.path.realpath(path) if storage.is_local(path) else path)
+
+
 def _folders(workdir: epath.PathLike) -> list[Checkpoint]:
-    root = epath.Path(workdir).resolve()  # Orbax takes absolute paths only.
+    root = absolute(workdir)
     names = {stage: storage.list_names(root / "checkpoints" / stage) for stage in STAGES}
     steps = {stage: sorted(int(name) for name in names[stage] if name.isdecimal()) for stage in STAGES}
     return [Checkpoint(root, stage, step) for stage in STAGES for step in steps[stage]]
@@ -142,17 +156,26 @@ def prune(workdir: epath.PathLike, keep: int, keep_every: int | None) -> None:
 
 def is_workdir(source: str) -> bool:
     """Whether `source` is `DIR` or `DIR@…` for a workdir, rather than a Hugging Face model."""
-    folder = epath.Path(_split(source)[0])
-    return (
-        (folder / "config.json").exists()
-        and "config" in storage.read_json(folder / "config.json")
-        and (folder / "model").exists()
-    )
+    stored = epath.Path(_split(source)[0]) / "config.json"
+    with storage.explained("read", stored):
+        keys = storage.read_json(stored) if stored.exists() else {}
+    return "config" in keys and "model_type" not in keys
 
 
 def _split(source: str) -> tuple[str, str]:
-    folder, at, place = source.rpartition("@")
-    return (folder, place) if at and not epath.Path(source).exists() else (source, "")
+    """A folder, and what follows its `@`. A name that exists as it stands is not split."""
+    source = os.path.expanduser(source)
+    folder, _, place = source.rpartition("@")
+    with storage.explained("read", source):
+        return (folder, place) if folder and not epath.Path(source).exists() else (source, "")
+
+
+def could_name(source: str, checkpoint: str) -> bool:
+    """Whether `source` may once have named `str(checkpoint)`. That run may since have moved on, or gone."""
+    workdir, _, place = checkpoint.rpartition("@")
+    folder, _, named = source.rpartition("@")
+    fits = named.lstrip("0") in ("", place, *place.split(":"))
+    return absolute(workdir) in map(absolute, (source, folder) if folder and fits else (source,))
 
 
 def find_checkpoint(source: str) -> Checkpoint:

@@ -1,8 +1,11 @@
 """Each command's flags, and its call of the library. Results go to standard output."""
 
+import contextlib
 import dataclasses
 import json
 import math
+import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -71,21 +74,35 @@ class Command:
     operands: str = ""
 
 
-def _print_rows(rows: Iterable[Mapping[str, Any]]) -> None:
+def _strict(value: Any) -> Any:
+    """JSON has no NaN and no infinity: they become null."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_rows(rows: Iterable[Mapping[str, Any]], indent: int | None = None) -> None:
     for row in rows:
-        finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-        print(json.dumps(finite), flush=True)
+        print(json.dumps(_strict(row), indent=indent), flush=True)
+
+
+def _aside(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Calls what may run the user's code, whose prints must not land among the results."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return function(*arguments, **options)
 
 
 def _train(call: Invocation) -> None:
     given = call.flags
-    config = mimo_jax.load_config(given["config"], call.overrides)
+    config = _aside(mimo_jax.load_config, given["config"], call.overrides)
     if given.get("dry_run"):
-        print(json.dumps(mimo_jax.dry_run(config), indent=2))
+        _print_rows([_aside(mimo_jax.dry_run, config)], indent=2)
         return
     if not given.get("workdir"):
         raise UserError("train needs --workdir=DIR, or --dry_run")
-    rows = mimo_jax.train(config, given["workdir"], fork_from=given.get("from"))
+    rows = _aside(mimo_jax.train, config, given["workdir"], fork_from=given.get("from"))
     rates = [row for row in rows if "eval/pass_rate" in row and row["stage"] == rows[-1]["stage"]]
     for row in rates[:1] + rates[1:][-1:]:
         print(f"Held-out pass rate at {row['stage']} step {row['step']}: {row['eval/pass_rate']:.1%}")
@@ -112,7 +129,7 @@ def _eval(call: Invocation) -> None:
     given = dict(call.flags)
     if "columns" in given:
         given["columns"] = dict(item.partition("=")[::2] for item in given["columns"].split(",") if item)
-    _print_rows([mimo_jax.evaluate(**given)])
+    _print_rows([_aside(mimo_jax.evaluate, **given)])
 
 
 def _export(call: Invocation) -> None:
@@ -123,7 +140,8 @@ def _export(call: Invocation) -> None:
 def _report(call: Invocation) -> None:
     if not call.operands:
         raise UserError("report needs one or more workdirs: mimo-jax report DIR…")
-    print(mimo_jax.write_report(call.operands, call.flags.get("out")))
+    out = call.flags.get("out")  # A shell leaves the ~ of --out=~/x as it is.
+    print(mimo_jax.write_report(call.operands, os.path.expanduser(out) if out else None))
 
 
 _SAMPLING = (

@@ -74,8 +74,10 @@ def _parse(name: str, command: Command, arguments: Sequence[str]) -> Invocation:
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
-    name = arguments[0] if arguments and arguments[0] in COMMANDS else None
-    if not arguments or _HELP.intersection(arguments) or arguments[0] == "help":
+    if not arguments or arguments[0] == "help":
+        arguments = [*arguments[1:], "--help"]
+    name = arguments[0] if arguments[0] in COMMANDS else None
+    if _HELP.intersection(arguments):
         print(_usage(name))
         return 0
     try:

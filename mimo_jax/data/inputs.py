@@ -28,7 +28,7 @@ def read_inputs(
     if isinstance(inputs, str | os.PathLike):
         rows = read_rows(inputs)
     else:
-        rows = [Row(dict(values), f"input {number}") for number, values in enumerate(inputs, 1)]
+        rows = [_row(values, f"input {number}") for number, values in enumerate(inputs, 1)]
     if not rows:
         raise UserError("there are no inputs")
     encoded = []
@@ -48,18 +48,25 @@ def read_inputs(
     return encoded
 
 
+def _row(values: Any, origin: str) -> Row:
+    if not isinstance(values, Mapping):
+        raise UserError(f'{origin} is {values!r:.40}; write it as {{"prompt": …}} or {{"tokens": […]}}')
+    return Row({key: x.tolist() if hasattr(x, "tolist") else x for key, x in values.items()}, origin)
+
+
 def _token_ids(row: Row, vocab_size: int, limit: int) -> Int[np.ndarray, "length"]:
     ids = row.get("tokens")
     if isinstance(ids, str):  # A CSV cell.
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             ids = json.loads(ids)
     if not isinstance(ids, list | tuple) or not ids:
         raise UserError(f"{row.origin}: `tokens` must be a list of one or more token ids")
     if len(ids) > limit:
         raise UserError(f"{row.origin} has {len(ids)} tokens, over the limit of {limit}; {_TOO_LONG}")
     for token in ids:
-        if type(token) not in (int, float) or not 0 <= token < vocab_size or token != int(token):
+        number = isinstance(token, int | float | np.integer) and not isinstance(token, bool)
+        if not number or not 0 <= token < vocab_size or token != int(token):
             raise UserError(
-                f"{row.origin}: token {token!r} is not an id of this model; ids run from 0 to {vocab_size - 1}"
+                f"{row.origin}: token {token!r} is unknown; this model's ids run from 0 to {vocab_size - 1}"
             )
     return np.array(ids, np.int32)

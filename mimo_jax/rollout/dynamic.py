@@ -36,7 +36,8 @@ def judge(sample: Sample, group_filter: GroupFilter, advantage: Advantage) -> Sa
     rewarded = ~np.isnan(rewards_of(sample))
     if values.shape != rewarded.shape or not np.isfinite(values[rewarded]).all():
         raise UserError(
-            f"advantage returned {values.tolist()} for {sample.task.origin}; return a finite number for each rollout"
+            f"advantage returned {values.tolist()} for {sample.task.origin};"
+            " return a finite number for each rollout"
         )
     pairs = zip(sample.sequences, np.where(rewarded, values, 0).tolist(), strict=True)
     return dataclasses.replace(sample, sequences=tuple(dataclasses.replace(s, advantage=a) for s, a in pairs))
@@ -56,17 +57,19 @@ def collect(sample_groups: Callable[[int], list[Sample]], wanted: int, max_round
 def explain_no_signal(samples: Sequence[Sample]) -> str:
     """Why none of these groups was accepted, and what to try."""
     sequences = [sequence for sample in samples for sequence in sample.sequences]
-    rewards = {sequence.reward for sequence in sequences}
+    rewards = [sequence.reward for sequence in sequences if sequence.reward is not None]
     cut = np.mean([sequence.generated[-1].finish == "length" for sequence in sequences])
-    if rewards == {None}:
+    if not rewards:
         return "the reward returned None for every rollout; check that it applies to these rows"
-    if len(rewards) == 1 and (reward := rewards.pop()) is not None and reward <= 0:
+    if min(rewards) == max(rewards) <= 0:
         room = f"raise rollout.max_new_tokens ({cut:.0%} were cut off), " if cut > 0.25 else ""
         return (
-            f"all rewards are equal: every rollout earned {reward:g}; {room}check the reward with --dry_run,"
-            " use easier tasks or a larger rollout.group_size, or start with sft.steps"
+            f"all rewards are equal: every rollout earned {rewards[0]:g}; {room}check the reward with"
+            " --dry_run, use easier tasks or a larger rollout.group_size, or start with sft.steps"
         )
     reasons = collections.Counter(sample.rejection for sample in samples)
     listed = ", ".join(f"{reason} ({count} groups)" for reason, count in reasons.most_common(3))
-    mean = np.mean([sequence.reward for sequence in sequences if sequence.reward is not None])
-    return f"{listed}, at a mean reward of {mean:.3g}; use harder tasks, a finer reward or a higher rollout.temperature"
+    return (
+        f"{listed}, at a mean reward of {np.mean(rewards):.3g}; use harder tasks, a finer reward"
+        " or a higher rollout.temperature"
+    )

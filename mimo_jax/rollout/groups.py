@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.envs import Reward, Rollout
+from mimo_jax.envs import Reward, Rollout, Score
 from mimo_jax.rl import types
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.requests import Request, Sampling
@@ -24,6 +24,15 @@ def completion_text(context: types.Context, tokenizer: Tokenizer) -> str:
 def rewards_of(sample: types.Sample) -> Float[np.ndarray, "rollouts"]:
     """NaN stands for a rollout without a reward."""
     return np.array([np.nan if s.reward is None else s.reward for s in sample.sequences])
+
+
+def try_reward(
+    reward: Reward, task: types.Task, tokenizer: Tokenizer, n: int, max_steps: int = 0
+) -> tuple[str, Score]:
+    """Scores a task's own answer as a group of `n`, so that a broken reward fails before any sampling."""
+    text = "An answer." if task.answer is None else str(task.answer)
+    rollout = Rollout(task, text, tokenizer.encode(text), tokenizer.render(task.prompt))
+    return text, reward.score([rollout] * n, step=0, max_steps=max_steps)[0]
 
 
 @dataclasses.dataclass

@@ -46,12 +46,14 @@ def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
 def pass_interval(passed: Bool[np.ndarray, "tasks n"]) -> tuple[float, float]:
     """Wilson's 95% interval for the pass rate.
 
-    Rollouts of one task are not independent, so the count is the effective one: p(1−p) over the
-    variance of the mean across tasks. It lies between the number of tasks and that of rollouts.
+    Rollouts of one task are not independent, so the count is the effective one: tasks · p(1−p) over the
+    variance across tasks. It lies between the number of tasks and that of rollouts. A few tasks tend to
+    understate that variance, so two imagined ones with the largest possible are added.
     """
     rate, tasks = float(passed.mean()), len(passed)
-    spread = float(passed.mean(axis=1).var()) / tasks
-    count = min(rate * (1 - rate) / spread, passed.size) if spread > 0 else tasks
+    largest = rate * (1 - rate)
+    variance = (tasks * float(passed.mean(axis=1).var()) + 2 * largest) / (tasks + 2)
+    count = min(tasks * largest / variance, passed.size) if largest else tasks
     centre = rate + _Z**2 / (2 * count)
     margin = _Z * math.sqrt(rate * (1 - rate) / count + _Z**2 / (4 * count**2))
     scale = 1 + _Z**2 / count

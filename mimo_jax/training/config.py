@@ -187,6 +187,8 @@ class Config:
 
     def __post_init__(self) -> None:
         _at_least(self, 0, "seed", "steps")
+        if self.seed >= 2**32:  # JAX's keys would drop the higher bits.
+            raise UserError(f"seed must be below 2**32; got {self.seed}")
         if (
             self.sft.until_pass_rate is not None
             and self.sft.steps

@@ -8,7 +8,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +22,8 @@ _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | ml_collections.ConfigDict | Config
 
 
 def default_config() -> ml_collections.ConfigDict:
@@ -69,12 +71,10 @@ def read_config(spec: str) -> ml_collections.ConfigDict:
     )
 
 
-def load_config(
-    source: str | Mapping[str, Any] | ml_collections.ConfigDict, overrides: Mapping[str, Any] | None = None
-) -> Config:
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
     """A checked config. `overrides` maps dotted keys to values, or to their text as typed after a flag."""
-    if isinstance(source, str):
-        source = read_config(source)
+    if isinstance(source, str | os.PathLike):
+        source = read_config(os.fspath(source))
     values = _plain(source)
     for key, value in (overrides or {}).items():
         *sections, last = key.split(".")
@@ -113,7 +113,7 @@ def _parse(text: str, kind: Any) -> Any:
     for reader in (json.loads, ast.literal_eval, float):
         try:
             return reader(stripped)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, RecursionError):
             pass
     return _WORDS.get(stripped.lower(), str(text))
 
@@ -152,15 +152,23 @@ def _convert_scalar(value: Any, kind: type, key: str) -> Any:
     raise UserError(f"{key} is {value!r}; give {wanted.get(kind, 'names and values, as a=b,c=d')}")
 
 
+def _keys(section: Any, prefix: str = "") -> Iterator[str]:
+    for name, kind in typing.get_type_hints(section).items():
+        yield from _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name]
+
+
 def _convert_section(values: Any, kind: Any, key: str) -> Any:
     kinds, prefix = typing.get_type_hints(kind), f"{key}." if key else ""
     if not isinstance(values, dict):
         raise UserError(f"{key} is a section; set one of its keys, such as {prefix}{next(iter(kinds))}")
     for name in values:
         if name not in kinds:
-            raise UserError(
-                f"unknown config key {prefix}{name}: {suggest(prefix + name, (prefix + k for k in kinds))}"
-            )
+            # A real key in the wrong section is a likelier meaning than a similar one in this section.
+            misplaced = [key for key in _keys(Config) if key.rpartition(".")[2] == name]
+            remedy = suggest(prefix + name, [prefix + other for other in kinds])
+            if misplaced:
+                remedy = f"did you mean {' or '.join(map(repr, misplaced))}?"
+            raise UserError(f"unknown config key {prefix}{name}: {remedy}")
     fields = {name: _convert(value, kinds[name], prefix + name) for name, value in values.items()}
     for field in dataclasses.fields(kind):
         if field.name not in fields and field.default is field.default_factory is dataclasses.MISSING:

@@ -166,7 +166,9 @@ class Loop:
 
     def _update(self, work: Work) -> dict[str, Any]:
         name = self.stage.trains
-        grads, stats = self.trainer.gradient(self._published[name], work.fixed, pack(work.examples, self.stage.shape))
+        grads, stats = self.trainer.gradient(
+            self._published[name], work.fixed, pack(work.examples, self.stage.shape)
+        )
         self.stage.engine.load(None)
         del self._published[name]  # Freed before the update needs its memory.
         state, outcome = self.trainer.apply(TrainState(getattr(self.masters, name), self.optimizer), grads)
@@ -186,7 +188,8 @@ class Loop:
             cause = f"no group carries signal: {explain_no_signal(work.samples or [])}"
         if self.idle >= self.config.rollout.patience:
             raise UserError(
-                f"{where}: stopped after {self.idle} steps in a row without an update (rollout.patience); {cause}"
+                f"{where}: stopped after {self.idle} steps in a row without an update"
+                f" (rollout.patience); {cause}"
             )
         if self.step == self.stage.steps and not self.updates and not work.examples:
             raise UserError(f"{where}: the run ended without a single update; {cause}")

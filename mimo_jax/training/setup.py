@@ -5,42 +5,27 @@ All of this is quick, and comes before anything is compiled or written.
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mimo_jax import optim
 from mimo_jax.checkpoint.huggingface import ModelCard
 from mimo_jax.checkpoint.sources import ModelSource, open_model
 from mimo_jax.data.prompts import Prompt, encode_tasks
 from mimo_jax.data.tasks import fingerprint, load_tasks
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.envs import Reward, Rollout, Score, load_reward
+from mimo_jax.envs import Reward, Score, load_reward
 from mimo_jax.errors import UserError
 from mimo_jax.mesh import make_mesh
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import check_fits
-from mimo_jax.plugins import load_plugin, plugin_file
+from mimo_jax.plugins import plugin_file
 from mimo_jax.progress import say
-from mimo_jax.rl import advantages, objectives
-from mimo_jax.rl.entropy_control import clip_bounds
 from mimo_jax.rl.types import Task
+from mimo_jax.rollout.groups import try_reward
 from mimo_jax.training.config import Config
-from mimo_jax.training.losses import checked_loss
-
-# Config keys that name a built-in or the user's own function.
-_PLUGINS: dict[str, Mapping[str, Any]] = {
-    "advantage": advantages.ADVANTAGES,
-    "rollout.filter": advantages.GROUP_FILTERS,
-    "loss": objectives.LOSSES,
-    "aggregation": objectives.AGGREGATIONS,
-    "optimizer.name": optim.OPTIMIZERS,
-    "sft.optimizer.name": optim.OPTIMIZERS,
-    "draft.optimizer.name": optim.OPTIMIZERS,
-}
+from mimo_jax.training.config_plugins import load_plugins, plugin_specs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,12 +46,9 @@ class Setup:
         return Execution(self.mesh, options.kernels, options.remat, options.unroll)
 
     def try_reward(self) -> tuple[str, Score]:
-        """Scores the first task's own answer as a group of completions; returns that text and its score."""
-        task = self.train[0].task
-        text = "An answer." if task.answer is None else str(task.answer)
-        rollout = Rollout(task, text, self.tokenizer.encode(text), self.tokenizer.render(task.prompt))
-        group = [rollout] * self.config.rollout.group_size
-        return text, self.reward.score(group, step=0, max_steps=self.config.steps)[0]
+        """The first task's own answer, and its score."""
+        size, steps = self.config.rollout.group_size, self.config.steps
+        return try_reward(self.reward, self.train[0].task, self.tokenizer, size, steps)
 
 
 def prepare(config: Config, model: ModelSource | None = None) -> Setup:
@@ -76,11 +58,7 @@ def prepare(config: Config, model: ModelSource | None = None) -> Setup:
     if config.data.train is None:
         raise UserError("data.train is not set; pass --config.data.train=FILE")
     mesh = make_mesh(config.mesh)
-    specs = {key: _value(config, key) for key in _PLUGINS}
-    plugins = {key: load_plugin(spec, _PLUGINS[key], key) for key, spec in specs.items()}
-    if broken := [key for key, plugin in plugins.items() if not callable(plugin)]:
-        raise UserError(f"{broken[0]}: {specs[broken[0]]} is not a function")
-    _try_loss(plugins["loss"], config)
+    plugins = load_plugins(config)
     reward = load_reward(config.reward)
     tasks = _load_tasks(config, reward)
 
@@ -91,25 +69,13 @@ def prepare(config: Config, model: ModelSource | None = None) -> Setup:
         raise UserError(f"{config.model.source} has no tokenizer.json, which training on text needs")
     prompts = {key: _encode(config, key, rows, model.card) for key, rows in tasks.items()}
 
-    files = {*reward.files, *filter(None, map(plugin_file, specs.values()))}
+    files = {*reward.files, *filter(None, map(plugin_file, plugin_specs(config).values()))}
     hashes = {key: fingerprint(rows) for key, rows in tasks.items()}
     for file in sorted(files):
         name = file.name if file.name not in hashes else f"{file.parent.name}/{file.name}"
         hashes[name] = hashlib.sha256(file.read_bytes()).hexdigest()
     held_out = prompts.get("data.eval", [])[: config.eval.limit]
     return Setup(config, model, tokenizer, mesh, prompts["data.train"], held_out, reward, plugins, hashes)
-
-
-def _value(section: Any, key: str) -> Any:
-    for name in key.split("."):
-        section = getattr(section, name)
-    return section
-
-
-def _try_loss(loss: objectives.Loss, config: Config) -> None:
-    number, flag, index = (jax.ShapeDtypeStruct((2, 3), dtype) for dtype in (jnp.float32, bool, jnp.int32))
-    shapes: Any = (number, number, number, flag, index, index, clip_bounds(0, config.clip))
-    jax.eval_shape(lambda inputs: checked_loss(loss, inputs), objectives.LossInputs(*shapes))
 
 
 def _load_tasks(config: Config, reward: Reward) -> dict[str, list[Task]]:
@@ -140,7 +106,8 @@ def _open_model(config: Config) -> ModelSource:
         return open_model(options.source)
     if options.architecture is None or not options.alphabet:
         raise UserError(
-            "model.source is not set; pass --config.model.source=MODEL, or give model.architecture and model.alphabet"
+            "model.source is not set; pass --config.model.source=MODEL,"
+            " or give model.architecture and model.alphabet"
         )
     tokenizer = Tokenizer.characters(options.alphabet)
     if tokenizer.vocab_size > options.architecture.vocab_size:
@@ -160,14 +127,15 @@ def _encode(config: Config, key: str, tasks: list[Task], card: ModelCard) -> lis
         raise UserError(f"every prompt of {key} is over {limit} tokens; raise rollout.max_prompt_tokens")
     if len(prompts) < len(tasks):
         say(
-            f"{key}: left out {len(tasks) - len(prompts)} of {len(tasks)} rows, whose prompts are over {limit} tokens"
+            f"{key}: left out {len(tasks) - len(prompts)} of {len(tasks)} rows,"
+            f" whose prompts are over {limit} tokens"
         )
     longest = max(prompts, key=lambda prompt: len(prompt.tokens))
     needed = len(longest.tokens) + new
     if needed > card.config.max_positions:
         raise UserError(
-            f"{longest.task.origin}: {len(longest.tokens)} prompt tokens and rollout.max_new_tokens={new} exceed the"
-            f" model's {card.config.max_positions} positions; lower it"
+            f"{longest.task.origin}: {len(longest.tokens)} prompt tokens and rollout.max_new_tokens={new}"
+            f" exceed the model's {card.config.max_positions} positions; lower it"
         )
     if key == "data.train" and (config.micro_batch.tokens or needed) < needed:
         raise UserError(f"micro_batch.tokens is too small for {longest.task.origin}; raise it to {needed}")

@@ -57,7 +57,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def changed_keys(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+def _changed_keys(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     old, new = dict(_flatten(stored)), dict(_flatten(to_json(config)))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
@@ -70,15 +70,15 @@ def _refuse(workdir: epath.Path, change: str) -> UserError:
         else "start again with"
     )
     return UserError(
-        f"{workdir} holds a run that cannot go on, since {change}; only {', '.join(_FREE)} may change on resume."
-        f" Undo the change, or {fork} a new --workdir"
+        f"{workdir} holds a run that cannot go on, since {change}; only {', '.join(_FREE)} may"
+        f" change on resume. Undo the change, or {fork} a new --workdir"
     )
 
 
 def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) -> None:
     changes = [
         f"{key} changed from {old!r} to {new!r}"
-        for key, (old, new) in changed_keys(run["config"], config).items()
+        for key, (old, new) in _changed_keys(run["config"], config).items()
         if key not in _FREE and key.partition(".")[0] not in _FREE
     ]
     if changes:
@@ -86,8 +86,44 @@ def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) ->
 
 
 def check_hashes(workdir: epath.Path, run: Mapping[str, Any], setup: Setup) -> None:
-    if changed := [name for name, digest in setup.hashes.items() if run["hashes"].get(name) != digest]:
+    if changed := [
+        name for name, digest in setup.hashes.items() if run.get("hashes", {}).get(name) != digest
+    ]:
         raise _refuse(workdir, f"the content of {changed[0]} changed")
+
+
+def check_origin(workdir: epath.Path, run: Mapping[str, Any], fork_from: str | None) -> None:
+    """A fork resumes with its own `--from` or with none."""
+    origin = run.get("forked_from")
+    if fork_from is not None and not (origin and store.could_name(fork_from, origin)):
+        held = f"a fork of {origin}" if origin else "a run"
+        raise UserError(
+            f"{workdir} already holds {held}; give --from a new --workdir, or leave out --from to resume"
+        )
+
+
+def check_fork(start: store.Checkpoint, config: Config) -> None:
+    """Refuses the changes that a fork of `start` would have to ignore."""
+    passed = [stage for stage in store.STAGES[: store.STAGES.index(start.stage)] if stage in config.stages]
+    drafter = ["draft.model."] if start.stage == "draft" and config.draft.steps else []
+    for key, (old, _) in _changed_keys(storage.read_run(start.workdir)["config"], config).items():
+        if key.startswith(("model.source", "model.architecture", "model.alphabet", *drafter)):
+            raise UserError(f"a fork keeps the model of {start}, so {key} must stay {old!r}")
+        if (stage := key.partition(".")[0]) in passed:
+            raise UserError(
+                f"{start} is past the {stage} stage, so {key} must stay {old!r}; to run that stage on these"
+                f" weights, use --config.model.source={start} in place of --from"
+            )
+
+
+def check_steps(start: store.Checkpoint, config: Config) -> None:
+    steps = config.stages.get(start.stage, 0)
+    later = set(store.STAGES[store.STAGES.index(start.stage) + 1 :]) & set(config.stages)
+    if start.step > steps and (steps or not later):
+        key = "steps" if start.stage == "rl" else f"{start.stage}.steps"
+        raise UserError(
+            f"{start} is already past {key}={steps}; steps count from the run's start, so raise it"
+        )
 
 
 def _versions() -> dict[str, str]:

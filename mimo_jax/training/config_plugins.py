@@ -1,0 +1,80 @@
+"""The config keys that name a built-in or the user's own function, and what can be checked of each."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mimo_jax import optim
+from mimo_jax.errors import UserError
+from mimo_jax.plugins import describe_error, load_plugin
+from mimo_jax.rl import advantages, objectives
+from mimo_jax.rl.entropy_control import clip_bounds
+from mimo_jax.training.config import Config
+from mimo_jax.training.losses import checked_loss
+
+_OPTIMIZER = (optim.OPTIMIZERS, ("config", "learning_rate", "axes"))
+# For each key: its built-ins, and the arguments that its function is given.
+_KEYS: dict[str, tuple[Mapping[str, Any], tuple[str, ...]]] = {
+    "advantage": (advantages.ADVANTAGES, ("rewards",)),
+    "rollout.filter": (advantages.GROUP_FILTERS, ("rewards",)),
+    "loss": (objectives.LOSSES, ("inputs",)),
+    "aggregation": (objectives.AGGREGATIONS, ("tokens_per_group",)),
+    "optimizer.name": _OPTIMIZER,
+    "sft.optimizer.name": _OPTIMIZER,
+    "draft.optimizer.name": _OPTIMIZER,
+}
+
+
+def plugin_specs(config: Config) -> dict[str, str]:
+    return {key: operator.attrgetter(key)(config) for key in _KEYS}
+
+
+def load_plugins(config: Config) -> dict[str, Callable[..., Any]]:
+    """Each key's function. A loss is traced once, on shapes alone."""
+    plugins = {}
+    for key, spec in plugin_specs(config).items():
+        builtins, arguments = _KEYS[key]
+        plugins[key] = plugin = load_plugin(spec, builtins, key)
+        if spec in builtins:
+            continue
+        if not _takes(plugin, arguments):
+            raise UserError(f"{key}: {spec} must be a function of ({', '.join(arguments)})")
+        if key == "loss":
+            _try_loss(plugin, config)
+        elif key == "aggregation":
+            plugins[key] = functools.partial(_aggregate, plugin)
+    return plugins
+
+
+def _takes(function: Any, arguments: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function may not tell.
+        pass
+    return True
+
+
+def _try_loss(loss: objectives.Loss, config: Config) -> None:
+    number, flag, index = (jax.ShapeDtypeStruct((2, 3), dtype) for dtype in (jnp.float32, bool, jnp.int32))
+    shapes: Any = (number, number, number, flag, index, index, clip_bounds(0, config.clip))
+    jax.eval_shape(lambda inputs: checked_loss(loss, inputs), objectives.LossInputs(*shapes))
+
+
+def _aggregate(aggregation: objectives.Aggregation, tokens: np.ndarray) -> np.ndarray:
+    if not len(tokens):
+        return np.zeros(0)
+    try:
+        weights = np.asarray(aggregation(tokens), float)
+    except Exception as error:
+        raise UserError(f"aggregation raised {describe_error(error)}") from error
+    if weights.shape != tokens.shape or not np.isfinite(weights).all():
+        raise UserError(f"aggregation returned {weights.tolist()}; return a finite weight for each group")
+    return weights
