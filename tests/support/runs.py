@@ -1,0 +1,265 @@
+"""Tiny real training runs, made once and shared, and the means to run commands and compare workdirs."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import filelock
+import jax
+import numpy as np
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+import mimo_jax
+from mimo_jax import mesh
+from mimo_jax.checkpoint import store
+from mimo_jax.cli.main import main
+
+CONFIG = """
+import mimo_jax
+
+def get_config(variant="plain"):
+    print("Reading the config.")
+    config = mimo_jax.default_config()
+    heads = dict(heads=2, kv_heads=1, qk_dim=12, v_dim=8, rope_dim=4)
+    config.model.architecture = dict(
+        vocab_size=16, width=32, ffn_width=32, layers=["global_dense"], global_attention=heads,
+        max_positions=48, init_std=0.1,
+    )
+    config.model.update(alphabet="0123456789", dtype="float32")
+    config.data.train = "my data/train@1.jsonl"
+    config.reward = "ideas.py:sevens"
+    config.steps = 2
+    config.rollout.update(prompts=3, group_size=4, max_new_tokens=6, top_p=0.9, temperature=0.8)
+    config.optimizer.update(name="adamw", learning_rate=1e-3)
+    config.micro_batch.tokens = 32
+    config.checkpoint.update(every=1, keep=2)
+    if variant == "recipe":
+        config.model.architecture = dict(
+            config.model.architecture,
+            layers=["window_moe"],
+            window_attention=dict(heads, kv_heads=2, window=4, sinks=True),
+            moe=dict(experts=4, top_k=2, width=32),
+        )
+        config.model.mxfp4 = True
+        config.data.eval = "my data/test.csv"
+        config.eval.update(every=2, n=2)
+        config.sft.update(steps=2, batch=4)
+        config.draft.update(steps=8, batch=8, anchors=4)
+        config.draft.model.update(layers=1, block=3, window=8, taps=1)
+        config.draft.optimizer.update(name="adamw", learning_rate=1e-2)
+        config.steps = 4
+        config.optimizer.update(name="muown", warmup=3)
+        config.checkpoint.every = 2
+    return config
+"""
+# A user's functions. Two environment variables stop the process at an exact place.
+IDEAS = """
+import os, pathlib, signal, sys, time
+
+def sevens(completions, trainer_state, **_):
+    print("Scoring.")
+    if os.environ.get("HANG_AFTER") == str(trainer_state.global_step):
+        pathlib.Path(os.environ["HANGING"]).touch()
+        time.sleep(600)
+    texts = [completion[-1]["content"] for completion in completions]
+    return [text.count("7") + len(text) / 16 for text in texts]
+
+def kill_before_rename(event, arguments):
+    if event == "os.rename" and pathlib.Path(arguments[1]).match(os.environ["KILL_SAVING"]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+if "KILL_SAVING" in os.environ:
+    sys.addaudithook(kill_before_rename)
+"""
+PLAIN, RECIPE = "--config=tiny.py", "--config=tiny.py:recipe"
+_CACHE_ALL = {
+    "jax_persistent_cache_min_compile_time_secs": 0,
+    "jax_persistent_cache_min_entry_size_bytes": -1,
+}
+
+
+@dataclasses.dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+    compiled: int
+
+    @property
+    def rows(self):
+        assert self.status == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def error(self):
+        """The one line that a refused command ends with."""
+        lines = [line for line in self.err.splitlines() if line.startswith("mimo-jax: error: ")]
+        assert (self.status, self.out) == (1, "") and lines == self.err.splitlines()[-1:], self.err
+        return lines[0]
+
+
+@contextlib.contextmanager
+def compilations(note=lambda: None):
+    """Yields a list that gains `note()` whenever JAX needs a new program, even one from the disk's cache."""
+    notes = []
+
+    def listen(event, seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            notes.append(note())
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield notes
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def run(*arguments):
+    """One command, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), compilations() as compiled:
+        status = main([str(argument) for argument in arguments])
+    return Result(status, out.getvalue(), err.getvalue(), len(compiled))
+
+
+def train(workdir, *flags, config=PLAIN):
+    result = run("train", config, f"--workdir={workdir}", *flags)
+    assert result.status == 0, result.err
+    return result
+
+
+def write_jsonl(path, rows):
+    pathlib.Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_project(folder):
+    numbers = [str(number) for number in np.random.default_rng(0).integers(100, 10**6, 11)]
+    rows = [{"question": number, "answer": "".join(sorted(number))} for number in numbers]
+    (folder / "my data").mkdir(parents=True, exist_ok=True)
+    write_jsonl(folder / "my data/train@1.jsonl", rows[:7])
+    lines = ["question,answer", *(f"{row['question']},{row['answer']}" for row in rows[7:])]
+    (folder / "my data/test.csv").write_text("\n".join(lines))
+    (folder / "tiny.py").write_text(CONFIG)
+    (folder / "ideas.py").write_text(IDEAS)
+
+
+class Project:
+    """The current folder: a user's files, and copies of the shared runs."""
+
+    def __init__(self, shared, cache):
+        self._shared, self._cache = shared, cache
+
+    def plain(self, name="plain"):
+        """Two RL steps of one dense layer under AdamW."""
+        return self._copy("plain", PLAIN, name)
+
+    def recipe(self, name="recipe"):
+        """SFT, a drafter and RL, with experts, MXFP4, Muown and speculation."""
+        return self._copy("recipe", RECIPE, name)
+
+    def compiled_after(self):
+        """For each program that `recipe` compiled, the [stage, step] of the last row before it."""
+        self._make("recipe", RECIPE)
+        return json.loads((self._shared / "recipe.json").read_text())
+
+    def start(self, *arguments, **environment):
+        """One command, in a process of its own. Its output goes to `log`."""
+        settings = {"jax_compilation_cache_dir": self._cache, **_CACHE_ALL}
+        environment |= {name.upper(): str(value) for name, value in settings.items()}
+        environment["PYTHONPATH"] = str(pathlib.Path(mimo_jax.__file__).parents[1])
+        with open("log", "w") as log:
+            command = [sys.executable, "-m", "mimo_jax", *arguments]
+            return subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log)
+
+    def _copy(self, run_name, config, name):
+        return pathlib.Path(shutil.copytree(self._make(run_name, config), name))
+
+    def _make(self, name, config):
+        workdir, done = self._shared / name, self._shared / f"{name}.json"
+
+        def last_row():
+            return [[row["stage"], row["step"]] for row in mimo_jax.read_metrics(workdir)[-1:]]
+
+        with filelock.FileLock(self._shared / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(workdir, ignore_errors=True)
+                write_project(folder := self._shared / f"{name} project")
+                with contextlib.chdir(folder), compilations(last_row) as notes:
+                    train(workdir, config=config)
+                done.write_text(json.dumps([row for note in notes for row in note]))
+        return workdir
+
+
+@contextlib.contextmanager
+def jax_settings(**settings):
+    def configure(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    before = {name: jax.config.values[name] for name in settings}
+    configure(settings)
+    try:
+        yield
+    finally:
+        configure(before)
+
+
+@pytest.fixture
+def project(tmp_path, tmp_path_factory, monkeypatch):
+    """Runs share their compiled programs through a cache on disk, as do pytest-xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared runs"
+    shared.mkdir(exist_ok=True)
+    cache = jax.config.jax_compilation_cache_dir or str(shared / "compiled")
+    write_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with jax_settings(jax_compilation_cache_dir=cache, **_CACHE_ALL):
+        yield Project(shared, cache)
+
+
+def arrays(source, item):
+    """The stored arrays of one item of the checkpoint `DIR[@…]`, by name."""
+    checkpoint, layout = store.find_checkpoint(str(source)), mesh.sharding(mesh.make_mesh())
+    stored = checkpoint.state["items"][item].items()
+    like = {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for name, (dtype, *shape) in stored}
+    return jax.device_get(checkpoint.restore(item, like))
+
+
+def state_bits(source):
+    checkpoint = store.find_checkpoint(str(source))
+    items = checkpoint.state["items"]
+    return {f"{item}/{name}": x.tobytes() for item in items for name, x in arrays(source, item).items()}
+
+
+def timeless_metrics(workdir):
+    return [
+        {key: value for key, value in row.items() if key != "seconds" and not key.startswith("time/")}
+        for row in mimo_jax.read_metrics(workdir)
+    ]
+
+
+def checkpoints(workdir):
+    return [f"{checkpoint.stage}:{checkpoint.step}" for checkpoint in store.list_checkpoints(workdir)]
+
+
+def files(folder):
+    folder = pathlib.Path(folder)
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(found, expected):
+    assert timeless_metrics(found) == timeless_metrics(expected)
+    assert files(f"{found}/rollouts") == files(f"{expected}/rollouts") != {}
+    assert checkpoints(found) == checkpoints(expected)
+    for place in checkpoints(expected):
+        pair = [f"{workdir}@{place}" for workdir in (found, expected)]
+        assert store.find_checkpoint(pair[0]).state == store.find_checkpoint(pair[1]).state
+        assert state_bits(pair[0]) == state_bits(pair[1])
