@@ -112,11 +112,7 @@ class Engine:
 
     def submit(self, request: Request) -> int:
         """Queues a request, and returns the ticket under which `tick` reports its members."""
-        length, vocabulary = len(request.prompt), self.spec.model.vocab_size
-        if not 0 < length <= self._max_tokens - request.sampling.max_new_tokens:
-            raise ValueError(f"a prompt of {length} tokens and its completion do not fit this engine")
-        if request.n < 1 or np.min(request.prompt) < 0 or np.max(request.prompt) >= vocabulary:
-            raise ValueError(f"a request needs n ≥ 1 and token ids below {vocabulary}")
+        self._check(request)
         self._tickets += 1
         self._waiting.append((self._tickets, request))
         return self._tickets
@@ -142,12 +138,22 @@ class Engine:
 
     def generate(self, requests: Iterable[Request]) -> Iterator[list[Context]]:
         """Each request's completions, in the order of the requests."""
+        requests = list(requests)
+        for request in requests:  # Before any is queued, so that a refusal leaves no work behind.
+            self._check(request)
         groups: dict[int, list[Any]] = {self.submit(request): [None] * request.n for request in requests}
         for ticket in list(groups):
             while any(context is None for context in groups[ticket]):
                 for owner, member, context in self.tick():
                     groups[owner][member] = context
             yield groups.pop(ticket)
+
+    def _check(self, request: Request) -> None:
+        length, vocabulary = len(request.prompt), self.spec.model.vocab_size
+        if not 0 < length <= self._max_tokens - request.sampling.max_new_tokens:
+            raise ValueError(f"a prompt of {length} tokens and its completion do not fit this engine")
+        if request.n < 1 or np.min(request.prompt) < 0 or np.max(request.prompt) >= vocabulary:
+            raise ValueError(f"a request needs n ≥ 1 and token ids below {vocabulary}")
 
     def _allocate(self, dtype: Any) -> None:
         spec, mesh = self.spec, self.spec.execution.mesh
