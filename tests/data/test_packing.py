@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from mimo_jax.data.packing import BatchShape, Example, pack
+from mimo_jax.model.moe import NO_ROUTE
+from mimo_jax.rl.types import CandidateSets
+
+
+def random_examples(rng, vocab_size):
+    """Few distinct tokens and routes, so that contexts branch, repeat and contain one another."""
+    examples = []
+    for number in range(rng.integers(1, 40)):
+        length = rng.integers(1, 13)
+        tokens = rng.choice([0, 1, 256], length, p=[0.7, 0.15, 0.15]).astype(np.int32)
+        index = np.flatnonzero(rng.random(length) < 0.5)
+        routes = (rng.random((length, 2, 2)) < 0.02).astype(np.int16)
+        sets = [rng.choice(vocab_size, rng.choice([1, 3, vocab_size]), replace=False) for _ in index]
+        candidates = CandidateSets.from_sizes(
+            np.concatenate([np.zeros(0, int), *sets]), np.array([len(ids) for ids in sets], int)
+        )
+        names = np.stack([np.full(len(index), number), np.arange(len(index))], axis=1)
+        examples.append(Example(tokens, index, {"names": names}, routes, candidates))
+    return examples
+
+
+def seen_by(batch, row, query):
+    reach = batch.layout.reach[row]
+    return np.array([key for key in range(query + 1) if query < reach[key]])
+
+
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_every_target_comes_once_with_its_own_context_routes_and_set(seed, share):
+    rng = np.random.default_rng(seed)
+    vocab_size = [259, 264, 2051][seed % 3]
+    examples = random_examples(rng, vocab_size)
+    shape = BatchShape(rng.integers(1, 4), rng.integers(12, 40), rng.integers(12, 30), vocab_size, share)
+    found = []
+    for batch in pack(examples, shape):
+        assert batch.tokens.shape == (shape.rows, shape.tokens)
+        assert batch.mask.shape == (shape.rows, shape.targets)
+        assert batch.layout.shared == share
+        assert (batch.routes[~batch.layout.real] == NO_ROUTE).all()
+        assert not batch.values["names"][~batch.mask].any()
+        members = np.unpackbits(batch.candidates.members, axis=-1, bitorder="little").astype(bool)
+        assert not members[~batch.mask].any()
+        for row, place in np.argwhere(batch.mask):
+            number, target = batch.values["names"][row, place]
+            example, seen = examples[number], seen_by(batch, row, batch.index[row, place])
+            length = example.index[target] + 1
+            np.testing.assert_array_equal(batch.tokens[row, seen], example.tokens[:length])
+            np.testing.assert_array_equal(batch.routes[row, seen], example.routes[:length])
+            np.testing.assert_array_equal(batch.layout.positions[row, seen], np.arange(length))
+            start, end = example.candidates.offsets[target : target + 2]
+            ids = batch.candidates.ids[row, members[row, place]]
+            assert ids.tolist() == sorted(example.candidates.ids[start:end])
+            found.append((number, target))
+    assert sorted(found) == [(n, t) for n, example in enumerate(examples) for t in range(len(example.index))]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_without_sharing_reach_is_a_segment_id(seed):
+    """The window kernel and the banded attention rely on this."""
+    for batch in pack(random_examples(np.random.default_rng(seed), 259), BatchShape(2, 20, 20, 259, False)):
+        for row, reach in enumerate(batch.layout.reach):
+            for query in range(20):
+                same = np.flatnonzero(reach[: query + 1] == reach[query])
+                np.testing.assert_array_equal(seen_by(batch, row, query), same)
+                assert (batch.layout.real[row, same] == batch.layout.real[row, query]).all()
+
+
+def example(tokens, routes=None):
+    routes = None if routes is None else np.array(routes, np.int16).reshape(-1, 1, 1)
+    return Example(np.array(tokens, np.int32), np.array([len(tokens) - 1]), {}, routes)
+
+
+def test_a_group_holds_its_prompt_once():
+    group = [example([7, 8, 9, *rest]) for rest in ([2, 5], [1], [2, 4], [1])]
+    (batch,) = pack(group, BatchShape(1, 8, 4, 10, share_prefixes=True))
+    assert batch.tokens.tolist() == [[7, 8, 9, 1, 2, 4, 5, 0]]
+    assert batch.layout.positions.tolist() == [[0, 1, 2, 3, 3, 4, 4, -1]]
+    assert batch.layout.reach.tolist() == [[7, 7, 7, 4, 7, 6, 7, 8]]
+    assert batch.index.tolist() == [[3, 3, 5, 6]]
+
+
+def test_sharing_stops_where_routes_differ():
+    twins = [example([7, 8, 9], routes=[0, 1, 2]), example([7, 8, 9], routes=[0, 3, 2])]
+    (batch,) = pack(twins, BatchShape(1, 6, 2, 10, share_prefixes=True))
+    assert batch.tokens.tolist() == [[7, 8, 9, 8, 9, 0]]
+    assert batch.routes.ravel().tolist() == [0, 1, 2, 3, 2, NO_ROUTE]
+
+
+def test_short_contexts_fill_the_gaps_that_long_ones_leave():
+    examples = [example([1] * length) for length in (3, 7, 4, 6, 5, 5)]
+    batches = list(pack(examples, BatchShape(1, 10, 10, 10, share_prefixes=False)))
+    assert [batch.layout.real.sum() for batch in batches] == [10, 10, 10]
+
+
+def test_nothing_packs_into_nothing_and_an_overlong_context_is_refused():
+    shape = BatchShape(1, 4, 4, 10, share_prefixes=True)
+    assert list(pack([], shape)) == []
+    with pytest.raises(ValueError, match="5 tokens does not fit"):
+        list(pack([example([1] * 5)], shape))

@@ -1,0 +1,79 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.models import MIMO
+
+from mimo_jax.model.backbone import Backbone, init_params
+from mimo_jax.model.depth import run_layers
+from mimo_jax.model.execution import Execution
+from mimo_jax.model.layout import Layout
+
+ACTIVATIONS = {"a": jnp.tanh, "b": jnp.sin, "c": jax.nn.sigmoid}
+
+
+def toy_layer(kind, params, x, index, shared):
+    x = x + ACTIVATIONS[kind](x @ params["w"].astype(jnp.float32) + shared * index)
+    return x, x.sum()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "dtype"), [("a", "float32"), ("abbcbbbcaacb", "float32"), ("cbabca", "bfloat16")]
+)
+def test_rolled_layers_equal_unrolled_ones(pattern, dtype):
+    rng = np.random.default_rng(0)
+    stacks = {
+        kind: {"w": (0.3 * rng.normal(size=(pattern.count(kind), 3, 3))).astype(jnp.dtype(dtype))}
+        for kind in pattern
+    }
+
+    def loss(unroll, stacks, x):
+        x, outputs = run_layers(
+            toy_layer, tuple(pattern), stacks, x, jnp.arange(3.0), Execution(unroll=unroll)
+        )
+        return jnp.sum(x**2), outputs
+
+    run = jax.jit(jax.value_and_grad(loss, argnums=(1, 2), has_aux=True), static_argnums=0)
+    rolled, unrolled = (run(unroll, stacks, np.ones((2, 3), np.float32)) for unroll in (False, True))
+    for ours, expected in zip(jax.tree.leaves(rolled), jax.tree.leaves(unrolled), strict=True):
+        assert ours.dtype == expected.dtype
+        np.testing.assert_allclose(np.float32(ours), np.float32(expected), rtol=1e-4, atol=1e-5)
+
+
+def shapes(config):
+    return init_params.eval_shape(config, jax.random.key(0))
+
+
+def summed_output(config, execution, params):
+    tokens = jnp.zeros((1, 3), jnp.int32)
+    return Backbone(config, execution).apply({"params": params}, tokens, Layout.causal((1, 3))).hidden.sum()
+
+
+def test_the_program_does_not_grow_with_depth():
+    def matrix_products(depth):
+        layers = ["global_dense" if d in (0, 5, 11, 17, 24, 47) else "window_moe" for d in range(depth)]
+        config = dataclasses.replace(MIMO, layers=tuple(layers))
+        gradient = jax.jit(jax.grad(functools.partial(summed_output, config, Execution())))
+        text = gradient.lower(shapes(config)).as_text()
+        return text.count("stablehlo.dot_general"), text.count("call @")
+
+    shallow = matrix_products(6)
+    assert shallow[0] > 0 and matrix_products(48) == shallow
+
+
+def test_the_backward_pass_keeps_no_second_copy_of_the_weights():
+    """With few tokens and wide layers, activations are small beside any of the weights."""
+    moe = dataclasses.replace(MIMO.moe, width=512)
+    config = dataclasses.replace(MIMO, layers=("window_moe",) * 3, width=512, moe=moe)
+    params = shapes(config)
+    weights = sum(x.size for x in jax.tree.leaves(params["layers"]))
+
+    def kept_beside_the_weights(remat):
+        loss = functools.partial(summed_output, config, Execution(remat=remat))
+        program = jax.make_jaxpr(lambda params: jax.vjp(loss, params)[1])(params).jaxpr
+        return sum(kept.aval.size for kept in program.outvars if not any(kept is x for x in program.invars))
+
+    assert 0 < kept_beside_the_weights("full") < kept_beside_the_weights("matmuls") < weights / 20

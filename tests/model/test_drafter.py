@@ -1,0 +1,86 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.models import MIMO, randomized
+
+from mimo_jax.errors import UserError
+from mimo_jax.model.cache import Cursor, Ring
+from mimo_jax.model.drafter import Drafter, DrafterConfig, init_drafter
+from mimo_jax.model.execution import Execution
+from mimo_jax.model.layout import Layout
+
+CONFIG = DrafterConfig(layers=2, block=3, window=5, taps=2)
+DRAFTER = Drafter(CONFIG, MIMO)
+# One row: a context of 3 tokens; then a prompt of 4 with continuations of 3 and of 6; then padding.
+LAYOUT = Layout(
+    positions=np.array([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 4, 5, 6, 7, 8, 9, -1]]),
+    reach=np.array([[3] * 3 + [16] * 4 + [10] * 3 + [16] * 6 + [17]]),
+    shared=True,
+)
+BEFORE = {  # Each anchor's context.
+    0: [],
+    2: [0, 1],
+    9: [3, 4, 5, 6, 7, 8],
+    10: [3, 4, 5, 6],
+    15: [3, 4, 5, 6, 10, 11, 12, 13, 14],
+}
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    rng = np.random.default_rng(0)
+    params = randomized(init_drafter.eval_shape(CONFIG, MIMO, jax.random.key(0)))
+    embedded = rng.standard_normal((1, len(BEFORE), MIMO.width), np.float32)
+    return {"params": params}, embedded, rng.standard_normal((1, 17, 2, MIMO.width), np.float32)
+
+
+@jax.jit
+def training_pass(variables, embedded, taps):
+    anchors = np.array([list(BEFORE)])
+    return DRAFTER.apply(variables, embedded, anchors, taps, LAYOUT, method=Drafter.over_packed_rows)[0]
+
+
+@jax.jit
+def decoding_pass(variables, embedded, taps, lengths):
+    """Each anchor has a row, whose context goes through a ring."""
+    rows = len(taps)
+    context = DRAFTER.apply(variables, taps, Layout.causal(taps.shape[:2]).positions, method=Drafter.context)
+    ring = Ring.empty(CONFIG.attention(MIMO), CONFIG.layers, rows, 99, jnp.float32, Execution())
+    ring = ring.commit(context, Cursor(jnp.zeros(rows, int), None), lengths)
+    attend = functools.partial(ring.attend, cursor=Cursor(lengths, None), window=CONFIG.window)
+    return DRAFTER.apply(variables, embedded, lengths[:, None], CONFIG.block, attend)[:, 0]
+
+
+def test_the_training_pass_equals_the_cached_decoding_pass(inputs):
+    variables, embedded, taps = inputs
+    contexts = np.stack([taps[0, before + [16] * (9 - len(before))] for before in BEFORE.values()])
+    lengths = np.array([len(before) for before in BEFORE.values()])
+    decoded = decoding_pass(variables, embedded.swapaxes(0, 1), contexts, lengths)
+    np.testing.assert_allclose(training_pass(*inputs), decoded, atol=1e-5)
+
+
+def test_a_block_sees_the_window_before_its_anchor_and_nothing_else(inputs):
+    variables, embedded, taps = inputs
+    usual = np.asarray(training_pass(*inputs))
+
+    def moved(embedded, taps):
+        return (np.asarray(training_pass(variables, embedded, taps)) != usual).any(axis=(1, 2)).tolist()
+
+    for token in range(17):
+        expected = [token in before[-(CONFIG.window - 1) :] for before in BEFORE.values()]
+        assert moved(embedded, taps + (np.arange(17) == token)[:, None, None].astype(np.float32)) == expected
+    for own in np.eye(len(BEFORE), dtype=np.float32):
+        assert moved(embedded + own[:, None], taps) == own.tolist()
+
+
+def test_taps_spread_from_the_first_layer_to_the_last():
+    taps = [DrafterConfig(taps=count).tapped(MIMO) for count in (1, 2, 3, 9)]
+    assert taps == [(4,), (0, 4), (0, 2, 4), (0, 1, 2, 3, 4)]
+
+
+def test_a_block_without_a_draft_is_refused():
+    with pytest.raises(UserError, match="block must be at least 2"):
+        DrafterConfig(block=1)

@@ -1,0 +1,91 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mimo_jax.model.config import MoEConfig
+from mimo_jax.model.moe import NO_ROUTE, mix_experts, route
+
+TOKENS, WIDTH, HIDDEN = 40, 96, 24
+TOP_TWO = MoEConfig(experts=4, top_k=2, width=HIDDEN)
+jit_route = jax.jit(route, static_argnums=2)
+
+
+def logit(scores):
+    return np.float32(np.log(scores) - np.log1p(-np.array(scores)))
+
+
+def test_the_bias_chooses_experts_and_stays_out_of_the_gates():
+    experts, gates = jit_route(logit([0.8, 0.6, 0.2]), np.float32([0, 0, 0.5]), MoEConfig(3, 2, 1), None)
+    assert experts.tolist() == [0, 2]
+    np.testing.assert_allclose(gates, [0.8, 0.2], rtol=1e-6)
+
+
+def test_a_bias_finer_than_bfloat16_still_decides():
+    experts, _ = jit_route(logit([0.505, 0.5]), np.float32([7.0, 7.01]), MoEConfig(2, 1, 1), None)
+    assert experts.tolist() == [1]
+
+
+def test_replay_keeps_the_samplers_experts_and_takes_gates_from_the_trainers_logits():
+    logits, bias, replay = np.float32([1, 0.9, 0.95, -1]), np.zeros(4, np.float32), np.int16([0, 1])
+    experts, gates = jit_route(logits, bias, TOP_TWO, replay)
+    assert experts.tolist() == [0, 1]
+    np.testing.assert_allclose(gates, [0.506973, 0.493027], atol=1e-6)
+    slopes = jax.jit(jax.grad(lambda logits: route(logits, bias, TOP_TWO, replay)[1][0]))(logits)
+    np.testing.assert_allclose(slopes, [0.067222, -0.072249, 0, 0], atol=1e-6)
+    assert jit_route(logits, bias, TOP_TWO, np.int16([NO_ROUTE] * 2))[0].tolist() == [0, 2]
+
+
+def dense_loop(x, experts, gates, weights):
+    y = 0
+    for e in range(len(weights["gate"])):
+        out = (jax.nn.silu(x @ weights["gate"][e]) * (x @ weights["up"][e])) @ weights["down"][e]
+        y += out * jnp.sum(gates * (experts == e), axis=1, keepdims=True)
+    return y
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def output_and_gradients(path, x, experts, gates, weights, cotangent):
+    mix = dense_loop if path == "dense" else functools.partial(mix_experts, ragged=path == "ragged")
+    y, pullback = jax.vjp(lambda x, gates, weights: mix(x, experts, gates, weights), x, gates, weights)
+    return y, pullback(cotangent)
+
+
+def weight_shapes(experts):
+    wide = (experts, WIDTH, HIDDEN)
+    return {"gate": wide, "up": wide, "down": (experts, HIDDEN, WIDTH)}
+
+
+LOADS = {
+    "random": np.random.default_rng(0).permuted(np.tile(np.arange(4), (TOKENS, 1)), axis=1)[:, :2],
+    "two_idle_experts": np.tile([0, 2], (TOKENS, 1)),
+    "all_to_the_last_expert": np.full((TOKENS, 2), 3),
+    "one_past_whole_tiles": np.repeat(np.arange(4), [17, 17, 17, 29]).reshape(2, TOKENS).T,
+    "mostly_padding": np.where(np.arange(TOKENS)[:, None] % 16 == 5, [3, 1], NO_ROUTE),
+    "only_padding": np.full((TOKENS, 2), NO_ROUTE),
+}
+
+
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("path", ["tiled", "ragged"])
+def test_experts_equal_a_dense_loop_under_any_load(path, load):
+    rng, experts = np.random.default_rng(0), LOADS[load]
+    x, cotangent = rng.standard_normal((2, TOKENS, WIDTH), np.float32)
+    weights = {name: 0.1 * rng.standard_normal(shape, np.float32) for name, shape in weight_shapes(4).items()}
+    inputs = (x, experts, rng.random((TOKENS, 2), np.float32), weights, cotangent)
+    ours, expected = (jax.device_get(output_and_gradients(name, *inputs)) for name in (path, "dense"))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-5), ours, expected)
+    idle = np.setdiff1d(np.arange(4), experts)
+    assert not any(grad[idle].any() for grad in ours[1][2].values())
+
+
+@pytest.mark.parametrize("count", [8, 64, 256])
+def test_work_follows_the_active_experts(count):
+    tokens = 4096
+    weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in weight_shapes(count).items()}
+    inputs = (np.zeros((tokens, WIDTH)), np.zeros((tokens, 2), int), np.zeros((tokens, 2)), weights)
+    flops = jax.jit(mix_experts, static_argnums=4).lower(*inputs, False).cost_analysis()["flops"]
+    useful = 2 * (tokens * 2) * 3 * WIDTH * HIDDEN
+    assert useful <= flops < 2 * useful
