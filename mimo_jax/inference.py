@@ -65,8 +65,9 @@ def _engine(
             raise UserError(f"draft is {draft}; this drafter takes blocks of 2 to {model.drafter.block}")
         spec = dataclasses.replace(spec, drafter=model.drafter, block=block)
     engine = Engine(spec, min(sequences, _SLOTS, _SLOT_TOKENS // (longest + new) + 1), longest, new)
-    masters = (model.masters(execution.mesh), model.drafter_masters(execution.mesh) if draft else None)
-    engine.load(Weights(*(tree and publish(tree, precision, execution) for tree in masters)))
+    backbone = publish(model.masters(execution.mesh), precision, execution)
+    drafter = publish(model.drafter_masters(execution.mesh), precision, execution) if draft else None
+    engine.load(Weights(backbone, drafter))
     return engine
 
 

@@ -1,4 +1,8 @@
-"""Arithmetic on array sizes."""
+"""Arithmetic on array sizes, and a type for arrays on either side of a jitted call."""
+
+from typing import Any, TypeAlias
+
+AnyArray: TypeAlias = Any  # NumPy on the host, JAX inside a program.
 
 
 def ceil_div(size: int, unit: int) -> int:

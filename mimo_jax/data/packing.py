@@ -7,15 +7,15 @@ exactly its own context, so losses and gradients are those of the unshared rows.
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt8
+from jaxtyping import Bool, Int, UInt8
 
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.rl.types import CandidateSets
-from mimo_jax.shapes import round_up
+from mimo_jax.shapes import AnyArray, round_up
 
 _VOCABULARY_CHUNK = 1024
 
@@ -39,19 +39,19 @@ class Example:
 class Candidates(NamedTuple):
     """A row's candidate sets, over the ids that occur in any of them: usually few of the vocabulary."""
 
-    ids: Int[Array, "B U"]  # In rising order, then the vocabulary's size as padding.
-    members: UInt8[Array, "B N bytes"]  # For each target, a bitmap over `ids`, lowest bit first.
+    ids: Int[AnyArray, "B U"]  # In rising order, then the vocabulary's size as padding.
+    members: UInt8[AnyArray, "B N bytes"]  # For each target, a bitmap over `ids`, lowest bit first.
 
 
 class Batch(NamedTuple):
     """A micro-batch: B rows of T tokens, and up to N targets in each."""
 
-    tokens: Int[Array, "B T"]
+    tokens: Int[AnyArray, "B T"]
     layout: Layout
-    routes: Int[Array, "B T moe_layers k"] | None
-    index: Int[Array, "B N"]
-    mask: Bool[Array, "B N"]
-    values: dict[str, Array]  # [B N ...], zero off the mask.
+    routes: Int[AnyArray, "B T moe_layers k"] | None
+    index: Int[AnyArray, "B N"]  # type: ignore[assignment]  # Hides tuple.index.
+    mask: Bool[AnyArray, "B N"]
+    values: dict[str, AnyArray]  # [B N ...], zero off the mask.
     candidates: Candidates | None
 
 
@@ -128,7 +128,7 @@ def _assemble(rows: list[_Row], shape: BatchShape) -> Batch:
         for example, places in row.placed:
             tokens[r, places], positions[r, places] = example.tokens, np.arange(len(places))
             reach[r, places] = np.maximum(reach[r, places], places[-1] + 1)
-            if routes is not None:
+            if routes is not None and example.routes is not None:
                 routes[r, places] = example.routes
         mask[r, : row.targets] = True
         index[r, : row.targets] = np.concatenate([places[example.index] for example, places in row.placed])
@@ -136,22 +136,14 @@ def _assemble(rows: list[_Row], shape: BatchShape) -> Batch:
             array[r, : row.targets] = np.concatenate([example.values[name] for example, _ in row.placed])
     reach[positions < 0] = shape.tokens  # Padding is a context of its own.
     candidates = None if first.candidates is None else _candidates(rows, shape)
-    fields: Any = (
-        tokens,
-        Layout(positions, reach, shape.share_prefixes),
-        routes,
-        index,
-        mask,
-        values,
-        candidates,
-    )
-    return Batch(*fields)
+    layout = Layout(positions, reach, shape.share_prefixes)
+    return Batch(tokens, layout, routes, index, mask, values, candidates)
 
 
 def _candidates(rows: list[_Row], shape: BatchShape) -> Candidates:
     width = round_up(shape.vocab_size, vocabulary_chunk(shape.vocab_size))
-    ids: Any = np.full((shape.rows, width), shape.vocab_size, np.int32)
-    members: Any = np.zeros((shape.rows, shape.targets, width // 8), np.uint8)
+    ids = np.full((shape.rows, width), shape.vocab_size, np.int32)
+    members = np.zeros((shape.rows, shape.targets, width // 8), np.uint8)
     for r, row in enumerate(rows):
         sets = CandidateSets.join([example.candidates for example, _ in row.placed if example.candidates])
         occurs = np.bincount(sets.ids) > 0

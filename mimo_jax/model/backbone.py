@@ -189,4 +189,4 @@ def init_params(config: ModelConfig, key: Array) -> Params:
 
 
 def head_matrix(params: Params) -> Float[Array, "V D"]:
-    return params.get("head", params["embedding"])
+    return params["head" if "head" in params else "embedding"]

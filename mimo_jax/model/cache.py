@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mimo_jax.model import softmax
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution, from_storage
+from mimo_jax.shapes import AnyArray
 
 PAGE_SIZE = 16
 _PAGES_PER_READ = 2
@@ -28,8 +29,8 @@ class KV(NamedTuple):
 class Cursor(NamedTuple):
     """Where each row of a batch stands in the cache."""
 
-    lengths: Int[Array, "B"]  # Tokens already committed.
-    pages: Int[Array, "B pages"]  # The page table.
+    lengths: Int[AnyArray, "B"]  # Tokens already committed.
+    pages: Int[AnyArray, "B pages"]  # The page table.
 
 
 def _shared_prefix(cursor: Cursor) -> Cursor:
@@ -111,7 +112,7 @@ class Ring:
         steps, counts = jnp.arange(new.k.shape[2]), counts[:, None]
         keep = (steps < counts) & (steps >= counts - self.size)
         offsets = (cursor.lengths[:, None] + steps) % self.size
-        return self.replace(kv=_write(self.kv, new, jnp.arange(len(counts))[:, None], offsets, keep))
+        return type(self)(_write(self.kv, new, jnp.arange(len(counts))[:, None], offsets, keep))
 
     def fork(self, source: Self, rows: Int[Array, "B"]) -> Self:
         """Each row takes over the row of `source` that `rows` names; -1 leaves it as it is."""
@@ -132,7 +133,12 @@ class Pages:
         return cls(_allocate(config, layers, pages, PAGE_SIZE, dtype, execution))
 
     def attend(
-        self, q: Float[Array, "B K G T D"], own: softmax.Piece, layer: Array, cursor: Cursor, window: None
+        self,
+        q: Float[Array, "B K G T D"],
+        own: softmax.Piece,
+        layer: Array,
+        cursor: Cursor,
+        window: int | None,
     ) -> softmax.Piece:
         """Adds the cached keys to `own`. The work follows the longest row, not the table's width.
 
@@ -179,7 +185,7 @@ class Pages:
         steps = jnp.arange(new.k.shape[2])
         positions = cursor.lengths[:, None] + steps
         pages = jnp.take_along_axis(cursor.pages, positions // PAGE_SIZE, axis=1, mode="clip")
-        return self.replace(kv=_write(self.kv, new, pages, positions % PAGE_SIZE, steps < counts[:, None]))
+        return type(self)(_write(self.kv, new, pages, positions % PAGE_SIZE, steps < counts[:, None]))
 
     def fork(self, sources: Int[Array, "N"], targets: Int[Array, "N"]) -> Self:
         """Copies pages: a row that shares a prompt needs its own copy of the last, partly filled one."""

@@ -93,7 +93,7 @@ def _loop(
 
         return jax.lax.fori_loop(start, stop, step, state)
 
-    def run_round(state: tuple[Any, Stacks], bounds: tuple[Array, Array]) -> tuple[tuple[Any, Stacks], None]:
+    def run_round(state: tuple[Any, Stacks], bounds: Any) -> tuple[tuple[Any, Stacks], None]:
         carry, outputs = state[0], dict(state[1])
         for column, kind in list(enumerate(kinds))[:: -1 if reverse else 1]:
             carry, outputs[kind] = run_kind(

@@ -4,6 +4,8 @@ import flax.struct
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from mimo_jax.shapes import AnyArray
+
 
 @flax.struct.dataclass
 class Layout:
@@ -14,8 +16,8 @@ class Layout:
     (a trie, depth first), and the prefix reaches to the end of the last one.
     """
 
-    positions: Int[Array, "B T"]  # Within the token's context; -1 marks padding.
-    reach: Int[Array, "B T"]
+    positions: Int[AnyArray, "B T"]  # Within the token's context; -1 marks padding.
+    reach: Int[AnyArray, "B T"]
     shared: bool = flax.struct.field(pytree_node=False, default=False)  # Whether prefixes may be shared.
 
     @classmethod

@@ -80,7 +80,7 @@ class Engine:
         self._table_width = ceil_div(self._max_tokens, PAGE_SIZE)
         self._pool = _PagePool((count + self._prompt_rows) * self._table_width)
         self._running: list[Running | None] = [None] * count
-        self._slots: Any = Slots(
+        self._slots = Slots(
             anchors=np.zeros(count, np.int32),
             cursor=Cursor(np.zeros(count, np.int32), np.zeros((count, self._table_width), np.int32)),
             budgets=np.zeros(count, np.int32),
@@ -158,7 +158,7 @@ class Engine:
     def _allocate(self, dtype: Any) -> None:
         spec, mesh = self.spec, self.spec.execution.mesh
 
-        def empty() -> tuple[Any, Any, Any]:
+        def empty() -> tuple[Any, ...]:
             rings = (programs.empty_rings(spec, rows, self._max_tokens, dtype) for rows in sizes)
             return programs.empty_pages(spec, self._pool.size, dtype), *rings
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from mimo_jax.shapes import AnyArray
+
 _BITS_OF_ONE = 0x3F800000  # Non-negative floats are ordered as their bits are.
 _DRAW_BLOCK = 256
 
@@ -17,9 +19,9 @@ _DRAW_BLOCK = 256
 class Filters(NamedTuple):
     """Settings for each row. Temperature 0 is greedy; top_k 0 and top_p 1 are off."""
 
-    temperature: Float[Array, "*#B"]
-    top_k: Int[Array, "*#B"]
-    top_p: Float[Array, "*#B"]
+    temperature: Float[AnyArray, "*#B"]
+    top_k: Int[AnyArray, "*#B"]
+    top_p: Float[AnyArray, "*#B"]
 
 
 class Distribution(NamedTuple):

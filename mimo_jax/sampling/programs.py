@@ -18,6 +18,7 @@ from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import matmul
 from mimo_jax.sampling import speculation
 from mimo_jax.sampling.filters import Filters, draw, filtered, tempered, to_bitmap
+from mimo_jax.shapes import AnyArray
 
 DRAFT = "draft"  # The drafter's ring stands beside those of the backbone's kinds of layer.
 TICK_STEPS = 16
@@ -36,7 +37,7 @@ class Spec:
 
 class Weights(NamedTuple):
     backbone: Params
-    drafter: Params | None = None
+    drafter: Any = None  # Params, or None.
 
 
 class State(NamedTuple):
@@ -47,22 +48,22 @@ class State(NamedTuple):
 
 
 class Slots(NamedTuple):
-    anchors: Int[Array, "S"]  # The newest token of each sequence, not yet fed to the model.
+    anchors: Int[AnyArray, "S"]  # The newest token of each sequence, not yet fed to the model.
     cursor: Cursor
-    budgets: Int[Array, "S"]  # Tokens that may still be emitted; 0 marks an idle slot.
-    keys: UInt32[Array, "S 2"]
+    budgets: Int[AnyArray, "S"]  # Tokens that may still be emitted; 0 marks an idle slot.
+    keys: UInt32[AnyArray, "S 2"]
     filters: Filters
 
 
 class Emitted(NamedTuple):
     """One step's records. Only the first `counts` of each slot's block are real."""
 
-    counts: Int[Array, "S"]
-    tokens: Int[Array, "S block"]
-    logprobs: Float[Array, "S block"]
-    entropy: Float[Array, "S block"]
-    candidates: UInt8[Array, "S block bytes"]
-    routes: Int[Array, "S block moe_layers k"] | None  # Of the tokens fed: the anchor, then the drafts.
+    counts: Int[AnyArray, "S"]
+    tokens: Int[AnyArray, "S block"]
+    logprobs: Float[AnyArray, "S block"]
+    entropy: Float[AnyArray, "S block"]
+    candidates: UInt8[AnyArray, "S block bytes"]
+    routes: Int[AnyArray, "S block moe_layers k"] | None  # Of the tokens fed: the anchor, then the drafts.
 
 
 def empty_rings(spec: Spec, rows: int, max_tokens: int, dtype: Any) -> dict[str, Ring]:

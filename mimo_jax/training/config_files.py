@@ -23,7 +23,9 @@ _PACKAGE = Path(__file__).parent.parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | ml_collections.ConfigDict | Config
+ConfigSource: typing.TypeAlias = (
+    str | os.PathLike[str] | Mapping[str, Any] | ml_collections.ConfigDict | Config
+)
 
 
 def default_config() -> ml_collections.ConfigDict:

@@ -132,7 +132,7 @@ def _plan(config: Config, folder: epath.Path, fork_from: str | None) -> _Plan:
         workdir_lib.check_fork(start, config)
     if start is not None:
         workdir_lib.check_steps(start, config)
-    setup = prepare(config, start and sources.from_checkpoint(start))
+    setup = prepare(config, None if start is None else sources.from_checkpoint(start))
     if run is not None:
         workdir_lib.check_hashes(folder, run, setup)
     if not own:
