@@ -20,6 +20,7 @@ from mimo_jax.model.depth import run_layers
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import PROJECTION, FeedForward, RMSNorm, Rotation, rotation
 from mimo_jax.model.layout import Layout
+from mimo_jax.model.matmul import take_rows
 from mimo_jax.model.moe import MixtureOfExperts
 
 Params = dict[str, Any]
@@ -99,7 +100,7 @@ class Backbone(nn.Module):
             self.param("head", *table)
         stacks = self.variable("params", "layers", self._init_stacks).value
 
-        x = self.execution.constrain(embedding[tokens].astype(jnp.float32), "batch")
+        x = self.execution.constrain(take_rows(embedding, tokens).astype(jnp.float32), "batch")
         tapped = jnp.zeros((*tokens.shape, len(taps), config.width)) if taps else None
         rotations = {kind: rotation(config.attention(kind), layout.positions) for kind in config.kinds}
         layer = functools.partial(_layer, config, self.execution, taps)

@@ -7,7 +7,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 
 def matmul(
@@ -63,3 +63,18 @@ def _backward(transpose: bool, operands: tuple[Array, Array], cotangent: Array) 
 
 
 _matmul.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def take_rows(table: Float[Array, "R ..."], ids: Int[Array, "*B"]) -> Float[Array, "..."]:
+    """`table[ids]`, with the gradient summed in float32: a bfloat16 sum stalls on a row that comes often."""
+    return table.at[ids].get(mode="clip")
+
+
+def _add_rows(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:
+    table, ids = operands
+    total = jnp.zeros(table.shape, jnp.float32).at[ids].add(cotangent.astype(jnp.float32), mode="clip")
+    return total.astype(table.dtype), None
+
+
+take_rows.defvjp(lambda table, ids: (take_rows(table, ids), (table, ids)), _add_rows)

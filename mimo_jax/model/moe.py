@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mimo_jax.model.config import MoEConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import PROJECTION, swiglu
-from mimo_jax.model.matmul import matmul, precision_for
+from mimo_jax.model.matmul import matmul, precision_for, take_rows
 
 NO_ROUTE = -1
 _TILE_RANGE = (8, 256)
@@ -90,7 +90,7 @@ def _ragged_product(x: Float[Array, "R I"], w: Float[Array, "E I O"], sizes: Arr
 
 def _tiled_product(x: Float[Array, "R I"], w: Float[Array, "E I O"], sizes: Array, tile: int) -> Array:
     owners = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(0, len(x), tile), "right", method="compare_all")
-    tiled = matmul(x.reshape(-1, tile, x.shape[-1]), w.at[owners].get(mode="clip"))
+    tiled = matmul(x.reshape(-1, tile, x.shape[-1]), take_rows(w, owners))
     return tiled.reshape(len(x), -1)
 
 

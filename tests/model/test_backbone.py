@@ -14,8 +14,9 @@ from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.execution import Execution
+from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
-from mimo_jax.model.parameters import parameter_shardings
+from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 
 ONE_KIND = dataclasses.replace(MIMO, layers=("window_moe",) * 2)
 DENSE = dataclasses.replace(MIMO, layers=("window_dense", "global_dense"))
@@ -142,3 +143,20 @@ def test_the_kernels_on_a_mesh():
     program = str(run.trace(ONE_KIND, execution, params, batch).jaxpr)
     assert "pallas_call" in program and "ragged_dot" in program
     assert_equals_each_context_alone(ONE_KIND, execution, examples, batch, params)
+
+
+def test_bfloat16_gradients_add_up_when_a_token_and_its_experts_come_often():
+    """Equal rows have equal gradients, whose sum would stall if it were kept in bfloat16."""
+    config, rows = dataclasses.replace(MIMO, layers=("window_moe",)), 32_768
+    weights = publish(random_params(config), Precision("bfloat16"), Execution())
+
+    @jax.jit
+    @jax.grad
+    def gradient(weights, shares):
+        out = Backbone(config).apply({"params": weights}, jnp.ones((rows, 1), int), Layout.causal((rows, 1)))
+        return out.hidden.sum(axis=(1, 2)) @ shares
+
+    spread, first = np.full(rows, 1 / rows, np.float32), np.float32(np.arange(rows) == 0)
+    for summed, single in zip(*(jax.tree.leaves(gradient(weights, x)) for x in (spread, first)), strict=True):
+        summed, single = np.float32(summed), np.float32(single)
+        assert np.linalg.norm(summed - single) <= 0.01 * np.linalg.norm(single) + 1e-4
