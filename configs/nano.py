@@ -37,11 +37,11 @@ def get_config(variant: str = "") -> ml_collections.ConfigDict:
     config.draft.model.update(layers=1, block=4, window=32, taps=2)
     config.draft.optimizer.learning_rate = 1e-2
 
-    config.steps = 100
+    config.steps = 80
     config.rollout.update(
         prompts=16, group_size=8, max_prompt_tokens=64, max_new_tokens=12, max_rounds=2, draft_block=4
     )
-    config.optimizer.learning_rate = 5e-4
+    config.optimizer.learning_rate = 2e-4
     config.eval.every = 20
     config.eval.n = 2
     config.checkpoint.every = 50

@@ -31,7 +31,9 @@ def abstract_params(init: Callable[[Any], Params], mesh: Mesh) -> Params:
 def random_params(init: Callable[[Any], Params], mesh: Mesh, seed: int) -> Params:
     """Each device makes only its own shard. The values do not depend on the mesh."""
     layouts = parameter_shardings(jax.eval_shape(init, jax.random.key(0)), mesh)
-    return jax.jit(init, out_shardings=layouts)(jax.random.key(seed))
+    # It runs once. Optimising a generator for each parameter would take a CPU half a minute.
+    options = {"xla_backend_optimization_level": 0} if mesh.devices.flat[0].platform == "cpu" else None
+    return jax.jit(init, out_shardings=layouts, compiler_options=options)(jax.random.key(seed))
 
 
 @dataclasses.dataclass(frozen=True)
