@@ -44,7 +44,7 @@ class Attention(nn.Module):
 
     def _rotated_heads(self, x: Float[Array, "B T HD"], norm: RMSNorm, rotation: Rotation) -> Array:
         heads = x.reshape(*x.shape[:2], -1, self.config.qk_dim)
-        return rotate(norm(heads) if self.config.qk_norm else heads, rotation).astype(x.dtype)
+        return rotate(norm(heads).astype(x.dtype) if self.config.qk_norm else heads, rotation)
 
     def keys_values(self, x: Float[Array, "B T D"], rotation: Rotation) -> KV:
         k = self._rotated_heads(self.k(x), self.k_norm, rotation)
@@ -78,7 +78,7 @@ def causal_attention(
     if window and not layout.shared and q.shape[1] > 2 * max(window, _QUERY_BLOCK):
         piece = _banded(queries, k, v, layout, window)
     else:
-        piece = _triangular(queries, k, v, layout, window)
+        piece = _triangular(q, k, v, layout, window)
     if past is not None:
         cache, layer, cursor = past
         piece = cache.attend(queries, piece, layer, cursor, window)
@@ -87,13 +87,16 @@ def causal_attention(
 
 def _triangular(q: Array, k: Array, v: Array, layout: Layout, window: int | None) -> softmax.Piece:
     """Each block of queries meets only the keys up to its own end, which nearly halves the work."""
-    length = q.shape[3]
+    length = q.shape[1]
     block = max(_QUERY_BLOCK, -(-length // _MAX_QUERY_BLOCKS))
     pieces = []
-    for start in range(0, length, block):
+    starts = list(range(0, length, block))
+    for start, queries in zip(starts, jnp.split(q, starts[1:], axis=1), strict=True):
         end = min(start + block, length)
         visible = layout.visible(jnp.arange(start, end)[None], slice(end), window)
-        pieces.append(softmax.attend(q[:, :, :, start:end], k[:, :, :end], v[:, :, :end], visible))
+        pieces.append(
+            softmax.attend(softmax.group_queries(queries, k.shape[1]), k[:, :, :end], v[:, :, :end], visible)
+        )
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=3), *pieces)
 
 

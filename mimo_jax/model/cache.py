@@ -17,7 +17,8 @@ from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.shapes import AnyArray
 
 PAGE_SIZE = 16
-_PAGES_PER_READ = 2
+_ROW_READ = 32  # Keys read at a time by each row,
+_TILE_READ = 128  # and by each tile of rows that share them.
 _TILE = 8
 
 
@@ -145,7 +146,7 @@ class Pages:
         Neighbouring rows are often one group. Pages that a whole tile of them shares are read once.
         """
         if len(q) % _TILE:
-            return self._read(q, own, layer, cursor, jnp.zeros_like(cursor.lengths))
+            return self._read(q, own, layer, cursor, jnp.zeros_like(cursor.lengths), _TILE_READ)
         shared = _shared_prefix(cursor)
 
         def tiled(x: Array) -> Array:  # [B K G ...] → [B/tile K tile·G ...]
@@ -156,15 +157,19 @@ class Pages:
             x = x.reshape(*x.shape[:2], _TILE, -1, *x.shape[3:]).swapaxes(1, 2)
             return x.reshape(-1, *x.shape[2:])
 
-        piece = self._read(tiled(q), jax.tree.map(tiled, own), layer, shared, jnp.zeros_like(shared.lengths))
-        return self._read(q, jax.tree.map(untiled, piece), layer, cursor, jnp.repeat(shared.lengths, _TILE))
+        piece = self._read(
+            tiled(q), jax.tree.map(tiled, own), layer, shared, jnp.zeros_like(shared.lengths), _TILE_READ
+        )
+        return self._read(
+            q, jax.tree.map(untiled, piece), layer, cursor, jnp.repeat(shared.lengths, _TILE), _ROW_READ
+        )
 
     def _read(
-        self, q: Array, piece: softmax.Piece, layer: Array, cursor: Cursor, starts: Int[Array, "B"]
+        self, q: Array, piece: softmax.Piece, layer: Array, cursor: Cursor, starts: Int[Array, "B"], span: int
     ) -> softmax.Piece:
         """Merges in each row's keys from `starts`, where a page begins, up to its length."""
         batch, heads = q.shape[:2]
-        span = _PAGES_PER_READ * PAGE_SIZE
+        span = min(span, cursor.pages.shape[1] * PAGE_SIZE)
 
         def read(step: Array, piece: softmax.Piece) -> softmax.Piece:
             positions = starts[:, None] + step * span + jnp.arange(span)

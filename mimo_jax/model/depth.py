@@ -32,7 +32,7 @@ def run_layers(
     `layer` must get every traced value through its arguments.
     """
     if execution.unroll:
-        return _unrolled(layer, pattern, stacks, carry, shared)
+        return _unrolled(layer, pattern, from_storage(stacks), carry, shared)
     return _rolled(layer, pattern, execution, stacks, carry, shared)
 
 

@@ -1,5 +1,8 @@
 """Small building blocks. Each computes in the type of its weights and keeps statistics in float32."""
 
+import functools
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -35,8 +38,31 @@ class RMSNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
         scale = self.param("scale", nn.initializers.ones, (x.shape[-1],))
-        x = x.astype(jnp.float32)
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * scale
+        return _rms_norm(x.astype(jnp.float32), scale.astype(jnp.float32), self.eps)
+
+
+def _rms_norm_forward(x: Array, scale: Array, eps: float) -> tuple[Array, tuple[Array, Array, Array]]:
+    inverse = jax.lax.rsqrt(jnp.mean(x * x, axis=-1) + eps)
+    return x * inverse[..., None] * scale, (x, scale, inverse)
+
+
+def _rms_norm_backward(
+    eps: float, saved: tuple[Array, Array, Array], cotangent: Array
+) -> tuple[Array, Array]:
+    # Both sums are products with one matrix. On a CPU, autodiff's take a tenth of the backward pass.
+    x, scale, inverse = saved
+    dot = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
+    along = cotangent * x
+    radial = dot(along, scale, 1) * inverse**2 / len(scale)
+    return inverse[..., None] * (cotangent * scale - x * radial[..., None]), dot(inverse, along, inverse.ndim)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _rms_norm(x: Array, scale: Array, eps: float) -> Array:
+    return _rms_norm_forward(x, scale, eps)[0]
+
+
+_rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
 
 
 def swiglu(gate: Float[Array, "*B F"], up: Float[Array, "*B F"]) -> Float[Array, "*B F"]:
@@ -67,22 +93,24 @@ def rotary_frequencies(config: AttentionConfig) -> Float[np.ndarray, "half"]:
     return frequencies.astype(np.float32)
 
 
-Rotation = tuple[Float[Array, "B T 1 half"], Float[Array, "B T 1 half"]]
+class Rotation(NamedTuple):
+    """RoPE as x·cos + (x @ swap)·sin. The product moves and negates exactly, and is several times
+    quicker than splitting and joining the halves of each head."""
+
+    cos: Float[Array, "B T 1 D"]
+    sin: Float[Array, "B T 1 D"]
+    swap: Float[Array, "D D"]
 
 
 def rotation(config: AttentionConfig, positions: Int[Array, "B T"]) -> Rotation:
-    """The cosines and sines of RoPE, computed once for all layers of a kind."""
-    angles = positions[..., None, None].astype(jnp.float32) * rotary_frequencies(config)
-    return jnp.cos(angles), jnp.sin(angles)
+    """Partial, half-split RoPE: dimension i pairs with i + rope_dim/2, and the rest pass through."""
+    half, still = config.rope_dim // 2, config.qk_dim - config.rope_dim
+    frequencies = np.pad(np.tile(rotary_frequencies(config), 2), (0, still))
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies
+    swap = np.pad(np.kron([[0, 1], [-1, 0]], np.eye(half)), (0, still))
+    return Rotation(jnp.cos(angles), jnp.sin(angles), jnp.asarray(swap, jnp.float32))
 
 
 def rotate(x: Float[Array, "B T H D"], by: Rotation) -> Float[Array, "B T H D"]:
-    """Partial, half-split RoPE: dimension i pairs with i + half, and the rest pass through."""
-    cos, sin = by
-    half, x = cos.shape[-1], x.astype(jnp.float32)
-    # Flipping an axis of two vectorises on a CPU, where joining the halves does not.
-    pairs = x[..., : 2 * half].reshape(*x.shape[:-1], 2, half)
-    turned = pairs * cos[..., None, :] + pairs[..., ::-1, :] * (
-        sin[..., None, :] * jnp.array([[-1.0], [1.0]])
-    )
-    return jnp.concatenate([turned.reshape(*x.shape[:-1], 2 * half), x[..., 2 * half :]], axis=-1)
+    swapped = matmul(x.reshape(-1, x.shape[-1]), by.swap.astype(x.dtype)).reshape(x.shape)
+    return (x.astype(jnp.float32) * by.cos + swapped * by.sin).astype(x.dtype)

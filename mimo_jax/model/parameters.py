@@ -103,7 +103,10 @@ def publish(masters: Params, precision: Precision, execution: Execution) -> Para
             master = master.astype(precision.dtype)
         return execution.constrain(master, *parameter.axes)
 
-    return map_parameters(convert, masters)
+    weights = map_parameters(convert, masters)
+    if "layers" in weights:  # As the loop over layers reads them, so that no call has to copy them.
+        weights["layers"] = execution.to_storage(weights["layers"])
+    return weights
 
 
 def _round_experts(stack: jax.Array, span: int | None, execution: Execution) -> jax.Array:

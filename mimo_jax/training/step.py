@@ -13,6 +13,7 @@ from mimo_jax import mesh as mesh_lib
 from mimo_jax import optim
 from mimo_jax.data.packing import Batch
 from mimo_jax.model.backbone import Params
+from mimo_jax.model.execution import from_storage
 from mimo_jax.model.parameters import Parameter, map_parameters, parameter_shardings
 from mimo_jax.training.losses import Stats
 
@@ -70,7 +71,9 @@ class Trainer:
         self.apply = jax.jit(self._apply, donate_argnums=0, out_shardings=(layouts, whole))
 
     def _accumulate(self, weights: Params, grads: Params, fixed: Any, batch: Batch) -> tuple[Params, Stats]:
-        (loss, stats), new = jax.value_and_grad(self._objective, has_aux=True)(weights, fixed, batch)
+        (loss, stats), new = jax.value_and_grad(self._objective, has_aux=True)(
+            from_storage(weights), fixed, batch
+        )
         return jax.tree.map(jnp.add, grads, new), {**stats, "loss": loss}
 
     def _apply(self, state: TrainState, grads: Params) -> tuple[TrainState, Stats]:
