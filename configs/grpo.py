@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ml_collections.ConfigDict:
         return config
     if variant:
         raise mimo_jax.UserError(f"grpo has no variant {variant!r}; its only one is grpo:report")
-    config.steps = 80
+    config.steps = 60
     config.rollout.update(prompts=8, group_size=8, max_rounds=1)
     config.optimizer.update(name="adamw", learning_rate=3e-5)
     return config
