@@ -19,10 +19,12 @@ def get_config(variant: str = "") -> ml_collections.ConfigDict:
     config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     if variant == "report":
         config.rollout.update(prompts=1568, group_size=16)
+        config.mesh.fsdp = -1
+        config.log.replay = False  # Gigabytes a step at this batch.
         return config
     if variant:
         raise mimo_jax.UserError(f"grpo has no variant {variant!r}; its only one is grpo:report")
-    config.steps = 60
-    config.rollout.update(prompts=8, group_size=8, max_rounds=1)
-    config.optimizer.update(name="adamw", learning_rate=3e-5)
+    config.steps = 50
+    config.rollout.update(prompts=16, group_size=8, max_rounds=1)
+    config.optimizer.update(name="adamw", learning_rate=1.5e-5)
     return config

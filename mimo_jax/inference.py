@@ -28,6 +28,7 @@ from mimo_jax.rollout.statistics import pass_metrics
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.programs import Spec, Weights
 from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.shapes import round_up
 from mimo_jax.training.config import RolloutConfig
 from mimo_jax.training.losses import target_logprobs
 
@@ -44,6 +45,11 @@ def _precision(model: ModelSource, dtype: Any) -> Precision:
         raise UserError(f"dtype is {dtype!r}; {suggest(str(dtype), _DTYPES)}")
     trained = model.run_config.get("model", {})
     return Precision(dtype, trained.get("mxfp4", False), trained.get("mxfp4_exponent_span"))
+
+
+def _setting(model: ModelSource, given: Any, section: str, name: str, default: Any) -> Any:
+    """What was given, or else the config key of the run that made the model, or else the default."""
+    return model.run_config.get(section, {}).get(name, default) if given is None else given
 
 
 def _check_counts(n: int, seed: int) -> None:
@@ -83,7 +89,8 @@ def sample(
     seed: int = 0,
     draft: int | bool = False,
     dtype: str = "float32",
-    prompt_format: str = "auto",
+    system_prompt: str | None = None,
+    prompt_format: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yields `n` completions of each input, in order: `text`, `tokens`, `logprobs` and `finish`.
 
@@ -91,6 +98,7 @@ def sample(
       model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
       inputs: A file, or a list of rows with `prompt` or `tokens`.
       draft: Speculate with the run's drafter: True, or the size of a block.
+      system_prompt: By default the run's, if `model` is a workdir. So is `prompt_format`.
 
     `logprobs` are those of the distribution sampled, after temperature and filters; at temperature 0,
     the model's own. A completion also ends where the model's positions do.
@@ -100,13 +108,18 @@ def sample(
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     source = open_model(model)
     card, positions = source.card, source.card.config.max_positions
-    prompts = read_inputs(inputs, card.tokenizer, card.config.vocab_size, positions - 1, prompt_format)
+    prompt_format = _setting(source, prompt_format, "data", "prompt_format", "auto")
+    system_prompt = _setting(source, system_prompt, "data", "system_prompt", None)
+    prompts = read_inputs(
+        inputs, card.tokenizer, card.config.vocab_size, positions - 1, prompt_format, system_prompt
+    )
     requests = [
         Request(
             tokens,
             dataclasses.replace(sampling, max_new_tokens=min(max_new_tokens, positions - len(tokens))),
             n,
             (seed, index),
+            replay=False,
         )
         for index, tokens in enumerate(prompts)
     ]
@@ -146,7 +159,8 @@ def score(model: Path, inputs: Inputs, *, dtype: str = "float32") -> Iterator[di
             )
             for t, end in zip(group, ends, strict=True)
         ]
-        width = max(64, 1 << int(ends[-1] - 1).bit_length())  # Powers of two, so that few shapes compile.
+        # Powers of two, then multiples of 2,048, so that few shapes compile.
+        width = min(max(64, 1 << int(ends[-1] - 1).bit_length()), round_up(max(int(ends[-1]), 1), 2048))
         for batch in pack(
             [e for e in examples if len(e.tokens)], BatchShape(1, width, width, config.vocab_size, False)
         ):
@@ -194,10 +208,7 @@ def evaluate(
         raise UserError(f"limit must be at least 1; got {limit}")
     source = open_model(model)
     card, run = source.card, source.run_config
-
-    def setting(given: Any, section: str, name: str, default: Any) -> Any:
-        return run.get(section, {}).get(name, default) if given is None else given
-
+    setting = functools.partial(_setting, source)
     if reward is None:
         reward = run.get("reward", "number")
         if not isinstance(reward, str) or reward not in VERIFIERS:  # Opening a workdir must not run code.
@@ -228,7 +239,7 @@ def evaluate(
     engine = _engine(source, dtype, draft, n * len(prompts), longest, sampling.max_new_tokens)
     with progress.bar("eval", len(prompts)) as advance:
         samples = GroupSampler(engine, card.tokenizer, scorer)(
-            list(enumerate(prompts)), n, sampling, (seed,), on_group=advance
+            list(enumerate(prompts)), n, sampling, (seed,), on_group=advance, replay=False
         )
     metrics = pass_metrics(samples, setting(pass_reward, "eval", "pass_reward", 0.5))
     return {"tasks": len(prompts), "n": n, **metrics, f"average@{n}": metrics["pass_rate"]}

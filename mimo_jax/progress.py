@@ -16,7 +16,7 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
-def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def bar(title: str, total: int, done: int = 0, transient: bool = False) -> Iterator[Callable[..., None]]:
     """Yields `advance(note="")`. A terminal shows a bar; a log file gets a line every few seconds."""
     console = rich.console.Console(stderr=True)
     if console.is_terminal:
@@ -28,7 +28,9 @@ def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
             rich.progress.TextColumn("{task.fields[note]}", markup=False),
         )
         # Results that go to a pipe must not be drawn into the bar's console.
-        with rich.progress.Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bars:
+        with rich.progress.Progress(
+            *columns, console=console, transient=transient, redirect_stdout=sys.stdout.isatty()
+        ) as bars:
             task = bars.add_task(title, total=total, completed=done, note="")
             yield lambda note="": bars.update(task, advance=1, note=note)
         return

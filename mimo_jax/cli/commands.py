@@ -98,6 +98,8 @@ def _train(call: Invocation) -> None:
     given = call.flags
     config = _aside(mimo_jax.load_config, given["config"], call.overrides)
     if given.get("dry_run"):
+        if "from" in given:
+            raise UserError("--dry_run checks a new run, not a fork; leave out --from")
         _print_rows([_aside(mimo_jax.dry_run, config)], indent=2)
         return
     if not given.get("workdir"):
@@ -153,6 +155,7 @@ _SAMPLING = (
     "seed",
     "draft",
     "dtype",
+    "system_prompt",
     "prompt_format",
 )
 COMMANDS = {
@@ -163,9 +166,9 @@ COMMANDS = {
     "score": Command(_score, "Print the log-probabilities of given tokens.", ("model", "input"), ("dtype",)),
     "eval": Command(
         _eval,
-        "Measure the pass rate. A workdir's own settings replace the defaults.",
+        "Measure the pass rate. A workdir supplies its limits, filters and way of reading rows.",
         ("model", "data"),
-        (*_SAMPLING, "reward", "pass_reward", "columns", "system_prompt", "limit"),
+        (*_SAMPLING, "reward", "pass_reward", "columns", "limit"),
     ),
     "export": Command(_export, "Write a Hugging Face folder.", ("model", "out"), ("dtype",)),
     "report": Command(

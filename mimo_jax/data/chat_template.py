@@ -1,6 +1,5 @@
 """Renders Hugging Face chat templates to the same text as transformers, in Jinja's sandbox."""
 
-import datetime
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -45,7 +44,6 @@ def _compile(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
     return environment.from_string(template)
 
 

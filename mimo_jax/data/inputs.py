@@ -21,7 +21,12 @@ _TOO_LONG = "shorten it to fit the model's positions"
 
 
 def read_inputs(
-    inputs: Inputs, tokenizer: Tokenizer | None, vocab_size: int, limit: int, prompt_format: Any = "auto"
+    inputs: Inputs,
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    limit: int,
+    prompt_format: Any = "auto",
+    system_prompt: str | None = None,
 ) -> list[Int[np.ndarray, "length"]]:
     """Each row's token ids. Prompts are read as in training, except that a `question` for a model
     without a chat template is plain text."""
@@ -43,7 +48,9 @@ def read_inputs(
             and not tokenizer.has_chat_template
             and isinstance(row.get("question"), str)
         )
-        task = task_from_row(row, prompt_format="text" if plain else prompt_format)
+        task = task_from_row(
+            row, system_prompt=system_prompt, prompt_format="text" if plain else prompt_format
+        )
         encoded.append(encode_tasks([task], tokenizer, limit, _TOO_LONG)[0].tokens)
     return encoded
 

@@ -18,6 +18,7 @@ from mimo_jax.rl.types import CandidateSets
 from mimo_jax.shapes import AnyArray, round_up
 
 _VOCABULARY_CHUNK = 1024
+_OPEN_ROWS = 64  # Earlier rows are closed, so that packing takes linear time.
 
 
 def vocabulary_chunk(vocab_size: int) -> int:
@@ -101,7 +102,7 @@ def _fill_rows(examples: Sequence[Example], shape: BatchShape) -> list[_Row]:
     for example in ordered:
         if rows and rows[-1].try_add(example, shape):
             continue
-        roomy = (row for row in rows[:-1] if row.tokens + len(example.tokens) <= shape.tokens)
+        roomy = (row for row in rows[-_OPEN_ROWS:-1] if row.tokens + len(example.tokens) <= shape.tokens)
         if not any(row.try_add(example, shape) for row in roomy):
             rows.append(_Row())
             if not rows[-1].try_add(example, shape):

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, read from and saved as Hugging Face files."""
 
+import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -50,6 +51,7 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, bytes], folder: epath.PathLike = "") -> None:
         """Builds from the contents of `TOKENIZER_FILES`. `folder` is for error messages."""
+        self.date = datetime.date.today()  # What a chat template takes for today.
         self._files = dict(files)
 
         def parsed(name: str) -> dict[str, Any]:
@@ -136,14 +138,11 @@ class Tokenizer:
             )
         with_tools = variables.get("tools") is not None and "tool_use" in self._templates
         template = self._templates["tool_use" if with_tools else "default"]
-        return render_chat(template, prompt, **(self._special_tokens | variables))
-
-    def encode_prompt(self, prompt: Prompt, **variables: Any) -> list[int]:
-        """A prompt's ids. Raw text gets the tokenizer's own BOS, if any; a template writes its own."""
-        return self._encode([self.render(prompt, **variables)], add_special_tokens=isinstance(prompt, str))[0]
+        clock = {"strftime_now": self.date.strftime}
+        return render_chat(template, prompt, **(self._special_tokens | clock | variables))
 
     def encode_prompts(self, prompts: Sequence[Prompt], **variables: Any) -> list[list[int]]:
-        """`encode_prompt` of each, on all cores."""
+        """Each prompt's ids. Raw text gets the tokenizer's own BOS, if any; a template writes its own."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         chats = [self.render(prompt, **variables) for prompt in prompts if not isinstance(prompt, str)]
         text_ids = iter(self._encode(texts, add_special_tokens=True))

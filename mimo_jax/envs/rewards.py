@@ -40,7 +40,7 @@ class Reward:
     def score(
         self, rollouts: Sequence[Rollout], *, step: int, max_steps: int, epoch: float | None = None
     ) -> list[Score]:
-        """One score a rollout. `step` counts the updates made so far, as TRL's `global_step` does."""
+        """One score a rollout. `step` counts the steps taken so far, as TRL's `global_step` does."""
         if not rollouts:
             return []
         state = TrainerState(global_step=step, max_steps=max_steps, epoch=epoch)

@@ -15,6 +15,7 @@ from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, RMSNorm, Rotation, rotate
 from mimo_jax.model.layout import Layout
+from mimo_jax.shapes import round_up
 from pallas_kernels.window_attention import window_attention
 
 # (q [B T H D], the same tokens' keys and values [B T K D], sinks [H]) → [B T H V]
@@ -22,6 +23,7 @@ Mix = Callable[[Array, KV, Array | None], Array]
 
 _QUERY_BLOCK = 128
 _MAX_QUERY_BLOCKS = 8
+_LONG_QUERY_BLOCK = 256
 _KERNEL_MIN_QUERIES = 32  # A decode step or a draft block would leave the kernel's tiles empty.
 
 
@@ -77,6 +79,8 @@ def causal_attention(
     k, v = kv.k.swapaxes(1, 2), kv.v.swapaxes(1, 2)
     if window and not layout.shared and q.shape[1] > 2 * max(window, _QUERY_BLOCK):
         piece = _banded(queries, k, v, layout, window)
+    elif q.shape[1] > _MAX_QUERY_BLOCKS * _LONG_QUERY_BLOCK:
+        piece = _block_by_block(queries, k, v, layout, window)
     else:
         piece = _triangular(q, k, v, layout, window)
     if past is not None:
@@ -98,6 +102,22 @@ def _triangular(q: Array, k: Array, v: Array, layout: Layout, window: int | None
             softmax.attend(softmax.group_queries(queries, k.shape[1]), k[:, :, :end], v[:, :, :end], visible)
         )
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=3), *pieces)
+
+
+def _block_by_block(q: Array, k: Array, v: Array, layout: Layout, window: int | None) -> softmax.Piece:
+    """Holds one block of queries' logits at a time, in both passes: memory linear in the length."""
+    length = q.shape[3]
+    indices = jnp.minimum(jnp.arange(round_up(length, _LONG_QUERY_BLOCK)), length - 1)
+
+    @jax.checkpoint
+    def attend(block: Array) -> softmax.Piece:
+        return softmax.attend(q[:, :, :, block], k, v, layout.visible(block[None], slice(None), window))
+
+    def joined(x: Array) -> Array:  # [blocks B K G block ...] → [B K G T ...]
+        x = jnp.moveaxis(x, 0, 3)
+        return x.reshape(*x.shape[:3], -1, *x.shape[5:])[:, :, :, :length]
+
+    return jax.tree.map(joined, jax.lax.map(attend, indices.reshape(-1, _LONG_QUERY_BLOCK)))
 
 
 def _banded(q: Array, k: Array, v: Array, layout: Layout, window: int) -> softmax.Piece:

@@ -37,6 +37,8 @@ class CandidateSets:
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         ids, sizes = (np.concatenate([getattr(part, name) for part in parts]) for name in ("ids", "sizes"))
         return cls.from_sizes(ids, sizes)
 
@@ -49,7 +51,7 @@ class Segment:
     generated: bool = False
     logprobs: Float[np.ndarray, "tokens"] | None = None  # log μ, after temperature and filters.
     entropy: Float[np.ndarray, "tokens"] | None = None  # Before top-k and top-p.
-    versions: Int[np.ndarray, "tokens"] | None = None  # Updates that the sampling weights had seen.
+    versions: Int[np.ndarray, "tokens"] | None = None  # Steps that the sampling weights had been through.
     candidates: CandidateSets | None = None  # None when no filter was on.
     finish: Literal["stop", "length"] | None = None
 

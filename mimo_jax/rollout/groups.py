@@ -32,7 +32,7 @@ def try_reward(
     """Scores a task's own answer as a group of `n`, so that a broken reward fails before any sampling."""
     text = "An answer." if task.answer is None else str(task.answer)
     rollout = Rollout(task, text, tokenizer.encode(text), tokenizer.render(task.prompt))
-    return text, reward.score([rollout] * n, step=0, max_steps=max_steps)[0]
+    return text, reward.score([rollout] * n, step=0, max_steps=max_steps, epoch=0.0)[0]
 
 
 @dataclasses.dataclass
@@ -41,6 +41,7 @@ class GroupSampler:
     tokenizer: Tokenizer
     reward: Reward
     max_steps: int = 0
+    epoch: float = 0.0  # Passes over the training data so far; reward functions may ask.
     reward_seconds: float = 0.0  # Spent in reward functions so far.
 
     def __call__(
@@ -51,10 +52,11 @@ class GroupSampler:
         seed: tuple[int, ...],
         step: int = 0,
         on_group: Callable[[], None] = lambda: None,
+        replay: bool = True,
     ) -> list[types.Sample]:
         """`n` scored rollouts of each (index, prompt). Their randomness comes from `seed` and the index."""
         rendered = [self.tokenizer.render(prompt.task.prompt) for _, prompt in prompts]
-        requests = [Request(prompt.tokens, sampling, n, (*seed, index)) for index, prompt in prompts]
+        requests = [Request(prompt.tokens, sampling, n, (*seed, index), replay) for index, prompt in prompts]
         contexts, rollouts = [], []
         for (_, prompt), text, group in zip(prompts, rendered, self.engine.generate(requests), strict=True):
             for context in group:
@@ -64,7 +66,7 @@ class GroupSampler:
             on_group()
 
         start = time.perf_counter()
-        scores = self.reward.score(rollouts, step=step, max_steps=self.max_steps)
+        scores = self.reward.score(rollouts, step=step, max_steps=self.max_steps, epoch=self.epoch)
         self.reward_seconds += time.perf_counter() - start
         sequences = [
             types.Sequence((context,), rollout.text, score.reward, score.scores)

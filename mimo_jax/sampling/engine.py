@@ -218,7 +218,11 @@ class Engine:
             ceil_div(len(request.prompt) + sampling.max_new_tokens, PAGE_SIZE) - len(shared)
         )
         self._running[slot] = Running(
-            prompt.ticket, prompt.started, request, shared + own, list(prompt.routes)
+            prompt.ticket,
+            prompt.started,
+            request,
+            shared + own,
+            list(prompt.routes) if request.replay else [],
         )
         slots.cursor.pages[slot, : len(shared) + len(own)] = shared + own
         slots.cursor.lengths[slot] = len(request.prompt) - 1
@@ -246,6 +250,8 @@ class Engine:
                 x[:, slot][kept] for x in (emitted.tokens, emitted.logprobs, emitted.entropy)
             )
             running.ticks.append((tokens, logprobs, entropy, np.full_like(tokens, self._version)))
+            if not running.request.replay:
+                continue
             if running.request.sampling.filtered:
                 running.candidates.append(from_bitmaps(emitted.candidates[:, slot][kept]))
             if emitted.routes is not None:

@@ -45,6 +45,7 @@ class Request:
     sampling: Sampling
     n: int = 1
     seed: tuple[int, ...] = (0,)
+    replay: bool = True  # Whether to keep the routes and candidate sets, which only training needs.
 
     def key(self, member: int) -> UInt32[np.ndarray, "2"]:
         return np.random.SeedSequence(self.seed, spawn_key=(member,)).generate_state(2)

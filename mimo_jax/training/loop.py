@@ -128,13 +128,15 @@ class Loop:
                     write_rollouts(workdir, self.step, work.samples, self.config.log.replay)
                 shown = [name for name in (_SHOWN if work.samples else ("loss", *_SHOWN)) if name in row]
                 advance("  ".join(f"{name.rpartition('/')[2]} {row[name]:.3g}" for name in shown))
-                self._stop_if_stuck(work)
-                if evaluates and due(stage.eval_every):
+                stuck = self._why_stuck(work)
+                if evaluates and not stuck and due(stage.eval_every):
                     log.write(row := self.evaluate())
                     self.pass_rate = row["eval/pass_rate"]
-                if due(self.config.checkpoint.every):
+                if self.updates > 0 if stuck else due(self.config.checkpoint.every):
                     log.sync()  # A checkpoint vouches for the rows up to its step.
                     self.save(workdir)
+                if stuck:
+                    raise UserError(stuck)
 
     def weights(self) -> Weights:
         """The compute weights of the current masters, which the engine then holds too."""
@@ -178,22 +180,22 @@ class Loop:
             self.stage.summarize(work, stats) | outcome | {"learning_rate": float(self._rate(self.updates))}
         )
 
-    def _stop_if_stuck(self, work: Work) -> None:
+    def _why_stuck(self, work: Work) -> str | None:
+        """Reports a skipped update. Returns the reason to stop, if the run must."""
         if not self.idle:
-            return
+            return None
         where = f"{self.stage.name} step {self.step}"
         if work.examples:
             cause = "the gradient is not finite; check the scale of the rewards, and lower the learning rate"
         else:
             cause = f"no group carries signal: {explain_no_signal(work.samples or [])}"
         if self.idle >= self.config.rollout.patience:
-            raise UserError(
-                f"{where}: stopped after {self.idle} steps in a row without an update"
-                f" (rollout.patience); {cause}"
-            )
+            limit = f"{self.idle} steps in a row without an update (rollout.patience)"
+            return f"{where}: stopped after {limit}; {cause}"
         if self.step == self.stage.steps and not self.updates and not work.examples:
-            raise UserError(f"{where}: the run ended without a single update; {cause}")
+            return f"{where}: the run ended without a single update; {cause}"
         progress.say(f"{where}: skipped the update, since {cause}")
+        return None
 
     def evaluate(self) -> dict[str, Any]:
         """Held-out tasks under the rollouts' own limits and filters, with the same randomness every time."""
@@ -201,9 +203,9 @@ class Loop:
         self.weights()
         sampling = dataclasses.replace(self.config.rollout.sampling, temperature=options.temperature)
         seed = (self.config.seed, Purpose.EVALUATION)
-        samples = self.stage.sampler(
-            list(enumerate(self.setup.held_out)), options.n, sampling, seed, self.step
-        )
+        prompts = list(enumerate(self.setup.held_out))
+        with progress.bar("eval", len(prompts), transient=True) as advance:
+            samples = self.stage.sampler(prompts, options.n, sampling, seed, self.step, advance, replay=False)
         metrics = pass_metrics(samples, options.pass_reward)
         progress.say(
             f"{self.stage.name} step {self.step}: held-out pass rate {metrics['pass_rate']:.1%}"

@@ -183,7 +183,7 @@ class PolicyLoss:
         )
         losses, per_token = checked_loss(self.loss, inputs)
         gap = jnp.where(values["compared"], jnp.abs(logprobs - values["sampler_logprobs"]), 0)
-        stats = {f"sum/{name}": jnp.where(batch.mask, x, 0).sum() for name, x in per_token.items()}
+        stats = {f"{name}/sum": jnp.where(batch.mask, x, 0).sum() for name, x in per_token.items()}
         stats |= {"gap": gap.sum(), "gap_max": gap.max(), "compared": values["compared"].sum()}
         return jnp.sum(jnp.where(batch.mask, losses, 0) * values["weights"]), stats
 

@@ -67,7 +67,7 @@ def train(
 
 
 def dry_run(config: ConfigSource) -> dict[str, Any]:
-    """Makes every check that `train` makes. Returns the resolved config, a rendered prompt and its reward."""
+    """Checks all that a new run would. Returns the resolved config, a rendered prompt and its reward."""
     runtime.start()
     config = load_config(config)
     setup = prepare(config)
@@ -132,7 +132,8 @@ def _plan(config: Config, folder: epath.Path, fork_from: str | None) -> _Plan:
         workdir_lib.check_fork(start, config)
     if start is not None:
         workdir_lib.check_steps(start, config)
-    setup = prepare(config, None if start is None else sources.from_checkpoint(start))
+    earlier = run or (storage.read_run(start.workdir) if start else {})
+    setup = prepare(config, None if start is None else sources.from_checkpoint(start), earlier.get("date"))
     if run is not None:
         workdir_lib.check_hashes(folder, run, setup)
     if not own:

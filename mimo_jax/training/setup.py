@@ -4,10 +4,12 @@ All of this is quick, and comes before anything is compiled or written.
 """
 
 import dataclasses
+import datetime
 import hashlib
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from mimo_jax.checkpoint.huggingface import ModelCard
@@ -51,13 +53,15 @@ class Setup:
         return try_reward(self.reward, self.train[0].task, self.tokenizer, size, steps)
 
 
-def prepare(config: Config, model: ModelSource | None = None) -> Setup:
-    """`model` stands in for the config's own when a run goes on from a checkpoint."""
+def prepare(config: Config, model: ModelSource | None = None, date: str | None = None) -> Setup:
+    """A run that goes on brings its own `model`, and the `date` that its chat template first saw."""
     if not config.stages:
         raise UserError("steps, sft.steps and draft.steps are all 0; give one of them some")
     if config.data.train is None:
         raise UserError("data.train is not set; pass --config.data.train=FILE")
     mesh = make_mesh(config.mesh)
+    if mesh.size < jax.device_count():
+        say(f"Using {mesh.size} of the {jax.device_count()} devices; --config.mesh.fsdp=-1 takes them all.")
     plugins = load_plugins(config)
     reward = load_reward(config.reward)
     tasks = _load_tasks(config, reward)
@@ -67,6 +71,8 @@ def prepare(config: Config, model: ModelSource | None = None) -> Setup:
     tokenizer = model.card.tokenizer
     if tokenizer is None:
         raise UserError(f"{config.model.source} has no tokenizer.json, which training on text needs")
+    if date is not None:
+        tokenizer.date = datetime.date.fromisoformat(date)
     prompts = {key: _encode(config, key, rows, model.card) for key, rows in tasks.items()}
 
     files = {*reward.files, *filter(None, map(plugin_file, plugin_specs(config).values()))}
@@ -118,8 +124,19 @@ def _open_model(config: Config) -> ModelSource:
     return ModelSource(ModelCard(options.architecture, tokenizer, (tokenizer.eos_id,)), seed=config.seed)
 
 
+def _check_alphabet(config: Config, tasks: list[Task]) -> None:
+    """Other characters would all become one token, and different questions the same prompt."""
+    for task in tasks:
+        turns = [task.prompt] if isinstance(task.prompt, str) else [turn["content"] for turn in task.prompt]
+        texts = [*turns, task.answer] if config.sft.steps else turns
+        if unknown := set("".join(map(str, texts))) - set(config.model.alphabet):
+            raise UserError(f"{task.origin} has the character {min(unknown)!r}; add it to model.alphabet")
+
+
 def _encode(config: Config, key: str, tasks: list[Task], card: ModelCard) -> list[Prompt]:
     assert card.tokenizer is not None
+    if config.model.source is None:
+        _check_alphabet(config, tasks)
     limit, new = config.rollout.max_prompt_tokens, config.rollout.max_new_tokens
     remedy = "raise rollout.max_prompt_tokens, or leave such rows out with data.overlong=drop"
     prompts = encode_tasks(tasks, card.tokenizer, limit, remedy if config.data.overlong == "error" else None)

@@ -170,7 +170,8 @@ class Draft(Stage):
         options, seed, sampling = self.config.draft, self.config.seed, self.config.rollout.sampling
         prompts = self._take(options.batch)
         requests = [
-            Request(prompt.tokens, sampling, 1, (seed, Purpose.DRAFT_ROLLOUT, i)) for i, prompt in prompts
+            Request(prompt.tokens, sampling, 1, (seed, Purpose.DRAFT_ROLLOUT, i), replay=False)
+            for i, prompt in prompts
         ]
         contexts = [context for (context,) in self.engine.generate(requests)]
         rng = np.random.default_rng((seed, Purpose.DRAFT_ANCHORS, step))
@@ -199,7 +200,9 @@ class Rl(Stage):
 
         def sample_groups(count: int) -> list[Sample]:
             seed = (config.seed, Purpose.ROLLOUT)
-            groups = self.sampler(self._take(count), rollout.group_size, rollout.sampling, seed, step - 1)
+            prompts = self._take(count)
+            self.sampler.epoch = prompts[0][0] / len(self.setup.train)
+            groups = self.sampler(prompts, rollout.group_size, rollout.sampling, seed, step - 1)
             return [dynamic.judge(group, plugins["rollout.filter"], plugins["advantage"]) for group in groups]
 
         self.engine.steps, self.engine.emitted, self.sampler.reward_seconds = 0, 0, 0.0
@@ -226,9 +229,8 @@ class Rl(Stage):
 
     def summarize(self, work: Work, stats: dict[str, float]) -> dict[str, float]:
         tokens = sum(len(example.index) for example in work.examples)
-        means = {
-            name.removeprefix("sum/"): x / tokens for name, x in stats.items() if name.startswith("sum/")
-        }
+        means = {name.removesuffix("/sum"): x / tokens for name, x in stats.items() if name.endswith("/sum")}
+        means = {f"loss/{name}" if name in work.metrics else name: x for name, x in means.items()}
         gap = stats["gap"] / stats["compared"] if stats["compared"] else math.nan
         kept = {name: stats[name] for name in ("loss", "micro_batches")}
         return {**means, **kept, "logprob_gap": gap, "logprob_gap_max": stats["gap_max"]}

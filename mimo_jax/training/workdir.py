@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from mimo_jax import mesh, storage
+from mimo_jax import mesh, progress, storage
 from mimo_jax.checkpoint import huggingface, store
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
@@ -18,8 +18,8 @@ from mimo_jax.training.config import Config
 from mimo_jax.training.config_files import to_json
 from mimo_jax.training.setup import Setup
 
-# Keys, and whole sections, that may change on resume: none of them changes what is computed.
-_FREE = ("steps", "mesh", "log", "checkpoint", "eval.every")
+# Keys, and whole sections, that may change on resume: none of them contradicts the steps taken.
+_FREE = ("steps", "mesh", "log", "checkpoint", "eval.every", "rollout.patience")
 _OWN_NAMES = ("model", "checkpoints", "rollouts", "metrics.jsonl", "tensorboard", "report.html")
 _PACKAGES = (
     "mimo-jax",
@@ -148,12 +148,19 @@ def _code_hash() -> str:
 
 
 def write_run(workdir: epath.Path, setup: Setup, forked_from: str | None) -> None:
+    versions, earlier = {**_versions(), "code": _code_hash()}, read_started(workdir) or {}
+    history = earlier.get("earlier_versions", [])
+    if changed := [name for name, old in earlier.get("versions", {}).items() if versions.get(name) != old]:
+        progress.say(f"Changed since the last start: {', '.join(changed)}. Results may differ in their bits.")
+        history = [*history, earlier["versions"]]
     run = {
         "format_version": storage.WORKDIR_VERSION,
         "config": to_json(setup.config),
         "forked_from": forked_from,
         "hashes": setup.hashes,
-        "versions": {**_versions(), "code": _code_hash()},
+        "versions": versions,
+        "earlier_versions": history,
+        "date": setup.tokenizer.date.isoformat(),
         "devices": mesh.describe_devices(),
     }
     storage.remove_partial_files(workdir)

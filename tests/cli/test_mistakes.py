@@ -26,6 +26,7 @@ FILES = {
     "broken.py": BROKEN,
     "broken.jsonl": ROW + '{"question": "2", \n' + ROW,
     "columns.csv": "riddle;answer\n1;2\n",
+    "sums.jsonl": ROW + '{"question": "1+1", "answer": "2"}',
     "bare.jsonl": '{"question": "1"}',
     "long.jsonl": ROW + json.dumps({"question": "1" * 60, "answer": "1"}),
     "essay.jsonl": ROW + json.dumps({"question": "1", "answer": "1" * 60}),
@@ -54,6 +55,7 @@ def assert_refused(command, *messages):
     ("flags", "messages"),
     [
         ("--config.rollout.promts=2", ["rollout.promts", "'rollout.prompts'"]),
+        ("--config.data.train=sums.jsonl", ["sums.jsonl line 2", "'+'", "model.alphabet"]),
         ("--config.steps=many", ["steps is 'many'"]),
         ("--config.steps=0", ["are all 0"]),
         ("--dry-run", ["did you mean 'dry_run'"]),

@@ -76,8 +76,8 @@ def test_characters_spend_one_token_a_character_and_one_a_turn():
     chat = [*USER, {"role": "assistant", "content": "b"}]
     assert tokenizer.vocab_size == 5 + 4
     assert tokenizer.render(USER) == "<|user|>ab 1<|assistant|>"
-    assert tokenizer.encode_prompt(USER) == [3, 5, 6, 7, 8, 4]
-    assert tokenizer.encode_prompt(chat, add_generation_prompt=False) == [
+    assert tokenizer.encode_prompts([USER])[0] == [3, 5, 6, 7, 8, 4]
+    assert tokenizer.encode_prompts([chat], add_generation_prompt=False)[0] == [
         3,
         5,
         6,
@@ -106,7 +106,7 @@ def test_only_raw_prompts_get_a_bos_and_nothing_is_cut_or_padded(folder):
     add_bos_truncation_and_padding(folder)
     tokenizer = Tokenizer.load(folder)
     assert tokenizer.encode("abc") == [5, 6, 7]
-    assert tokenizer.encode_prompt("abc") == [2, 5, 6, 7]
+    assert tokenizer.encode_prompts(["abc"])[0] == [2, 5, 6, 7]
     assert tokenizer.encode_prompts([USER, "abc", USER, "a"]) == [
         [3, 5, 6, 8, 9, 4],
         [2, 5, 6, 7],
@@ -126,10 +126,10 @@ def test_save_writes_the_same_files_back(folder, tmp_path_factory):
 
 
 def test_files_saved_on_windows_read_like_clean_ones(folder):
-    clean = Tokenizer.load(folder).encode_prompt(CHAT)
+    clean = Tokenizer.load(folder).encode_prompts([CHAT])[0]
     for path in folder.iterdir():
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert Tokenizer.load(folder).encode_prompt(CHAT) == clean
+    assert Tokenizer.load(folder).encode_prompts([CHAT])[0] == clean
 
 
 def test_a_folder_without_tokenizer_files_has_none(tmp_path):
@@ -156,9 +156,9 @@ def test_a_chat_needs_a_template(folder):
     (folder / "chat_template.jinja").unlink()
     tokenizer = Tokenizer.load(folder)
     assert not tokenizer.has_chat_template
-    assert tokenizer.encode_prompt("a") == [5]
+    assert tokenizer.encode_prompts(["a"])[0] == [5]
     with pytest.raises(UserError, match=r"no chat template: set data\.prompt_format=text"):
-        tokenizer.encode_prompt(USER)
+        tokenizer.encode_prompts([USER])[0]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_chat_needs_a_template(folder):
 )
 def test_bad_prompts_get_a_message(prompt, message):
     with pytest.raises(UserError, match=message):
-        Tokenizer.characters(ALPHABET).encode_prompt(prompt)
+        Tokenizer.characters(ALPHABET).encode_prompts([prompt])[0]
 
 
 @pytest.mark.parametrize(
@@ -196,10 +196,10 @@ def assert_same_as_transformers(source, tokenizer, loader="AutoTokenizer", chats
         expected = theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **variables)
         assert tokenizer.render(chat, **variables) == expected
         ids = theirs.apply_chat_template(chat, add_generation_prompt=True, **variables)["input_ids"]
-        assert tokenizer.encode_prompt(chat, **variables) == ids
+        assert tokenizer.encode_prompts([chat], **variables)[0] == ids
         assert tokenizer.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     for text in ["", " a  b\n\n<think>", *(message["content"] for message in CHAT)]:
-        assert tokenizer.encode_prompt(text) == theirs(text)["input_ids"]
+        assert tokenizer.encode_prompts([text])[0] == theirs(text)["input_ids"]
         assert tokenizer.encode(text) == theirs(text, add_special_tokens=False)["input_ids"]
 
 

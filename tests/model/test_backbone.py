@@ -12,8 +12,9 @@ from support.models import MIMO, random_params
 
 from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.mesh import MeshConfig, make_mesh
+from mimo_jax.model import attention
 from mimo_jax.model.backbone import Backbone
-from mimo_jax.model.execution import Execution
+from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
@@ -126,6 +127,14 @@ def test_execution_settings_change_nothing(execution):
     assert_equals_each_context_alone(ONE_KIND, execution, examples, packed(examples, 1, 20, False))
 
 
+def test_long_rows_take_one_block_of_queries_at_a_time(monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_QUERY_BLOCK", 5)
+    examples = branching(DENSE, 11, (1, 5, 20))
+    batch = packed(examples, 1, 43, share=True)
+    assert "43,43]" not in str(run.trace(DENSE, Execution(), random_params(DENSE), batch).jaxpr)
+    assert_equals_each_context_alone(DENSE, Execution(), examples, batch)
+
+
 @pytest.mark.parametrize("share", [False, True], ids=["apart", "shared"])
 def test_rows_of_several_attention_blocks(share):
     """Contexts, and a shared prompt's reach, cross the edges of blocks; the last block is ragged."""
@@ -148,7 +157,7 @@ def test_the_kernels_on_a_mesh():
 def test_bfloat16_gradients_add_up_when_a_token_and_its_experts_come_often():
     """Equal rows have equal gradients, whose sum would stall if it were kept in bfloat16."""
     config, rows = dataclasses.replace(MIMO, layers=("window_moe",)), 32_768
-    weights = publish(random_params(config), Precision("bfloat16"), Execution())
+    weights = from_storage(publish(random_params(config), Precision("bfloat16"), Execution()))
 
     @jax.jit
     @jax.grad

@@ -11,7 +11,7 @@ from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.backbone import init_params
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
 from mimo_jax.model.drafter import DrafterConfig, init_drafter
-from mimo_jax.model.execution import Execution
+from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.parameters import Precision, check_fits, parameter_shardings, publish
 from pallas_kernels.mxfp4 import mxfp4_qdq_reference
 
@@ -78,7 +78,7 @@ def test_publish_rounds_experts_casts_matrices_and_leaves_the_rest(kernels, mesh
         assert weight.sharding.is_equivalent_to(layout, weight.ndim)
         assert weight.addressable_shards[0].data.size * (1 if exact else mesh.shape["fsdp"]) == weight.size
 
-    jax.tree.map_with_path(check, masters, weights, layouts)
+    jax.tree.map_with_path(check, masters, from_storage(weights), layouts)
 
 
 def test_compute_weights_outlive_their_masters():

@@ -192,7 +192,7 @@ def test_a_model_from_scratch_runs_in_transformers(torch, transformers, tmp_path
     chat = [{"role": "user", "content": "3 1 4 1 5 9 2 6"}]
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokens = np.array([theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]])
-    assert tokens[0].tolist() == tokenizer.encode_prompt(chat)
+    assert tokens[0].tolist() == tokenizer.encode_prompts([chat])[0]
     model = load(transformers, tmp_path)
     assert model.generation_config.eos_token_id == tokenizer.eos_id
     assert_close(our_logprobs(config, params, tokens), their_logprobs(torch, model, tokens))
@@ -204,7 +204,7 @@ def test_smollm2(torch, transformers, tmp_path):
     card = hf.read_card(folder)
     params = hf.read_params(folder, card.config)
     question = "A baker fills 12 trays with 8 rolls each, and sells all but 5. How many rolls were sold?"
-    tokens = np.array([card.tokenizer.encode_prompt([{"role": "user", "content": question}])])
+    tokens = np.array([card.tokenizer.encode_prompts([[{"role": "user", "content": question}]])[0]])
     expected = their_logprobs(torch, load(transformers, source), tokens)
     assert card.stop_tokens == (2,)
     assert_close(our_logprobs(card.config, params, tokens), expected, 1e-3)

@@ -146,6 +146,15 @@ def test_records_equal_a_full_pass(engine):
     assert [len(tokens) for tokens in completions(contexts)[::2]] == budgets
 
 
+def test_a_request_without_replay_gets_the_same_tokens_and_keeps_no_routes_or_sets(engine):
+    weights, request = weights_of(engine.spec.model), Request(prompt(5), NUCLEUS)
+    (full,), (bare,) = (
+        generate(engine, weights, [dataclasses.replace(request, replay=x)]) for x in (True, False)
+    )
+    assert completions([full]) == completions([bare])
+    assert bare.routes is None and bare.segments[1].candidates is None
+
+
 def test_sequences_end_at_the_stop_token_or_the_budget(engine):
     weights = weights_of(engine.spec.model, muted=range(6, MIMO.vocab_size))
     requests = [Request([5, STOP, 6], Sampling(6, temperature=2, top_k=999), n=50)]

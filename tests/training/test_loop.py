@@ -1,3 +1,5 @@
+import datetime
+import json
 import pathlib
 import re
 
@@ -22,7 +24,9 @@ def no_sevens(rewards):
     return "a seven" if rewards.max() >= 1 else None
 
 def doubled(inputs):
-    return -2 * inputs.advantages * inputs.logprobs, {"three": jnp.full(inputs.mask.shape, 3.0)}
+    return -2 * inputs.advantages * inputs.logprobs, dict.fromkeys(
+        ("three", "three_max", "entropy"), jnp.full(inputs.mask.shape, 3.0)
+    )
 
 def sgd(config, learning_rate, axes):
     return optax.sgd(learning_rate)
@@ -35,6 +39,9 @@ def huge(rewards):
 
 def zero(completions, **_):
     return [0] * len(completions)
+
+def first_epoch_only(completions, trainer_state, **_):
+    return [place * (trainer_state.epoch < 1) for place in range(len(completions))]
 """
 
 
@@ -145,6 +152,7 @@ def test_plugins_from_a_file_decide_the_update(project):
         -2 * s.advantage * s.generated[0].logprobs.sum() for group in accepted for s in group.sequences
     )
     np.testing.assert_allclose([rows[1]["loss"], rows[1]["three"]], [loss, 3], atol=1e-3)
+    assert rows[1]["three_max"] == rows[1]["loss/entropy"] == 3 != rows[1]["entropy"]
     before, after = (runs.arrays(f"run@{step}", "policy") for step in (1, 2))
     distance = np.sqrt(sum(np.sum((after[name] - before[name]) ** 2) for name in after))
     np.testing.assert_allclose(distance, 1e-3 * rows[1]["grad_norm"], rtol=1e-3)
@@ -168,3 +176,40 @@ def test_a_run_without_signal_stops_and_says_why(project):
     counts = [(row["groups/sampled"], row["groups/accepted"]) for row in mimo_jax.read_metrics("run")]
     assert counts == [(3 * 4, 0)] * 2
     assert "all rewards equal" in pathlib.Path("run/report.html").read_text()
+
+
+def test_a_run_that_loses_its_signal_saves_before_it_stops_and_can_go_on(project):
+    pathlib.Path("mine.py").write_text(IDEAS)
+    flags = ["--config.reward=mine.py:first_epoch_only", "--config.steps=6", "--config.checkpoint.every=0"]
+    error = runs.run("train", runs.PLAIN, "--workdir=run", *flags, "--config.rollout.patience=2").error
+    assert "rl step 5: stopped after 2 steps" in error
+    assert runs.checkpoints("run") == ["rl:5"]
+    runs.train("run", *flags, "--config.rollout.patience=9")
+    assert [row["skipped"] for row in mimo_jax.read_metrics("run")] == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_resumed_run_keeps_its_templates_date_and_its_earlier_versions(project):
+    workdir = project.plain()
+    record = workdir / "config.json"
+    stored = json.loads(record.read_text())
+    assert abs(datetime.date.fromisoformat(stored["date"]) - datetime.date.today()).days <= 1
+    versions = stored["versions"] | {"jax": "0.1"}
+    record.write_text(json.dumps(stored | {"date": "1999-12-31", "versions": versions}))
+    (workdir / "model/chat_template.jinja").write_text("{{ strftime_now('%Y') }}{{ messages[0].content }}")
+    assert "Changed since the last start: jax." in runs.train(workdir, "--config.steps=3").err
+    assert all(sample.prompt.startswith("1999") for sample in mimo_jax.read_rollouts(workdir, 3))
+    stored = json.loads(record.read_text())
+    assert (stored["date"], stored["earlier_versions"]) == ("1999-12-31", [versions])
+
+
+def test_sampling_from_a_run_uses_its_system_prompt(project):
+    record = (workdir := project.plain()) / "config.json"
+
+    def complete(**options):
+        return list(mimo_jax.sample(workdir, [{"question": "12"}], max_new_tokens=6, **options))
+
+    without, given = complete(), complete(system_prompt="7")
+    stored = json.loads(record.read_text())
+    stored["config"]["data"]["system_prompt"] = "7"
+    record.write_text(json.dumps(stored))
+    assert complete() == given != without
