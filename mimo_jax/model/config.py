@@ -5,6 +5,12 @@ import dataclasses
 from mimo_jax.errors import UserError
 
 
+def _require_positive(config: object, *names: str) -> None:
+    for name in names:
+        if not getattr(config, name) > 0:
+            raise UserError(f"{name} must be above 0; got {getattr(config, name)}")
+
+
 @dataclasses.dataclass(frozen=True)
 class RopeScaling:
     """Llama 3's stretch of the slow rotary frequencies."""
@@ -34,7 +40,8 @@ class AttentionConfig:
     output_bias: bool = False
 
     def __post_init__(self) -> None:
-        if self.kv_heads < 1 or self.heads % self.kv_heads:
+        _require_positive(self, "heads", "kv_heads", "qk_dim", "v_dim", "rope_theta")
+        if self.heads % self.kv_heads:
             raise UserError(
                 f"attention heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
             )
@@ -55,8 +62,9 @@ class MoEConfig:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
+        _require_positive(self, "width")
         if not 1 <= self.top_k <= self.experts:
-            raise UserError(f"moe.top_k ({self.top_k}) must be between 1 and moe.experts ({self.experts})")
+            raise UserError(f"top_k ({self.top_k}) must be between 1 and experts ({self.experts})")
 
 
 LAYER_KINDS = ("global_dense", "window_dense", "window_moe", "global_moe")
@@ -83,6 +91,7 @@ class ModelConfig:
     init_std: float = 0.02
 
     def __post_init__(self) -> None:
+        _require_positive(self, "vocab_size", "width", "ffn_width", "max_positions")
         if not self.layers or not set(self.layers) <= set(LAYER_KINDS):
             raise UserError(f"layers must list one or more of {', '.join(LAYER_KINDS)}; got {self.layers}")
         windowed = self.window_attention is not None and self.window_attention.window is not None

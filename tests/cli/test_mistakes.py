@@ -56,6 +56,7 @@ def assert_refused(command, *messages):
     [
         ("--config.rollout.promts=2", ["rollout.promts", "'rollout.prompts'"]),
         ("--config.data.train=sums.jsonl", ["sums.jsonl line 2", "'+'", "model.alphabet"]),
+        ("--config.model.architecture.width=0", ["model.architecture.width must be above 0"]),
         ("--config.steps=many", ["steps is 'many'"]),
         ("--config.steps=0", ["are all 0"]),
         ("--dry-run", ["did you mean 'dry_run'"]),
