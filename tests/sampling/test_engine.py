@@ -15,7 +15,7 @@ from support.models import MIMO, random_params, randomized
 from mimo_jax.errors import UserError
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.drafter import Drafter, DrafterConfig, init_drafter
-from mimo_jax.model.execution import Execution
+from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
@@ -319,7 +319,7 @@ def test_a_dense_model_in_bfloat16_stays_close():
     requests = [Request(prompt(length), Sampling(24), n=2) for length in (3, 70)]
     gaps = []
     for context in generate(Engine(Spec(config, Execution()), 4, 70, 24), weights, requests):
-        logits = reference.forward(config, weights.backbone, context.tokens[:-1]).logits
+        logits = reference.forward(config, from_storage(weights.backbone), context.tokens[:-1]).logits
         assert context.routes is None
         turn = context.segments[1]
         gaps.append(np.log(reference.softmax(logits[-24:])[np.arange(24), turn.tokens]) - turn.logprobs)
