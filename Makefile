@@ -8,16 +8,19 @@ ORACLE_VENV = .venv-oracle
 SEED =
 WORKDIR = runs/nano$(if $(SEED),-seed$(SEED))
 ARGS =
-PYTEST = -m pytest --numprocesses=2 --dist=loadfile
-COMPILE = uv pip compile pyproject.toml --extra=math --universal --python-version=3.11 --fork-strategy=fewest \
-	--no-annotate --custom-compile-command="make pins" --quiet
+PYTEST = -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+COMPILE = uv pip compile pyproject.toml --extra=math --extra=serve --extra=visual --extra=following --extra=judge \
+	--extra=media --universal --python-version=3.11 \
+	--fork-strategy=fewest --no-annotate --custom-compile-command="make pins" --quiet
 
-.PHONY: help demo test oracle lint format venv oracle-venv pins
+.PHONY: help demo test oracle tpu race lint format venv oracle-venv tpu-compiler pins
 
 help:
 	@echo "make demo     Train a small MiMo from random weights; SEED=1 or WORKDIR=DIR starts another run"
-	@echo "make test     Run the tests that need no network; ARGS=... goes to pytest"
-	@echo "make oracle   Run the tests against PyTorch, transformers, TRL and the TPU compiler"
+	@echo "make test     Run the tests that need no network; ARGS goes to pytest, and --slow adds the slow ones"
+	@echo "make oracle   Run the tests against PyTorch, transformers and TRL"
+	@echo "make tpu      Install libtpu and run the tests against the TPU compiler; CI does not"
+	@echo "make race     Time mimo-jax beside TRL, Tunix, transformers and llama.cpp; ARGS=--help for the flags"
 	@echo "make lint     Check style, types and imports; make format mends the style"
 
 demo: venv
@@ -27,23 +30,34 @@ test: venv
 	$(VENV)/bin/python $(PYTEST) --offline $(ARGS)
 
 oracle: oracle-venv
-	$(ORACLE_VENV)/bin/python $(PYTEST) -m oracle $(ARGS)
+	$(ORACLE_VENV)/bin/python $(PYTEST) -m "oracle and not tpu" $(ARGS)
+
+tpu: tpu-compiler
+	$(ORACLE_VENV)/bin/python $(PYTEST) -m tpu $(ARGS)
+
+race: oracle-venv
+	$(ORACLE_VENV)/bin/python -m experiments.race $(ARGS)
 
 lint: venv
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/clang-format --dry-run --Werror mimo_jax/native/src/*
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-logo
 
 format: venv
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/ruff check --fix
+	$(VENV)/bin/clang-format -i mimo_jax/native/src/*
 
 venv: $(VENV)/installed
 oracle-venv: $(ORACLE_VENV)/installed
 
+tpu-compiler: oracle-venv
+	$(ORACLE_VENV)/bin/python -m pip install --quiet --no-deps -r requirements/tpu.txt
+
 $(VENV)/installed: requirements/dev.txt
-$(ORACLE_VENV)/installed: requirements/oracle.txt requirements/torch.txt
+$(ORACLE_VENV)/installed: requirements/oracle.txt requirements/torch.txt requirements/readers.txt
 $(VENV)/installed $(ORACLE_VENV)/installed: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "mimo-jax needs Python 3.11 or newer: install it, or pass PYTHON=PATH" >&2; exit 1; }
 	test -x $(@D)/bin/pip || "$(PYTHON)" -m venv $(@D)
@@ -53,5 +67,5 @@ $(VENV)/installed $(ORACLE_VENV)/installed: pyproject.toml
 
 # Needs uv. The larger set comes first, so that both environments have the same versions.
 pins:
-	$(COMPILE) --group=oracle --excludes=requirements/torch.txt --output-file=requirements/oracle.txt $(ARGS)
+	$(COMPILE) --extra=ray --extra=wandb --group=oracle --excludes=requirements/torch.txt --output-file=requirements/oracle.txt $(ARGS)
 	$(COMPILE) --group=dev --constraints=requirements/oracle.txt --output-file=requirements/dev.txt $(ARGS)

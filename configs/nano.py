@@ -7,12 +7,14 @@ held-out answers are right, which leaves RL something to learn. It needs no down
 minutes on two cores (docs/results.md). `nano:smoke` runs two steps of each stage.
 """
 
+from typing import Literal
+
 import ml_collections
 
 import mimo_jax
 
 
-def get_config(variant: str = "") -> ml_collections.ConfigDict:
+def get_config(variant: Literal["", "smoke"] = "") -> ml_collections.ConfigDict:
     config = mimo_jax.default_config()
     config.model.architecture = mimo_jax.read_config("models/nano")
     config.model.alphabet = "0123456789"
@@ -50,6 +52,4 @@ def get_config(variant: str = "") -> ml_collections.ConfigDict:
         config.steps = config.sft.steps = config.draft.steps = 2
         config.rollout.filter = "none"  # An untrained model passes nothing.
         config.eval.limit = 16
-    elif variant:
-        raise mimo_jax.UserError(f"nano has no variant {variant!r}; its only one is nano:smoke")
     return config

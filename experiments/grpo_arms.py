@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import resource
+import socket
 import sys
 import time
 import zlib
@@ -20,7 +21,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    model: str
+    model: str  # A folder.
     data: str
     steps: int
     seed: int
@@ -68,7 +69,9 @@ def run_ours(job: Job, folder: Path, optimizer: str) -> dict[str, Any]:
         "checkpoint.every": 0,
     }
     rows = mimo_jax.train(mimo_jax.load_config("grpo", overrides), workdir)
-    peak = peak_memory_gb()
+    peak = (
+        jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 1e9 if harness.on_gpu() else peak_memory_gb()
+    )
     if not compilations:
         raise RuntimeError(f"JAX no longer reports {_COMPILE_EVENT}, so recompilation would go unseen")
     steps = [
@@ -93,7 +96,7 @@ def run_ours(job: Job, folder: Path, optimizer: str) -> dict[str, Any]:
     }
 
 
-def run_trl(job: Job, folder: Path, batch: int) -> dict[str, Any]:
+def run_trl(job: Job, folder: Path, batch: int, autocast: bool = True) -> dict[str, Any]:
     """`GRPOTrainer`. A step runs from its generation to the end of its update."""
     import datasets
     import torch
@@ -105,10 +108,10 @@ def run_trl(job: Job, folder: Path, batch: int) -> dict[str, Any]:
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             steps.append({})
-            self.start = time.perf_counter()
+            self.start = harness.torch_clock()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            steps[-1]["seconds"] = time.perf_counter() - self.start
+            steps[-1]["seconds"] = harness.torch_clock() - self.start
 
     class Trainer(trl.GRPOTrainer):
         def _generate(self, prompts: list[Any]) -> Any:
@@ -128,8 +131,8 @@ def run_trl(job: Job, folder: Path, batch: int) -> dict[str, Any]:
         seed=job.seed,
         max_steps=job.steps,
         model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=True,
+        use_cpu=not harness.on_gpu(),
+        bf16=autocast,
         gradient_checkpointing=False,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=PROMPTS * GROUP_SIZE // batch,
@@ -151,31 +154,132 @@ def run_trl(job: Job, folder: Path, batch: int) -> dict[str, Any]:
     norms = [row["grad_norm"] for row in trainer.state.log_history if "grad_norm" in row]
     return {
         "steps": [step | {"grad_norm": norm} for step, norm in zip(steps, norms, strict=True)],
+        "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9 if harness.on_gpu() else peak_memory_gb(),
+    }
+
+
+def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook. Tunix brings the clients of several cloud services, and needs none of them."""
+    if event == "socket.getaddrinfo" or (event == "socket.connect" and arguments[0].family != socket.AF_UNIX):
+        raise RuntimeError(f"this arm must stay off the network, but called {event}")
+
+
+def run_tunix(job: Job, folder: Path) -> dict[str, Any]:
+    """`GRPOLearner` with the vanilla rollout, in float32: its Llama has no mixed precision.
+
+    All rollouts are one batch, and the gradient is taken a group at a time.
+    """
+    sys.addaudithook(refuse_network)
+    import jax
+    import numpy as np
+    import optax
+    import transformers
+    import tunix
+    from flax import nnx
+    from tunix.models.llama3 import model as llama
+    from tunix.models.llama3 import params
+
+    steps: list[dict[str, Any]] = []
+
+    class Cluster(tunix.RLCluster):
+        def generate(self, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            output = super().generate(*args, **kwargs)
+            steps[-1].update(
+                generation_seconds=time.perf_counter() - start,
+                # Tunix drops the stop token, which the other arms count.
+                completion_tokens=sum(min(len(tokens) + 1, NEW_TOKENS) for tokens in output.tokens),
+                prompts=[row[row != pad].tolist() for row in output.left_padded_prompt_tokens],
+            )
+            return output
+
+    class Learner(tunix.GRPOLearner):
+        def _run_global_step(self, *args: Any) -> None:
+            steps.append({})
+            start = time.perf_counter()
+            super()._run_global_step(*args)
+            jax.block_until_ready(nnx.state(self.rl_cluster.actor_trainer.model))
+            steps[-1]["seconds"] = time.perf_counter() - start
+
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        return checksum_reward([list(text.encode()) for text in completions])
+
+    # Tunix masks every pad token, and SmolLM2's own also ends each turn of a prompt.
+    tokenizer, pad = transformers.AutoTokenizer.from_pretrained(job.model), 0
+    tokenizer.pad_token_id = pad
+    texts = tokenizer.apply_chat_template(job.chats, add_generation_prompt=True, tokenize=False)
+    longest = max(len(tokenizer.encode(text)) for text in texts)  # One shape, so one compilation.
+
+    hf = transformers.AutoConfig.from_pretrained(job.model)
+    sizes = llama.ModelConfig(
+        num_layers=hf.num_hidden_layers,
+        vocab_size=hf.vocab_size,
+        embed_dim=hf.hidden_size,
+        hidden_dim=hf.intermediate_size,
+        num_heads=hf.num_attention_heads,
+        head_dim=hf.head_dim,
+        num_kv_heads=hf.num_key_value_heads,
+        rope_theta=hf.rope_parameters["rope_theta"],
+        norm_eps=hf.rms_norm_eps,
+        weight_tying=hf.tie_word_embeddings,
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
+    config = tunix.ClusterConfig(
+        role_to_mesh=dict.fromkeys(tunix.Role, mesh),
+        rollout_engine="vanilla",
+        # With no `metrics_logging_options`, it logs to memory alone.
+        training_config=tunix.RLTrainingConfig(
+            actor_optimizer=optax.chain(
+                optax.clip_by_global_norm(1.0), optax.adamw(LEARNING_RATE, weight_decay=0.0)
+            ),
+            max_steps=job.steps,
+            eval_every_n_steps=job.steps + 1,
+            mini_batch_size=PROMPTS,
+            train_micro_batch_size=1,
+            rollout_micro_batch_size=PROMPTS,
+        ),
+        rollout_config=tunix.RolloutConfig(
+            max_tokens_to_generate=NEW_TOKENS,
+            max_prompt_length=longest,
+            kv_cache_size=longest + NEW_TOKENS,
+            temperature=1.0,
+            top_p=TOP_P,
+            seed=job.seed,
+        ),
+    )
+    model = params.create_model_from_safe_tensors(job.model, sizes, mesh, jax.numpy.float32)
+    cluster = Cluster(actor=model, tokenizer=tokenizer, cluster_config=config)
+    learner = Learner(cluster, tunix.GRPOConfig(num_generations=GROUP_SIZE, beta=0.0), reward)
+    learner.train({"prompts": np.array(texts[i : i + PROMPTS])} for i in range(0, len(texts), PROMPTS))
+    norms = cluster.actor_trainer.metrics_logger.get_metric_history("actor", "grad_norm", "train")
+    return {
+        "steps": [step | {"grad_norm": float(norm)} for step, norm in zip(steps, norms, strict=True)],
         "peak_memory_gb": peak_memory_gb(),
+        "version": tunix.__version__,
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
     run: Callable[[Job, Path], dict[str, Any]]
+    peer: str | None = None
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-# glibc keeps freed memory for reuse, as mimo-jax has it do by itself.
-_TRL = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "HF_HUB_DISABLE_TELEMETRY": "1"}
+_TRL = harness.KEEP_FREED_MEMORY
+# XLA's threads would each take an arena, which keeps no large block.
+_TUNIX = _TRL | harness.HUGE_PAGES | {"MALLOC_ARENA_MAX": "1", "HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}
 ARMS = {
     "adamw": Arm(functools.partial(run_ours, optimizer="adamw")),
     "muown": Arm(functools.partial(run_ours, optimizer="muown")),
-    "trl": Arm(functools.partial(run_trl, batch=4), _TRL),
-    # With huge pages too.
-    "trl_8x4": Arm(functools.partial(run_trl, batch=8), _TRL | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}),
+    "trl": Arm(functools.partial(run_trl, batch=4), "trl", _TRL),
+    # Without bfloat16 instructions, a processor may be faster without autocast.
+    "trl_float32": Arm(functools.partial(run_trl, batch=4, autocast=False), "trl", _TRL),
+    "trl_8x4": Arm(functools.partial(run_trl, batch=8), "trl", _TRL | harness.HUGE_PAGES),
+    "trl_32x1": Arm(functools.partial(run_trl, batch=32), "trl", _TRL),
+    "tunix": Arm(run_tunix, "tunix", _TUNIX),
 }
 
 
-def main(name: str, folder: Path) -> None:
-    job = Job(**json.loads((folder / "job.json").read_text()))
-    (folder / "outcome.json").write_text(json.dumps(ARMS[name].run(job, folder)))
-
-
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    harness.arm_main(lambda name, fields, folder: ARMS[name].run(Job(**fields), folder))

@@ -1,43 +1,63 @@
-"""Times a GRPO step of mimo-jax and of TRL, side by side on the CPU.
+"""Times a GRPO step of mimo-jax, TRL and Tunix, side by side.
 
-Both take 4 x 8 rollouts of up to 64 tokens at top-p 0.97, on the same prompts in the same order,
-with bfloat16 compute on float32 weights, and drop no group. Each arm has a process of its own, and
-they run in turn. Leave the machine otherwise idle.
+All take 4 x 8 rollouts of up to 64 tokens at top-p 0.97, on the same prompts in the same order, and
+drop no group. Weights are float32; compute is bfloat16, but float32 in trl_float32 and tunix. Each arm
+has a process of its own, and they run in turn. With JAX_PLATFORMS=cuda, they use a GPU, and the peak
+memory is the GPU's. Leave the machine otherwise idle.
 """
 
 import argparse
-import dataclasses
-import importlib.util
 import json
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from experiments import grpo_arms, harness
-from experiments.grpo_arms import Job
+from experiments import grpo_arms, harness, models, peers
+from experiments.grpo_arms import ARMS, Job
+from mimo_jax import progress
 from mimo_jax.data.stream import TaskStream
 from mimo_jax.data.tasks import load_tasks
 from mimo_jax.errors import UserError
 
 
-def measure(flags: argparse.Namespace) -> dict[str, Any]:
-    peers = [name for name in flags.arms if name.startswith("trl")]
-    if flags.steps < 2:
-        raise UserError("--steps must be at least 2, since the first is reported apart")
-    if peers and importlib.util.find_spec("trl") is None:
-        raise UserError("TRL is not installed: run `make oracle-venv`, and use .venv-oracle/bin/python")
-    tasks = load_tasks(flags.data, prompt_format="chat")
-    order = TaskStream(len(tasks), flags.seed).take(flags.steps * grpo_arms.PROMPTS)
-    chats = [tasks[row].prompt for _, row in order]
-    job = Job(flags.model, flags.data, flags.steps, flags.seed, chats)
+def default_arms() -> list[str]:
+    if harness.on_gpu():
+        return ["adamw", "muown", "trl_32x1"]
+    left_out = {"trl_8x4", "trl_32x1"}
+    if peers.torch_emulates_bfloat16():
+        progress.say("PyTorch emulates bfloat16 on this processor, so TRL runs in float32 only.")
+        left_out.add("trl")
+    return [name for name in ARMS if name not in left_out]
 
+
+def measure(flags: argparse.Namespace) -> dict[str, Any]:
+    flags.arms = flags.arms or default_arms()
+    rivals = [name for name in flags.arms if ARMS[name].peer]
+    needed = {ARMS[name].peer for name in rivals}
+    if "tunix" in needed and harness.on_gpu():
+        raise UserError("Tunix is installed for the CPU alone: on a GPU, leave it out of --arms")
+    if "trl" in needed:
+        peers.require("trl")
+    tasks = load_tasks(flags.data, prompt_format="chat")
+    steps = flags.repeats + 1
+    chats = [
+        tasks[row].prompt for _, row in TaskStream(len(tasks), flags.seed).take(steps * grpo_arms.PROMPTS)
+    ]
+    folder = models.folder(flags.model, flags.cache)
+    job = Job(str(folder), flags.data, steps, flags.seed, chats)
+    pythons = {}
+    if "tunix" in needed:
+        if json.loads((folder / "config.json").read_text())["model_type"] != "llama":
+            raise UserError(
+                f"the tunix arm takes only Llama models: leave it out of --arms for {flags.model}"
+            )
+        pythons["tunix"] = peers.tunix_python(flags.cache)
+
+    os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # So that the first step is a cold one.
     arms, first_prompts = {}, None
     for name in flags.arms:
-        outcome = run_arm(name, job)
+        arm = ARMS[name]
+        outcome = harness.run_arm(grpo_arms.__name__, name, job, arm.environment, pythons.get(arm.peer))
         prompts = [step["prompts"] for step in outcome["steps"]]
         first_prompts = first_prompts or prompts
         if prompts != first_prompts:
@@ -45,26 +65,14 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
         if not all(step["grad_norm"] > 0 for step in outcome["steps"]):
             raise UserError(f"{name} had a step without a gradient, so its time means nothing")
         arms[name] = summarize(**outcome)
-    for name in arms.keys() - peers:
-        arms[name]["against"] = {peer: compare(arms[name], arms[peer]) for peer in peers}
+    for name in arms.keys() - rivals:
+        arms[name]["against"] = {peer: compare(arms[name], arms[peer]) for peer in rivals}
     return {
         "model": harness.public_name(flags.model),
         "data": harness.public_name(flags.data),
         "seed": flags.seed,
         "arms": arms,
     }
-
-
-def run_arm(name: str, job: Job) -> dict[str, Any]:
-    print(f"== {name}", file=sys.stderr, flush=True)
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
-    search_path = os.pathsep.join(filter(None, [str(harness.ROOT), os.environ.get("PYTHONPATH")]))
-    environment = inherited | {"PYTHONPATH": search_path} | grpo_arms.ARMS[name].environment
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job.json").write_text(json.dumps(dataclasses.asdict(job)))
-        command = [sys.executable, "-m", grpo_arms.__name__, name, folder]
-        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
-        return json.loads(Path(folder, "outcome.json").read_text())
 
 
 def summarize(steps: list[dict[str, Any]], **rest: Any) -> dict[str, Any]:
@@ -91,17 +99,38 @@ def compare(ours: dict[str, Any], peer: dict[str, Any]) -> dict[str, float]:
     }
 
 
+def show(result: dict[str, Any]) -> str:
+    ours = {name: arm["against"] for name, arm in result["arms"].items() if arm.get("against")}
+    header = ["Arm", "Step, s", "Generation", "Tokens", "First step, s", "Peak GB"]
+    rows = [
+        [
+            name,
+            harness.with_range(arm["median_seconds"], arm["min_seconds"], arm["max_seconds"]),
+            f"{arm['generation_share']:.0%}",
+            f"{arm['completion_tokens_per_step']:.0f}",
+            f"{arm['first_step_seconds']:.1f}",
+            f"{arm['peak_memory_gb']:.1f}",
+            *(f"{against[name]['speedup']:.2f}×" if name in against else "" for against in ours.values()),
+        ]
+        for name, arm in result["arms"].items()
+    ]
+    header += [f"{name} against it" for name in ours]
+    return f"A GRPO step of {result['model']}: median (range)\n\n{harness.table(header, rows)}"
+
+
 if __name__ == "__main__":
     parser = harness.make_parser("grpo_step", __doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Default: %(default)s")
+    harness.add_cache_flag(parser)
+    parser.add_argument(
+        "--model", default=models.SMOLLM2, help="A hub id, a folder, moe or dense. Default: %(default)s"
+    )
     parser.add_argument("--data", default="openai/gsm8k", help="A file or hub data set. Default: %(default)s")
-    parser.add_argument("--steps", type=int, default=6, help="With the first. Default: %(default)s")
+    parser.add_argument("--repeats", type=harness.count, default=3, help="Steps after the first. Default: 3")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--arms",
         nargs="+",
-        choices=list(grpo_arms.ARMS),
-        default=["adamw", "muown", "trl"],
-        help="trl is batch 4 x accumulation 8. Default: adamw muown trl",
+        choices=list(ARMS),
+        help="trl is batch 4 x accumulation 8. Default: those that suit the device",
     )
-    harness.run(parser, measure)
+    harness.run(parser, measure, show)

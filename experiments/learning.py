@@ -4,10 +4,7 @@ The time is that of the whole command, with start-up, compilation, evaluation an
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
 from typing import Any
 
 import mimo_jax
@@ -27,10 +24,7 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
 
 def run_seed(seed: int, options: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as workdir:
-        command = ["mimo_jax", "train", *options, f"--config.seed={seed}", f"--workdir={workdir}"]
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", *command], stdout=sys.stderr, check=True)
-        seconds = time.perf_counter() - start
+        seconds = harness.train(workdir, *options, f"--config.seed={seed}")
         rows = mimo_jax.read_metrics(workdir)
     rates = {
         row["step"]: row["eval/pass_rate"] for row in rows if row["stage"] == "rl" and "eval/pass_rate" in row

@@ -9,18 +9,57 @@ from typing import Any
 # Loaded on first use, so that importing the package does not import JAX.
 _HOMES = {
     "UserError": "errors",
+    "InfrastructureError": "errors",
+    "Environment": "envs.base",
+    "Episode": "envs.base",
+    "Solution": "envs.base",
+    "Verdict": "envs.base",
+    "Tool": "agents.tools",
+    "ToolError": "agents.tools",
+    "tool": "agents.tools",
+    "ToolCall": "data.tool_calls",
+    "Harness": "agents.harness",
+    "Sandbox": "sandbox.base",
+    "SandboxSpec": "sandbox.base:Spec",
+    "Judge": "judges.base",
+    "Candidate": "judges.base",
+    "Criterion": "judges.base",
     "default_config": "training.config_files",
     "read_config": "training.config_files",
     "load_config": "training.config_files",
+    "connect": "cluster.start",
     "train": "training.recipe",
-    "dry_run": "training.recipe",
+    "dry_run": "training.preflight",
+    "Ablation": "ablation.design",
+    "Claim": "ablation.design",
+    "Tuned": "ablation.design",
+    "ablate": "ablation.runner",
+    "plan": "training.planning.plan",
     "sample": "inference",
     "score": "inference",
     "evaluate": "inference",
     "export": "inference",
+    "serve": "serving.start",
     "write_report": "report.html",
     "read_metrics": "report.metrics",
     "read_rollouts": "report.rollouts",
+    "Workbench": "tasks.workbench",
+    "SandboxConfig": "sandbox.load",
+    "Limits": "sandbox.base",
+    "JudgeConfig": "judges.config",
+    "EndpointConfig": "agents.client",
+    "check_tasks": "tasks.check",
+    "build_from_commits": "tasks.build",
+    "build_by_removal": "tasks.build",
+    "build_from_requests": "tasks.build",
+    "extend_tasks": "tasks.build",
+    "build_workspaces": "tasks.build",
+    "generate_tasks": "tasks.generate",
+    "clean_repository": "tasks.clean",
+    "clean_tasks": "tasks.safeguards",
+    "probe_tasks": "tasks.safeguards",
+    "scan_rollouts": "tasks.scan",
+    "build_rubrics": "tasks.rubrics",
 }
 __all__ = list(_HOMES)
 
@@ -28,4 +67,5 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mimo_jax' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mimo_jax.{_HOMES[name]}"), name)
+    module, _, own_name = _HOMES[name].partition(":")
+    return getattr(importlib.import_module(f"mimo_jax.{module}"), own_name or name)

@@ -1,5 +1,6 @@
 """Using a model: sample from it, score tokens, evaluate it, export it."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -11,45 +12,44 @@ import numpy as np
 
 from mimo_jax import progress, runtime
 from mimo_jax.checkpoint import huggingface
+from mimo_jax.checkpoint.lazy import lazy_params
 from mimo_jax.checkpoint.sources import ModelSource, open_model
 from mimo_jax.data.inputs import Inputs, read_inputs
+from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.data.prompts import encode_tasks
-from mimo_jax.data.tasks import load_tasks
-from mimo_jax.envs import RewardSpec, load_reward
+from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import UserError, require_at_least
 from mimo_jax.mesh import make_mesh
 from mimo_jax.model.backbone import Backbone
+from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution
-from mimo_jax.model.parameters import Precision, publish
-from mimo_jax.rollout.groups import GroupSampler, completion_text, try_reward
-from mimo_jax.rollout.statistics import pass_metrics
+from mimo_jax.rl.types import ONLY_SOURCE, Segment
+from mimo_jax.rollout.config import SourceConfig
+from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.scoring import completion_text, try_reward
+from mimo_jax.rollout.sources import Source, read_tasks
+from mimo_jax.rollout.statistics import agent_metrics, pass_metrics
 from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.programs import Spec, Weights
+from mimo_jax.sampling.loading import Draft, load_engine, precision_of
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.shapes import round_up
-from mimo_jax.training.config import RolloutConfig
+from mimo_jax.training.config import Config
+from mimo_jax.training.config_files import ConfigSource, load_config, to_json
+from mimo_jax.training.forward import embedded
 from mimo_jax.training.losses import target_logprobs
 
 Path = str | os.PathLike[str]
-_DTYPES = ("float32", "bfloat16")
 _SLOTS = 32
 _SLOT_TOKENS = 1 << 16  # Fewer slots for long sequences, so that the caches stay within this.
 _SCORE_TOKENS = 512
 
 
-def _precision(model: ModelSource, dtype: Any) -> Precision:
-    """A run's experts stay rounded as they were in training."""
-    if dtype not in _DTYPES:
-        raise UserError(f"dtype is {dtype!r}; {suggest(str(dtype), _DTYPES)}")
-    trained = model.run_config.get("model", {})
-    return Precision(dtype, trained.get("mxfp4", False), trained.get("mxfp4_exponent_span"))
-
-
-def _setting(model: ModelSource, given: Any, section: str, name: str, default: Any) -> Any:
-    """What was given, or else the config key of the run that made the model, or else the default."""
-    return model.run_config.get(section, {}).get(name, default) if given is None else given
+def _setting(run: Mapping[str, Any], given: Any, section: str, name: str, default: Any) -> Any:
+    """What was given, or else the key of a run's config, or else the default."""
+    return run.get(section, {}).get(name, default) if given is None else given
 
 
 def _check_counts(n: int, seed: int) -> None:
@@ -58,23 +58,10 @@ def _check_counts(n: int, seed: int) -> None:
 
 
 def _engine(
-    model: ModelSource, dtype: str, draft: int | bool, sequences: int, longest: int, new: int
+    model: ModelSource, dtype: str, draft: Draft, sequences: int, longest: int, new: int, draft_fp8: bool
 ) -> Engine:
-    card, execution, precision = model.card, Execution(make_mesh()), _precision(model, dtype)
-    assert execution.mesh is not None
-    spec = Spec(card.config, execution, card.stop_tokens)
-    if draft:
-        if model.drafter is None:
-            raise UserError("this model has no drafter; train one with draft.steps, or leave out --draft")
-        block = min(RolloutConfig.draft_block, model.drafter.block) if draft is True else draft
-        if not 2 <= block <= model.drafter.block:
-            raise UserError(f"draft is {draft}; this drafter takes blocks of 2 to {model.drafter.block}")
-        spec = dataclasses.replace(spec, drafter=model.drafter, block=block)
-    engine = Engine(spec, min(sequences, _SLOTS, _SLOT_TOKENS // (longest + new) + 1), longest, new)
-    backbone = publish(model.masters(execution.mesh), precision, execution)
-    drafter = publish(model.drafter_masters(execution.mesh), precision, execution) if draft else None
-    engine.load(Weights(backbone, drafter))
-    return engine
+    slots = min(sequences, _SLOTS, _SLOT_TOKENS // (longest + new) + 1)
+    return load_engine(model, dtype, draft, slots, longest, new, draft_fp8)
 
 
 def sample(
@@ -87,7 +74,8 @@ def sample(
     top_k: int = 0,
     max_new_tokens: int = 256,
     seed: int = 0,
-    draft: int | bool = False,
+    draft: Draft = False,
+    draft_fp8: bool = False,
     dtype: str = "float32",
     system_prompt: str | None = None,
     prompt_format: str | None = None,
@@ -97,7 +85,8 @@ def sample(
     Args:
       model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
       inputs: A file, or a list of rows with `prompt` or `tokens`.
-      draft: Speculate with the run's drafter: True, or the size of a block.
+      draft: Speculate with the model's drafter: True, the size of a block, or "auto" for the fastest.
+      draft_fp8: Hold the drafter's matrices in FP8.
       system_prompt: By default the run's, if `model` is a workdir. So is `prompt_format`.
 
     `logprobs` are those of the distribution sampled, after temperature and filters; at temperature 0,
@@ -108,23 +97,25 @@ def sample(
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     source = open_model(model)
     card, positions = source.card, source.card.config.max_positions
-    prompt_format = _setting(source, prompt_format, "data", "prompt_format", "auto")
-    system_prompt = _setting(source, system_prompt, "data", "system_prompt", None)
+    prompt_format = _setting(source.run_config, prompt_format, "data", "prompt_format", "auto")
+    system_prompt = _setting(source.run_config, system_prompt, "data", "system_prompt", None)
     prompts = read_inputs(
         inputs, card.tokenizer, card.config.vocab_size, positions - 1, prompt_format, system_prompt
     )
     requests = [
         Request(
-            tokens,
-            dataclasses.replace(sampling, max_new_tokens=min(max_new_tokens, positions - len(tokens))),
+            prompt.tokens,
+            dataclasses.replace(sampling, max_new_tokens=min(max_new_tokens, positions - len(prompt.tokens))),
             n,
             (seed, index),
             replay=False,
+            media=prompt.media,
         )
-        for index, tokens in enumerate(prompts)
+        for index, prompt in enumerate(prompts)
     ]
-    longest, new = max(map(len, prompts)), max(request.sampling.max_new_tokens for request in requests)
-    engine = _engine(source, dtype, draft, n * len(prompts), longest, new)
+    longest = max(len(prompt.tokens) for prompt in prompts)
+    new = max(request.sampling.max_new_tokens for request in requests)
+    engine = _engine(source, dtype, draft, n * len(prompts), longest, new, draft_fp8)
     with progress.bar("sample", len(requests)) as advance:
         for group in engine.generate(requests):
             advance()
@@ -143,39 +134,49 @@ def score(model: Path, inputs: Inputs, *, dtype: str = "float32") -> Iterator[di
     """Yields, for each row of `inputs`, the `logprobs` of all its `tokens` but the first."""
     runtime.start()
     source = open_model(model)
-    config, precision, mesh = source.card.config, _precision(source, dtype), make_mesh()
+    config, precision, mesh = source.card.config, precision_of(source, dtype), make_mesh()
     rows = read_inputs(inputs, source.card.tokenizer, config.vocab_size, config.max_positions)
-    weights = publish(source.masters(mesh), precision, Execution(mesh))
-    forward = jax.jit(functools.partial(target_logprobs, Backbone(config, Execution(mesh))))
+    weights = source.weights(precision, Execution(mesh))
+    backbone = Backbone(config, Execution(mesh))
+    forward = jax.jit(functools.partial(target_logprobs, backbone))
 
-    def run(group: list[np.ndarray]) -> Iterator[dict[str, Any]]:
-        ends = np.cumsum([len(tokens) - 1 for tokens in group])
-        logprobs = np.zeros(ends[-1], np.float32)
-        examples = [
-            Example(
-                t[:-1],
-                np.arange(len(t) - 1),
-                {"targets": t[1:], "places": np.arange(end - len(t) + 1, end, dtype=np.int32)},
-            )
-            for t, end in zip(group, ends, strict=True)
-        ]
-        # Powers of two, then multiples of 2,048, so that few shapes compile.
-        width = min(max(64, 1 << int(ends[-1] - 1).bit_length()), round_up(max(int(ends[-1]), 1), 2048))
-        for batch in pack(
-            [e for e in examples if len(e.tokens)], BatchShape(1, width, width, config.vocab_size, False)
-        ):
-            logprobs[batch.values["places"][batch.mask]] = np.asarray(forward(weights, batch))[batch.mask]
-        return ({"logprobs": part.tolist()} for part in np.split(logprobs, ends[:-1]))
-
-    group: list[np.ndarray] = []
     with progress.bar("score", len(rows)) as advance:
-        for tokens in rows:
-            if group and sum(map(len, group)) + len(tokens) > _SCORE_TOKENS:
-                yield from run(group)
-                group = []
-            group.append(tokens)
-            advance()
-        yield from run(group)
+        for group in _in_groups(rows):
+            starts = np.cumsum([0, *(len(row.tokens) - 1 for row in group)])
+            logprobs = np.zeros(starts[-1], np.float32)
+            examples = [
+                _to_score(row, at) for row, at in zip(group, starts, strict=False) if len(row.tokens) > 1
+            ]
+            for batch in pack(examples, _score_shape(len(logprobs), config)):
+                found = np.asarray(forward(weights, embedded(backbone, weights, batch)))
+                logprobs[batch.values["places"][batch.mask]] = found[batch.mask]
+            for part in np.split(logprobs, starts[1:-1]):
+                advance()
+                yield {"logprobs": part.tolist()}
+
+
+def _in_groups(rows: list[Segment]) -> Iterator[list[Segment]]:
+    """Neighbours that are scored in one pass. A long row goes alone."""
+    group: list[Segment] = []
+    for row in rows:
+        if group and sum(len(each.tokens) for each in (*group, row)) > _SCORE_TOKENS:
+            yield group
+            group = []
+        group.append(row)
+    yield group
+
+
+def _to_score(row: Segment, start: int) -> Example:
+    """Its log-probabilities take the `places` from `start` on."""
+    index = np.arange(len(row.tokens) - 1)
+    values = {"targets": row.tokens[1:], "places": (start + index).astype(np.int32)}
+    return Example(row.tokens[:-1], index, values, media=row.media)
+
+
+def _score_shape(tokens: int, config: ModelConfig) -> BatchShape:
+    """One row. Powers of two, then multiples of 2,048, so that few shapes compile."""
+    width = min(max(64, 1 << (tokens - 1).bit_length()), round_up(max(tokens, 1), 2048))
+    return BatchShape(1, width, width, config.vocab_size, False, encoders=Encoders.of(config))
 
 
 def evaluate(
@@ -183,6 +184,8 @@ def evaluate(
     data: Path,
     *,
     n: int = 1,
+    config: ConfigSource | None = None,
+    source: str | None = None,
     reward: RewardSpec | None = None,
     pass_reward: float | None = None,
     temperature: float = 1.0,
@@ -194,61 +197,126 @@ def evaluate(
     prompt_format: str | None = None,
     limit: int | None = None,
     seed: int = 0,
-    draft: int | bool = False,
+    draft: Draft = False,
+    draft_fp8: bool = False,
     dtype: str = "float32",
 ) -> dict[str, Any]:
     """The pass rate on `data` with its 95% interval, average@n and pass@n.
 
-    Settings left at None come from the run's config if `model` is a workdir; otherwise they are those
-    of `sample`, with the `number` reward.
+    Settings left at None come from `config`, or else from the run's if `model` is a workdir; otherwise they
+    are those of `sample`, with the `number` reward. Only `config` can name an environment or an agent;
+    of a mixture, `source` says whose.
     """
     runtime.start()
     _check_counts(n, seed)
-    if limit is not None and limit < 1:
-        raise UserError(f"limit must be at least 1; got {limit}")
-    source = open_model(model)
-    card, run = source.card, source.run_config
-    setting = functools.partial(_setting, source)
-    if reward is None:
-        reward = run.get("reward", "number")
-        if not isinstance(reward, str) or reward not in VERIFIERS:  # Opening a workdir must not run code.
-            raise UserError(
-                f"{model} was trained with the reward {reward!r}; name the one to use with --reward"
-            )
+    require_at_least(1, limit=limit)
+    opened = open_model(model)
+    card, given = opened.card, None if config is None else load_config(config)
+    own, run = _settings(model, opened.run_config, given, source, reward)
+    setting = functools.partial(_setting, run)
     sampling = Sampling(
         setting(max_new_tokens, "rollout", "max_new_tokens", Sampling.max_new_tokens),
         temperature,
         setting(top_p, "rollout", "top_p", Sampling.top_p),
         setting(top_k, "rollout", "top_k", Sampling.top_k),
     )
-    tasks = load_tasks(
-        data,
-        columns=setting(columns, "data", "columns", None),
-        system_prompt=setting(system_prompt, "data", "system_prompt", None),
-        prompt_format=setting(prompt_format, "data", "prompt_format", "auto"),
-        split="test",
-    )[:limit]
-    scorer = load_reward(reward)
-    scorer.check(tasks)
     if card.tokenizer is None:
         raise UserError(f"{model} has no tokenizer.json, which evaluation needs")
-    room = card.config.max_positions - sampling.max_new_tokens
-    prompts = encode_tasks(tasks, card.tokenizer, max(room, 0), "shorten it, or lower --max_new_tokens")
-    try_reward(scorer, tasks[0], card.tokenizer, n)
-    longest = max(len(prompt.tokens) for prompt in prompts)
-    engine = _engine(source, dtype, draft, n * len(prompts), longest, sampling.max_new_tokens)
-    with progress.bar("eval", len(prompts)) as advance:
-        samples = GroupSampler(engine, card.tokenizer, scorer)(
-            list(enumerate(prompts)), n, sampling, (seed,), on_group=advance, replay=False
+    with contextlib.ExitStack() as stack:
+        played = stack.enter_context(contextlib.closing(Source(ONLY_SOURCE, own)))
+        agents, scorer = played.agents, played.reward
+        room = max(card.config.max_positions - sampling.max_new_tokens, 0)
+        if given and agents:
+            room = min(room, given.rollout.max_prompt_tokens)
+        reading = (
+            setting(columns, "data", "columns", None),
+            setting(system_prompt, "data", "system_prompt", None),
+            setting(prompt_format, "data", "prompt_format", "auto"),
         )
+        tasks = read_tasks(data, "test", agents, *reading)[:limit]
+        remedy = "raise rollout.max_prompt_tokens" if agents else "shorten it, or lower --max_new_tokens"
+        prompts = encode_tasks(tasks, card.tokenizer, room, remedy)
+        if agents:
+            agents.try_task(tasks[0])
+        else:
+            scorer.check(tasks)
+            try_reward(scorer, tasks[0], card.tokenizer, n)
+        longest = room if agents else max(len(prompt.tokens) for prompt in prompts)
+        engine = _engine(opened, dtype, draft, n * len(prompts), longest, sampling.max_new_tokens, draft_fp8)
+        sampler = GroupSampler(engine, card.tokenizer, {ONLY_SOURCE: played})
+        lot = Lot(ONLY_SOURCE, list(enumerate(prompts)), n, sampling, (seed,), "evaluation")
+        with contextlib.closing(sampler), progress.bar("eval", len(prompts)) as advance:
+            samples = sampler([lot], advance)
     metrics = pass_metrics(samples, setting(pass_reward, "eval", "pass_reward", 0.5))
+    metrics |= agent_metrics(samples) if agents else {}
     return {"tasks": len(prompts), "n": n, **metrics, f"average@{n}": metrics["pass_rate"]}
 
 
-def export(model: Path, out: Path, *, dtype: str = "float32") -> None:
-    """Writes a Hugging Face folder. Experts trained in MXFP4 are written as their rounded values."""
+def _settings(
+    model: Path,
+    stored: Mapping[str, Any],
+    given: Config | None,
+    source: str | None,
+    reward: RewardSpec | None,
+) -> tuple[SourceConfig, Mapping[str, Any]]:
+    """What plays and rewards the tasks; and the config, as JSON, that the other settings default to."""
+    if given is None:
+        _refuse_stored_code(model, stored, reward)
+        own, run = SourceConfig(reward=stored.get("reward", "number")), stored
+    else:
+        own = _source_config(given, source)
+        run = {**to_json(given), "data": dataclasses.asdict(own.data)}
+    return (own if reward is None else dataclasses.replace(own, reward=reward)), run
+
+
+def _source_config(config: Config, name: str | None) -> SourceConfig:
+    mixture = config.mixture
+    if name is None and len(mixture) == 1:
+        return next(iter(mixture.values()))
+    if name not in mixture:
+        raise UserError(f"the config has the sources {', '.join(mixture)}; choose one with --source")
+    return mixture[name]
+
+
+def _refuse_stored_code(model: Path, run: Mapping[str, Any], reward: RewardSpec | None) -> None:
+    """Opening a workdir must not run code, or ask a judge, that it names."""
+    if reward is not None:
+        return
+    agent, stored = run.get("agent", {}), run.get("reward", "number")
+    if run.get("sources"):
+        raise UserError(f"{model} was trained on a mixture; give --config and --source, or --reward")
+    if run.get("env", {}).get("name") or agent.get("function") or agent.get("command"):
+        raise UserError(f"{model} was trained as an agent; name its config with --config, or give --reward")
+    if not isinstance(stored, str) or stored not in VERIFIERS:
+        raise UserError(f"{model} was trained with the reward {stored!r}; name the one to use with --reward")
+
+
+def export(
+    model: Path, out: Path, *, dtype: str | None = None, layout: str | None = None, carry: str | None = None
+) -> None:
+    """Writes a Hugging Face folder. Experts trained in MXFP4 are written as their rounded values.
+
+    Args:
+      dtype: Of what is not quantised. By default float32, or bfloat16 in a quantised layout.
+      layout: `plain`, which is transformers' own, or one of Xiaomi's, which hold the drafter too: `v2-flash`,
+        `v2.5`, `v2.6` or `unquantised`. By default the layout that the model was imported in.
+      carry: Where to copy unmodelled parts from, if the source has moved; "none" leaves them out.
+    """
     runtime.start()
     source = open_model(model)
-    precision, mesh = dataclasses.replace(_precision(source, dtype), dtype="float32"), make_mesh()
-    weights = publish(source.masters(mesh), precision, Execution(mesh))
-    huggingface.export(source.card, jax.device_get(weights), os.path.expanduser(out), dtype)
+    config, folder, drafter = source.card.config, source.folder, source.drafter
+    job = huggingface.prepare_export(source.card, os.path.expanduser(out), dtype, layout, carry, drafter)
+    if folder is not None:
+        stored = (drafter, huggingface.open_drafter(folder, drafter, config)) if drafter else None
+        huggingface.write_export(job, huggingface.open_backbone(folder, config), stored)
+        return
+    assert source.checkpoint is not None
+    precision = precision_of(source, "float32")
+    if job.layout and job.layout.fp8_block:
+        unrounded = job.layout.mxfp4 and config.moe_layers and not precision.mxfp4
+        progress.say(
+            f"This layout rounds trained matrices to FP8{', and experts to MXFP4' if unrounded else ''},"
+            " which can undo small updates; --layout=unquantised keeps them."
+        )
+    trained = (drafter, lazy_params(source.checkpoint, "drafter")) if drafter else None
+    huggingface.write_export(job, lazy_params(source.checkpoint, "policy"), trained, precision)

@@ -24,6 +24,7 @@ _FORMAT_VERSION = 1
 _HEARTBEAT_SECONDS = 5.0
 _EXPIRY_SECONDS = 60.0  # A lease that stands still for this long has lost its holder.
 _SETTLE_SECONDS = 2.0  # Of runs that claim a lease within this time, the last to write wins.
+_SHARED_SECONDS = 70.0  # NFS may show a host a stale folder for a minute.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,29 @@ def _in_use(workdir: epath.Path, holder: _Holder | None) -> UserError:
     return UserError(f"{workdir} is in use by {who}; stop that run or choose another --workdir")
 
 
+def _record(workdir: epath.PathLike) -> epath.Path:
+    # In a folder that nothing lists, so that a bucket driver's cache of listings cannot go stale on it.
+    return epath.Path(workdir) / ".lock" / "holder.json"
+
+
+def token(workdir: epath.PathLike) -> str | None:
+    """What tells the present holder from any other."""
+    holder = _Holder.read(_record(workdir))
+    return None if holder is None else holder.token
+
+
+def check_shared(workdir: epath.PathLike, held: str | None) -> None:
+    """Refuses a workdir that is not the one whose `token` another host has read."""
+    deadline = time.monotonic() + _SHARED_SECONDS
+    while token(workdir) != held:
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"{workdir} is not the folder that process 0 has; every host writes its part of a checkpoint,"
+                " so give a --workdir in a bucket or on a shared file system"
+            )
+        time.sleep(0.5)
+
+
 @contextlib.contextmanager
 def exclusive(workdir: epath.PathLike) -> Iterator[None]:
     """Holds the workdir, making it if need be. Raises `UserError` if a live run holds it.
@@ -70,10 +94,8 @@ def exclusive(workdir: epath.PathLike) -> Iterator[None]:
     In a bucket, a holder that finds its lease taken ends its process at once, with status 1.
     """
     workdir = epath.Path(workdir)
-    # In a folder that nothing lists, so that a bucket driver's cache of listings cannot go stale on it.
-    record = workdir / ".lock" / "holder.json"
     hold = _os_lock if storage.is_local(workdir) else _lease
-    with hold(workdir, record):
+    with hold(workdir, _record(workdir)):
         yield
 
 
@@ -87,6 +109,7 @@ def _os_lock(workdir: epath.Path, record: epath.Path) -> Iterator[None]:
         except filelock.Timeout:
             raise _in_use(workdir, _Holder.read(record)) from None
     try:
+        storage.remove_partial_files(record.parent)
         _Holder.this_process().write(record)
         yield
     finally:

@@ -4,16 +4,17 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import InfrastructureError, UserError, suggest
 
 T = TypeVar("T")
 
@@ -68,18 +69,67 @@ def load_module(path: str | os.PathLike[str]) -> ModuleType:
     return _executed[file][1]
 
 
+def arguments_named(function: Callable[..., Any], offered: Collection[str], what: str) -> list[str]:
+    """Those of the `offered` keywords that a user's function takes. It must need no others."""
+    try:
+        signature = inspect.signature(function)
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        names = [name for name in offered if takes_all or name in signature.parameters]
+        signature.bind(**dict.fromkeys(names))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{what}: {error}; it can have {', '.join(offered)}") from None
+    return names
+
+
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise UserError(f"{what} needs {', '.join(missing)}: run pip install 'mimo-jax[{extra}]'")
+
+
+def _library_folders() -> list[str]:
+    """Packages lie in several after `pip install --user` or `--target`. The user's own are none of them."""
+    own = set(_folders)
+    with contextlib.suppress(FileNotFoundError):  # The user's code may have deleted it.
+        own.add(Path.cwd())
+    others = (entry for entry in sys.path if os.path.isabs(entry) and Path(entry).resolve() not in own)
+    return [
+        sysconfig.get_path("stdlib"),
+        *(entry for entry in others if any(Path(entry).glob("*.dist-info"))),
+    ]
+
+
 def describe_error(error: BaseException) -> str:
     """One line: the exception, and the innermost place in the user's own code that led to it."""
     if isinstance(error, SyntaxError) and error.filename and os.path.isfile(error.filename):
         return f"{type(error).__name__}: {error.msg} (at {error.filename}:{error.lineno})"
     ours = str(Path(__file__).parent) + os.sep
-    libraries = (*(sysconfig.get_path(key) + os.sep for key in ("stdlib", "purelib", "platlib")), "<frozen")
+    libraries = (*(os.path.join(folder, "") for folder in _library_folders()), "<frozen")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
     users = [frame for frame in frames if not frame.filename.startswith(libraries)]
     frames = users or [frame for frame in frames if "importlib" not in frame.filename]
     message = " ".join(str(error).split())[:500]
     place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}{': ' if message else ''}{message}{place}"
+
+
+def cause_of(error: Exception, who: str) -> str:
+    """Why a rollout goes without what `who` should have given. A mistake in the set-up ends the run."""
+    if isinstance(error, UserError):
+        raise error
+    if isinstance(error, InfrastructureError):
+        return str(error) or type(error).__name__
+    return f"{who} raised {describe_error(error)}"
+
+
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Around the user's code: whatever it raises is a UserError, whose message `subject` begins."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{subject} {describe_error(error)}") from error
 
 
 def _split(spec: str) -> tuple[str, str]:
@@ -146,7 +196,8 @@ def _importing_from(folder: Path, own_name: str) -> Iterator[Path | None]:
     importlib.invalidate_caches()
     # Another plug-in's utils.py must not stand in for this one's.
     others = _folders - {folder}
-    foreign = [key for key, module in list(sys.modules.items()) if "." not in key and _home(module) in others]
+    modules = sys.modules.copy()  # In one step: another thread, or a finalizer, may import meanwhile.
+    foreign = [key for key, module in modules.items() if "." not in key and _home(module) in others]
     shadowed = {key for key in foreign if _holds(folder, key)}
     for key in list(sys.modules):
         if key.partition(".")[0] in shadowed:

@@ -17,15 +17,18 @@ WORKDIR_VERSION = 1  # The `format_version` of config.json. It covers the layout
 
 _PARTIAL_PREFIX = ".partial-"
 _UPLOAD_SECONDS = 30.0
-_REMEDIES = {
-    errno.ENOSPC: "free some space and run again",
-    errno.EDQUOT: "free some space and run again",
-}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_MAKE_ROOM = "free some space and run again"
 
 
 def is_local(path: epath.PathLike) -> bool:
     """False for a path in a bucket, which has no append, no atomic rename and no locks."""
     return "://" not in os.fspath(epath.Path(path))
+
+
+def lack_of_room(error: BaseException | None) -> str | None:
+    """The words in which it tells of a full disk, if it does. TensorStore and XLA give no number."""
+    return next((words for words in map(os.strerror, _NO_ROOM) if words in str(error)), None)
 
 
 @contextlib.contextmanager
@@ -35,14 +38,26 @@ def explained(verb: str, path: epath.PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         cause = error.strerror or " ".join(str(error).split()) or type(error).__name__
-        remedy = _REMEDIES.get(error.errno or 0, "check the path and its permissions")
+        remedy = _MAKE_ROOM if error.errno in _NO_ROOM else "check the path and its permissions"
         raise UserError(f"cannot {verb} {path}: {cause}; {remedy}") from error
+    except (ValueError, RuntimeError) as error:
+        if not (words := lack_of_room(error)):
+            raise
+        raise UserError(f"cannot {verb} {path}: {words}; {_MAKE_ROOM}") from error
     except ImportError as error:
         if is_local(path):
             raise
         raise UserError(
             f"cannot {verb} {path}: the bucket's driver is missing; install gcsfs for gs://, s3fs for s3://"
         ) from error
+
+
+def raise_if_unwritable(error: Exception, folder: epath.PathLike) -> None:
+    """Tells a download's failure on this disk from one of the network, which may be an `OSError` too."""
+    file = error.filename if isinstance(error, OSError) else None
+    if file or lack_of_room(error):
+        with explained("write", file or folder):
+            raise error
 
 
 def write_whole(path: epath.PathLike, data: bytes | str) -> None:

@@ -7,11 +7,17 @@ With a_ij = q_i · k_j / sqrt(Dqk) and the head's sink s, query i returns Σ_j p
 and j runs over the keys of i's segment with 0 ≤ i − j < window. A query always sees its own key.
 """
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import _window_kernels
+from pallas_kernels import _attention, _flash
+from pallas_kernels._attention import time_last
+from pallas_kernels._flash import Index
 
 Prefix = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -47,8 +53,7 @@ def window_attention(
     Returns:
         [B, T, H, Dv] in the dtype of `q`.
     """
-    if block < 1 or (block % 128 and not interpret):
-        raise ValueError(f"block must be a positive multiple of 128, got {block}.")
+    _attention.check_block(block, interpret)
     k, v, q_ids, k_ids, sinks = _operands(q, k, v, window, segment_ids, sinks, prefix)
     length = q.shape[1]
     prefix_length = k.shape[1] - length
@@ -57,18 +62,12 @@ def window_attention(
     # Keys are padded in front so that every query block has the same number of key blocks behind it.
     blocks_behind = pl.cdiv(window - 1, block)
     front, back = blocks_behind * block - prefix_length, -length % block
-    band = _window_kernels.Band(window, block, blocks_behind, first_key=front, interpret=interpret)
-
-    def time_last(x: jax.Array, front: int) -> jax.Array:
-        return jnp.pad(jnp.moveaxis(x, 1, -1), [(0, 0)] * (x.ndim - 1) + [(front, back)])
-
-    out = _window_kernels.attend(
-        band,
-        time_last(q, 0),
-        time_last(k, front),
-        time_last(v, front),
-        time_last(q_ids, 0)[:, None, :],
-        time_last(k_ids, front)[:, :, None],
+    out = _flash.Attention("window_attention", interpret)(
+        _Band(window, block, blocks_behind, query_blocks=pl.cdiv(length, block), first_key=front),
+        (time_last(q_ids, 0, back)[:, None, :], time_last(k_ids, front, back)[:, :, None]),
+        time_last(q, 0, back),
+        time_last(k, front, back),
+        time_last(v, front, back),
         sinks,
     )
     return jnp.moveaxis(out[..., :length], -1, 1)
@@ -86,19 +85,45 @@ def window_attention_reference(
 ) -> jax.Array:
     """The plain twin of `window_attention`. It computes in float32 and is quadratic in T."""
     k, v, q_ids, k_ids, sinks = _operands(q, k, v, window, segment_ids, sinks, prefix)
-    batch, length, heads, width = q.shape
-    keys, kv_heads = k.shape[1:3]
-
+    length, keys = q.shape[1], k.shape[1]
     distance = jnp.arange(keys - length, keys)[:, None] - jnp.arange(keys)
     visible = (distance >= 0) & (distance < window) & (q_ids[:, :, None] == k_ids[:, None, :])
+    return _attention.masked_attention(q, k, v, visible, sinks)
 
-    grouped = q.astype(jnp.float32).reshape(batch, length, kv_heads, -1, width)
-    logits = jnp.einsum("btngd,bsnd->bngts", grouped, k, precision="highest") * width**-0.5
-    logits = jnp.where(visible[:, None, None], logits, -jnp.inf)
-    sink = jnp.broadcast_to(sinks.reshape(kv_heads, -1, 1, 1), (*logits.shape[:-1], 1))
-    probs = jax.nn.softmax(jnp.concatenate([logits, sink], axis=-1))[..., :-1]
-    out = jnp.einsum("bngts,bsnd->btngd", probs, v, precision="highest")
-    return out.reshape(batch, length, heads, -1).astype(q.dtype)
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Band:
+    """A `_flash.Mask`: query block i meets key blocks i to i + blocks_behind, the last being its own."""
+
+    window: int
+    block: int
+    blocks_behind: int
+    query_blocks: int
+    first_key: int  # Keys before this index are padding.
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        return self.block, self.block
+
+    def longest_ranges(self) -> tuple[int, int]:
+        return self.blocks_behind + 1, self.blocks_behind + 1
+
+    def key_range(self, row: Index, i: Index) -> tuple[Index, Index]:
+        return jnp.maximum(i, self.first_key // self.block), i + self.blocks_behind
+
+    def query_range(self, row: Index, j: Index) -> tuple[Index, Index]:
+        last = jnp.where(j < self.first_key // self.block, -1, jnp.minimum(j, self.query_blocks - 1))
+        return jnp.maximum(j - self.blocks_behind, 0), last
+
+    def meets(self, row: Index, i: Index, j: Index) -> bool:
+        return True
+
+    def visible(self, i: Index, j: Index, query_marks: Any, key_marks: Any) -> jax.Array:
+        key = j * self.block + lax.broadcasted_iota(jnp.int32, self.blocks, 0)
+        query = (i + self.blocks_behind) * self.block + lax.broadcasted_iota(jnp.int32, self.blocks, 1)
+        near = (key <= query) & (query - key < self.window)
+        return near & (key >= self.first_key) & (query_marks[...] == key_marks[...])
 
 
 def _operands(
@@ -117,20 +142,15 @@ def _operands(
     """
     if window < 1:
         raise ValueError(f"window counts a query's own key, so it must be at least 1, got {window}.")
-    if q.dtype not in (jnp.float32, jnp.bfloat16):
-        raise ValueError(f"q must be float32 or bfloat16, got {q.dtype}.")
-    if any(x.ndim != 4 or x.size == 0 for x in (q, k, v)):
-        raise ValueError(f"q, k and v must be non-empty [B, T, H, D], got {q.shape}, {k.shape}, {v.shape}.")
+    _attention.check_heads(q, k, v)
     batch, length, heads, width = q.shape
     kv_heads, value_width = v.shape[2:]
-    if heads % kv_heads:
-        raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads.")
 
     def checked(name: str, k: jax.Array, v: jax.Array, ids: jax.Array, length: int) -> Prefix:
-        _check_shape(f"{name}k", k, (batch, length, kv_heads, width))
-        _check_shape(f"{name}v", v, (batch, length, kv_heads, value_width))
-        _check_shape(f"{name}segment_ids", ids, (batch, length))
-        return k.astype(q.dtype), v.astype(q.dtype), ids.astype(jnp.int32)
+        _attention.check_shape(f"{name}k", k, (batch, length, kv_heads, width))
+        _attention.check_shape(f"{name}v", v, (batch, length, kv_heads, value_width))
+        ids = _attention.integers(f"{name}segment_ids", ids, (batch, length))
+        return k.astype(q.dtype), v.astype(q.dtype), ids
 
     segment_ids = jnp.zeros((batch, length), jnp.int32) if segment_ids is None else segment_ids
     k, v, q_ids = checked("", k, v, segment_ids, length)
@@ -142,11 +162,4 @@ def _operands(
             jnp.concatenate([before[:, start:], own], axis=1)
             for before, own in zip(checked("prefix ", *prefix, prefix_length), (k, v, q_ids), strict=True)
         )
-    sinks = jnp.full(heads, -jnp.inf) if sinks is None else sinks
-    _check_shape("sinks", sinks, (heads,))
-    return k, v, q_ids, k_ids, sinks.astype(jnp.float32)
-
-
-def _check_shape(name: str, x: jax.Array, expected: tuple[int, ...]) -> None:
-    if x.shape != expected:
-        raise ValueError(f"{name} must have shape {expected}, got {x.shape}.")
+    return k, v, q_ids, k_ids, _attention.sink_logits(sinks, heads)

@@ -4,7 +4,7 @@ import pytest
 
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.errors import UserError
-from mimo_jax.mesh import MeshConfig, make_mesh
+from mimo_jax.mesh import MeshConfig, SamplerMeshConfig, make_mesh, sampler_mesh
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ from mimo_jax.mesh import MeshConfig, make_mesh
         (MeshConfig(data=2, fsdp=2), 2, 2),
     ],
 )
+@pytest.mark.cpu
 def test_a_mesh_has_all_five_axes_and_takes_the_first_devices(config, data, fsdp):
     mesh = make_mesh(config)
     assert dict(mesh.shape) == {"data": data, "fsdp": fsdp, "expert": 1, "context": 1, "tensor": 1}
@@ -33,7 +34,7 @@ def test_a_mesh_has_all_five_axes_and_takes_the_first_devices(config, data, fsdp
         ({"fsdp": 0}, "fsdp must be at least 1"),
         ({"data": -2}, "data must be at least 1"),
         ({"data": -1, "fsdp": -1}, "cannot both be -1"),
-        ({"tensor": 2}, "tensor must be 1"),
+        ({"expert": -1, "tensor": -1}, "expert and tensor cannot both be -1"),
     ],
 )
 def test_a_mesh_that_cannot_be_built_names_its_keys(sizes, message):
@@ -49,5 +50,18 @@ def test_logical_axes_are_split_into_as_many_pieces_as_shards_says(logical, piec
     assert {shard.data.shape for shard in array.addressable_shards} == {(3, 16 // pieces, 5)}
 
 
+def test_the_samplers_mesh_is_the_trainers_or_another_layout_of_the_same_devices():
+    trainer = make_mesh(MeshConfig(fsdp=2, context=2))
+    assert sampler_mesh(SamplerMeshConfig(), trainer) == trainer
+    own = sampler_mesh(SamplerMeshConfig(data=-1, tensor=2), trainer)
+    assert dict(own.shape) == {"data": 2, "fsdp": 1, "expert": 1, "context": 1, "tensor": 2}
+    assert list(own.devices.flat) == list(trainer.devices.flat)
+    with pytest.raises(UserError, match=r"rollout\.mesh has 2 device"):
+        sampler_mesh(SamplerMeshConfig(expert=2), trainer)
+    with pytest.raises(UserError, match=r"rollout\.mesh\.expert=8 does not divide the 4"):
+        sampler_mesh(SamplerMeshConfig(expert=8), trainer)
+
+
+@pytest.mark.cpu
 def test_the_devices_are_described():
     assert mesh_lib.describe_devices() == f"8 × cpu (cpu), JAX {jax.__version__}"

@@ -112,6 +112,23 @@ def test_mistakes_are_one_line(write, source, spec, message):
     assert "\n" not in str(caught.value)
 
 
+def test_an_error_inside_a_library_names_the_users_line_wherever_that_is_installed(write):
+    write("target/strict-1.0.dist-info/METADATA")
+    sys.path.append(str(write("target/strict.py", "def check():\n    raise KeyError(3)\n").parent))
+    write("own/vendored-1.0.dist-info/METADATA")  # The user's folder stays the user's.
+    write("own/r.py", "import strict\n\nstrict.check()\n")
+    with pytest.raises(UserError, match=r"KeyError: 3 \(at .*r\.py:3"):
+        load("own/r.py:f")
+
+
+def test_an_error_is_described_though_the_current_folder_is_gone(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    gone.rmdir()
+    assert plugins.describe_error(KeyError(3)) == "KeyError: 3"
+
+
 def test_a_mended_file_loads(write):
     write("r.py", "x = 1\n1 / 0")
     with pytest.raises(UserError):

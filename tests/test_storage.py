@@ -36,6 +36,19 @@ def test_a_full_disk_is_explained_and_keeps_the_old_file(tmp_path, monkeypatch):
     assert (tmp_path / "file").read_text() == "old"
 
 
+def test_a_full_disk_is_known_in_the_words_of_other_libraries_and_in_a_log(tmp_path):
+    with pytest.raises(UserError, match=r"^cannot write x: No space left"), storage.explained("write", "x"):
+        raise ValueError("RESOURCE_EXHAUSTED: Failed writing [OS error 28: No space left on device]")
+    with pytest.raises(ValueError, match="a bug"), storage.explained("write", "x"):
+        raise ValueError("a bug")
+    if os.path.exists("/dev/full"):
+        log = storage.GrowingFile(path := tmp_path / "log")
+        path.unlink()
+        path.symlink_to("/dev/full")
+        with pytest.raises(UserError, match="log: No space left on device; free some space"):
+            log.append(b"row")
+
+
 def test_a_file_in_place_of_a_folder_is_explained(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=r"cannot write .*check the path"):

@@ -4,12 +4,15 @@
 left in it, so nothing here relies on renaming.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
+import logging
 import os
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import flax.traverse_util
 import jax
@@ -19,8 +22,11 @@ from mimo_jax import storage
 from mimo_jax.errors import UserError
 
 FORMAT_VERSION = 1
-STAGES = ("sft", "draft", "rl")  # In the order in which a recipe runs them.
+PRETRAINING = ("audio_tokenizer", "pretrain", "omni")  # These neither round experts nor extend the context.
+STAGES = (*PRETRAINING, "midtrain", "sft", "distill", "draft", "rl", "mopd")  # In a recipe's order.
 _STATE = "state.json"
+# Replicas share the writing of a shard only in slices this large, since each slice costs a compile.
+_SHARED_WRITE_BYTES = 16 << 20
 
 
 def _flat(tree: Any) -> dict[str, Any]:
@@ -30,11 +36,40 @@ def _flat(tree: Any) -> dict[str, Any]:
 
 
 @functools.cache
+def _hush_echoes() -> None:
+    """Orbax raises a save's first failure, but its thread and each open transfer also print tracebacks."""
+    report = sys.unraisablehook
+
+    def is_news(record: logging.LogRecord) -> bool:
+        disk_is_full = record.exc_info and storage.lack_of_room(record.exc_info[1])
+        return not (disk_is_full or "_SignalingThread.run() raised" in str(record.msg))
+
+    def report_unless_abandoned(event: Any) -> None:
+        if not (event.object is None and str(event.exc_value) == "Event loop is closed"):
+            report(event)
+
+    for logger in ("absl", "asyncio"):
+        logging.getLogger(logger).addFilter(is_news)
+    sys.unraisablehook = report_unless_abandoned
+
+
+@functools.cache
 def _orbax(ocdbt: bool = True) -> tuple[Any, Any]:
     import orbax.checkpoint as ocp  # Takes seconds, and sampling from a hub model does not need it.
+    from orbax.checkpoint._src.metadata import array_metadata_store  # As in its default handler.
 
-    # Float32 weights hardly compress, and trying makes a save several times slower.
-    return ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt, use_compression=False))
+    _hush_echoes()
+    arrays = ocp.type_handlers.ArrayHandler(
+        min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
+        array_metadata_store=array_metadata_store.Store(),
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=ocdbt,
+        # Float32 weights hardly compress, and trying makes a save several times slower.
+        use_compression=False,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
+    )
+    return ocp, ocp.Checkpointer(handler)
 
 
 def _first_line(error: Exception) -> str:
@@ -73,11 +108,12 @@ class Checkpoint:
         """Whether `item` has exactly the leaves and shapes of `like`."""
         return self.state["items"].get(item) == _shapes(like)
 
-    def shapes(self, item: str, layout: jax.sharding.Sharding) -> dict[str, Any]:
+    def shapes(self, item: str, layout: Callable[[Sequence[int]], jax.sharding.Sharding]) -> dict[str, Any]:
         """What `restore` needs to read an item of nested dicts whose structure is not known."""
         stored = self.state["items"][item].items()
         leaves = {
-            name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for name, (dtype, *shape) in stored
+            name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout(shape))
+            for name, (dtype, *shape) in stored
         }
         return flax.traverse_util.unflatten_dict(leaves, sep=".")
 
@@ -96,23 +132,39 @@ class Checkpoint:
             raise self._damaged(item, _first_line(error)) from error
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
-    def save(self, items: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
+    def save(self, write: Callable[[Self], Mapping[str, Any]], progress: Mapping[str, Any]) -> None:
+        """The leader's part of a save. `write` must have every process call `Checkpoint.write`."""
+        _remove(self.folder)
+        try:
+            state = {"format_version": FORMAT_VERSION, "progress": progress, "items": write(self)}
+            storage.write_whole(self.folder / _STATE, json.dumps(state))
+        except UserError:
+            with contextlib.suppress(UserError):  # Writes may still be under way. `prune` takes the rest.
+                _remove(self.folder)
+            raise
+
+    def amend(self, **progress: Any) -> None:
+        """Changes some of `progress`. Unlike a second save, it leaves the checkpoint whole throughout."""
+        self.state["progress"] |= progress
+        storage.write_whole(self.folder / _STATE, json.dumps(self.state))
+
+    def write(self, items: Mapping[str, Any]) -> dict[str, Any]:
+        """Writes this process's shards. Returns the items' shapes, once every process has written."""
         # Orbax finds the parts of its OCDBT format with a pattern that it does not escape, and would
         # silently write an unreadable checkpoint into a folder such as lr[1e-3].
         _, checkpointer = _orbax(ocdbt=not set("[*?") & set(os.fspath(self.folder)))
-        _remove(self.folder)
         try:
-            for item, tree in items.items():
-                if leaves := _flat(tree):
-                    checkpointer.save(self.folder / item, leaves)
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            _remove(self.folder)
+            with storage.explained("write", self.folder):
+                for item, tree in items.items():
+                    if leaves := _flat(tree):
+                        checkpointer.save(self.folder / item, leaves)
+        except UserError:
+            raise
+        except Exception as error:
             raise UserError(
-                f"cannot write {self.folder} ({_first_line(error)}); check the space left, and run again"
+                f"cannot write {self.folder} ({_first_line(error)}); check the storage, and run again"
             ) from error
-        shapes = {item: _shapes(tree) for item, tree in items.items()}
-        state = {"format_version": FORMAT_VERSION, "progress": progress, "items": shapes}
-        storage.write_whole(self.folder / _STATE, json.dumps(state))
+        return {item: _shapes(tree) for item, tree in items.items()}
 
 
 def _shapes(tree: Any) -> dict[str, list[Any]]:
@@ -124,6 +176,12 @@ def _remove(folder: epath.Path) -> None:
         if folder.exists():
             storage.remove(folder / _STATE)
             folder.rmtree()
+
+
+def check_place(workdir: epath.PathLike) -> None:
+    """Orbax writes to no other bucket than Google's, and would say so only at the first save."""
+    if not (storage.is_local(workdir) or os.fspath(workdir).startswith("gs://")):
+        raise UserError(f"cannot keep checkpoints in {workdir}; give a --workdir on a disk or under gs://")
 
 
 def absolute(workdir: epath.PathLike) -> epath.Path:
@@ -142,6 +200,11 @@ def _folders(workdir: epath.PathLike) -> list[Checkpoint]:
 def list_checkpoints(workdir: epath.PathLike) -> list[Checkpoint]:
     """The whole ones, oldest first."""
     return [checkpoint for checkpoint in _folders(workdir) if (checkpoint.folder / _STATE).exists()]
+
+
+def stages_from(checkpoint: Checkpoint | None) -> tuple[str, ...]:
+    """Its own, and the later ones."""
+    return STAGES[STAGES.index(checkpoint.stage) :] if checkpoint else STAGES
 
 
 def prune(workdir: epath.PathLike, keep: int, keep_every: int | None) -> None:

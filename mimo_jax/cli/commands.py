@@ -5,20 +5,25 @@ import dataclasses
 import json
 import math
 import os
+import signal
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
 import mimo_jax
+from mimo_jax.cli.ablation_text import describe_cells, describe_results
+from mimo_jax.cli.plan_text import describe_plan
 from mimo_jax.errors import UserError
 
 
 class _DraftFlag(flags.BooleanFlag):
-    """`--draft` alone, or `--draft=BLOCK`."""
+    """`--draft` alone, `--draft=BLOCK` or `--draft=auto`."""
 
     def _parse(self, argument: Any) -> Any:
+        if argument == "auto":
+            return argument
         return int(argument) if str(argument).isdecimal() and int(argument) > 1 else super()._parse(argument)
 
 
@@ -26,6 +31,12 @@ def _define_draft(name: str, default: None, help: str, flag_values: flags.FlagVa
     flags.DEFINE_flag(_DraftFlag(name, default, help), flag_values)
 
 
+_RESULTS = (
+    ("eval/loss", "loss", ".4g"),
+    ("eval/reverse_kl", "reverse KL", ".4g"),
+    ("eval/pass_rate", "pass rate", ".1%"),
+)
+_MEDIA = ("image", "video", "audio")
 _TEXT, _WHOLE, _NUMBER = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
 # Every default is the library's: a flag that is not given is not passed.
 FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -33,11 +44,18 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
         _TEXT,
         "A shipped config or file.py, with an optional :variant. Set keys with --config.a.b=value.",
     ),
+    "source": (_TEXT, "Of the config's mixture, the source whose environment or reward to use."),
     "workdir": (_TEXT, "Where the run is kept. If it holds one, that run resumes."),
     "from": (_TEXT, "DIR@STEP of another run, whose full state this one starts from."),
     "dry_run": (flags.DEFINE_boolean, "Check everything; show the config, a rendered prompt and its reward."),
+    "topology": (_TEXT, "A TPU slice, as its generation and its shape in chips: v5p:4x8x8."),
+    "only": (_TEXT, "train leaves out the sampler; decode gives it the whole slice."),
+    "json": (flags.DEFINE_boolean, "Print one JSON object."),
     "model": (_TEXT, "A hub id, a Hugging Face folder, a workdir or DIR@STEP."),
     "prompt": (_TEXT, "One prompt: a user's turn, if the model has a chat template."),
+    "image": (flags.DEFINE_multi_string, "A picture to put before --prompt. It may be repeated,"),
+    "video": (flags.DEFINE_multi_string, "as may a video,"),
+    "audio": (flags.DEFINE_multi_string, "and a sound."),
     "input": (_TEXT, "A file whose rows hold `tokens` or `prompt`."),
     "data": (_TEXT, "A file or a hub data set of tasks."),
     "out": (_TEXT, "Where to write."),
@@ -47,31 +65,51 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "top_k": (_WHOLE, "0 is off (0)."),
     "max_new_tokens": (_WHOLE, "The longest completion (256)."),
     "seed": (_WHOLE, "The same seed gives the same completions (0)."),
-    "draft": (_define_draft, "Speculate with the run's drafter; --draft=N sets the block size."),
-    "dtype": (_TEXT, "float32 or bfloat16 (float32)."),
+    "draft": (_define_draft, "Speculate with the model's drafter; =N sets the block, =auto times them."),
+    "draft_fp8": (flags.DEFINE_boolean, "With --draft, hold the drafter's matrices in FP8."),
+    "dtype": (_TEXT, "float32 or bfloat16 (float32; bfloat16 in a quantised export)."),
+    "layout": (_TEXT, "plain, or Xiaomi's v2-flash, v2.5, v2.6 or unquantised (the imported model's)."),
+    "carry": (_TEXT, "Where the source's unmodelled parts now are; none leaves them out."),
     "prompt_format": (_TEXT, "auto, chat or text (auto)."),
     "reward": (_TEXT, "number, exact, math or file.py:name (number)."),
     "pass_reward": (_NUMBER, "The least reward that counts as a pass (0.5)."),
     "columns": (_TEXT, "Such as prompt=question,answer=solution."),
     "system_prompt": (_TEXT, "Opens each chat."),
     "limit": (_WHOLE, "Use only the first rows."),
+    "host": (_TEXT, "The address to listen on (127.0.0.1: this machine only)."),
+    "port": (_WHOLE, "0 takes any free one (8000)."),
+    "name": (_TEXT, "What clients call the model (--model, as given)."),
+    "api_key": (_TEXT, "The key that clients must send (MIMO_JAX_API_KEY, which ps does not show)."),
+    "slots": (_WHOLE, "Completions that decode together (32)."),
+    "max_queue": (_WHOLE, "Completions that may wait for a slot (256)."),
+    "max_body_bytes": (_WHOLE, "The largest request (4 MiB; 32 for a model that sees or hears)."),
+    "max_media": (_WHOLE, "The images, sounds and videos of one request (64)."),
+    "media_folder": (_TEXT, "A folder whose files requests may name (none)."),
+    "media_hosts": (
+        flags.DEFINE_list,
+        "HOST or HOST:PORT, with commas, whose URLs requests may name (none).",
+    ),
+    "context_tokens": (_WHOLE, "The longest prompt with its completion (4096, or the model's limit)."),
+    "cache_tokens": (_WHOLE, "The tokens whose KV the device holds (4 contexts, and 16384 at least)."),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
     flags: dict[str, Any]  # Those that were given.
-    overrides: dict[str, str]  # From --config.KEY=VALUE.
+    overrides: dict[str, str]  # From --config.KEY=VALUE; or a workbench's own keys, in full.
     operands: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    run: Callable[[Invocation], None]
+    run: Callable[[Invocation], int | None]  # It may give an exit status.
     summary: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
     operands: str = ""
+    flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its own, in place of those in FLAGS.
+    workbench: bool = False  # Whether it takes the flags of workbench_flags.py too.
 
 
 def _strict(value: Any) -> Any:
@@ -105,20 +143,55 @@ def _train(call: Invocation) -> None:
     if not given.get("workdir"):
         raise UserError("train needs --workdir=DIR, or --dry_run")
     rows = _aside(mimo_jax.train, config, given["workdir"], fork_from=given.get("from"))
-    rates = [row for row in rows if "eval/pass_rate" in row and row["stage"] == rows[-1]["stage"]]
-    for row in rates[:1] + rates[1:][-1:]:
-        print(f"Held-out pass rate at {row['stage']} step {row['step']}: {row['eval/pass_rate']:.1%}")
+    _print_results("", rows)
+    for name in config.later_runs if rows else ():  # Only process 0 has rows.
+        folder = os.path.join(os.path.expanduser(given["workdir"]), "then", name)
+        _print_results(f"{name}: ", mimo_jax.read_metrics(folder))
+
+
+def _print_results(prefix: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """The first and the last evaluation of the last stage that has any."""
+    for name, label, form in _RESULTS:
+        found = [row for row in rows if row.get(name) is not None]
+        found = [row for row in found if row["stage"] == found[-1]["stage"]]
+        for row in found[:1] + found[1:][-1:]:
+            print(f"{prefix}Held-out {label} at {row['stage']} step {row['step']}: {row[name]:{form}}")
+
+
+def _ablate(call: Invocation) -> None:
+    given = call.flags
+    if not all(seed.isdecimal() for seed in given.get("seeds", ())):
+        raise UserError(f"--seeds is {','.join(given['seeds'])}; give whole numbers, as in 0,1,2")
+    options = given | ({"seeds": [*map(int, given["seeds"])]} if "seeds" in given else {})
+    results = _aside(mimo_jax.ablate, overrides=call.overrides, **options)
+    for line in (describe_cells if given.get("dry_run") else describe_results)(results):
+        print(line)
+
+
+def _plan(call: Invocation) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX loads: nothing runs, so no accelerator is claimed.
+    given = call.flags
+    config = _aside(mimo_jax.load_config, given["config"], call.overrides)
+    plan = _aside(mimo_jax.plan, config, given["topology"], given.get("only"))
+    if given.get("json"):
+        _print_rows([plan], indent=2)
+    else:
+        print(describe_plan(plan))
 
 
 def _sample(call: Invocation) -> None:
     given = dict(call.flags)
     prompt, file = given.pop("prompt", None), given.pop("input", None)
-    if (prompt is None) == (file is None):
+    media = [{"type": kind, "path": path} for kind in _MEDIA for path in given.pop(kind, ())]
+    if media and file is not None:
+        raise UserError(f"--{media[0]['type']} goes with --prompt; the rows of --input name their own media")
+    if (prompt is None and not media) == (file is None):
         raise UserError("sample needs either --prompt=TEXT or --input=FILE")
     if file is not None:
         _print_rows(mimo_jax.sample(inputs=file, **given))
         return
-    for completion in mimo_jax.sample(inputs=[{"question": prompt}], **given):
+    question = [{"role": "user", "content": [*media, prompt or ""]}] if media else prompt
+    for completion in mimo_jax.sample(inputs=[{"question": question}], **given):
         print(completion["text"], flush=True)
 
 
@@ -131,12 +204,23 @@ def _eval(call: Invocation) -> None:
     given = dict(call.flags)
     if "columns" in given:
         given["columns"] = dict(item.partition("=")[::2] for item in given["columns"].split(",") if item)
+    if "config" in given:
+        given["config"] = _aside(mimo_jax.load_config, given["config"], call.overrides)
+    elif call.overrides:
+        raise UserError(f"--config.{next(iter(call.overrides))} needs --config=C, whose key it sets")
     _print_rows([_aside(mimo_jax.evaluate, **given)])
 
 
 def _export(call: Invocation) -> None:
     mimo_jax.export(**call.flags)
     print(call.flags["out"])
+
+
+def _serve(call: Invocation) -> None:
+    with mimo_jax.serve(**call.flags) as server, contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # As Ctrl-C: clients are told.
+        print(server.url, flush=True)
+        server.wait()
 
 
 def _report(call: Invocation) -> None:
@@ -154,23 +238,63 @@ _SAMPLING = (
     "max_new_tokens",
     "seed",
     "draft",
+    "draft_fp8",
     "dtype",
     "system_prompt",
     "prompt_format",
 )
+_LIMITS = ("slots", "max_queue", "max_body_bytes", "max_media", "context_tokens", "cache_tokens")
 COMMANDS = {
     "train": Command(
         _train, "Run a config's stages, or resume them.", ("config",), ("workdir", "from", "dry_run")
     ),
-    "sample": Command(_sample, "Sample completions.", ("model",), ("prompt", "input", *_SAMPLING)),
+    "ablate": Command(
+        _ablate,
+        "Run an ablation's arms × seeds, or resume them, and compare them.",
+        ("config", "workdir"),
+        ("seeds", "cell", "dry_run"),
+        flags={
+            "config": (_TEXT, "A shipped ablation or file.py. --config.a.b=value sets a key in every arm."),
+            "workdir": (_TEXT, "Where its runs and their comparison are kept."),
+            "seeds": (flags.DEFINE_list, "With commas (the ablation's own)."),
+            "cell": (_TEXT, "Run only this one: ARM/seedN, or its number, as in a job array."),
+            "dry_run": (flags.DEFINE_boolean, "List the cells and their commands."),
+        },
+    ),
+    "plan": Command(
+        _plan,
+        "Compile a config for a TPU slice, and say whether it fits.",
+        ("config", "topology"),
+        ("only", "json"),
+    ),
+    "sample": Command(_sample, "Sample completions.", ("model",), ("prompt", *_MEDIA, "input", *_SAMPLING)),
     "score": Command(_score, "Print the log-probabilities of given tokens.", ("model", "input"), ("dtype",)),
     "eval": Command(
         _eval,
-        "Measure the pass rate. A workdir supplies its limits, filters and way of reading rows.",
+        "Measure the pass rate. A workdir or --config supplies limits, filters and the way of reading rows.",
         ("model", "data"),
-        (*_SAMPLING, "reward", "pass_reward", "columns", "limit"),
+        (*_SAMPLING, "reward", "pass_reward", "columns", "limit", "config", "source"),
     ),
-    "export": Command(_export, "Write a Hugging Face folder.", ("model", "out"), ("dtype",)),
+    "serve": Command(
+        _serve,
+        "Serve an OpenAI-compatible endpoint, and print its URL.",
+        ("model",),
+        (
+            "host",
+            "port",
+            "name",
+            "api_key",
+            *_LIMITS,
+            "media_folder",
+            "media_hosts",
+            "draft",
+            "draft_fp8",
+            "dtype",
+        ),
+    ),
+    "export": Command(
+        _export, "Write a Hugging Face folder.", ("model", "out"), ("dtype", "layout", "carry")
+    ),
     "report": Command(
         _report, "Write report.html for a run, or compare several.", (), ("out",), operands="DIR…"
     ),

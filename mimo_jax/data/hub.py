@@ -14,6 +14,7 @@ from typing import Any
 
 from etils import epath
 
+from mimo_jax import storage
 from mimo_jax.errors import UserError, suggest
 
 _PREFIX = "hf://datasets/"
@@ -43,7 +44,7 @@ def is_dataset(source: str) -> bool:
 
 def download(source: str, default_split: str) -> dict[str, epath.Path]:
     """The split's files in the local hub cache, in order, under the names that messages call them."""
-    import huggingface_hub
+    import huggingface_hub.constants
     from huggingface_hub import errors
 
     match = _NAME.fullmatch(source.removeprefix(_PREFIX))
@@ -73,7 +74,8 @@ def download(source: str, default_split: str) -> dict[str, epath.Path]:
         raise UserError(
             f"{subject} the hub has no data set {repo}; check the name, or `hf auth login` if it is private"
         ) from None
-    except (OSError, errors.HTTPError) as error:
+    except (OSError, RuntimeError, errors.HTTPError) as error:  # Xet's are RuntimeErrors.
+        storage.raise_if_unwritable(error, huggingface_hub.constants.HF_HUB_CACHE)
         problem = " ".join(str(error).split())[:200]
         raise UserError(
             f"{subject} the hub did not deliver {repo} ({problem}); check the name and the connection"
@@ -101,9 +103,7 @@ def _listing(repo: str, revision: str | None) -> dict[str, Any]:
         "files": [name for name in names if _DATA_FILE.search(name) and name.split("/")[-1] not in _NOT_DATA],
         "configs": (info.card_data.get("configs") if info.card_data else None) or [],
     }
-    draft = saved.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(listing))
-    draft.replace(saved)
+    storage.write_whole(saved, json.dumps(listing))
     return listing
 
 
@@ -149,9 +149,8 @@ def _configs_from_folders(files: Sequence[str]) -> dict[str, Mapping[str, Any]]:
     """Without a card, folders that each hold their own splits are configs, and are never mixed."""
     nested = [file.split("/", 1) for file in files if "/" in file]
     folders = sorted({folder for folder, rest in nested if _split_of(rest) and not _split_of(folder)})
-    if len(folders) < 2:
-        return {"default": {}} | {folder: {"data_dir": folder} for folder in folders}
-    return {folder: {"data_dir": folder} for folder in folders}
+    configs: dict[str, Mapping[str, Any]] = {folder: {"data_dir": folder} for folder in folders}
+    return configs if len(configs) > 1 else {"default": {}, **configs}
 
 
 def _declared_splits(declared: Any, files: Sequence[str]) -> dict[str, list[str]]:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from mimo_jax.data.media.parts import Supply
 from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
+from mimo_jax.rl.types import Segment
 
 Inputs = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 _TOO_LONG = "shorten it to fit the model's positions"
@@ -27,8 +29,8 @@ def read_inputs(
     limit: int,
     prompt_format: Any = "auto",
     system_prompt: str | None = None,
-) -> list[Int[np.ndarray, "length"]]:
-    """Each row's token ids. Prompts are read as in training, except that a `question` for a model
+) -> list[Segment]:
+    """Each row's tokens and media. Prompts are read as in training, except that a `question` for a model
     without a chat template is plain text."""
     if isinstance(inputs, str | os.PathLike):
         rows = read_rows(inputs)
@@ -39,7 +41,9 @@ def read_inputs(
     encoded = []
     for row in rows:
         if row.get("tokens") not in (None, ""):
-            encoded.append(_token_ids(row, vocab_size, limit))
+            if Supply.of(row).columns:
+                raise UserError(f"{row.origin} has media, which `tokens` have no place for; give a `prompt`")
+            encoded.append(Segment(_token_ids(row, vocab_size, limit)))
             continue
         if tokenizer is None:
             raise UserError(f"{row.origin} has no `tokens`, and the model has no tokenizer.json to make them")
@@ -51,7 +55,8 @@ def read_inputs(
         task = task_from_row(
             row, system_prompt=system_prompt, prompt_format="text" if plain else prompt_format
         )
-        encoded.append(encode_tasks([task], tokenizer, limit, _TOO_LONG)[0].tokens)
+        (prompt,) = encode_tasks([task], tokenizer, limit, _TOO_LONG)
+        encoded.append(Segment(prompt.tokens, media=prompt.media))
     return encoded
 
 

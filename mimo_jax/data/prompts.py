@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
+from mimo_jax.data.media.placeholders import media_tokens
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
+from mimo_jax.rl.media import Insets
 from mimo_jax.rl.types import Task
 
 _BATCH = 256
@@ -19,19 +21,31 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 class Prompt:
     task: Task
     tokens: Int[np.ndarray, "length"]
+    media: Insets = ()
 
 
 def _characters(task: Task) -> int:
-    return (
-        len(task.prompt)
-        if isinstance(task.prompt, str)
-        else sum(len(str(m.get("content"))) for m in task.prompt)
-    )
+    if isinstance(task.prompt, str):
+        return len(task.prompt)
+    return sum(len(str(message.get("content"))) for message in task.prompt)
 
 
-def _encode(tasks: Sequence[Task], tokenizer: Tokenizer) -> list[list[int]]:
+def _far_over(task: Task, tokenizer: Tokenizer, limit: int) -> str | None:
+    """Its size, if that is over the limit without tokenizing."""
+    if (characters := _characters(task)) > limit * _MAX_CHARACTERS_PER_TOKEN:
+        return f"{characters} characters"
+    tokens = 0 if isinstance(task.prompt, str) else media_tokens(task.prompt, tokenizer.encoders)
+    return f"{tokens} tokens of media" if tokens > limit else None
+
+
+def _encode(tasks: Sequence[Task], tokenizer: Tokenizer) -> list[Prompt]:
+    def with_media(task: Task) -> Prompt:
+        turn = tokenizer.encode_turn([tokenizer.render_keyed(task.prompt)], task.prompt)  # type: ignore[arg-type]
+        return Prompt(task, turn.tokens, turn.media)
+
     try:
-        return tokenizer.encode_prompts([task.prompt for task in tasks])
+        texts = iter(tokenizer.encode_prompts([task.prompt for task in tasks if not task.media]))
+        return [with_media(t) if t.media else Prompt(t, np.array(next(texts), np.int32)) for t in tasks]
     except UserError as error:
         if len(tasks) == 1:
             raise UserError(f"{tasks[0].origin}: {error}") from error
@@ -43,16 +57,16 @@ def encode_tasks(tasks: Sequence[Task], tokenizer: Tokenizer, limit: int, remedy
     prompts = []
     for start in range(0, len(tasks), _BATCH):
         batch = tasks[start : start + _BATCH]
-        plausible = [task for task in batch if _characters(task) <= limit * _MAX_CHARACTERS_PER_TOKEN]
+        plausible = [task for task in batch if not _far_over(task, tokenizer, limit)]
         encoded = dict(zip(map(id, plausible), _encode(plausible, tokenizer), strict=True))
         for task in batch:
-            tokens = encoded.get(id(task))
-            if tokens == []:
+            prompt = encoded.get(id(task))
+            if prompt and not len(prompt.tokens):
                 raise UserError(f"{task.origin}: the prompt has no tokens; give it some text")
-            if tokens is not None and len(tokens) <= limit:
-                prompts.append(Prompt(task, np.array(tokens, np.int32)))
+            if prompt and len(prompt.tokens) <= limit:
+                prompts.append(prompt)
             elif remedy is not None:
-                size = f"{_characters(task)} characters" if tokens is None else f"{len(tokens)} tokens"
+                size = f"{len(prompt.tokens)} tokens" if prompt else _far_over(task, tokenizer, limit)
                 raise UserError(
                     f"{task.origin}: the prompt has {size}, over the limit of {limit} tokens; {remedy}"
                 )

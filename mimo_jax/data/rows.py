@@ -2,15 +2,22 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from etils import epath
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     values: dict[str, Any]
     origin: str  # Such as "train.jsonl line 7", for messages.
+    folder: str | None = dataclasses.field(default=None, compare=False)  # Of its file, for relative paths.
+
+    def beside(self, file: epath.Path) -> "Row":
+        return Row(self.values, self.origin, os.fspath(file.parent))
 
     def get(self, column: str) -> Any:
         """The value of a column, dotted if nested, in whatever case it is spelled; None if absent."""
@@ -18,6 +25,19 @@ class Row:
             return lookup(self.values, column)
         except KeyError:
             return None
+
+    @property
+    def names(self) -> str:
+        """Its first columns, for a message."""
+        return ", ".join(f"{key!r:.60}" for key in list(self.values)[:20]) or "an empty object"
+
+    def has(self, column: str) -> bool:
+        """Even if its value is None."""
+        try:
+            lookup(self.values, column)
+        except KeyError:
+            return False
+        return True
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,8 +12,11 @@ from mimo_jax.data.rows import Row, fold
 from mimo_jax.errors import UserError
 
 _DELIMITERS = ",;\t|"
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
-_STRUCTURED_COLUMNS = ("reward_model", "extra_info", "tokens")
+MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_STRUCTURED_COLUMNS = (
+    *("reward_model", "extra_info", "tokens", "instruction_id_list", "kwargs", "files"),
+    *("images", "audios", "videos", "image_paths", "audio_paths", "video_paths"),
+)
 
 
 def table_rows(text: str, name: str, default_delimiter: str = ",") -> Iterator[Row]:
@@ -73,7 +76,7 @@ def _records(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]
 
 def _value(cell: str, column: str, origin: str) -> Any:
     structured = fold(column) in _STRUCTURED_COLUMNS and cell.startswith(("[", "{"))
-    if not (structured or _MESSAGES.match(cell)):
+    if not (structured or MESSAGES.match(cell)):
         return cell or None
     for parse in (json.loads, ast.literal_eval):  # pandas writes lists as Python does.
         try:

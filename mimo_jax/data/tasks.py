@@ -1,5 +1,6 @@
 """Turns rows into tasks: TRL rows, verl rows, and plain question and answer columns."""
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -7,9 +8,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from mimo_jax.data.media.files import SUFFIXES
+from mimo_jax.data.media.parts import Supply, marked, read_content, text_only, with_rest
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.rows import Row, fold, lookup
 from mimo_jax.errors import UserError, suggest
+from mimo_jax.rl.media import media_in
 from mimo_jax.rl.types import Message, Task
 
 PromptFormat = Literal["auto", "chat", "text"]
@@ -59,13 +63,26 @@ def task_from_row(
 
     Args:
       row: The row.
-      columns: The columns of "prompt" and "answer", dotted if nested. Those left out are detected.
+      columns: Those of "prompt", "answer" and each kind of media, dotted if nested. The rest are detected.
       system_prompt: Opens the chat, in place of the row's own system message.
       prompt_format: "text" is continued as it stands; "chat" makes text a user turn. "auto" is "text" only
         for a string in a column called `prompt` with no system prompt, as in TRL.
     """
     columns = _check_options(columns, system_prompt, prompt_format)
     return _task(row, row.values, columns, system_prompt, prompt_format)
+
+
+def has_prompt(row: Row) -> bool:
+    return _find(row, row.values, None, _PROMPT_COLUMNS)[0] is not None
+
+
+def with_system_prompt(task: Task, system_prompt: str | None) -> Task:
+    """It opens a chat, in place of the task's own."""
+    if not system_prompt or isinstance(task.prompt, str):
+        return task
+    has_own = task.prompt[0]["role"] == "system" and len(task.prompt) > 1
+    turns = task.prompt[1:] if has_own else task.prompt
+    return dataclasses.replace(task, prompt=({"role": "system", "content": system_prompt}, *turns))
 
 
 def fingerprint(tasks: Iterable[Task]) -> str:
@@ -82,6 +99,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
     if isinstance(value, set):
         return sorted(map(repr, value))
     return value.tolist() if hasattr(value, "tolist") else value
@@ -95,8 +114,8 @@ def _check_options(
     if isinstance(columns, str):
         raise UserError(f'columns must be a mapping such as {{"prompt": "question"}}, not {columns!r}')
     for role in columns:
-        if role not in ("prompt", "answer"):
-            raise UserError(f"columns has the unknown key {role!r}; {suggest(role, ('prompt', 'answer'))}")
+        if role not in (roles := ("prompt", "answer", *SUFFIXES)):
+            raise UserError(f"columns has the unknown key {role!r}; {suggest(role, roles)}")
     if prompt_format not in (formats := ("auto", "chat", "text")):
         raise UserError(f"unknown prompt_format {prompt_format!r}; {suggest(prompt_format, formats)}")
     if prompt_format == "text" and system_prompt:
@@ -108,12 +127,16 @@ def _task(
     row: Row, values: Mapping[str, Any], columns: Mapping[str, str], system_prompt: str | None, form: str
 ) -> Task:
     column, value = _find(row, values, columns.get("prompt"), _PROMPT_COLUMNS)
+    for kind in columns.keys() & SUFFIXES.keys():
+        if columns[kind] != "none":
+            _find(row, values, columns[kind], ())  # It refuses a column that no row has.
+    supply = Supply.of(row, columns)
+    if supply.columns and _is_blank(value):  # The picture or the sound is all of the question.
+        column, value = column or "question", ""
     if column is None:
-        raise UserError(
-            f"{row.origin} has no prompt column, only {_names(row.values)}: name it under columns.prompt"
-        )
+        raise UserError(f"{row.origin} has no prompt column, only {row.names}: name it under columns.prompt")
     where = f"{row.origin}: column {column!r}"
-    if _is_blank(value) or value == []:
+    if (_is_blank(value) and not supply.columns) or value == []:
         raise UserError(f"{where} is empty; fill in the prompt or remove the row")
     _, answer = _find(row, values, columns.get("answer"), _ANSWER_COLUMNS)
     if isinstance(answer, list) and answer and isinstance(answer[-1], Mapping) and "role" in answer[-1]:
@@ -124,20 +147,23 @@ def _task(
         if column == "instruction" and not _is_blank(row.get("input")):  # Alpaca's two halves.
             value = f"{value}\n\n{row.get('input')}"
         raw = form == "text" or (form == "auto" and fold(column) == "prompt" and not system_prompt)
-        prompt = _text(value, where) if raw else ({"role": "user", "content": _text(value, where)},)
+        if supply.columns and form == "text":
+            raise UserError(f'{row.origin} has media, which stand only in a chat; use prompt_format "auto"')
+        if raw and not supply.columns:
+            prompt = _text(value, where)
+        else:
+            asked = message_of({"role": "user", "content": value}, where, supply)
+            prompt = tuple(with_rest([asked], supply, row.origin))
     elif form == "text":
         raise UserError(f'{where} does not hold text, which prompt_format "text" needs; use "auto"')
     else:
-        prompt = _messages(value, where)
+        prompt = tuple(with_rest(_messages(value, where, supply), supply, row.origin))
         if fold(column) != "prompt" and prompt[-1]["role"] == "assistant":
             answer = answer if columns.get("answer") else prompt[-1]["content"]
             prompt = prompt[:-1]
         if not any(message["content"].strip() for message in prompt):
             raise UserError(f"{where} has no message to answer; fill in the prompt or remove the row")
-    if system_prompt and not isinstance(prompt, str):
-        own = prompt[0]["role"] == "system" and len(prompt) > 1
-        prompt = ({"role": "system", "content": system_prompt}, *prompt[1 if own else 0 :])
-    return Task(prompt=prompt, answer=answer, columns=values, origin=row.origin)
+    return with_system_prompt(Task(prompt, answer, values, row.origin), system_prompt)
 
 
 def _find(
@@ -166,22 +192,18 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _names(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key!r:.60}" for key in list(values)[:20]) or "an empty object"
-
-
 def _paths(values: Mapping[str, Any]) -> list[str]:
     nested = [f"{key}.{inner}" for key, item in values.items() if isinstance(item, Mapping) for inner in item]
     return [*values, *nested]
 
 
-def _messages(value: Any, where: str) -> tuple[Message, ...]:
+def _messages(value: Any, where: str, supply: Supply | None = None) -> tuple[Message, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise UserError(f"{where} holds {value!r:.60}; it must be text or a list of messages")
-    return tuple(_message(item, f"{where}, message {number}") for number, item in enumerate(value, 1))
+    return tuple(message_of(item, f"{where}, message {at}", supply) for at, item in enumerate(value, 1))
 
 
-def _message(item: Any, where: str) -> Message:
+def message_of(item: Any, where: str, supply: Supply | None = None) -> Message:
     # Parquet gives every message the fields of all; a template must not see those as set.
     fields = item.items() if isinstance(item, Mapping) else ()
     message = {fold(key): value for key, value in fields if value is not None}
@@ -191,11 +213,13 @@ def _message(item: Any, where: str) -> Message:
     role = message["role"].strip().lower()
     if role not in _ROLES:
         raise UserError(f"{where} has the unknown role {message['role']!r}; {suggest(role, _ROLES)}")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise UserError(f"{where} has a part that is not text; only text is supported")
-        content = "".join(part["text"] for part in content)
-    return message | {"role": role, "content": _text(content, where)}
+    if not media_in(message):
+        message |= marked(
+            read_content(content, where, text_only() if role == "assistant" else supply or Supply())
+        )
+    if role == "assistant" and media_in(message):
+        raise UserError(f"{where} is the model's, which writes only text; move its media to a user's turn")
+    return message | {"role": role, "content": _text(message["content"], where)}
 
 
 def _text(text: str, where: str) -> str:

@@ -1,18 +1,24 @@
 """A model's tokenizer and chat template, read from and saved as Hugging Face files."""
 
 import datetime
+import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
 from etils import epath
 
 from mimo_jax import storage
-from mimo_jax.data import model_files
+from mimo_jax.data import model_files, new_tokenizers
 from mimo_jax.data.chat_template import render_chat
+from mimo_jax.data.media import placeholders
+from mimo_jax.data.media.items import Encoders
 from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Message
+from mimo_jax.rl.media import Inset, Kind
+from mimo_jax.rl.types import Message, Segment
 
 Prompt = str | Sequence[Message]
 
@@ -28,17 +34,13 @@ TOKENIZER_FILES = (
     *_OLDER_FORMS,
 )
 
+# A byte-level vocabulary writes a visible Latin-1 byte as itself, and the others as characters from 256 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_CHARACTER_SPECIALS = ("<|unk|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>")
-_CHARACTER_TEMPLATE = """\
-{% for message in messages %}
-  {% if message.role not in ['system', 'user', 'assistant'] %}
-    {{- raise_exception('the roles are system, user and assistant, not ' ~ message.role) -}}
-  {% endif %}
-  {{- '<|' + message.role + '|>' + message.content + ('<|end|>' if message.role == 'assistant' else '') -}}
-{% endfor %}
-{{- '<|assistant|>' if add_generation_prompt else '' -}}
-"""
+_FEW_CHARACTERS = 2048  # Quicker to encode than to hand to other threads.
 
 
 class Tokenizer:
@@ -47,7 +49,12 @@ class Tokenizer:
     Attributes:
         eos_id: The end-of-sequence token, if the files name one. A model may stop at others too.
         vocab_size: One more than the largest id. A model's embedding may have more rows.
+        special_tokens: The text of each special token, by id.
+        longest_token: The most characters that one token stands for, or more.
+        encoders: The model's, which decide how many placeholders a picture or a sound takes.
     """
+
+    encoders = Encoders()
 
     def __init__(self, files: Mapping[str, bytes], folder: epath.PathLike = "") -> None:
         """Builds from the contents of `TOKENIZER_FILES`. `folder` is for error messages."""
@@ -70,6 +77,13 @@ class Tokenizer:
             ) from error
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values(), default=-1) + 1
+        self.longest_token: int = max(map(len, vocabulary), default=1)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {id: t.content for id, t in added.items() if t.special}
+        self._added = {id: token.content for id, token in added.items()}
+        decoder = spec.get("decoder") or {}
+        self._decoders = {part.get("type") for part in decoder.get("decoders", [decoder])}
+        self._bytes: dict[int, bytes] = {}
         eos = self._special_tokens.get("eos_token")
         self.eos_id: int | None = None if eos is None else vocabulary.get(eos)
 
@@ -88,37 +102,36 @@ class Tokenizer:
         return cls({name: model_files.read_bytes(folder / name) for name in names}, folder)
 
     @classmethod
-    def characters(cls, alphabet: str) -> Self:
-        """One token a character, for models trained from scratch.
+    def characters(
+        cls, alphabet: str, merges: int = 0, texts: Iterable[str] = (), specials: Sequence[str] = ()
+    ) -> Self:
+        """For models trained from scratch: a token a character, and up to `merges` more from `texts`.
 
         A chat reads `<|user|>question<|assistant|>answer<|end|>`. Other characters become `<|unk|>`.
         """
-        ids = {token: id for id, token in enumerate(dict.fromkeys([*_CHARACTER_SPECIALS, *alphabet]))}
-        flags = dict.fromkeys(_TOKEN_FLAGS, False) | {"special": True}
-        spec = {
-            "version": "1.0",
-            "added_tokens": [{"id": ids[token], "content": token, **flags} for token in _CHARACTER_SPECIALS],
-            "model": {"type": "BPE", "vocab": ids, "merges": [], "unk_token": "<|unk|>", "fuse_unk": False},
-            "decoder": {"type": "Fuse"},
-        }
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "unk_token": "<|unk|>",
-            "eos_token": "<|end|>",
-            "pad_token": "<|end|>",
-        }
-        return cls(
-            {
-                "tokenizer.json": model_files.json_bytes(spec),
-                "tokenizer_config.json": model_files.json_bytes(settings),
-                "chat_template.jinja": _CHARACTER_TEMPLATE.encode(),
-            }
-        )
+        return cls(new_tokenizers.character_files(alphabet, merges, texts, specials))
+
+    @classmethod
+    def byte_pairs(cls, texts: Iterable[str], vocab_size: int, specials: Sequence[str] = ()) -> Self:
+        """One of MiMo's kind, trained on `texts`. Any text survives encoding and decoding."""
+        return cls(new_tokenizers.byte_pair_files(texts, vocab_size, specials))
 
     def save(self, folder: epath.PathLike) -> None:
         """Writes back the files that were read."""
         for name, content in self._files.items():
             storage.write_whole(epath.Path(folder) / name, content)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self._files.items())).encode()).hexdigest()
+
+    def differs_from(self, other: Self) -> str | None:
+        """How, if an id of this one means something else to the other, or nothing."""
+        for token, id in sorted(self._backend.get_vocab().items(), key=lambda pair: pair[1]):
+            if (theirs := other._backend.id_to_token(id)) != token:
+                other_meaning = "unused" if theirs is None else f"{theirs!r:.40}"
+                return f"id {id} is {token!r:.40} in one and {other_meaning} in the other"
+        return None
 
     @property
     def has_chat_template(self) -> bool:
@@ -129,6 +142,10 @@ class Tokenizer:
 
         `variables`, such as `enable_thinking` or `tools`, go to the template.
         """
+        return placeholders.shown(self.render_keyed(prompt, **variables))
+
+    def render_keyed(self, prompt: Prompt, **variables: Any) -> str:
+        """The same with a key for each of its media, for `encode_turn`."""
         if isinstance(prompt, str):
             return prompt
         if not self.has_chat_template:
@@ -139,7 +156,9 @@ class Tokenizer:
         with_tools = variables.get("tools") is not None and "tool_use" in self._templates
         template = self._templates["tool_use" if with_tools else "default"]
         clock = {"strftime_now": self.date.strftime}
-        return render_chat(template, prompt, **(self._special_tokens | clock | variables))
+        return render_chat(
+            template, [*map(placeholders.keyed, prompt)], **(self._special_tokens | clock | variables)
+        )
 
     def encode_prompts(self, prompts: Sequence[Prompt], **variables: Any) -> list[list[int]]:
         """Each prompt's ids. Raw text gets the tokenizer's own BOS, if any; a template writes its own."""
@@ -153,6 +172,60 @@ class Tokenizer:
         """The ids of `text` alone, with no BOS or EOS added."""
         return self._encode([text], add_special_tokens=False)[0]
 
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """`encode` for many at once."""
+        return self._encode(list(texts), add_special_tokens=False)
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """The ids of the joined text, with no token across a cut."""
+        # Some tokenizers put a space before a text. Behind a line break, a piece is spared that.
+        first, lead, *rest = self._encode([pieces[0], "\n", *(f"\n{piece}" for piece in pieces[1:])], False)
+        for piece, ids in zip(pieces[1:], rest, strict=True):
+            first += ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(piece)
+        return first
+
+    def encode_turn(self, pieces: Sequence[str], messages: Iterable[Message]) -> Segment:
+        """`encode_pieces`, with placeholders where keys stand for the media of these messages."""
+        if not (media := placeholders.by_key(messages)):
+            return Segment(np.array(self.encode_pieces(pieces), np.int32))
+        texts, items = placeholders.around_items(pieces, media, self.encoders)
+        parts, insets, length = [np.array(self.encode_pieces(texts[0]), np.int32)], [], 0
+        for item, after in zip(items, texts[1:], strict=True):
+            length += len(parts[-1])
+            insets.append(Inset(length, item))
+            parts.append(np.full(item.tokens, self._placeholder(item.media.kind), np.int32))
+            parts.append(np.array(self.encode_pieces(after), np.int32))
+            length += item.tokens
+        return Segment(np.concatenate(parts), media=tuple(insets))
+
+    def _placeholder(self, kind: Kind) -> int:
+        ids = [self._backend.token_to_id(token) for token in placeholders.tokens_for(kind)]
+        if None in ids:
+            missing = placeholders.tokens_for(kind)[ids.index(None)]
+            raise UserError(f"the tokenizer has no {missing} to mark {kind} with; use the model's own")
+        return ids[1]
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. Special tokens are spelt out."""
+        if id not in self._bytes:
+            self._bytes[id] = self._spell(id)
+        return self._bytes[id]
+
+    def _spell(self, id: int) -> bytes:
+        token = self._backend.id_to_token(id)
+        if token is None or id in self._added:
+            return self._added.get(id, "").encode()
+        if "ByteLevel" in self._decoders and set(token) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in token)
+        if "ByteFallback" in self._decoders and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        once, twice = (self._backend.decode([id] * count) for count in (1, 2))  # The first may lose a space.
+        return twice[len(once) :].encode()
+
+    def spell(self, ids: Iterable[int]) -> str:
+        """The text, with its special tokens."""
+        return b"".join(self.token_bytes(int(id)) for id in ids).decode(errors="replace")
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens and the embedding's spare rows, which have none."""
         known = [int(id) for id in ids if 0 <= id < self.vocab_size]
@@ -165,6 +238,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair.
             around = error.object[max(error.start - 20, 0) : error.end]
             raise UserError(f"the text {around!a} ends in a broken Unicode character: remove it") from error
+        if sum(map(len, texts)) < _FEW_CHARACTERS:
+            return [self._backend.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
         encodings = self._backend.encode_batch(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 

@@ -7,7 +7,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mimo_jax.data.rows import Row, fold
+from mimo_jax.data.media.parts import in_parts
+from mimo_jax.data.rows import fold
+from mimo_jax.envs.fields import row_of
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
 
@@ -43,7 +45,7 @@ class Convention(enum.Enum):
 
 def _prompt(rollout: Rollout) -> Any:
     prompt = rollout.task.prompt
-    return prompt if isinstance(prompt, str) else [copy.deepcopy(dict(message)) for message in prompt]
+    return prompt if isinstance(prompt, str) else [copy.deepcopy(dict(in_parts(x))) for x in prompt]
 
 
 def _completion(rollout: Rollout) -> Any:
@@ -53,7 +55,7 @@ def _completion(rollout: Rollout) -> Any:
 
 def _column(task: Task, name: str) -> Any:
     value = task.columns.get(name)
-    return copy.deepcopy(Row(dict(task.columns), task.origin).get(name) if value is None else value)
+    return copy.deepcopy(row_of(task).get(name) if value is None else value)
 
 
 def _extra_info(rollout: Rollout) -> Any:

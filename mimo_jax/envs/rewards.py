@@ -41,8 +41,8 @@ class Reward:
         self, rollouts: Sequence[Rollout], *, step: int, max_steps: int, epoch: float | None = None
     ) -> list[Score]:
         """One score a rollout. `step` counts the steps taken so far, as TRL's `global_step` does."""
-        if not rollouts:
-            return []
+        if not (rollouts and self.functions):
+            return [Score(None, {}) for _ in rollouts]
         state = TrainerState(global_step=step, max_steps=max_steps, epoch=epoch)
         calls = [function.calls(rollouts, state) for function in self.functions]
         every_call = [call for own in calls for call in own]
@@ -78,8 +78,10 @@ def load_reward(spec: RewardSpec = "number") -> Reward:
             function, (name, file) = term, _identify(term)
         if not callable(function) or inspect.isclass(function):
             raise UserError(f"reward {name!r} is {function!r:.60}: give a function or a callable object")
-        taken = {other.name for other in functions}
-        unique = next(n for n in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+        unique, number = name, 1
+        while any(other.name == unique for other in functions):
+            number += 1
+            unique = f"{name}_{number}"
         functions.append(RewardFunction(function, unique, weight))
         files += [file] if file else []
     if not functions:

@@ -1,18 +1,14 @@
 """The built-in rewards: 1 for a right answer, else 0. Each is a reward function in verl's convention."""
 
-import atexit
-import importlib.util
-import json
-import subprocess
-import sys
-import threading
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from mimo_jax.envs import numbers
+from mimo_jax.envs.workers import Died, NotStarted, Workers
 from mimo_jax.errors import UserError
+from mimo_jax.plugins import require_extra
 
 
 def _as_text(reference: Any) -> str:
@@ -59,7 +55,7 @@ class ExactVerifier:
         return _as_text(ground_truth).strip()
 
 
-class MathVerifier:
+class MathVerifier(Workers):
     """The answer is symbolically equal to the reference, by math-verify.
 
     That runs in a child process: its own time-outs rest on signals, which work only on the main thread of a
@@ -67,62 +63,26 @@ class MathVerifier:
     """
 
     def __init__(self, seconds: float = 10.0) -> None:
-        self._seconds = seconds
-        self._worker: subprocess.Popen[str] | None = None
-        self._lock = threading.Lock()
+        super().__init__(Path(__file__).with_name("math_worker.py"), seconds)
 
     def __call__(self, solution_str: str, ground_truth: Any) -> float | None:
-        verdict = self._ask(_as_text(ground_truth), solution_str)
+        verdict = self._verify(_as_text(ground_truth), solution_str)
         return None if verdict is None else float(verdict)
 
     def check_reference(self, ground_truth: Any) -> None:
+        require_extra("the reward 'math'", "math", "math_verify")
         text = _as_text(ground_truth)
-        if not self._ask(text, None):
+        if not self._verify(text, None):
             raise ValueError(f"math-verify finds no expression in {_quote(text)}; put one in \\boxed{{}}")
 
-    def close(self) -> None:
-        """Ends the child process. The next call starts another."""
-        if self._worker:
-            worker, self._worker = self._worker, None
-            worker.kill()
-            worker.communicate()
-            atexit.unregister(self.close)
-
-    def _ask(self, reference: str, answer: str | None) -> bool | None:
+    def _verify(self, reference: str, answer: str | None) -> bool | None:
         """False if time ran out, which is the answer's doing; None if the process died otherwise."""
-        with self._lock:
-            if self._worker and self._worker.poll() is not None:
-                self.close()
-            worker = self._worker or self._start()
-            assert worker.stdin and worker.stdout
-            try:
-                print(json.dumps([reference, answer]), file=worker.stdin, flush=True)
-                reply = worker.stdout.readline()
-            except OSError:
-                reply = ""
-            except BaseException:  # After an interrupt, the reply would be taken for the next one's.
-                self.close()
-                raise
-            if reply:
-                return json.loads(reply)
-            timed_out = worker.wait() == 1
-            self.close()
-            return False if timed_out else None
-
-    def _start(self) -> "subprocess.Popen[str]":
-        if importlib.util.find_spec("math_verify") is None:
-            raise UserError("the reward 'math' needs math-verify: run pip install '.[math]'")
-        # -P keeps this folder off the child's import path, where numbers.py would hide Python's own.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py")), str(self._seconds)]
-        self._worker = worker = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
-        atexit.register(self.close)
-        assert worker.stdout
-        if (greeting := worker.stdout.readline().strip()) != "ready":
-            self.close()
-            raise UserError(f"math-verify did not start ({greeting}): run pip install '.[math]' again")
-        return worker
+        try:
+            return self.ask([reference, answer])
+        except Died as died:
+            return False if died.out_of_time else None
+        except NotStarted as error:
+            raise UserError(f"{error}; run pip install 'mimo-jax[math]'") from None
 
 
 VERIFIERS: dict[str, Callable[..., Any]] = {

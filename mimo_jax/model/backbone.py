@@ -1,7 +1,10 @@
 """The one model: MiMo's backbone, of which Llama and Qwen are configurations (report, section 2).
 
-Pre-norm blocks with RMSNorm; window or global attention, from a stored pattern; SwiGLU, dense or as
-experts; a float32 residual stream. It computes in the type of the weights that it is given.
+Pre-norm blocks with RMSNorm; window attention, global attention or DeltaNet, from a stored pattern; SwiGLU,
+dense or as experts; a float32 residual stream. It computes in the type of the weights that it is given.
+
+On a mesh this is the code of one device: it runs under `Execution.per_device`, on that device's rows,
+tokens and shards of the weights. Between layers, each holds its own piece of the residual's width.
 """
 
 import functools
@@ -11,62 +14,36 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from mimo_jax.model.attention import Attention, Mix, causal_attention
-from mimo_jax.model.cache import KV, Caches, Cursor
-from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
-from mimo_jax.model.depth import run_layers
+from mimo_jax.model import in_place
+from mimo_jax.model.attention import Mix, causal_attention
+from mimo_jax.model.balance import Balance, layer_balance
+from mimo_jax.model.block import Block, norm_of
+from mimo_jax.model.cache import KV, Caches, Cursor, Memory, Writes
+from mimo_jax.model.config import DELTA, ModelConfig
+from mimo_jax.model.delta_net import Recurrence
+from mimo_jax.model.depth import remat_policy, run_layers
+from mimo_jax.model.encoders.embedding import Embedded, init_encoders
 from mimo_jax.model.execution import Execution
-from mimo_jax.model.layers import PROJECTION, FeedForward, RMSNorm, Rotation, rotation
+from mimo_jax.model.layers import Rotation, rotation
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import take_rows
-from mimo_jax.model.moe import MixtureOfExperts
-
-Params = dict[str, Any]
-
-
-class Block(nn.Module):
-    """x += Attention(RMSNorm(x)), then x += FFN(RMSNorm(x))."""
-
-    config: ModelConfig
-    heads: AttentionConfig
-    ffn_config: MoEConfig | int  # Experts, or the width of a dense layer.
-    execution: Execution
-
-    def setup(self) -> None:
-        config = self.config
-        self.attention_norm, self.ffn_norm = RMSNorm(config.norm_eps), RMSNorm(config.norm_eps)
-        self.attention = Attention(self.heads, config.width, config.norm_eps, config.init_std)
-        self.ffn = (
-            MixtureOfExperts(self.ffn_config, config.init_std, self.execution)
-            if isinstance(self.ffn_config, MoEConfig)
-            else FeedForward(self.ffn_config, config.init_std)
-        )
-
-    def __call__(
-        self,
-        x: Float[Array, "B T D"],
-        rotation: Rotation,
-        mix: Mix,
-        real: Bool[Array, "B T"] | None = None,
-        replay: Int[Array, "B T k"] | None = None,
-    ) -> tuple[Float[Array, "B T D"], KV, Int[Array, "B T k"] | None]:
-        attended, kv = self.attention(self.attention_norm(x), rotation, mix)
-        x = self.execution.constrain(x + attended, "batch")
-        if isinstance(self.ffn, MixtureOfExperts):
-            assert real is not None
-            y, routes = self.ffn(self.ffn_norm(x), real, replay)
-        else:
-            y, routes = self.ffn(self.ffn_norm(x)), None
-        return self.execution.constrain(x + y, "batch"), kv, routes
+from mimo_jax.model.parameters import Params, gathered
 
 
 class Output(NamedTuple):
     hidden: Float[Array, "B T D"]  # After the final norm; logits are hidden @ head_matrix(params).T.
     routes: Int[Array, "B T moe_layers k"] | None
-    kv: dict[str, KV] | None  # [layers B T K D] by kind, to commit; only with a cache.
+    kv: dict[str, Any] | None  # By kind, `KV` [layers B T K D] or `Writes` to commit; only with a cache.
     taps: Float[Array, "B T taps D"] | None  # The residual stream after the tapped layers.
+    balance: Balance | None
+
+
+class _Carry(NamedTuple):
+    x: Float[Array, "B T D"]
+    tapped: Float[Array, "taps+1 B T D"] | None
+    balance: Balance | None
 
 
 class _Shared(NamedTuple):
@@ -76,6 +53,7 @@ class _Shared(NamedTuple):
     rotations: dict[str, Rotation]
     routes: Int[Array, "B T moe_layers k"] | None
     past: tuple[Caches, Cursor] | None
+    in_place: dict[str, in_place.Matrices]  # By kind.
 
 
 class Backbone(nn.Module):
@@ -91,26 +69,42 @@ class Backbone(nn.Module):
         routes: Int[Array, "B T moe_layers k"] | None = None,
         past: tuple[Caches, Cursor] | None = None,
         taps: tuple[int, ...] = (),
+        balance: bool = False,
+        media: Embedded | None = None,
     ) -> Output:
-        """Runs packed rows. `routes` replays the sampler's experts; `past` holds the tokens before."""
-        config = self.config
-        table = (nn.initializers.normal(config.init_std), (config.vocab_size, config.width))
+        """Runs packed rows. `routes` replays the sampler's experts; `past` holds the tokens before.
+
+        `balance` needs rows without shared prefixes. `media` stand in for their placeholders' embeddings.
+        """
+        config, execution = self.config, self.execution
+        width = config.width // execution.shards("table_width")
+        table = (nn.initializers.normal(config.init_std), (config.vocab_size, width))
         embedding = self.param("embedding", *table)
         if not config.tie_embeddings:
-            self.param("head", *table)
+            # Not `param`, whose check of the shape would refuse the sampler's `Strips`.
+            self.variable("params", "head", lambda: table[0](self.make_rng("params"), table[1]))
         stacks = self.variable("params", "layers", self._init_stacks).value
+        apart: dict[str, in_place.Matrices] = {}
+        if past is not None:
+            stacks, apart = in_place.split(stacks, embedding.dtype, execution)
 
-        x = self.execution.constrain(take_rows(embedding, tokens).astype(jnp.float32), "batch")
-        tapped = jnp.zeros((*tokens.shape, len(taps), config.width)) if taps else None
-        rotations = {kind: rotation(config.attention(kind), layout.positions) for kind in config.kinds}
-        layer = functools.partial(_layer, config, self.execution, taps)
-        shared = _Shared(layout, rotations, routes, past)
-        (x, tapped), outputs = run_layers(layer, config.layers, stacks, (x, tapped), shared, self.execution)
+        x = embed(embedding, tokens, execution).astype(jnp.float32)
+        if media is not None:
+            x = jnp.where(media.mask[..., None], media.values, x)
+        if execution.native(embedding.dtype):  # Zeros stay zeros in every layer, and its products skip them.
+            x = jnp.where(layout.real[..., None], x, 0)
+        # The rest of the carry is made from x, so that its types do not change in the loop.
+        tapped = jnp.stack([jnp.zeros_like(x)] * (len(taps) + 1)) if taps else None
+        layer = functools.partial(_layer, config, execution, taps)
+        shared = _Shared(layout, _rotations(config, layout), routes, past, apart)
+        carry = _Carry(x, tapped, Balance(*[jnp.zeros_like(x[..., 0])] * 2) if balance else None)
+        (x, tapped, terms), outputs = run_layers(layer, config.layers, stacks, carry, shared, execution)
         return Output(
-            hidden=RMSNorm(config.norm_eps, name="final_norm")(x),
+            hidden=norm_of(config, "final_norm")(execution.gather(x, "width", -1)),
             routes=_routes_by_depth(config, {kind: chosen for kind, (_, chosen) in outputs.items()}),
             kv=None if past is None else {kind: kv for kind, (kv, _) in outputs.items()},
-            taps=tapped,
+            taps=None if tapped is None else execution.gather(jnp.moveaxis(tapped[:-1], 0, 2), "width", -1),
+            balance=terms,
         )
 
     def _init_stacks(self) -> Params:
@@ -118,8 +112,8 @@ class Backbone(nn.Module):
         x, layout = jnp.zeros((1, 1, config.width)), Layout.causal((1, 1))
 
         def init_layer(kind: str, key: Array) -> Params:
-            mix = functools.partial(causal_attention, layout=layout, window=None, execution=Execution())
-            inputs = (x, rotation(config.attention(kind), layout.positions), mix, layout.real)
+            mix = _mix(config, kind, layout, Execution(kernels="xla"))
+            inputs = (x, _rotations(config, layout).get(kind), mix, layout.real)
             return _block(config, kind, Execution(kernels="xla")).init(key, *inputs)["params"]
 
         keys = {
@@ -128,9 +122,33 @@ class Backbone(nn.Module):
         return {kind: jax.vmap(functools.partial(init_layer, kind))(keys[kind]) for kind in config.kinds}
 
 
+def embed(table: Float[Array, "V shard"], tokens: Int[Array, "*B"], execution: Execution) -> Array:
+    """This device's piece of the width of each token's embedding."""
+    with jax.named_scope("embedding"):
+        return take_rows(execution.gather(table, "embed", 1), tokens, execution)
+
+
 def _block(config: ModelConfig, kind: str, execution: Execution) -> Block:
     ffn = config.moe if config.moe and kind.endswith("moe") else config.ffn_width
-    return Block(config, config.attention(kind), ffn, execution, parent=None)
+    return Block(config, config.mixer(kind), ffn, execution, parent=None)
+
+
+def _rotations(config: ModelConfig, layout: Layout) -> dict[str, Rotation]:
+    return {kind: rotation(config.attention(kind), layout.positions) for kind in config.attention_kinds}
+
+
+def _mix(
+    config: ModelConfig, kind: str, layout: Layout, execution: Execution, past: Any = None
+) -> Mix | Recurrence:
+    """How a layer's tokens reach each other. `past` is its kind's cache, its index there, and the cursor."""
+    if kind != DELTA:
+        window = config.attention(kind).window
+        return functools.partial(
+            causal_attention, layout=layout, window=window, execution=execution, past=past
+        )
+    assert not layout.shared and execution.shards("sequence") == 1, "a state needs its context in one piece"
+    positions = jnp.asarray(layout.positions)
+    return Recurrence(positions, past and Memory.read(past[0], past[1], len(positions)))
 
 
 def _moe_slots(config: ModelConfig, kind: str) -> np.ndarray:
@@ -152,41 +170,49 @@ def _layer(
     taps: tuple[int, ...],
     kind: str,
     params: Params,
-    carry: tuple[Array, Array | None],
+    carry: _Carry,
     index: Array,
     shared: _Shared,
-) -> tuple[tuple[Array, Array | None], tuple[KV | None, Array | None]]:
+) -> tuple[_Carry, tuple[KV | Writes | None, Array | None]]:
     """One layer, as `run_layers` calls it."""
     past = None if shared.past is None else (shared.past[0][kind], index, shared.past[1])
-    window = config.attention(kind).window
-    mix = functools.partial(
-        causal_attention, layout=shared.layout, window=window, execution=execution, past=past
-    )
+    mix = _mix(config, kind, shared.layout, execution, past)
     replay = None
     if shared.routes is not None and kind.endswith("moe"):
         replay = shared.routes[:, :, jnp.asarray(_moe_slots(config, kind))[index]]
 
-    def apply(params: Params, x: Array) -> Any:
-        inputs = (x, shared.rotations[kind], mix, shared.layout.real, replay)
-        return _block(config, kind, execution).apply({"params": params}, *inputs)
+    def apply(params: Params, x: Array, balance: Balance | None) -> Any:
+        with jax.named_scope("weights"):
+            params = gathered(params, execution)
+            if kind in shared.in_place:
+                params = in_place.joined(params, shared.in_place[kind], index, execution)
+        inputs = (x, shared.rotations.get(kind), mix, shared.layout.real, replay)
+        block = _block(config, kind, execution)
+        if balance is None or not kind.endswith("moe"):
+            return block.apply({"params": params}, *inputs), balance
+        result, sown = block.apply({"params": params}, *inputs, mutable="intermediates")
+        (logits,), bias = sown["intermediates"]["ffn"]["router"]["logits"], params["ffn"]["router"]["bias"]
+        own = layer_balance(jax.nn.sigmoid(logits), result[2], bias, shared.layout, execution)
+        return result, jax.tree.map(jnp.add, balance, own)
 
-    if execution.remat != "none" and past is None:
-        kept = (PROJECTION,) if execution.remat == "matmuls" else ()
-        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+    if past is None and (policy := remat_policy(execution)):
         apply = jax.checkpoint(apply, policy=policy, prevent_cse=execution.unroll)
-    x, tapped = carry
-    x, kv, routes = apply(params, x)
+    x, tapped, balance = carry
+    with jax.named_scope(kind):
+        (x, kv, routes), balance = apply(params, x, balance)
     if tapped is not None:
-        here = jnp.asarray(taps) == jnp.asarray(config.depths(kind))[index]
-        tapped = jnp.where(here[:, None], x[:, :, None], tapped)
-    return (x, tapped), (None if past is None else kv, routes)
+        # An untapped layer writes to a spare place, so that no layer has to pass over all the taps.
+        places = [taps.index(depth) if depth in taps else len(taps) for depth in config.depths(kind)]
+        tapped = jax.lax.dynamic_update_index_in_dim(tapped, x, jnp.asarray(places)[index], 0)
+    return _Carry(x, tapped, balance), (None if past is None else kv, routes)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_params(config: ModelConfig, key: Array) -> Params:
-    """Random float32 parameters."""
+    """Random float32 parameters, with those of the model's encoders."""
     tokens = jnp.zeros((1, 1), jnp.int32)
-    return Backbone(config, Execution(kernels="xla")).init(key, tokens, Layout.causal(tokens.shape))["params"]
+    own = Backbone(config, Execution(kernels="xla")).init(key, tokens, Layout.causal(tokens.shape))["params"]
+    return {**own, **init_encoders(config, key)}
 
 
 def head_matrix(params: Params) -> Float[Array, "V D"]:

@@ -16,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from mimo_jax import native
 from mimo_jax.model.execution import Execution, from_storage
+from mimo_jax.model.layers import PROJECTION
 
 # (kind, the layer's parameters, carry, its index in its stack, shared inputs) → (carry, outputs)
 Layer = Callable[[str, Any, Any, Array, Any], tuple[Any, Any]]
@@ -34,6 +36,16 @@ def run_layers(
     if execution.unroll:
         return _unrolled(layer, pattern, from_storage(stacks), carry, shared)
     return _rolled(layer, pattern, execution, stacks, carry, shared)
+
+
+def remat_policy(execution: Execution) -> Callable[..., bool] | None:
+    """What a layer keeps for the backward pass; None if it keeps everything."""
+    if execution.remat != "none":
+        kept = (PROJECTION, native.ATTENDED) if execution.remat == "matmuls" else ()
+        return jax.checkpoint_policies.save_only_these_names(*kept)
+    if execution.shards("embed") > 1:  # To keep every layer's gathered weights would undo the sharding.
+        return lambda primitive, *_, **__: primitive is not jax.lax.all_gather_p
+    return None
 
 
 def _unrolled(
@@ -73,12 +85,15 @@ def _loop(
 ) -> tuple[Any, Stacks]:
     kinds, marks = _rounds(pattern)
     stored = execution.to_storage(stacks)
+    # The loop carries bare leaves: should a layer be traced twice, its two pullbacks would not match.
+    structures: dict[str, Any] = {}
 
     @functools.partial(jax.jit, static_argnums=0)  # So that eval_shape and the loop share one trace.
     def visit(kind: str, stack: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
         inputs = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), stack)
         carry, output = layer(kind, from_storage(inputs), carry, index, shared)
-        return carry, execution.to_storage(output)
+        leaves, structures[kind] = jax.tree.flatten(execution.to_storage(output))
+        return carry, leaves
 
     def buffers(kind: str) -> Any:
         _, output = visit.eval_shape(kind, stored[kind], carry, jnp.int32(0), shared)
@@ -103,7 +118,7 @@ def _loop(
 
     state = (carry, {kind: buffers(kind) for kind in kinds})
     (carry, outputs), _ = jax.lax.scan(run_round, state, (marks[:-1], marks[1:]), reverse=reverse)
-    return carry, from_storage(outputs)
+    return carry, from_storage({kind: structures[kind].unflatten(leaves) for kind, leaves in outputs.items()})
 
 
 @jax.tree_util.register_static

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
+from mimo_jax import native
 
 Kernels = Literal["auto", "xla", "interpret"]
 Remat = Literal["none", "matmuls", "full"]
+MAX_EXPERT_CAPACITY = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,17 +22,21 @@ class Execution:
 
     Attributes:
       mesh: The devices; None leaves placement to JAX.
-      kernels: "auto" uses the Pallas kernels on TPU and their twins elsewhere, "xla" always uses the
-        twins, and "interpret" runs the kernels in Pallas's slow interpreter.
+      kernels: "auto" uses the Pallas kernels on a TPU, the C++ kernels for bfloat16 on a CPU, and their
+        twins elsewhere. "xla" always uses the twins, and "interpret" runs Pallas's slow interpreter.
       remat: What the backward pass keeps of each layer: everything ("none"), the outputs of its
         projections ("matmuls"), or only its input ("full").
       unroll: Whether to write out every layer, which makes compile time grow with depth.
+      expert_capacity: The rows of an expert rank's buffers, as a multiple of the mean load.
+      alone: Whether each device computes by itself, on whole weights, as the media's encoders do.
     """
 
     mesh: Mesh | None = None
     kernels: Kernels = "auto"
     remat: Remat = "matmuls"
     unroll: bool = False
+    expert_capacity: float = 1.25
+    alone: bool = False
 
     @property
     def platform(self) -> str:
@@ -40,25 +46,69 @@ class Execution:
     def pallas(self) -> bool:
         return self.kernels == "interpret" or (self.kernels == "auto" and self.platform == "tpu")
 
+    @property
+    def interpret(self) -> bool:
+        return self.kernels == "interpret"
+
+    def native(self, dtype: jax.typing.DTypeLike) -> bool:
+        """Whether arrays of this type go to the C++ kernels."""
+        wanted = self.kernels == "auto" and self.platform == "cpu" and dtype == jnp.bfloat16
+        return wanted and native.available()
+
     def shards(self, logical: str) -> int:
-        return 1 if self.mesh is None else mesh_lib.shards(self.mesh, logical)
+        return 1 if self.mesh is None or self.alone else mesh_lib.shards(self.mesh, logical)
 
-    def constrain(self, x: jax.Array, *logical: str | None) -> jax.Array:
-        if self.mesh is None or self.mesh.size == 1:
-            return x
-        return jax.lax.with_sharding_constraint(x, mesh_lib.sharding(self.mesh, *logical))
+    def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`function`, run by each device on its own piece of the arguments.
 
-    def per_shard(self, function: Callable[[Any, Any], Any], *logical: str | None) -> Callable[..., Any]:
-        """`function(split, whole)` run by each device on its own piece of `split`.
-
-        XLA can partition neither a Pallas call nor a sort by expert, so these run this way.
+        The model runs this way, since XLA can partition neither a Pallas call nor a sort by expert. The
+        methods below are for use inside, and do nothing along an axis that is not split.
         """
-        if self.mesh is None or self.mesh.size == 1:
+        if self.shards("devices") == 1:
             return function
-        split, whole = mesh_lib.partition_spec(*logical), mesh_lib.partition_spec()
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=(split, whole), out_specs=split, check_vma=False
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
+
+    def _axes(self, logical: str) -> tuple[str, ...]:
+        return () if self.mesh is None or self.alone else mesh_lib.splitting_axes(self.mesh, logical)
+
+    def index(self, logical: str) -> Any:
+        """Which piece this device holds."""
+        return jax.lax.axis_index(axes) if (axes := self._axes(logical)) else 0
+
+    def own(self, x: jax.Array, logical: str, axis: int) -> jax.Array:
+        """This device's piece of an array that it holds whole."""
+        size = x.shape[axis] // self.shards(logical)
+        return jax.lax.dynamic_slice_in_dim(x, self.index(logical) * size, size, axis % x.ndim)
+
+    def gather(self, x: Any, logical: str, axis: int) -> Any:
+        """All devices' pieces, joined along `axis`."""
+        if not (axes := self._axes(logical)):
+            return x
+        return jax.tree.map(lambda x: jax.lax.all_gather(x, axes, axis=axis % x.ndim, tiled=True), x)
+
+    def scatter_sum(self, x: jax.Array, logical: str, axis: int) -> jax.Array:
+        """This device's piece of the sum over devices."""
+        if not (axes := self._axes(logical)):
+            return x
+        return jax.lax.psum_scatter(x, axes, scatter_dimension=axis % x.ndim, tiled=True)
+
+    def sum(self, x: Any, logical: str) -> Any:
+        return jax.lax.psum(x, axes) if (axes := self._axes(logical)) else x
+
+    def max(self, x: Any, logical: str) -> Any:
+        return jax.lax.pmax(x, axes) if (axes := self._axes(logical)) else x
+
+    def exchange(self, x: Any, logical: str) -> Any:
+        """Sends the i-th part of the leading axis to device i, and puts what that one sends in its place."""
+        return jax.lax.all_to_all(x, axes, 0, 0, tiled=True) if (axes := self._axes(logical)) else x
+
+    def send(self, x: Any, logical: str, to: Callable[[int], int]) -> Any:
+        """What this device receives when each device i sends to `to(i)`; zeros if nothing comes."""
+        count = self.shards(logical)
+        pairs = [(i, to(i)) for i in range(count) if 0 <= to(i) < count]
+        return jax.lax.ppermute(x, self._axes(logical), pairs)
 
     def to_storage(self, tree: Any) -> Any:
         """Arrays that are about to be sliced or updated in place; `from_storage` undoes it.

@@ -10,7 +10,10 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from mimo_jax import native
 from mimo_jax.model.config import AttentionConfig
+from mimo_jax.model.execution import Execution
+from mimo_jax.model.grouped import Stack, grouped_matmul
 from mimo_jax.model.matmul import matmul
 
 PROJECTION = "projection"  # The name under which remat="matmuls" keeps an activation.
@@ -19,26 +22,38 @@ PROJECTION = "projection"  # The name under which remat="matmuls" keeps an activ
 class Linear(nn.Module):
     features: int
     init_std: float
+    execution: Execution
     use_bias: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*B I"]) -> Float[Array, "*B O"]:
-        kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
-        y = matmul(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], self.features)
+        init, rows = nn.initializers.normal(self.init_std), x.reshape(-1, x.shape[-1])
+        shape = (x.shape[-1], self.features)
+        # Not `param`, whose check of the shape would refuse a `Stack`.
+        kernel = self.variable("params", "kernel", lambda: init(self.make_rng("params"), shape)).value
+        if self.execution.native(kernel.dtype):
+            one = kernel if isinstance(kernel, Stack) else jax.tree.map(lambda x: x[None], kernel)
+            y = grouped_matmul(rows, one, jnp.array([len(rows)]), 1, self.execution)
+        else:
+            y = matmul(rows, kernel)
+        y = y.reshape(*x.shape[:-1], self.features)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return checkpoint_name(y.astype(kernel.dtype), PROJECTION)
 
 
 class RMSNorm(nn.Module):
-    """w · x / sqrt(mean(x²) + ε), in float32."""
+    """w · x / sqrt(mean(x²) + ε), in float32. If `centered`, the parameter is w − 1."""
 
     eps: float
+    centered: bool = False
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
-        scale = self.param("scale", nn.initializers.ones, (x.shape[-1],))
-        return _rms_norm(x.astype(jnp.float32), scale.astype(jnp.float32), self.eps)
+    def __call__(self, x: Float[Array, "*B D"], natively: bool = False) -> Float[Array, "*B D"]:
+        init = nn.initializers.zeros if self.centered else nn.initializers.ones
+        scale = self.param("scale", init, (x.shape[-1],)).astype(jnp.float32)
+        normalize = native.rms_norm if natively else rms_norm
+        return normalize(x.astype(jnp.float32), 1 + scale if self.centered else scale, self.eps)
 
 
 def _rms_norm_forward(x: Array, scale: Array, eps: float) -> tuple[Array, tuple[Array, Array, Array]]:
@@ -58,15 +73,23 @@ def _rms_norm_backward(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _rms_norm(x: Array, scale: Array, eps: float) -> Array:
+def rms_norm(x: Float[Array, "*B D"], scale: Float[Array, "D"], eps: float) -> Float[Array, "*B D"]:
     return _rms_norm_forward(x, scale, eps)[0]
 
 
-_rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
+rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
 
 
-def swiglu(gate: Float[Array, "*B F"], up: Float[Array, "*B F"]) -> Float[Array, "*B F"]:
-    return jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+def swiglu(
+    gate: Float[Array, "*B F"], up: Float[Array, "*B F"], execution: Execution, scales: Array | None = None
+) -> Float[Array, "*B F"]:
+    """silu(gate) · up, and times `scales` [*B 1]."""
+    if execution.native(gate.dtype):
+        rows = [x.reshape(-1, x.shape[-1]) for x in (gate, up)]
+        scales = jnp.ones((len(rows[0]), 1)) if scales is None else scales.reshape(-1, 1)
+        return native.swiglu(*rows, scales).reshape(gate.shape)
+    hidden = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+    return hidden if scales is None else hidden * scales
 
 
 class FeedForward(nn.Module):
@@ -74,12 +97,16 @@ class FeedForward(nn.Module):
 
     width: int
     init_std: float
+    execution: Execution
+    bias: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
-        gate = Linear(self.width, self.init_std, name="gate")(x)
-        up = Linear(self.width, self.init_std, name="up")(x)
-        return Linear(x.shape[-1], self.init_std, name="down")(swiglu(gate, up))
+        linear = functools.partial(
+            Linear, init_std=self.init_std, execution=self.execution, use_bias=self.bias
+        )
+        gate, up = (linear(self.width, name=name)(x) for name in ("gate", "up"))
+        return linear(x.shape[-1], name="down")(swiglu(gate, up, self.execution))
 
 
 def rotary_frequencies(config: AttentionConfig) -> Float[np.ndarray, "half"]:
@@ -104,9 +131,12 @@ class Rotation(NamedTuple):
 
 def rotation(config: AttentionConfig, positions: Int[Array, "B T"]) -> Rotation:
     """Partial, half-split RoPE: dimension i pairs with i + rope_dim/2, and the rest pass through."""
-    half, still = config.rope_dim // 2, config.qk_dim - config.rope_dim
-    frequencies = np.pad(np.tile(rotary_frequencies(config), 2), (0, still))
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies
+    return rotation_by(positions[..., None].astype(jnp.float32) * rotary_frequencies(config), config.qk_dim)
+
+
+def rotation_by(angles: Float[Array, "B T half"], dim: int) -> Rotation:
+    half, still = angles.shape[-1], dim - 2 * angles.shape[-1]
+    angles = jnp.pad(jnp.tile(angles, 2), [(0, 0), (0, 0), (0, still)])[:, :, None]
     swap = np.pad(np.kron([[0, 1], [-1, 0]], np.eye(half)), (0, still))
     return Rotation(jnp.cos(angles), jnp.sin(angles), jnp.asarray(swap, jnp.float32))
 

@@ -9,12 +9,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mimo_jax import native
+from mimo_jax.model.execution import Execution
+
+_XLA = Execution(kernels="xla")
+
 
 def matmul(
-    a: Float[Array, "*B M K"], b: Float[Array, "*B K N"] | Float[Array, "*B N K"], transpose: bool = False
+    a: Float[Array, "*B M K"],
+    b: Float[Array, "*B K N"] | Float[Array, "*B N K"],
+    transpose: bool = False,
+    execution: Execution = _XLA,
 ) -> Float[Array, "*B M N"]:
-    """`a @ b`, or `a @ b.T`, computed in the type of `b`."""
-    return _matmul(a.astype(b.dtype), b, transpose)
+    """`a @ b`, or `a @ b.T`, computed in the type of `b`. Only matrices may be given an `execution`."""
+    return _matmul(a.astype(b.dtype), b, transpose, execution)
 
 
 def precision_for(dtype: jax.typing.DTypeLike) -> jax.lax.Precision | None:
@@ -36,19 +44,27 @@ def _transposed(x: Array) -> Array:
     return jax.lax.platform_dependent(x, cpu=in_memory, default=jnp.matrix_transpose)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _matmul(a: Array, b: Array, transpose: bool) -> Array:
-    return _product(a, b, transpose)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _matmul(a: Array, b: Array, transpose: bool, execution: Execution) -> Array:
+    return _forward(a, b, transpose, execution)[0]
 
 
-def _forward(a: Array, b: Array, transpose: bool) -> tuple[Array, tuple[Array, Array]]:
+def _forward(a: Array, b: Array, transpose: bool, execution: Execution) -> tuple[Array, tuple[Array, Array]]:
+    if execution.native(b.dtype):
+        one = jax.tree.map(lambda x: x[None], b)  # The sampler's may be `Strips`.
+        return native.product(a, one, transposed=transpose, dtype=jnp.float32), (a, b)
     return _product(a, b, transpose), (a, b)
 
 
-def matmul_gradients(a: Array, b: Array, cotangent: Array, transpose: bool) -> tuple[Array, Array]:
+def matmul_gradients(
+    a: Array, b: Array, cotangent: Array, transpose: bool, execution: Execution = _XLA
+) -> tuple[Array, Array]:
     """The float32 gradients of `matmul(a, b, transpose)` with respect to `a` and `b`."""
     cotangent = cotangent.astype(b.dtype)
     left, right = (cotangent, a) if transpose else (a, cotangent)
+    if execution.native(b.dtype):
+        grad_a = native.product(cotangent, b[None], transposed=not transpose, dtype=jnp.float32)
+        return grad_a, native.outer_product(left, right, dtype=jnp.float32)[0]
     if left.size > 2 * right.size:  # Transposing the small operand and the result is cheaper.
         grad_b = _transposed(jax.lax.optimization_barrier(_product(_transposed(right), left, False)))
     else:
@@ -56,25 +72,27 @@ def matmul_gradients(a: Array, b: Array, cotangent: Array, transpose: bool) -> t
     return _product(cotangent, b, not transpose), grad_b
 
 
-def _backward(transpose: bool, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _backward(
+    transpose: bool, execution: Execution, operands: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, Array]:
     a, b = operands
-    grad_a, grad_b = matmul_gradients(a, b, cotangent, transpose)
+    grad_a, grad_b = matmul_gradients(a, b, cotangent, transpose, execution)
     return grad_a.astype(a.dtype), grad_b.astype(b.dtype)
 
 
 _matmul.defvjp(_forward, _backward)
 
 
-@jax.custom_vjp
-def take_rows(table: Float[Array, "R ..."], ids: Int[Array, "*B"]) -> Float[Array, "..."]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def take_rows(table: Float[Array, "R D"], ids: Int[Array, "*B"], execution: Execution = _XLA) -> Array:
     """`table[ids]`, with the gradient summed in float32: a bfloat16 sum stalls on a row that comes often."""
-    return table.at[ids].get(mode="clip")
+    return native.take_rows(table, ids) if execution.native(table.dtype) else table.at[ids].get(mode="clip")
 
 
-def _add_rows(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:
+def _add_rows(execution: Execution, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:
     table, ids = operands
     total = jnp.zeros(table.shape, jnp.float32).at[ids].add(cotangent.astype(jnp.float32), mode="clip")
     return total.astype(table.dtype), None
 
 
-take_rows.defvjp(lambda table, ids: (take_rows(table, ids), (table, ids)), _add_rows)
+take_rows.defvjp(lambda table, ids, execution: (take_rows(table, ids, execution), (table, ids)), _add_rows)

@@ -1,6 +1,6 @@
 """Softmax attention in pieces: attend to some keys, merge the pieces, then normalise.
 
-Packed rows, cache pages and draft blocks all go through these three functions.
+Packed rows, cache pages and draft blocks all go through these functions.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from mimo_jax.model.execution import Execution
 from mimo_jax.model.matmul import matmul
 
 _HIDDEN = -1e30  # Finite, so that a query that sees no key of a piece gives no NaN.
@@ -25,6 +26,13 @@ class Piece(NamedTuple):
 def group_queries(q: Float[Array, "B T H D"], kv_heads: int) -> Float[Array, "B K G T D"]:
     batch, length, heads, dim = q.shape
     return q.reshape(batch, length, kv_heads, heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
+
+
+def by_kv_head(
+    q: Float[Array, "B T H D"], k: Float[Array, "B S K D"], v: Float[Array, "B S K V"]
+) -> tuple[Float[Array, "B K G T D"], Float[Array, "B K S D"], Float[Array, "B K S V"]]:
+    """From the layer's order of axes to that of `attend`."""
+    return group_queries(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
 
 def attend(
@@ -49,8 +57,22 @@ def merge(a: Piece, b: Piece) -> Piece:
     return Piece(peak, a.mass * scale_a + b.mass * scale_b, values)
 
 
+def only_if(condition: Bool[Array, ""], piece: Piece) -> Piece:
+    """`piece`, or else one that adds nothing to a merge."""
+    return piece._replace(mass=piece.mass * condition, values=piece.values * condition)
+
+
+def merge_devices(piece: Piece, execution: Execution, logical: str) -> Piece:
+    """Merges the pieces that the devices along a logical axis hold."""
+    if execution.shards(logical) == 1:
+        return piece
+    peak = execution.max(piece.peak, logical)
+    scale = jnp.exp(piece.peak - peak)
+    return Piece(peak, *execution.sum((piece.mass * scale, piece.values * scale[..., None]), logical))
+
+
 def normalize(piece: Piece, sinks: Float[Array, "H"] | None) -> Float[Array, "B T H V"]:
-    """p_ij = exp(a_ij) / (exp(s_h) + Σ_j' exp(a_ij')): a sink is a logit without a value."""
+    """p_ij = exp(a_ij) / (exp(s_h) + Σ_j' exp(a_ij')): the sink s_h has no value (report, section 2)."""
     batch, kv_heads, group, length, dim = piece.values.shape
     if sinks is not None:
         logit = sinks.astype(jnp.float32).reshape(kv_heads, group, 1)

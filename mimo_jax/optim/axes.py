@@ -1,12 +1,15 @@
 """Which leaves of a parameter tree are matrices, and how each is laid out."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from mimo_jax.errors import UserError
+
+Orthogonalizer = Callable[[Float[Array, "*stack input output"]], Float[Array, "*stack input output"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,11 +17,14 @@ class MatrixAxes:
     """A leaf's axes. The default is a Flax kernel; [layers, experts, in, out] has `stack=(0, 1)`.
 
     Every index along the `stack` axes is a separate matrix. Nothing is inferred from a leaf's rank.
+    For a leaf that is split over devices, `spread(orthogonalize, matrices)` stands in for
+    `orthogonalize(matrices)`, and decides which device works on which.
     """
 
     input: int = -2
     output: int = -1
     stack: tuple[int, ...] = ()
+    spread: Callable[[Orthogonalizer, Array], Array] | None = dataclasses.field(default=None, repr=False)
 
 
 def matrix_mask(axes: PyTree) -> PyTree:

@@ -5,16 +5,13 @@ A row is the weights of one output unit, so row sums run over the leaf's input a
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from mimo_jax.optim.axes import MatrixAxes
-
-Orthogonalizer = Callable[[Float[Array, "*stack input output"]], Float[Array, "*stack input output"]]
+from mimo_jax.optim.axes import MatrixAxes, Orthogonalizer
 
 _NORM_FLOOR = 1e-12
 # The closest that a gain may land to zero, as a fraction of its step.
@@ -51,7 +48,8 @@ def muon_step(
     momentum = settings.momentum * momentum + grad
     direction = grad + settings.momentum * momentum if settings.nesterov else momentum
     matrices = jnp.moveaxis(direction, (axes.input, axes.output), (-2, -1))
-    polar = jnp.moveaxis(settings.orthogonalize(matrices), (-2, -1), (axes.input, axes.output))
+    polar = axes.spread(settings.orthogonalize, matrices) if axes.spread else settings.orthogonalize(matrices)
+    polar = jnp.moveaxis(polar, (-2, -1), (axes.input, axes.output))
     scale = settings.update_scale * math.sqrt(max(matrices.shape[-2:]))
     return -rate * scale * polar, momentum
 

@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Int, PyTree
 
 from mimo_jax.optim import rules
-from mimo_jax.optim.axes import MatrixAxes, check_axes, matrix_mask
+from mimo_jax.optim.axes import MatrixAxes, Orthogonalizer, check_axes, matrix_mask
 from mimo_jax.optim.polar import newton_schulz
 
 
@@ -33,7 +33,7 @@ def muown(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     decay_mask: PyTree | None = None,
-    orthogonalize: rules.Orthogonalizer = newton_schulz,
+    orthogonalize: Orthogonalizer = newton_schulz,
 ) -> optax.GradientTransformation:
     """Muon on each row's direction and Adam on its norm, with the report's RL defaults (section 5.1).
 
@@ -73,7 +73,7 @@ def muon(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     decay_mask: PyTree | None = None,
-    orthogonalize: rules.Orthogonalizer = newton_schulz,
+    orthogonalize: Orthogonalizer = newton_schulz,
 ) -> optax.GradientTransformation:
     """Muon on the weights themselves, with no row state. Its arguments and scale are those of `muown`."""
     settings = rules.Settings(momentum, nesterov, update_scale, b1, b2, eps, orthogonalize)

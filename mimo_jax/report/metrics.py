@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line of strict JSON for each step and each evaluation, mirrored to TensorBoard."""
+"""metrics.jsonl: a line of strict JSON for each step and each evaluation, mirrored to TensorBoard and W&B."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from etils import epath
 from mimo_jax import storage
 from mimo_jax.errors import UserError
 from mimo_jax.report.events import EventLog
+from mimo_jax.report.weights_and_biases import WandbLog
 
 Row = dict[str, Any]
 
@@ -55,17 +56,20 @@ def _plain(value: Any) -> int | float | str | None:
 class MetricsLog:
     """Writes a run's rows. Only the holder of the workdir's lock may use one."""
 
-    def __init__(self, workdir: epath.PathLike, tensorboard: bool = True) -> None:
+    def __init__(self, workdir: epath.PathLike, tensorboard: bool = True, wandb: str | None = None) -> None:
         self._workdir = epath.Path(workdir)
         self._tensorboard = tensorboard
         self._file: storage.GrowingFile | None = None
         self._events: EventLog | None = None
+        self._wandb = WandbLog(wandb, self._workdir) if wandb else None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self.sync()
+        if self._wandb is not None:
+            self._wandb.close(failed=kind is not None)
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Adds a row of `stage`, `step` and scalars. Numbers that are not finite become null."""
@@ -75,21 +79,23 @@ class MetricsLog:
         file.append(json.dumps(plain, allow_nan=False).encode() + b"\n")
         if self._events is not None:
             self._events.write(plain)
+        if self._wandb is not None:
+            self._wandb.write(plain)
 
-    def rewind(self, stages: Sequence[str], stage: str, step: int) -> None:
+    def rewind(self, stages: Sequence[str], stage: str, step: int, evaluation: bool = True) -> None:
         """Drops the rows of `stage` past `step`, those of the later `stages`, and a torn last line.
 
-        Step -1 drops the whole stage, with its evaluation at step 0.
+        Step -1 drops the whole stage, with its evaluation at step 0. Without `evaluation`, that of `step`
+        goes too.
         """
         self.sync()
         later = stages[stages.index(stage) + 1 :]
-        self._start(
-            [
-                (line, row)
-                for line, row in _read_lines(self._workdir / _FILE)
-                if row["stage"] not in later and not (row["stage"] == stage and row["step"] > step)
-            ]
-        )
+
+        def dropped(row: Row) -> bool:
+            unwanted = row["step"] == step and "seconds" not in row and not evaluation
+            return row["stage"] in later or (row["stage"] == stage and (row["step"] > step or unwanted))
+
+        self._start([(line, row) for line, row in _read_lines(self._workdir / _FILE) if not dropped(row)])
 
     def sync(self) -> None:
         """Returns once every row is durable. Call it before a checkpoint, which vouches for them."""

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Distinct on a light and on a dark page.
-COLORS = ("#2f7ed8", "#e8710a", "#1a9e77", "#d4478f", "#8e6bd8", "#b59a00", "#12a5b8", "#8a8f98")
+COLORS = ("#2f7ed8", "#e8710a", "#1a9e77", "#d4478f", "#8e6bd8", "#b59a00", "#12a5b8", "#8a8f98", "#d63a3a")
 DASHES = ("solid", "dashed", "dotted")
 MAX_POINTS = 250
 
@@ -42,29 +42,34 @@ _STYLE: dict[Any, Any] = {
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
-    """One run's values of one metric, with an optional band around them. NaN is a missing value."""
+    """The values of one metric, with an optional band around them. NaN is a missing value."""
 
-    run: int  # Chooses the colour and the dashes.
+    style: int  # Chooses the colour and the dashes.
     steps: Float[np.ndarray, "points"]
     values: Float[np.ndarray, "points"]
     low: Float[np.ndarray, "points"] | None = None
     high: Float[np.ndarray, "points"] | None = None
 
 
-def line_style(run: int) -> tuple[str, str]:
-    """A run's colour and dashes, in words that both CSS and Matplotlib know."""
-    return COLORS[run % len(COLORS)], DASHES[run // len(COLORS) % len(DASHES)]
+class Plot(NamedTuple):
+    curves: Sequence[Curve]
+    marks: Sequence[int] = ()  # Steps that get an upright line.
 
 
-def thin(curve: Curve) -> Curve:
-    """At most `MAX_POINTS` means of neighbouring points, in a band from their least to their greatest."""
+def line_style(style: int) -> tuple[str, str]:
+    """A colour and dashes, in words that both CSS and Matplotlib know."""
+    return COLORS[style % len(COLORS)], DASHES[style // len(COLORS) % len(DASHES)]
+
+
+def thin(curve: Curve, points: int = MAX_POINTS) -> Curve:
+    """At most `points` means of neighbouring points, in a band from their least to their greatest."""
     count = len(curve.steps)
-    if count <= MAX_POINTS:
+    if count <= points:
         return curve
-    starts = np.arange(MAX_POINTS) * count // MAX_POINTS
+    starts = np.arange(points) * count // points
     sizes = np.diff(starts, append=count)
     return Curve(
-        curve.run,
+        curve.style,
         np.add.reduceat(curve.steps, starts) / sizes,
         np.add.reduceat(curve.values / np.repeat(sizes, sizes), starts),
         np.fmin.reduceat(curve.values if curve.low is None else curve.low, starts),
@@ -72,8 +77,8 @@ def thin(curve: Curve) -> Curve:
     )
 
 
-def draw(plots: Sequence[Sequence[Curve]]) -> list[str]:
-    """An `<svg>` element for each group of curves."""
+def draw(plots: Sequence[Plot]) -> list[str]:
+    """An `<svg>` element for each. A curve's line has the classes `line` and `line-<style>`."""
     if not plots:
         return []
     # Matplotlib is slow to import, and most commands draw nothing.
@@ -90,27 +95,31 @@ def draw(plots: Sequence[Sequence[Curve]]) -> list[str]:
         axes = figure.add_axes((0.13, 0.11, 0.83, 0.81))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        return [_svg(axes, curves) for curves in plots]
+        return [_svg(axes, *plot) for plot in plots]
 
 
-def _svg(axes: "Axes", curves: Sequence[Curve]) -> str:
+def _svg(axes: "Axes", curves: Sequence[Curve], marks: Sequence[int]) -> str:
     for artist in [*axes.lines, *axes.collections]:
         artist.remove()
     axes.relim()
     for curve in map(thin, curves):
-        color, dashes = line_style(curve.run)
+        color, dashes = line_style(curve.style)
         marker = "o" if len(curve.steps) <= 25 else None
         values = curve.values.clip(-_LARGEST, _LARGEST)
-        axes.plot(curve.steps, values, color=color, linestyle=dashes, linewidth=1.4, marker=marker, ms=3)
+        (line,) = axes.plot(curve.steps, values, color=color, ls=dashes, linewidth=1.4, marker=marker, ms=3)
+        line.set_gid(f"line-{curve.style}")
         if curve.low is not None and curve.high is not None:
             low, high = np.clip([curve.low, curve.high], -_LARGEST, _LARGEST)
             axes.fill_between(curve.steps, low, high, color=color, alpha=0.16, linewidth=0)
+    for step in marks:
+        axes.axvline(step, color=_GREY, linestyle="dashed", linewidth=0.8, gid="mark")
 
     buffer = io.StringIO()
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.figure.figure.savefig(buffer, format="svg", transparent=True, metadata=metadata)
     svg = buffer.getvalue()
     svg = svg[svg.index("<svg") :]
+    svg = svg.replace('<g id="line-', '<g class="line line-').replace('<g id="mark"', '<g class="mark"')
     # What would clash between plots or leak into the page, and what HTML does not need.
     svg = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"| xmlns(:\w+)?="[^"]*"', "", svg, flags=re.DOTALL)
     svg = re.sub(r'font(-family)?: [^;"]*;? ?', "", svg)

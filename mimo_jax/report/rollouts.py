@@ -1,32 +1,25 @@
-"""Each RL step's rollouts on disk: a JSON line a rollout, and the records for replay beside them.
+"""A workdir's `rollouts/`: each RL step's files, and which steps are kept (docs/workdir.md)."""
 
-docs/workdir.md describes the format.
-"""
-
+import bisect
 import io
-import itertools
-import json
-import math
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.errors import UserError
-from mimo_jax.rl import types
-
-FORMAT_VERSION = 1
+from mimo_jax.report import rollout_lines
+from mimo_jax.report.rollout_lines import Arrays
+from mimo_jax.rl.types import Sample
 
 _FILE_NAME = re.compile(r"([0-9]{6,})\.(jsonl|npz)")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False)
 
-_Row = dict[str, Any]
-_Arrays = Mapping[str, np.ndarray]
+
+class MissingStep(UserError):
+    """No rollouts of that step are stored."""
 
 
 def _folder(workdir: epath.PathLike) -> epath.Path:
@@ -46,180 +39,84 @@ def rollout_steps(workdir: epath.PathLike) -> list[int]:
     return sorted(int(match[1]) for match in _stored(workdir) if match[2] == "jsonl")
 
 
+def _remove(workdir: epath.PathLike, unwanted: Callable[[int], bool]) -> None:
+    for match in _stored(workdir):  # Sorted by name, so a step's lines go before its arrays.
+        if unwanted(int(match[1])):
+            storage.remove(_folder(workdir) / match[0])
+
+
 def drop_rollouts_after(workdir: epath.PathLike, step: int) -> None:
     """Removes the rollouts of the steps past `step`, and whatever a killed write left behind."""
-    for match in _stored(workdir):  # Sorted by name, so a step's lines go before its arrays.
-        if int(match[1]) > step:
-            storage.remove(_folder(workdir) / match[0])
+    _remove(workdir, lambda stored: stored > step)
     storage.remove_partial_files(_folder(workdir))
 
 
+def prune_rollouts(workdir: epath.PathLike, keep: int, first: int) -> bool:
+    """Keeps the `first` steps, the `keep` newest, and up to `keep` between. Returns whether any went.
+
+    Those between are the multiples of a power of two, so a step that is wanted later has not gone earlier.
+    """
+    if not (steps := rollout_steps(workdir)):
+        return False
+    between, stride = range(steps[0] + first, steps[-1] - keep + 1), 1
+    while len(between) > keep * stride:
+        stride *= 2
+
+    def unwanted(step: int) -> bool:
+        return step in between and step % stride > 0
+
+    if stride > 1:
+        _remove(workdir, unwanted)
+    return any(map(unwanted, steps))
+
+
+def missing_step(workdir: epath.PathLike, step: int) -> MissingStep:
+    steps = rollout_steps(workdir)
+    if 0 < (place := bisect.bisect(steps, step)) < len(steps):
+        why = (
+            "they were pruned by log.keep_rollouts, or deleted."
+            f" The nearest stored steps are {steps[place - 1]} and {steps[place]}"
+        )
+    else:
+        why = f"the stored steps run from {steps[0]} to {steps[-1]}" if steps else "none are stored"
+    return MissingStep(f"{workdir} has no rollouts of step {step}; {why}")
+
+
 def write_rollouts(
-    workdir: epath.PathLike, step: int, samples: Sequence[types.Sample], replay: bool = True
+    workdir: epath.PathLike, step: int, samples: Sequence[Sample], replay: bool = True
 ) -> None:
     """Stores a step's groups, rejected ones too. Without `replay`, routes and candidate sets are left out.
 
     Equal samples give equal bytes.
     """
-    records = _ReplayRecords(keep=replay)
-    lines = [
-        _line(row) for group, sample in enumerate(samples) for row in _rows(step, group, sample, records)
-    ]
+    lines, arrays = rollout_lines.encode(step, samples, replay)
     lines_path, arrays_path = _paths(workdir, step)
-    if arrays := records.arrays():
+    if arrays:
         storage.write_whole(arrays_path, _npz(arrays))
-    storage.write_whole(lines_path, b"".join(lines))  # Last, since this file says that the step is there.
+    storage.write_whole(lines_path, lines)  # Last, since this file says that the step is there.
 
 
-def read_rollouts(workdir: epath.PathLike, step: int, replay: bool = True) -> list[types.Sample]:
-    """A step's groups. Routes and candidate sets are None without `replay`, or without their file."""
+def read_rollouts(workdir: epath.PathLike, step: int, replay: bool = True) -> list[Sample]:
+    """A step's groups. Routes and candidate sets are None without `replay`, or without their file.
+
+    Media have no content.
+    """
     lines_path, arrays_path = _paths(workdir, step)
-    content = storage.read_optional(lines_path)
-    if content is None:
-        steps = rollout_steps(workdir)
-        stored = f"the stored steps run from {steps[0]} to {steps[-1]}" if steps else "none are stored"
-        raise UserError(f"{workdir} has no rollouts of step {step}; {stored}")
-    arrays = _read_arrays(arrays_path) if replay else {}
-    rows = [
-        _parse(line, f"{lines_path} line {number}")
-        for number, line in enumerate(content.split(b"\n"), start=1)
-        if line.strip()
-    ]
-    try:
-        return [_sample(list(group), arrays) for _, group in itertools.groupby(rows, lambda r: r["group"])]
-    except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise UserError(f"{lines_path} lacks lines or fields ({error!r}); restore or delete it") from error
+    if (lines := storage.read_optional(lines_path)) is None:
+        raise missing_step(workdir, step)
+    return rollout_lines.decode(lines, _read_arrays(arrays_path) if replay else {}, lines_path)
 
 
-class _ReplayRecords:
-    """Lays a step's routes and candidate sets end to end. Adding some returns their [start, stop]."""
-
-    def __init__(self, keep: bool) -> None:
-        self._keep = keep
-        self._routes: list[np.ndarray] = []
-        self._sets: list[types.CandidateSets] = []
-        self._route_count = self._set_count = 0
-
-    def add_routes(self, routes: np.ndarray | None) -> list[int] | None:
-        if routes is None or not self._keep:
-            return None
-        self._routes.append(routes)
-        self._route_count += len(routes)
-        return [self._route_count - len(routes), self._route_count]
-
-    def add_sets(self, sets: types.CandidateSets | None) -> list[int] | None:
-        if sets is None or not self._keep:
-            return None
-        self._sets.append(sets)
-        count = len(sets.offsets) - 1
-        self._set_count += count
-        return [self._set_count - count, self._set_count]
-
-    def arrays(self) -> _Arrays:
-        arrays = {}
-        if self._routes:
-            arrays["routes"] = np.concatenate(self._routes)
-        if self._sets:
-            arrays["candidate_ids"] = np.concatenate(
-                [s.ids[s.offsets[0] : s.offsets[-1]] for s in self._sets]
-            )
-            sizes = np.concatenate([[0], *(sets.sizes for sets in self._sets)])
-            arrays["candidate_offsets"] = np.cumsum(sizes, dtype=np.int64)
-        return arrays
+def read_steps(workdir: epath.PathLike, steps: Iterable[int]) -> Iterator[tuple[int, list[Sample]]]:
+    """Listed steps and their groups, without arrays. It skips any that a live run has since removed."""
+    for step in steps:
+        try:
+            yield step, read_rollouts(workdir, step, replay=False)
+        except MissingStep:
+            continue
 
 
-def _rows(step: int, group: int, sample: types.Sample, records: _ReplayRecords) -> list[_Row]:
-    task = sample.task
-    answer = _jsonable(task.answer)
-    shared = {
-        "format_version": FORMAT_VERSION,
-        "step": int(step),
-        "group": group,
-        "member": None,
-        "index": int(sample.index),
-        "origin": task.origin,
-        "prompt": sample.prompt,
-        "answer": answer if answer is None or isinstance(answer, str) else _ENCODER.encode(answer),
-        "rejection": sample.rejection,
-    }
-    rows = [
-        shared | {"member": member} | _sequence_fields(sequence, records)
-        for member, sequence in enumerate(sample.sequences)
-    ] or [shared]
-    # As text, because columnar readers refuse a field whose type varies from line to line.
-    rows[0]["task"] = _ENCODER.encode(
-        {"prompt": _jsonable(task.prompt), "answer": answer, "columns": _jsonable(task.columns)}
-    )
-    return rows
-
-
-def _sequence_fields(sequence: types.Sequence, records: _ReplayRecords) -> _Row:
-    return {
-        "completion": sequence.text,
-        "reward": _number(sequence.reward),
-        "advantage": _number(sequence.advantage),
-        "scores": {name: _number(score) for name, score in sequence.scores.items()},
-        "length": sequence.length,
-        "contexts": [
-            {
-                "segments": [_segment_fields(segment, records) for segment in context.segments],
-                "routes": records.add_routes(context.routes),
-            }
-            for context in sequence.contexts
-        ],
-    }
-
-
-def _segment_fields(segment: types.Segment, records: _ReplayRecords) -> _Row:
-    fields = {
-        "generated": bool(segment.generated),
-        "finish": segment.finish,
-        "tokens": segment.tokens.tolist(),
-        "logprobs": None if segment.logprobs is None else segment.logprobs.tolist(),
-        "entropy": None if segment.entropy is None else segment.entropy.tolist(),
-        "versions": None if segment.versions is None else segment.versions.tolist(),
-        "candidates": records.add_sets(segment.candidates),
-    }
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _number(value: float | None) -> float | None:
-    return float(value) if value is not None and math.isfinite(value) else None
-
-
-def _jsonable(value: Any) -> Any:
-    """The nearest value that strict JSON holds; the same in every process."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return _number(value)
-    if isinstance(value, Mapping):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted((_jsonable(item) for item in value), key=repr)
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.longdouble):
-        return _jsonable(value.tolist())
-    if isinstance(value, bytes | bytearray):
-        return f"<{len(value)} bytes>"
-    if type(value).__str__ is object.__str__:  # Its repr may hold an address.
-        return f"<{type(value).__name__}>"
-    return str(value)
-
-
-def _line(row: _Row) -> bytes:
-    try:
-        return _ENCODER.encode(row).encode() + b"\n"
-    except ValueError:  # A number that is not finite, or a lone surrogate, which UTF-8 cannot hold.
-        row = _jsonable(row)
-    if _SURROGATE.search(_ENCODER.encode(row)):
-        # pyarrow refuses a lone surrogate even when escaped, but not when escaped twice.
-        row["escaped"] = json.dumps(row)
-    return _SURROGATE.sub("\ufffd", _ENCODER.encode(row)).encode() + b"\n"
-
-
-def _npz(arrays: _Arrays) -> bytes:
+def _npz(arrays: Arrays) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
@@ -229,7 +126,7 @@ def _npz(arrays: _Arrays) -> bytes:
     return buffer.getvalue()
 
 
-def _read_arrays(path: epath.Path) -> _Arrays:
+def _read_arrays(path: epath.Path) -> Arrays:
     content = storage.read_optional(path)
     if content is None:
         return {}
@@ -238,62 +135,3 @@ def _read_arrays(path: epath.Path) -> _Arrays:
             return dict(arrays)
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
         raise UserError(f"{path} is damaged; delete it to read the rollouts without it") from error
-
-
-def _parse(line: bytes, where: str) -> _Row:
-    try:
-        row = json.loads(line)
-        storage.check_format_version(row.get("format_version"), FORMAT_VERSION, where)
-        return json.loads(row["escaped"]) if row.get("escaped") else row
-    except (ValueError, AttributeError) as error:
-        raise UserError(f"{where} is not a JSON object; restore or delete the file") from error
-
-
-def _sample(rows: list[_Row], arrays: _Arrays) -> types.Sample:
-    first = rows[0]
-    task = json.loads(first["task"])
-    prompt = task["prompt"] if isinstance(task["prompt"], str) else tuple(task["prompt"])
-    return types.Sample(
-        index=first["index"],
-        task=types.Task(prompt, task["answer"], task["columns"], first["origin"]),
-        prompt=first["prompt"],
-        sequences=tuple(_sequence(row, arrays) for row in rows if row["member"] is not None),
-        rejection=first["rejection"],
-    )
-
-
-def _sequence(row: _Row, arrays: _Arrays) -> types.Sequence:
-    return types.Sequence(
-        contexts=tuple(_context(context, arrays) for context in row["contexts"]),
-        text=row["completion"],
-        reward=row["reward"],
-        scores={name: math.nan if score is None else score for name, score in row["scores"].items()},
-        advantage=math.nan if row["advantage"] is None else row["advantage"],
-    )
-
-
-def _context(fields: _Row, arrays: _Arrays) -> types.Context:
-    routes = arrays["routes"][slice(*fields["routes"])] if arrays and fields["routes"] else None
-    return types.Context(tuple(_segment(segment, arrays) for segment in fields["segments"]), routes)
-
-
-def _segment(fields: _Row, arrays: _Arrays) -> types.Segment:
-    def array(name: str, dtype: type) -> np.ndarray | None:
-        return np.array(fields[name], dtype) if name in fields else None
-
-    candidates = None
-    if arrays and "candidates" in fields:
-        start, stop = fields["candidates"]
-        offsets = arrays["candidate_offsets"][start : stop + 1]
-        candidates = types.CandidateSets(
-            arrays["candidate_ids"][offsets[0] : offsets[-1]], offsets - offsets[0]
-        )
-    return types.Segment(
-        tokens=np.array(fields["tokens"], np.int32),
-        generated=fields["generated"],
-        logprobs=array("logprobs", np.float32),
-        entropy=array("entropy", np.float32),
-        versions=array("versions", np.int32),
-        candidates=candidates,
-        finish=fields.get("finish"),
-    )

@@ -32,6 +32,12 @@ def group_centered(rewards: Rewards) -> Float[np.ndarray, "rollouts"]:
     return np.where(np.isnan(rewards), 0.0, rewards - np.nanmean(rewards))
 
 
+def group_normalized(rewards: Rewards) -> Float[np.ndarray, "rollouts"]:
+    """A = (R − mean(R)) / (std(R) + 1e-4), with the sample deviation, as in TRL."""
+    centered = group_centered(rewards)
+    return centered / (np.nanstd(rewards, ddof=1) + 1e-4) if centered.any() else centered
+
+
 def informative(rewards: Rewards) -> str | None:
     """Dynamic sampling: why the group carries no signal, or None if it does."""
     rewards = np.asarray(rewards, np.float64)
@@ -50,5 +56,5 @@ def accept_all(rewards: Rewards) -> str | None:
     return None
 
 
-ADVANTAGES: dict[str, Advantage] = {"group_centered": group_centered}
+ADVANTAGES: dict[str, Advantage] = {"group_centered": group_centered, "group_normalized": group_normalized}
 GROUP_FILTERS: dict[str, GroupFilter] = {"informative": informative, "none": accept_all}

@@ -52,6 +52,12 @@ def update_shift(u: float, entropy: float, config: ClipConfig) -> float:
     return float(min(max(u + config.rate * direction, -config.limit), config.limit))
 
 
+def excess(entropy: float, config: ClipConfig) -> float:
+    """How far H lies outside the band."""
+    low, high = config.entropy_band
+    return abs(entropy - min(max(entropy, low), high))
+
+
 def clip_bounds(u: float, config: ClipConfig) -> ClipBounds:
     """The positive bounds to the power 1 + u, the negative ones to 1 − u. Both bands always hold 1."""
     return ClipBounds(

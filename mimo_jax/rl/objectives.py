@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mimo_jax.rl import ppo
+from mimo_jax.rl.ppo import Losses, PpoConfig
+
 
 class ClipBounds(NamedTuple):
     """Inclusive limits on the ratio π/μ itself, for advantages ≥ 0 and < 0."""
@@ -26,21 +29,32 @@ class ClipBounds(NamedTuple):
 class LossInputs(NamedTuple):
     """What a loss is given. Where `mask` is false, the other arrays may hold anything, even NaN."""
 
-    logprobs: Float[Array, "*tokens"]  # log π, the only field with a gradient.
+    logprobs: Float[Array, "*tokens"]  # log π. Only it and `entropy` have a gradient.
     sampler_logprobs: Float[Array, "*tokens"]  # log μ, as recorded when the token was sampled.
     advantages: Float[Array, "*tokens"]
     mask: Bool[Array, "*tokens"]  # True for generated tokens.
     sequence_ids: Int[Array, "*tokens"]  # Equal within a rollout.
     group_ids: Int[Array, "*tokens"]  # Equal among the rollouts of a prompt.
     bounds: ClipBounds
+    ppo: PpoConfig = PpoConfig()
+    # Equal within one of a rollout's contexts. Unlike a rollout, a context never spans micro-batches.
+    context_ids: Int[Array, "*tokens"] | None = None
+    entropy: Float[Array, "*tokens"] | None = None  # Of π.
+    reference_logprobs: Float[Array, "*tokens"] | None = None  # A teacher's, or the KL term's reference's.
+
+    @property
+    def log_ratio(self) -> Float[Array, "*tokens"]:
+        """log π − log μ, and 0 off the mask."""
+        return jnp.where(self.mask, self.logprobs - self.sampler_logprobs, 0)
 
 
-PerToken = Float[Array, "*tokens"]
-Loss = Callable[[LossInputs], tuple[PerToken, dict[str, PerToken]]]
-Aggregation = Callable[[Int[np.ndarray, "groups"]], Float[np.ndarray, "groups"]]
+Loss = Callable[[LossInputs], Losses]
+Tokens = Int[np.ndarray, "groups rollouts"]  # How many of each rollout take loss.
+TokenWeights = Float[np.ndarray, "groups #rollouts"]
+Aggregation = Callable[[Tokens], TokenWeights]
 
 
-def masked_policy_gradient(inputs: LossInputs) -> tuple[PerToken, dict[str, PerToken]]:
+def masked_policy_gradient(inputs: LossInputs) -> Losses:
     """−r·M·A·log π for each token, where r = stop_gradient(π/μ): Eq. 1 without its normaliser.
 
     M drops a token whose ratio is outside the band for its advantage's sign; nothing is clamped.
@@ -66,20 +80,55 @@ def masked_policy_gradient(inputs: LossInputs) -> tuple[PerToken, dict[str, PerT
     return loss, {name: indicator.astype(jnp.float32) for name, indicator in clipped.items()}
 
 
-def prompt_mean(tokens_per_group: Int[np.ndarray, "groups"]) -> Float[np.ndarray, "groups"]:
+def token_ppo(inputs: LossInputs) -> Losses:
+    return ppo.clipped_surrogate(inputs.log_ratio, _advantages(inputs), inputs.ppo)
+
+
+def gspo(inputs: LossInputs) -> Losses:
+    """PPO on s = exp(mean of log π − log μ over a context). Each token passes its part of s's gradient."""
+    assert inputs.context_ids is not None
+    own = inputs.log_ratio
+    shift = jax.lax.stop_gradient(ppo.mean_by_id(own, inputs.context_ids, inputs.mask) - own)
+    return ppo.clipped_surrogate(own + shift, _advantages(inputs), inputs.ppo)
+
+
+def cispo(inputs: LossInputs) -> Losses:
+    logprobs = jnp.where(inputs.mask, inputs.logprobs, 0)
+    return ppo.clipped_weight(inputs.log_ratio, logprobs, _advantages(inputs), inputs.ppo)
+
+
+def _advantages(inputs: LossInputs) -> Array:
+    return jnp.where(inputs.mask, inputs.advantages, 0)
+
+
+def prompt_mean(tokens: Tokens) -> TokenWeights:
     """Each token of group q weighs 1/(P·T_q), so every prompt counts alike, however long its rollouts.
 
     T_q counts the group's generated tokens before clipping, and P the groups with T_q > 0.
     """
-    tokens = np.asarray(tokens_per_group, np.float64)
+    return sequence_mean(np.sum(tokens, axis=1, keepdims=True))
+
+
+def sequence_mean(tokens: Tokens) -> TokenWeights:
+    """Each token of rollout i weighs 1/(N·|o_i|), where N counts the rollouts with any."""
+    tokens = np.asarray(tokens)
     return (tokens > 0) / np.maximum(np.count_nonzero(tokens) * tokens, 1)
 
 
-def token_mean(tokens_per_group: Int[np.ndarray, "groups"]) -> Float[np.ndarray, "groups"]:
+def token_mean(tokens: Tokens) -> TokenWeights:
     """Each token of the batch weighs 1/ΣT_q."""
-    tokens = np.asarray(tokens_per_group, np.float64)
-    return (tokens > 0) / max(tokens.sum(), 1)
+    return (np.asarray(tokens) > 0) / max(np.sum(tokens), 1)
 
 
-LOSSES: dict[str, Loss] = {"grpo": masked_policy_gradient}
-AGGREGATIONS: dict[str, Aggregation] = {"prompt_mean": prompt_mean, "token_mean": token_mean}
+def moved_weight(tokens: Tokens, weights: TokenWeights) -> float:
+    """The share of the loss's weight that lies on other tokens than it would under `token_mean`."""
+    mass = tokens * weights
+    return float(np.abs(mass / mass.sum() - tokens / tokens.sum()).sum() / 2) if mass.sum() else 0.0
+
+
+LOSSES: dict[str, Loss] = {"grpo": masked_policy_gradient, "ppo": token_ppo, "gspo": gspo, "cispo": cispo}
+AGGREGATIONS: dict[str, Aggregation] = {
+    "prompt_mean": prompt_mean,
+    "sequence_mean": sequence_mean,
+    "token_mean": token_mean,
+}

@@ -1,13 +1,19 @@
 """Trajectories: Sample → Sequence → Context → Segment (report, section 6.1). Host data, no I/O."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from mimo_jax.rl.media import Insets, Media, media_in, shifted, within
+
 Message = Mapping[str, Any]
+ONLY_SOURCE = "main"  # The name of the one source of a config that lists none.
+EXPIRED = "expired"  # The rejection of a group that grew older than its source's staleness.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +24,11 @@ class Task:
     answer: Any  # The reference that built-in rewards compare with; None if the row has none.
     columns: Mapping[str, Any]  # The row as it was read, for the user's reward functions.
     origin: str  # Such as "train.jsonl line 7", for messages.
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        messages = () if isinstance(self.prompt, str) else self.prompt
+        return tuple(media for message in messages for media in media_in(message))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +65,18 @@ class Segment:
     versions: Int[np.ndarray, "tokens"] | None = None  # Steps that the sampling weights had been through.
     candidates: CandidateSets | None = None  # None when no filter was on.
     finish: Literal["stop", "length"] | None = None
+    media: Insets = ()
+
+    def cut(self, length: int) -> "Segment":
+        """Its first tokens, as if a stop string had ended it there."""
+        if length >= len(self.tokens):
+            return self
+        records = [x if x is None else x[:length] for x in (self.logprobs, self.entropy, self.versions)]
+        sets = self.candidates
+        if sets is not None:
+            sets = CandidateSets(sets.ids[: sets.offsets[length]], sets.offsets[: length + 1])
+        own = (records[0], records[1], records[2], sets)
+        return Segment(self.tokens[:length], self.generated, *own, "stop", within(self.media, 0, length))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,19 +86,59 @@ class Context:
     segments: tuple[Segment, ...]
     # The experts chosen for each token. The last token was never fed to the model: its row is -1.
     routes: Int[np.ndarray, "tokens moe_layers top_k"] | None = None
+    messages: tuple[Message, ...] = ()  # As an agent saw the dialogue,
+    tools: tuple[Mapping[str, Any], ...] = ()  # and the schemas that it gave.
 
     @property
     def tokens(self) -> Int[np.ndarray, "tokens"]:
         return np.concatenate([segment.tokens for segment in self.segments])
 
     @property
+    def media(self) -> Insets:
+        starts = itertools.accumulate((len(segment.tokens) for segment in self.segments), initial=0)
+        return tuple(x for s, at in zip(self.segments, starts, strict=False) for x in shifted(s.media, at))
+
+    @property
     def generated(self) -> tuple[Segment, ...]:
         return tuple(segment for segment in self.segments if segment.generated)
+
+    def cut(self, length: int) -> "Context":
+        """Its first tokens, with their records."""
+        starts = np.cumsum([0, *(len(segment.tokens) for segment in self.segments)]).tolist()
+        if length >= starts[-1]:
+            return self
+        segments = [s.cut(length - at) for s, at in zip(self.segments, starts, strict=False) if at < length]
+        routes = self.routes
+        if routes is not None:
+            routes = np.concatenate([routes[: length - 1], routes[-1:]])
+        return Context(tuple(segments), routes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """The metadata of a generated segment, and what the Penalty Module has made of it."""
+
+    context: int
+    length: int
+    finish: Literal["stop", "length"] | None = None
+    entropy: float | None = None  # Summed over its tokens,
+    candidates: int | None = None  # as are the sizes of their sets.
+    versions: tuple[tuple[int, int], ...] = ()  # With the number of tokens that each sampled.
+    hits: tuple[str, ...] = ()  # The penalties that apply to it.
+    masked: bool = False  # Whether it is left out of the loss.
+    advantage: float | None = None  # Of each of its tokens, if that is not the sequence's.
+
+    @classmethod
+    def of(cls, context: int, segment: Segment) -> Self:
+        entropy = None if segment.entropy is None else float(segment.entropy.sum(dtype=np.float64))
+        candidates = None if segment.candidates is None else int(segment.candidates.sizes.sum())
+        versions = collections.Counter(() if segment.versions is None else segment.versions.tolist())
+        return cls(context, len(segment.tokens), segment.finish, entropy, candidates, (*versions.items(),))
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequence:
-    """One rollout of a task."""
+    """One rollout of a task. `contexts`, `text` and `reasons` are its payload, and the rest its metadata."""
 
     contexts: tuple[Context, ...]
     text: str  # What the model answered, without special tokens.
@@ -83,6 +146,23 @@ class Sequence:
     # Each reward function's unweighted value under its name, and extras as "name/key".
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     advantage: float = 0.0
+    reasons: tuple[str, ...] = ()  # What an environment found wrong.
+    failure: str | None = None  # Of the infrastructure. Such a rollout has no reward, and takes no loss.
+    passed: bool = False  # Its tests, honestly. Rubrics may still lower its reward.
+    hacked: bool = False  # Whether a grader has taken its pass away.
+    quality: float | None = None  # GAR's factor f, if it was ranked.
+    turns: tuple[Turn, ...] = ()  # One for each of `generated`. By default, made from the contexts,
+    tokens: int = 0  # as is this: their total length.
+    payload: Any = None  # Where the payload lies, if it has been taken out.
+    reference_logprobs: Float[np.ndarray, "trained_tokens"] | None = None  # A teacher's, or a reference's.
+
+    def __post_init__(self) -> None:
+        if not self.contexts:
+            return
+        placed = [(place, s) for place, context in enumerate(self.contexts) for s in context.generated]
+        if [(turn.context, turn.length) for turn in self.turns] != [(i, len(s.tokens)) for i, s in placed]:
+            object.__setattr__(self, "turns", tuple(Turn.of(*pair) for pair in placed))
+        object.__setattr__(self, "tokens", sum(len(s.tokens) for c in self.contexts for s in c.segments))
 
     @property
     def generated(self) -> tuple[Segment, ...]:
@@ -91,15 +171,38 @@ class Sequence:
     @property
     def length(self) -> int:
         """The number of generated tokens."""
-        return sum(len(segment.tokens) for segment in self.generated)
+        return sum(turn.length for turn in self.turns)
+
+    @property
+    def trained_tokens(self) -> int:
+        """Of those, the ones that take loss."""
+        return 0 if self.failure else sum(turn.length for turn in self.turns if not turn.masked)
+
+    @property
+    def clipped(self) -> bool:
+        """Whether a turn was cut off."""
+        return any(turn.finish == "length" for turn in self.turns)
+
+    def failed(self, cause: str) -> Self:
+        return dataclasses.replace(self, reward=None, passed=False, failure=self.failure or cause)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
     """A dispatched task and its group of rollouts, accepted or rejected as a whole."""
 
-    index: int  # Its place in the stream of dispatched tasks; random keys derive from it.
+    index: int  # Its place in its source's stream of tasks; random keys derive from it.
     task: Task
     prompt: str  # As rendered for the model.
     sequences: tuple[Sequence, ...]
     rejection: str | None = None  # Why the group is not trained on; None if it is.
+    harness: str | None = None  # The one that the whole group ran in.
+    source: str = ONLY_SOURCE
+    version: int = 0  # None of its tokens is from older weights.
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)  # The group's, by metric.
+    environment_share: float = 0.0  # Of its rollouts' time, the part not spent waiting for the sampler.
+
+    @property
+    def rewards(self) -> Float[np.ndarray, "rollouts"]:
+        """NaN stands for a rollout without a reward."""
+        return np.array([np.nan if s.reward is None else s.reward for s in self.sequences])

@@ -1,66 +1,124 @@
-"""Dynamic sampling: replaces the groups that carry no signal, within a bound (report, section 4.1)."""
+"""Dynamic sampling: gives a group its advantages, or rejects it (report, section 4.1)."""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mimo_jax.errors import UserError
 from mimo_jax.plugins import describe_error
-from mimo_jax.rl.advantages import Advantage, GroupFilter
+from mimo_jax.rl.advantages import Advantage, GroupFilter, informative
+from mimo_jax.rl.length_penalty import length_deductions
+from mimo_jax.rl.redistribution import redistribute
 from mimo_jax.rl.types import Sample
-from mimo_jax.rollout.groups import rewards_of
+from mimo_jax.rollout.grading.config import GradingConfig
+
+NO_ADVANTAGE = "all advantages zero"
+
+_LAMBDA, _CAPPED, _DEDUCTION = "grading/lambda", "grading/capped", "grading/length_penalty"
+_RERANKED = "grading/reranked"
+_OWN_SCORES = (_LAMBDA, _CAPPED, _DEDUCTION, _RERANKED)
+_ROUNDING = 1e-12
 
 
-def _call(what: str, function: Callable[[np.ndarray], Any], sample: Sample) -> Any:
+def _call(what: str, function: Callable[[np.ndarray], Any], rewards: np.ndarray, sample: Sample) -> Any:
     try:
-        return function(rewards_of(sample))
+        return function(rewards)
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"{what} raised {describe_error(error)}, on {sample.task.origin}") from error
 
 
-def judge(sample: Sample, group_filter: GroupFilter, advantage: Advantage) -> Sample:
-    """The group with its advantages, or with the reason for rejecting it."""
-    rejection = _call("rollout.filter", group_filter, sample)
+def judge(sample: Sample, group_filter: GroupFilter, advantage: Advantage, config: GradingConfig) -> Sample:
+    """The graded group with its advantages, or with the reason for rejecting it.
+
+    In order: the filter, the length penalty, the advantage, and GAR (report, section 6.2). It reads only
+    metadata and changes no reward, so a stored group can be judged again.
+    """
+    sample = _unjudged(sample)
+    rejection = _call("rollout.filter", group_filter, sample.rewards, sample)
     if rejection is not None:
         if not isinstance(rejection, str):
             raise UserError(
                 f"rollout.filter returned {rejection!r}; return None to accept, or a reason as text"
             )
         return dataclasses.replace(sample, rejection=rejection)
-    values = _call("advantage", lambda rewards: np.asarray(advantage(rewards), float), sample)
-    rewarded = ~np.isnan(rewards_of(sample))
+
+    rewards, sequences, scores = sample.rewards.astype(float), list(sample.sequences), dict(sample.scores)
+    valid = np.flatnonzero(~np.isnan(rewards))
+    passed = np.array([sequences[place].passed for place in valid], bool)
+    if config.length_penalty.enabled:
+        lengths = np.array([sequences[place].length for place in valid])
+        deductions = length_deductions(lengths, passed, config.length_penalty)
+        rewards[valid] -= deductions
+        for place, deduction in zip(valid, deductions.tolist(), strict=True):
+            own = {**sequences[place].scores, _DEDUCTION: deduction}
+            sequences[place] = dataclasses.replace(sequences[place], scores=own)
+    values = _advantages(advantage, rewards, sample)
+    quality = np.array([sequences[place].quality for place in valid], float)  # NaN if it was not ranked.
+    if config.method == "gar" and not np.isnan(quality[passed]).any():
+        values[valid], scale, capped = redistribute(
+            values[valid], passed, quality, config.cap, config.rescale
+        )
+        scores |= {} if scale is None else {_LAMBDA: scale, _CAPPED: float(capped)}
+    shaped = config.method == "gar" or config.length_penalty.enabled
+    if shaped or config.method == "grs":
+        tested = [sequences[place].scores.get("grading/test", sequences[place].reward) for place in valid]
+        scores[_RERANKED] = float(_breaks_a_tie(np.array(tested, float), values[valid]))
+    # A group of equal rewards is here only because the user's filter wants it.
+    if shaped and informative(sample.rewards) is None and np.abs(values).max() <= _ROUNDING:
+        return dataclasses.replace(sample, sequences=tuple(sequences), rejection=NO_ADVANTAGE)
+    judged = (dataclasses.replace(s, advantage=a) for s, a in zip(sequences, values.tolist(), strict=True))
+    return dataclasses.replace(sample, sequences=tuple(judged), scores=scores)
+
+
+def _breaks_a_tie(tested: np.ndarray, advantages: np.ndarray) -> bool:
+    """Whether two rollouts that the tests rewarded alike have different advantages."""
+    return any(np.ptp(advantages[tested == reward]) > _ROUNDING for reward in np.unique(tested))
+
+
+def _unjudged(sample: Sample) -> Sample:
+    """Without what an earlier `judge` left, perhaps under another config."""
+
+    def graded(scores: Mapping[str, float]) -> dict[str, float]:
+        return {name: score for name, score in scores.items() if name not in _OWN_SCORES}
+
+    sequences = (dataclasses.replace(s, advantage=0.0, scores=graded(s.scores)) for s in sample.sequences)
+    return dataclasses.replace(sample, sequences=tuple(sequences), scores=graded(sample.scores))
+
+
+def _advantages(advantage: Advantage, rewards: np.ndarray, sample: Sample) -> np.ndarray:
+    rewarded = ~np.isnan(rewards)
+    values = _call("advantage", lambda given: np.asarray(advantage(given), float), rewards, sample)
     if values.shape != rewarded.shape or not np.isfinite(values[rewarded]).all():
         raise UserError(
             f"advantage returned {values.tolist()} for {sample.task.origin};"
             " return a finite number for each rollout"
         )
-    pairs = zip(sample.sequences, np.where(rewarded, values, 0).tolist(), strict=True)
-    return dataclasses.replace(sample, sequences=tuple(dataclasses.replace(s, advantage=a) for s, a in pairs))
-
-
-def collect(sample_groups: Callable[[int], list[Sample]], wanted: int, max_rounds: int) -> list[Sample]:
-    """Every group sampled. Each round asks only for those still missing, so no accepted one goes unused."""
-    samples: list[Sample] = []
-    for _ in range(max_rounds):
-        missing = wanted - sum(sample.rejection is None for sample in samples)
-        if not missing:
-            break
-        samples += sample_groups(missing)
-    return samples
+    return np.where(rewarded, values, 0.0)
 
 
 def explain_no_signal(samples: Sequence[Sample]) -> str:
     """Why none of these groups was accepted, and what to try."""
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     rewards = [sequence.reward for sequence in sequences if sequence.reward is not None]
-    cut = np.mean([sequence.generated[-1].finish == "length" for sequence in sequences])
+    if not sequences:
+        return "no group ended in time; raise rollout.staleness"
+    cut = np.mean([sequence.clipped for sequence in sequences])
+    failures = [sequence.failure for sequence in sequences if sequence.failure]
+    unscored = [
+        sample.scores["grading/unscored"] for sample in samples if "grading/unscored" in sample.scores
+    ]
+    # GRS asks only about passes, so a judge that is down may take them all, and yet fail few rollouts.
+    if len(failures) > len(sequences) / 2 or (unscored and np.mean(unscored) > 0.5):
+        return f"{len(failures)} of {len(sequences)} rollouts failed, the last with: {failures[-1]}"
     if not rewards:
         return "the reward returned None for every rollout; check that it applies to these rows"
+    if min(rewards) == max(rewards) <= 0 and (hacks := sum(sequence.hacked for sequence in sequences)):
+        return f"all {hacks} passes were confirmed as hacks; read their reasons in the stored rollouts"
     if min(rewards) == max(rewards) <= 0:
         room = f"raise rollout.max_new_tokens ({cut:.0%} were cut off), " if cut > 0.25 else ""
         return (

@@ -1,78 +1,114 @@
-"""Samples a group of rollouts for each prompt, and scores them."""
+"""Where the training thread meets the rollouts: they run on an event loop, and it drives their engine."""
 
+import contextlib
 import dataclasses
-import time
-from collections.abc import Callable, Sequence
+import functools
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent import futures
+from typing import Any, TypeVar
 
-import numpy as np
-from jaxtyping import Float
-
-from mimo_jax.data.prompts import Prompt
+from mimo_jax import progress
+from mimo_jax.cluster import preemption
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.envs import Reward, Rollout, Score
+from mimo_jax.errors import UserError
 from mimo_jax.rl import types
+from mimo_jax.rollout.host import Lot, Model
+from mimo_jax.rollout.pools.base import Pool
+from mimo_jax.rollout.pools.config import PoolConfig
+from mimo_jax.rollout.pools.load import open_pool
+from mimo_jax.rollout.sources import Source
+from mimo_jax.rollout.threads import THREADS, Aside, together
 from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.sampling.slots import TICK_STEPS
+from mimo_jax.serving.driver import Driver
+from mimo_jax.serving.errors import ApiError
+
+T = TypeVar("T")
 
 
-def completion_text(context: types.Context, tokenizer: Tokenizer) -> str:
-    """Without the stop token, even one that the tokenizer does not call special."""
-    turn = context.segments[-1]
-    return tokenizer.decode((turn.tokens[:-1] if turn.finish == "stop" else turn.tokens).tolist())
-
-
-def rewards_of(sample: types.Sample) -> Float[np.ndarray, "rollouts"]:
-    """NaN stands for a rollout without a reward."""
-    return np.array([np.nan if s.reward is None else s.reward for s in sample.sequences])
-
-
-def try_reward(
-    reward: Reward, task: types.Task, tokenizer: Tokenizer, n: int, max_steps: int = 0
-) -> tuple[str, Score]:
-    """Scores a task's own answer as a group of `n`, so that a broken reward fails before any sampling."""
-    text = "An answer." if task.answer is None else str(task.answer)
-    rollout = Rollout(task, text, tokenizer.encode(text), tokenizer.render(task.prompt))
-    return text, reward.score([rollout] * n, step=0, max_steps=max_steps, epoch=0.0)[0]
-
-
-@dataclasses.dataclass
 class GroupSampler:
-    engine: Engine
-    tokenizer: Tokenizer
-    reward: Reward
-    max_steps: int = 0
-    epoch: float = 0.0  # Passes over the training data so far; reward functions may ask.
-    reward_seconds: float = 0.0  # Spent in reward functions so far.
+    """Rollouts outlive its calls: between those, their requests wait, and all else goes on."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        sources: Mapping[str, Source],
+        pool: PoolConfig | None = None,
+    ) -> None:
+        self.engine, self.sources, self.driver = engine, sources, Driver(engine, sys.maxsize, TICK_STEPS)
+        self._model = Model(tokenizer, engine.spec.stop_tokens, engine.capacity.max_tokens)
+        self._pool_config, self._aside, self._stack = pool or PoolConfig(), Aside(), contextlib.ExitStack()
+        self._stack.callback(self._aside.close)
+        self._has_worked = False  # Whether any rollout has ended without a failure.
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        slots = self.engine.capacity.lanes * self.engine.capacity.slots
+        opened = open_pool(self._pool_config, self.sources, self._model, self.driver, slots)
+        pool = self._stack.enter_context(opened)
+        self._stack.callback(lambda: self.call(pool.close()))
+        self.call(pool.open())
+        return pool
 
     def __call__(
-        self,
-        prompts: Sequence[tuple[int, Prompt]],
-        n: int,
-        sampling: Sampling,
-        seed: tuple[int, ...],
-        step: int = 0,
-        on_group: Callable[[], None] = lambda: None,
-        replay: bool = True,
+        self, lots: Sequence[Lot], on_group: Callable[[], None] = lambda: None
     ) -> list[types.Sample]:
-        """`n` scored rollouts of each (index, prompt). Their randomness comes from `seed` and the index."""
-        rendered = [self.tokenizer.render(prompt.task.prompt) for _, prompt in prompts]
-        requests = [Request(prompt.tokens, sampling, n, (*seed, index), replay) for index, prompt in prompts]
-        contexts, rollouts = [], []
-        for (_, prompt), text, group in zip(prompts, rendered, self.engine.generate(requests), strict=True):
-            for context in group:
-                answer = completion_text(context, self.tokenizer)
-                rollouts.append(Rollout(prompt.task, answer, context.segments[-1].tokens.tolist(), text))
-            contexts += group
-            on_group()
+        """Their groups, in order."""
+        pool = self.pool
+        results = self.drive(together(pool.run(part, on_group) for lot in lots for part in self.split(lot)))
+        self.report_failures(samples := [sample for result in results for sample in result])
+        return samples
 
-        start = time.perf_counter()
-        scores = self.reward.score(rollouts, step=step, max_steps=self.max_steps, epoch=self.epoch)
-        self.reward_seconds += time.perf_counter() - start
-        sequences = [
-            types.Sequence((context,), rollout.text, score.reward, score.scores)
-            for context, rollout, score in zip(contexts, rollouts, scores, strict=True)
-        ]
-        return [
-            types.Sample(index, prompt.task, text, tuple(sequences[place * n : (place + 1) * n]))
-            for place, ((index, prompt), text) in enumerate(zip(prompts, rendered, strict=True))
-        ]
+    def split(self, lot: Lot) -> list[Lot]:
+        """Only synchronous single turns stay together, for their reward functions."""
+        if not self.sources[lot.source].config.groups_run_alone:
+            return [lot]
+        return [dataclasses.replace(lot, prompts=[pair]) for pair in lot.prompts]
+
+    def drive(self, work: Coroutine[Any, Any, T]) -> T:
+        """Drives the engine on this thread until `work` has ended."""
+        done = self._aside.start(work)
+        self._drive(done, preemption.interruptible)
+        return done.result()
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """For work that needs no engine."""
+        return self._aside.start(work).result()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
+        """It goes on until it ends, or until `close`."""
+        return self._aside.start(work)
+
+    @contextlib.contextmanager
+    def meanwhile(self) -> Iterator[None]:
+        """Another thread drives the engine, which must have devices of its own."""
+        driving = THREADS.submit(self._drive, done := futures.Future[None](), contextlib.nullcontext)
+        try:
+            yield
+        finally:
+            done.set_result(None)
+            futures.wait([driving])
+        with contextlib.suppress(preemption.Preempted):  # The update is made: the next safe point saves it.
+            driving.result()
+
+    def close(self) -> None:
+        """Drops the rollouts under way, once they have cleaned up."""
+        self.driver.stop(ApiError(503, "The rollouts have ended"))
+        with self._stack:
+            self._aside.cancel()
+
+    def report_failures(self, samples: Sequence[types.Sample]) -> None:
+        outcomes = [(sample.task.origin, s.failure) for sample in samples for s in sample.sequences]
+        failures = [f"{origin}: {failure}" for origin, failure in outcomes if failure]
+        self._has_worked |= len(failures) < len(outcomes)
+        if failures and not self._has_worked:
+            raise UserError(f"all {len(failures)} rollouts failed, such as on {failures[0]}")
+        if failures:
+            progress.say(f"{len(failures)} of {len(outcomes)} rollouts failed, such as on {failures[0]}")
+
+    def _drive(self, until: futures.Future, idle: Callable[[], contextlib.AbstractContextManager]) -> None:
+        self.driver.run(idle, until)
+        if self.driver.failure:
+            raise self.driver.failure

@@ -2,45 +2,136 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
-from mimo_jax.rl.types import Sample
-from mimo_jax.rollout.groups import rewards_of
+from mimo_jax.rl.types import EXPIRED, Sample, Turn
 
 _Z = 1.959964  # For 95%.
+_COLD = 0.1  # Of the mean load.
 
 
 def _mean(values: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(values)) if len(values) else math.nan
 
 
+def _per_token(turns: Sequence[Turn], name: str) -> float:
+    known = [turn for turn in turns if getattr(turn, name) is not None]
+    tokens = sum(turn.length for turn in known)
+    return math.fsum(getattr(turn, name) for turn in known) / tokens if tokens else math.nan
+
+
+def _rewards(samples: Sequence[Sample]) -> list[float]:
+    return [s.reward for sample in samples for s in sample.sequences if s.reward is not None]
+
+
 def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
-    """Over all groups, the rejected ones too."""
-    sequences = [sequence for sample in samples for sequence in sample.sequences]
-    turns = [turn for sequence in sequences for turn in sequence.generated]
-    groups = [rewards[~np.isnan(rewards)] for rewards in map(rewards_of, samples)]
-    rewards = np.concatenate(groups)
+    """Over all groups that ended, the rejected ones too."""
+    ended = [sample for sample in samples if sample.sequences]
+    sequences = [sequence for sample in ended for sequence in sample.sequences]
+    turns, rewards = [turn for sequence in sequences for turn in sequence.turns], _rewards(ended)
     scores = collections.defaultdict(list)
+    for sample in ended:
+        for name, score in sample.scores.items():
+            scores[name].append(score)
     for sequence in sequences:
         for name, score in sequence.scores.items():
             scores[f"rewards/{name}/mean"].append(score)
     metrics = {
         "reward": _mean(rewards),
         "reward_std": float(np.std(rewards, ddof=1)) if len(rewards) > 1 else math.nan,
-        "frac_reward_zero_std": _mean([len(set(group)) <= 1 for group in groups]),
-        "entropy": _mean(np.concatenate([turn.entropy for turn in turns if turn.entropy is not None])),
+        "frac_reward_zero_std": _mean([len(set(_rewards([sample]))) <= 1 for sample in ended]),
+        "entropy": _per_token(turns, "entropy"),
         "completions/mean_length": _mean([sequence.length for sequence in sequences]),
         "completions/clipped_ratio": _mean([turn.finish == "length" for turn in turns]),
         "groups/sampled": len(samples),
         "groups/accepted": sum(sample.rejection is None for sample in samples),
+        "groups/expired": sum(sample.rejection == EXPIRED for sample in samples),
+        "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),
         **{name: _mean(values) for name, values in scores.items()},
     }
-    if sizes := [turn.candidates.sizes for turn in turns if turn.candidates is not None]:
-        metrics["candidates/mean_size"] = _mean(np.concatenate(sizes))
+    if any(turn.candidates is not None for turn in turns):
+        metrics["candidates/mean_size"] = _per_token(turns, "candidates")
     return metrics
+
+
+def commonest_failure(samples: Iterable[Sample]) -> str | None:
+    causes = collections.Counter(s.failure for sample in samples for s in sample.sequences if s.failure)
+    return causes.most_common(1)[0][0] if causes else None
+
+
+def staleness_metrics(trained: Sequence[Sample], version: int) -> dict[str, float]:
+    """The age of the tokens that take loss, in steps."""
+    counts = [
+        (version - sampled, tokens)
+        for sample in trained
+        for sequence in sample.sequences
+        for turn in sequence.turns
+        if not (sequence.failure or turn.masked)
+        for sampled, tokens in turn.versions
+    ]
+    if not counts:
+        return {}
+    ages, tokens = np.array(counts).T
+    return {"staleness/mean": float(np.average(ages, weights=tokens)), "staleness/max": int(ages.max())}
+
+
+def source_metrics(samples: Sequence[Sample], name: str, version: int) -> dict[str, float]:
+    """One source's part of a step's groups."""
+    own = [sample for sample in samples if sample.source == name]
+    trained, expired = ([s for s in own if s.rejection == why] for why in (None, EXPIRED))
+    sequences = [sequence for sample in own for sequence in sample.sequences]
+    metrics = {
+        "share": len(trained) / max(sum(sample.rejection is None for sample in samples), 1),
+        "acceptance": _mean([sample.rejection is None for sample in own if sample.rejection != EXPIRED]),
+        "expired": len(expired),
+        "pass_rate": _mean([sequence.passed for sequence in sequences if sequence.reward is not None]),
+        "reward": _mean(_rewards(own)),
+        "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),
+        "mean_length": _mean([sequence.length for sequence in sequences]),
+        "staleness": staleness_metrics(trained, version).get("staleness/mean", math.nan),
+    }
+    return {f"source/{name}/{key}": value for key, value in metrics.items()}
+
+
+def expert_metrics(samples: Sequence[Sample], experts: int) -> dict[str, float]:
+    """Of the sampler's routes, averaged over the layers (report, section 5.4). It needs the payloads."""
+    loads: Any = 0
+    for context in (c for sample in samples for sequence in sample.sequences for c in sequence.contexts):
+        if context.routes is not None:
+            routes, layers = context.routes[:-1], context.routes.shape[1]
+            places = routes + experts * np.arange(layers)[:, None]
+            loads += np.bincount(places.ravel(), minlength=layers * experts).reshape(layers, experts)
+    if not np.any(loads):
+        return {}
+    return {f"experts/{name}": x for name, x in load_statistics(loads).items()}
+
+
+def load_statistics(loads: Int[np.ndarray, "layers experts"]) -> dict[str, float]:
+    relative = loads / loads.mean(axis=1, keepdims=True)
+    return {
+        "load_cv": float(relative.std(axis=1).mean()),
+        "peak_load": float(relative.max(axis=1).mean()),
+        "least_load": float(relative.min()),
+        "cold_share": float(np.mean(relative < _COLD)),
+    }
+
+
+def agent_metrics(samples: Sequence[Sample]) -> dict[str, float]:
+    sequences = [sequence for sample in samples for sequence in sample.sequences]
+    by_harness: dict[str | None, list[float]] = collections.defaultdict(list)
+    for sample in filter(lambda sample: sample.harness, samples):
+        by_harness[sample.harness] += _rewards([sample])
+    groups = sorted(collections.Counter(sample.harness for sample in samples).values())
+    return {
+        "agent/other_harnesses": sum(groups[:-1]) / max(len(samples), 1),
+        "agent/turns": _mean([len(sequence.turns) for sequence in sequences]),
+        "agent/contexts": _mean([len({turn.context for turn in s.turns}) for s in sequences]),
+        **{f"harness/{name}/reward": _mean(rewards) for name, rewards in by_harness.items()},
+    }
 
 
 def pass_interval(passed: Bool[np.ndarray, "tasks n"]) -> tuple[float, float]:
@@ -62,7 +153,7 @@ def pass_interval(passed: Bool[np.ndarray, "tasks n"]) -> tuple[float, float]:
 
 def pass_metrics(samples: Sequence[Sample], pass_reward: float) -> dict[str, float]:
     """`pass_rate` is average@n. A rollout without a reward has not passed."""
-    rewards = np.stack([rewards_of(sample) for sample in samples])
+    rewards = np.stack([sample.rewards for sample in samples])
     passed = rewards >= pass_reward
     low, high = pass_interval(passed)
     sequences = [sequence for sample in samples for sequence in sample.sequences]
@@ -73,5 +164,6 @@ def pass_metrics(samples: Sequence[Sample], pass_reward: float) -> dict[str, flo
         f"pass@{passed.shape[1]}": float(passed.any(axis=1).mean()),
         "reward": _mean(rewards[~np.isnan(rewards)]),
         "mean_length": _mean([sequence.length for sequence in sequences]),
-        "clipped_ratio": _mean([sequence.generated[-1].finish == "length" for sequence in sequences]),
+        "clipped_ratio": _mean([sequence.clipped for sequence in sequences]),
+        "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),
     }

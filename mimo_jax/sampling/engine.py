@@ -1,140 +1,116 @@
-"""The slot engine: keeps a fixed batch of sequences decoding, and refills slots as they end.
+"""The slot engine: keeps a batch of sequences decoding, and refills slots as they end.
 
-Prompts are prefilled once, a few at a time, into rows of their own. From there each member of a group
-forks into a free slot, sharing the prompt's full pages. The engine advances in ticks, and the host
-decides everything between them, so equal requests always launch the same programs in the same order.
+Prompts are prefilled a chunk at a time, into rows of their own. From there each member of a group forks
+into a free slot of the same lane, sharing the prompt's full pages. The engine advances in ticks, and
+decides everything between them; it touches no device. One thread drives it.
 """
 
 import collections
-import dataclasses
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from mimo_jax import mesh as mesh_lib
-from mimo_jax.errors import UserError
-from mimo_jax.model.cache import PAGE_SIZE, Cursor
+from mimo_jax.errors import Diverged
+from mimo_jax.rl.media import within
 from mimo_jax.rl.types import Context
-from mimo_jax.sampling import programs
-from mimo_jax.sampling.filters import Filters
-from mimo_jax.sampling.programs import Emitted, Slots, Spec, State, Weights
-from mimo_jax.sampling.requests import Request, Running, from_bitmaps
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.sampling.context_cache import ContextCache
+from mimo_jax.sampling.jobs import Job
+from mimo_jax.sampling.lanes import Lane, occupied
+from mimo_jax.sampling.media import Embeddings
+from mimo_jax.sampling.offload import Mover
+from mimo_jax.sampling.pool import PagePool
+from mimo_jax.sampling.replica import Calls, Chunk
+from mimo_jax.sampling.requests import Request, Update, Usage
+from mimo_jax.sampling.slots import MAX_ALTERNATIVES, TICK_STEPS, Emitted, Slots
+from mimo_jax.sampling.tuning import Tuner
+from mimo_jax.shapes import ceil_div
 
-_PREFILL_TOKENS = 256  # For each device and call: enough to keep its matrix units busy.
-_MAX_CHUNK = 512
-_MIN_ROWS = 2  # XLA's CPU back end multiplies a single row ten times slower than two.
-
-
-@dataclasses.dataclass
-class _Prompt:
-    """A prefilled prompt whose members have not all started."""
-
-    ticket: int
-    request: Request
-    row: int
-    pages: list[int]
-    routes: list[np.ndarray] = dataclasses.field(default_factory=list)
-    started: int = 0
-
-
-class _PagePool:
-    """Counts who holds each page."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders = np.zeros(size, np.int32)
-
-    def take(self, count: int) -> list[int]:
-        pages = np.flatnonzero(self._holders == 0)[:count].tolist()
-        assert len(pages) == count, "the pool has room for every row at its longest"
-        return self.share(pages)
-
-    def share(self, pages: list[int]) -> list[int]:
-        self._holders[pages] += 1
-        return pages
-
-    def release(self, pages: list[int]) -> None:
-        self._holders[pages] -= 1
+# While slots wait for a prompt, so many of its chunks take turns with so many steps of the others.
+_CHUNKS_A_TURN, _STEPS_A_TURN = 2, 4
 
 
 class Engine:
-    """Samples from the weights last given to `load`.
+    """Samples from the weights that `replica` holds. After swapping those, call `restart`.
 
-    Args:
-      spec: The model, and how it runs.
-      slots: Sequences decoded at once; rounded up to what the mesh divides.
-      max_prompt_tokens: The longest prompt to come.
-      max_new_tokens: The longest completion to come.
+    With `tune`, each tick's block is the fastest as measured, so the tokens depend on timing.
     """
 
-    def __init__(self, spec: Spec, slots: int, max_prompt_tokens: int, max_new_tokens: int) -> None:
-        self.spec = spec
-        devices = spec.execution.shards("batch")
-        self._max_tokens = max_prompt_tokens + max_new_tokens
-        self._chunk = min(round_up(max_prompt_tokens, 8), _MAX_CHUNK if spec.execution.pallas else 64)
-        self._prompt_rows = round_up(min(slots, ceil_div(_PREFILL_TOKENS * devices, self._chunk)), devices)
-        count = round_up(max(slots, _MIN_ROWS), devices)
-        self._table_width = ceil_div(self._max_tokens, PAGE_SIZE)
-        self._pool = _PagePool((count + self._prompt_rows) * self._table_width)
-        self._running: list[Running | None] = [None] * count
-        self._slots = Slots(
-            anchors=np.zeros(count, np.int32),
-            cursor=Cursor(np.zeros(count, np.int32), np.zeros((count, self._table_width), np.int32)),
-            budgets=np.zeros(count, np.int32),
-            keys=np.zeros((count, 2), np.uint32),
-            filters=Filters(
-                np.ones(count, np.float32), np.zeros(count, np.int32), np.ones(count, np.float32)
-            ),
-        )
-        self._waiting: collections.deque[tuple[int, Request]] = collections.deque()
-        self._prompts: collections.deque[_Prompt] = collections.deque()
-        self._tickets = 0
-        self._weights: Weights | None = None
-        self._version = 0
-        self._state: State | None = None
-        self._prompt_rings: Any = None
+    def __init__(self, replica: Calls, tune: bool = False) -> None:
+        self.replica, self.spec, self.capacity = replica, replica.spec, replica.capacity
+        self.version = 0  # Of the weights; recorded with each token.
         self.steps = 0  # Decode steps, counted for each live slot; with `emitted`, the accepted length.
         self.emitted = 0
+        self.prefilled = 0  # Tokens.
+        self._tuner = Tuner(self.spec.block) if tune and self.spec.block > 1 else None
+        self._warm: set[tuple[int, int]] = set()
+        self._tickets = 0
+        self.clear()
 
-    def load(self, weights: Weights | None, version: int = 0) -> None:
-        """Swaps the weights; None lets go of them. `version` is recorded with each token."""
-        assert not self.busy, "the caches hold keys and values of the earlier weights"
-        self._weights, self._version = weights, version
-        if weights is not None and self._state is None:
-            self._allocate(weights.backbone["embedding"].dtype)
+    def clear(self) -> None:
+        """Drops every request under way, and every cached context."""
+        capacity, stride = self.capacity, TICK_STEPS * self.spec.block
+        self._mover, self._embeddings = Mover(), Embeddings(self.spec)
+        pools = [PagePool(lane, capacity.pages, self._mover) for lane in range(capacity.lanes)]
+        self._cache = ContextCache(capacity, self.spec.model.moe_layers > 0, pools, self._mover)
+        self._lanes = [
+            Lane(i, capacity, stride, pool, self._cache, self._mover) for i, pool in enumerate(pools)
+        ]
+        self._waiting: collections.deque[Job] = collections.deque()
+
+    def restart(self, version: int) -> None:
+        """A policy update: all KV is dropped. Requests under way keep their records, and prefill again."""
+        jobs = sorted(self._jobs(), key=lambda job: job.seniority)
+        self.clear()
+        self.version = version
+        for job in jobs:
+            job.pages, job.cached = [], 0
+            self._waiting.append(job)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._prompts or any(self._running))
+        return any(self._jobs())
+
+    @property
+    def usage(self) -> Usage:
+        running, pages = self._live, sum(lane.pool.used for lane in self._lanes)
+        waiting = sum(len(job.members) for job in self._jobs()) - running
+        return Usage(waiting, running, pages, len(self._cache), self._cache.bytes)
 
     def submit(self, request: Request) -> int:
         """Queues a request, and returns the ticket under which `tick` reports its members."""
         self._check(request)
         self._tickets += 1
-        self._waiting.append((self._tickets, request))
+        # A group larger than a lane is prefilled in several, so that no lane stands idle.
+        size = request.n if len(self._lanes) == 1 else self.capacity.slots
+        for start in range(0, request.n, size):
+            self._waiting.append(Job.of(self._tickets, request, range(request.n)[start : start + size]))
         return self._tickets
 
-    def tick(self) -> list[tuple[int, int, Context]]:
-        """Fills free slots and decodes a while; returns (ticket, member, context) for each that ended."""
-        self._admit()
-        live = sum(running is not None for running in self._running)
-        # While others wait, come back as soon as an eighth of the slots can be refilled.
-        min_live = live - ceil_div(live, 8) + 1 if self._waiting or self._prompts else 1
-        self._state, after, emitted = programs.decode(
-            self.spec, self._weights, self._state, self._slots, np.int32(min_live)
-        )
-        self._slots = jax.tree.map(np.array, after)
-        self._record(jax.device_get(emitted))
-        ended = []
-        for slot, running in enumerate(self._running):
-            if running is not None and self._slots.budgets[slot] == 0:
-                ended.append((running.ticket, running.member, running.finish(self.spec.stop_tokens)))
-                self._pool.release(running.pages)
-                self._running[slot] = None
-        return ended
+    def cancel(self, ticket: int, member: int | None = None) -> None:
+        """Drops a request, or one of its members that has begun to generate. What has ended is ignored."""
+
+        def meant(job: Job) -> bool:
+            return job.ticket == ticket and (member is None or list(job.members) == [member])
+
+        self._waiting = collections.deque(job for job in self._waiting if not meant(job))
+        for lane in self._lanes:
+            lane.waiting = [job for job in lane.waiting if not meant(job)]
+            for row, job in occupied(lane.prompts):
+                if meant(job):
+                    lane.vacate("prompts", row, keep=False)
+            for slot, job in occupied(lane.running):
+                if meant(job):
+                    lane.vacate("slots", slot, keep=False)
+
+    def tick(self, steps: int = TICK_STEPS) -> list[Update]:
+        """Fills free slots, and decodes for up to `steps` steps."""
+        if not self._fill_slots():
+            steps = min(steps, _STEPS_A_TURN)
+        updates = self._decode(min(steps, TICK_STEPS)) if self._live else []
+        self._land()
+        return updates
 
     def generate(self, requests: Iterable[Request]) -> Iterator[list[Context]]:
         """Each request's completions, in the order of the requests."""
@@ -142,117 +118,190 @@ class Engine:
         for request in requests:  # Before any is queued, so that a refusal leaves no work behind.
             self._check(request)
         groups: dict[int, list[Any]] = {self.submit(request): [None] * request.n for request in requests}
-        for ticket in list(groups):
-            while any(context is None for context in groups[ticket]):
-                for owner, member, context in self.tick():
-                    groups[owner][member] = context
-            yield groups.pop(ticket)
+        try:
+            for ticket in list(groups):
+                while any(context is None for context in groups[ticket]):
+                    for update in self.tick():
+                        groups[update.ticket][update.member] = update.context
+                yield groups.pop(ticket)
+        finally:
+            if groups:  # Failed, or left half read.
+                self.clear()
 
     def _check(self, request: Request) -> None:
-        length, vocabulary = len(request.prompt), self.spec.model.vocab_size
-        if not 0 < length <= self._max_tokens - request.sampling.max_new_tokens:
-            raise ValueError(f"a prompt of {length} tokens and its completion do not fit this engine")
-        if request.n < 1 or np.min(request.prompt) < 0 or np.max(request.prompt) >= vocabulary:
+        tokens, vocabulary = request.tokens, self.spec.model.vocab_size
+        if not 0 < len(tokens) <= self.capacity.max_tokens - request.sampling.max_new_tokens:
+            raise ValueError(f"a prompt of {len(tokens)} tokens and its completion do not fit this engine")
+        if request.n < 1 or tokens.min() < 0 or tokens.max() >= vocabulary:
             raise ValueError(f"a request needs n ≥ 1 and token ids below {vocabulary}")
+        if any(inset.stop >= len(tokens) for inset in request.insets):
+            raise ValueError("a prompt must go on after its last media, since decoding feeds its last token")
+        if not 0 <= request.alternatives <= MAX_ALTERNATIVES:
+            raise ValueError(f"a request needs from 0 to {MAX_ALTERNATIVES} alternatives")
 
-    def _allocate(self, dtype: Any) -> None:
-        spec, mesh = self.spec, self.spec.execution.mesh
+    def _jobs(self) -> Iterator[Job]:
+        yield from self._waiting
+        for lane in self._lanes:
+            yield from filter(None, (*lane.waiting, *lane.prompts, *lane.running))
 
-        def empty() -> tuple[Any, ...]:
-            rings = (programs.empty_rings(spec, rows, self._max_tokens, dtype) for rows in sizes)
-            return programs.empty_pages(spec, self._pool.size, dtype), *rings
+    @property
+    def _live(self) -> int:
+        return sum(lane.live for lane in self._lanes)
 
-        sizes = (len(self._running), self._prompt_rows)
-        layouts = None
-        if mesh is not None:
-            layouts = (mesh_lib.sharding(mesh), *[mesh_lib.sharding(mesh, None, "batch")] * 2)
-        pages, rings, self._prompt_rings = jax.jit(empty, out_shardings=layouts)()
-        self._state = State(pages, rings)
+    @property
+    def _min_live(self) -> int:
+        """A tick ends with fewer live slots: while others wait, as soon as an eighth can be refilled."""
+        queued = self._waiting or any(lane.waiting or any(lane.prompts) for lane in self._lanes)
+        return self._live - ceil_div(self._live, 8) + 1 if queued else 1
 
-    def _admit(self) -> None:
-        free = collections.deque(slot for slot, running in enumerate(self._running) if running is None)
-        while free and (self._prompts or self._waiting):
-            if not self._prompts:
-                self._prefill()
-            rows = np.full(len(self._running), -1, np.int32)
-            copies = np.full((2, len(self._running)), self._pool.size, np.int32)  # Out of bounds: no copy.
-            spent = []
-            while free and self._prompts:
-                slot, prompt = free.popleft(), self._prompts[0]
-                rows[slot], copies[:, slot] = prompt.row, self._start(slot, prompt)
-                if prompt.started == prompt.request.n:
-                    spent += self._prompts.popleft().pages
-            self._state = programs.fork(self.spec, self._state, self._prompt_rings, rows, *copies)
-            self._pool.release(spent)
+    @property
+    def _devices(self) -> Calls:
+        """The replica, once it has read whatever the next program may overwrite."""
+        if transfers := self._mover.pop():
+            self.replica.transfer(transfers)
+        return self.replica
+
+    def _land(self) -> None:
+        """Finishes the loads from the host's memory."""
+        devices = self._devices
+        if self._mover.arriving:
+            devices.land()
+            self._mover.arriving = False
+            for lane in self._lanes:
+                lane.arriving.clear()
+
+    def _fill_slots(self) -> bool:
+        """Returns False if it left work for later, so as not to hold up the sequences that are decoding."""
+        decoding = self._live > 0
+        chunks = _CHUNKS_A_TURN if decoding else max(self.capacity.slots, _CHUNKS_A_TURN)
+        while True:
+            self._fork()
+            if not any(lane.hungry for lane in self._lanes):
+                return not self._mover.arriving
+            admitted = self._admit()
+            if not decoding:
+                self._land()
+            if admitted:
+                continue
+            if not any(lane.hungry and lane.to_prefill for lane in self._lanes):
+                return not self._mover.arriving
+            if not chunks:
+                return False
+            self._prefill()
+            chunks -= 1
+
+    def _admit(self) -> bool:
+        """Gives free prompt rows to waiting jobs: where their KV is, or else in the lanes with most room."""
+        admitted = False
+        while True:
+            for lane in self._lanes:
+                while lane.waiting and lane.admit(lane.waiting[0]):
+                    del lane.waiting[0]
+                    admitted = True
+            lanes = [lane for lane in self._lanes if None in lane.prompts and not lane.waiting]
+            if not (self._waiting and lanes):
+                return admitted
+            job = self._waiting[0]
+            if idle := self._cache.find(job):
+                self._lanes[idle.lane].wait(job)
+            elif job.request.lane is not None:
+                self._lanes[job.request.lane].wait(job)
+            elif any(lane.admit(job) for lane in sorted(lanes, key=lambda lane: -lane.spare)):
+                admitted = True
+            else:
+                return admitted
+            self._waiting.popleft()
 
     def _prefill(self) -> None:
-        """Prefills the next few prompts, all but their last token: that is the first anchor."""
-        assert self._state is not None
-        lengths = np.zeros(self._prompt_rows, np.int32)
-        tokens = np.zeros((self._prompt_rows, round_up(self._max_tokens, self._chunk)), np.int32)
-        table = np.zeros((self._prompt_rows, self._table_width), np.int32)
-        for row in range(min(self._prompt_rows, len(self._waiting))):
-            ticket, request = self._waiting.popleft()
-            lengths[row] = length = len(request.prompt) - 1
-            tokens[row, :length] = request.prompt[:-1]
-            pages = self._pool.take(length // PAGE_SIZE + 1)
-            table[row, : len(pages)] = pages
-            self._prompts.append(_Prompt(ticket, request, row, pages))
+        """One chunk of each prompt, along its recorded routes as far as it has any."""
+        work = [(lane.number, row, job) for lane in self._lanes for row, job in lane.to_prefill]
+        narrow = len(self.capacity.widths) > 1 and not any(row for _, row, _ in work)
+        rows = 1 if narrow else self.capacity.prompt_rows
+        chunk, replayed, media = Chunk.empty(self.spec, self.capacity, rows), {}, {}
+        for lane, row, job in work:
+            place, tokens = lane * rows + row, job.tokens[job.cached : -1][: self.capacity.chunk]
+            chunk.tokens[place, : len(tokens)], chunk.counts[place] = tokens, len(tokens)
+            chunk.cursor.lengths[place] = job.cached
+            chunk.cursor.pages[place, : len(job.pages)] = [page.row for page in job.pages]
+            pieces = job.replayed(job.cached, job.cached + len(tokens))
+            replayed[place] = sum(map(len, pieces))
+            if pieces and chunk.replay is not None:
+                chunk.replay[place, : replayed[place]] = np.concatenate(pieces)
+            media[place] = within(job.insets, job.cached, job.cached + len(tokens))
+        devices = self._devices
+        embedded = self._embeddings.of_chunk(media, chunk.counts, self.capacity.chunk, devices.encode)
+        routes = devices.prefill(chunk._replace(media=embedded))
+        for lane, row, job in work:
+            place = lane * rows + row
+            count = int(chunk.counts[place])
+            job.cached += count
+            self.prefilled += count
+            if routes is not None and job.request.replay and replayed[place] < count:
+                job.routes.append(routes[place, replayed[place] : count].copy())
 
-        state = State(self._state.pages, self._prompt_rings)
-        for start in range(0, max(lengths.max(), 1), self._chunk):
-            counts = np.clip(lengths - start, 0, self._chunk)
-            cursor = Cursor(np.minimum(lengths, start), table)
-            chunk = tokens[:, start : start + self._chunk]
-            state, routes = programs.prefill(self.spec, self._weights, state, chunk, cursor, counts)
-            if routes is not None:
-                for prompt in self._prompts:
-                    prompt.routes.append(np.asarray(routes)[prompt.row, : counts[prompt.row]])
-        self._state, self._prompt_rings = self._state._replace(pages=state.pages), state.rings
+    def _fork(self) -> None:
+        """Starts prefilled members in free slots."""
+        width = self.capacity.slots
+        rows = np.full(len(self._lanes) * width, -1, np.int32)
+        copies = np.full((2, len(rows)), self.capacity.pages, np.int32)  # Out of bounds: no copy.
+        for lane in self._lanes:
+            for slot, row, copy in lane.start_members():
+                rows[lane.number * width + slot] = row
+                if copy is not None:
+                    copies[:, lane.number * width + slot] = np.array([page.row for page in copy])
+        if rows.max() >= 0:
+            self._devices.fork(rows, *copies)
 
-    def _start(self, slot: int, prompt: _Prompt) -> tuple[int, int]:
-        """Gives the prompt's next member a slot; returns the page to copy, and where to."""
-        request, sampling, slots = prompt.request, prompt.request.sampling, self._slots
-        shared = self._pool.share(prompt.pages[:-1])
-        own = self._pool.take(
-            ceil_div(len(request.prompt) + sampling.max_new_tokens, PAGE_SIZE) - len(shared)
-        )
-        self._running[slot] = Running(
-            prompt.ticket,
-            prompt.started,
-            request,
-            shared + own,
-            list(prompt.routes) if request.replay else [],
-        )
-        slots.cursor.pages[slot, : len(shared) + len(own)] = shared + own
-        slots.cursor.lengths[slot] = len(request.prompt) - 1
-        slots.anchors[slot], slots.budgets[slot] = request.prompt[-1], sampling.max_new_tokens
-        slots.keys[slot] = request.key(prompt.started)
-        slots.filters.temperature[slot], slots.filters.top_p[slot] = sampling.temperature, sampling.top_p
-        slots.filters.top_k[slot] = min(sampling.top_k, self.spec.model.vocab_size)
-        prompt.started += 1
-        return prompt.pages[-1], own[0]
+    def _narrow(self, width: int) -> None:
+        """Moves each lane's sequences into its first `width` slots."""
+        rows = np.full((len(self._lanes), self.capacity.slots), -1, np.int32)
+        for lane in self._lanes:
+            for target, source in lane.compact(width).items():
+                rows[lane.number, target] = source
+        if rows.max() >= 0:
+            self._devices.move(rows.ravel())
 
-    def _record(self, emitted: Emitted) -> None:
-        real = np.arange(self.spec.block) < emitted.counts[..., None]
+    def _decode(self, steps: int) -> list[Update]:
+        fullest = max(lane.live for lane in self._lanes)
+        width = next(width for width in self.capacity.widths if width >= fullest)
+        batch = (width, (self._live - 1).bit_length())  # To the tuner, loads within a factor of 2 are alike.
+        block = self.spec.block
+        if self._tuner:
+            block, steps = self._tuner.choose(batch, steps)
+        if any(lane.crowded(steps * block) for lane in self._lanes):
+            self._land()
+        for lane in self._lanes:
+            lane.grow(steps * block)
+        self._narrow(width)
+
+        slots = Slots.idle(len(self._lanes) * width, self.capacity.table_width)
+        live = [(lane, slot, job) for lane in self._lanes for slot, job in occupied(lane.running)]
+        for lane, slot, job in live:
+            job.describe(slots, lane.number * width + slot, self.spec.model.vocab_size)
+        min_live, devices = self._min_live, self._devices  # Starts transfers, which are not timed.
+        start = time.perf_counter()
+        emitted = devices.decode(slots, block, steps, min_live)
+        # A program's first tick is not timed: it compiles, and its first steps are slow even after that.
+        if self._tuner and (width, block) in self._warm:
+            self._tuner.record(batch, block, time.perf_counter() - start, np.asarray(emitted.counts))
+        self._warm.add((width, block))
+
+        self._count(emitted)
+        updates = []
+        for lane, slot, job in live:
+            updates.append(
+                job.record(emitted, lane.number * width + slot, self.version, self.spec.stop_tokens)
+            )
+            if updates[-1].context is not None:
+                lane.vacate("slots", slot, job.request.keep)
+        return updates
+
+    def _count(self, emitted: Emitted) -> None:
+        real = np.arange(emitted.tokens.shape[2]) < emitted.counts[..., None]
         if not np.isfinite(emitted.logprobs[real]).all():
-            raise UserError(
+            raise Diverged(
                 "the model's logits are not finite: its weights are damaged, or training has diverged"
                 " (lower optimizer.learning_rate)"
             )
         self.steps += int(np.count_nonzero(emitted.counts))
         self.emitted += int(emitted.counts.sum())
-        for slot, running in enumerate(self._running):
-            if running is None:
-                continue
-            kept = real[:, slot]
-            tokens, logprobs, entropy = (
-                x[:, slot][kept] for x in (emitted.tokens, emitted.logprobs, emitted.entropy)
-            )
-            running.ticks.append((tokens, logprobs, entropy, np.full_like(tokens, self._version)))
-            if not running.request.replay:
-                continue
-            if running.request.sampling.filtered:
-                running.candidates.append(from_bitmaps(emitted.candidates[:, slot][kept]))
-            if emitted.routes is not None:
-                running.routes.append(emitted.routes[:, slot][kept])

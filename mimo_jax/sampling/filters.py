@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from mimo_jax.shapes import AnyArray
+from mimo_jax import native
+from mimo_jax.shapes import AnyArray, padded
 
 _BITS_OF_ONE = 0x3F800000  # Non-negative floats are ordered as their bits are.
 _DRAW_BLOCK = 256
@@ -31,9 +32,8 @@ class Distribution(NamedTuple):
 
 
 def _scaled(logits: Float[Array, "*B V"], temperature: Float[Array, "*#B"]) -> Float[Array, "*B V"]:
-    return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)[
-        ..., None
-    ]
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted / jnp.where(temperature > 0, temperature, 1)[..., None]
 
 
 def _unless_greedy(weights: Array, logits: Array, temperature: Array) -> Array:
@@ -80,6 +80,14 @@ def filtered(logits: Float[Array, "*B V"], filters: Filters) -> Distribution:
     return Distribution(weights / mass[..., None], scaled - normalizer[..., None], entropy)
 
 
+def filtered_natively(logits: Float[Array, "*B V"], filters: Filters) -> Distribution:
+    """The same by the C++ kernel."""
+    probs, peak, normalizer, entropy = native.filtered(logits, *filters)
+    temperature = jnp.where(filters.temperature > 0, filters.temperature, 1)
+    logprobs = (logits - peak[..., None]) / temperature[..., None] - normalizer[..., None]
+    return Distribution(probs, logprobs, entropy)
+
+
 def tempered(logits: Float[Array, "*B V"], temperature: Float[Array, "*#B"]) -> Float[Array, "*B V"]:
     """The probabilities with no filter."""
     weights = _unless_greedy(jnp.exp(_scaled(logits, temperature)), logits, temperature)
@@ -87,8 +95,7 @@ def tempered(logits: Float[Array, "*B V"], temperature: Float[Array, "*#B"]) -> 
 
 
 def _in_blocks(x: Array, size: int) -> Array:
-    padding = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % size)]
-    return jnp.pad(x, padding).reshape(*x.shape[:-1], -1, size)
+    return padded(x, x.ndim - 1, size).reshape(*x.shape[:-1], -1, size)
 
 
 def _invert_cdf(weights: Float[Array, "*B N"], uniform: Float[Array, "*B"]) -> Int[Array, "*B"]:

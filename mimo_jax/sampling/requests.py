@@ -1,16 +1,17 @@
-"""What the engine is asked, and the host's record of a sequence under way. Tokens in, tokens out."""
+"""What the engine is asked, and what it answers. Tokens in, tokens out."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8, UInt32
+from jaxtyping import Float, Int, UInt32
 
-from mimo_jax.errors import UserError
-from mimo_jax.model.moe import NO_ROUTE
-from mimo_jax.rl.types import CandidateSets, Context, Segment
+from mimo_jax.errors import UserError, at_least
+from mimo_jax.rl.media import Insets, shifted
+from mimo_jax.rl.types import Context
+from mimo_jax.sampling.slots import Alternatives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +24,7 @@ class Sampling:
     top_k: int = 0
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise UserError(f"max_new_tokens must be at least 1; got {self.max_new_tokens}")
+        at_least(self, 1, "max_new_tokens")
         if not (self.temperature == 0 or 1e-6 <= self.temperature < math.inf):
             raise UserError(f"temperature must be 0 (greedy) or at least 1e-6; got {self.temperature}")
         if not 0 < self.top_p <= 1:
@@ -46,37 +46,46 @@ class Request:
     n: int = 1
     seed: tuple[int, ...] = (0,)
     replay: bool = True  # Whether to keep the routes and candidate sets, which only training needs.
+    history: Context | None = None  # The dialogue before `prompt`. The result goes on from its records.
+    keep: bool = False  # Whether the dialogue will go on, so that its KV is worth caching.
+    alternatives: int = 0  # How many of the most likely tokens to report at each position.
+    members: tuple[int, ...] | None = None  # Whose randomness each completion takes; by default 0 to n - 1.
+    lane: int | None = None  # Where it is to run; by default, wherever there is most room.
+    media: Insets = ()  # Those of `prompt`.
+
+    @property
+    def tokens(self) -> Int[np.ndarray, "tokens"]:
+        """All that stands before the completion."""
+        prompt = np.asarray(self.prompt, np.int64)
+        return prompt if self.history is None else np.concatenate([self.history.tokens, prompt])
+
+    @property
+    def insets(self) -> Insets:
+        """The media among `tokens`."""
+        if self.history is None:
+            return self.media
+        return self.history.media + shifted(self.media, sum(len(s.tokens) for s in self.history.segments))
 
     def key(self, member: int) -> UInt32[np.ndarray, "2"]:
+        member = member if self.members is None else self.members[member]
         return np.random.SeedSequence(self.seed, spawn_key=(member,)).generate_state(2)
 
 
-def from_bitmaps(bitmaps: UInt8[np.ndarray, "tokens bytes"]) -> CandidateSets:
-    """Only the bytes that are not zero are unpacked."""
-    tokens, columns = np.nonzero(bitmaps)
-    byte, bit = np.nonzero(np.unpackbits(bitmaps[tokens, columns][:, None], axis=1, bitorder="little"))
-    ids = (columns[byte] * 8 + bit).astype(np.int32)
-    return CandidateSets.from_sizes(ids, np.bincount(tokens[byte], minlength=len(bitmaps)))
-
-
-@dataclasses.dataclass
-class Running:
-    """A sequence in a slot, and the records that it has gathered, one entry a tick."""
+class Update(NamedTuple):
+    """What one member of a request generated in a tick."""
 
     ticket: int
     member: int
-    request: Request
-    pages: list[int]
-    routes: list[np.ndarray]
-    ticks: list[tuple[np.ndarray, ...]] = dataclasses.field(default_factory=list)
-    candidates: list[CandidateSets] = dataclasses.field(default_factory=list)
+    tokens: Int[np.ndarray, "tokens"]
+    logprobs: Float[np.ndarray, "tokens"]
+    alternatives: Alternatives | None
+    cached: int  # Tokens before the completion that the Context Cache held.
+    context: Context | None  # Once it has ended.
 
-    def finish(self, stop_tokens: tuple[int, ...]) -> Context:
-        tokens, logprobs, entropy, versions = map(np.concatenate, zip(*self.ticks, strict=True))
-        candidates = CandidateSets.join(self.candidates) if self.candidates else None
-        routes = None
-        if self.routes:
-            routes = np.concatenate([*self.routes, np.full_like(self.routes[-1][:1], NO_ROUTE)])
-        finish: Literal["stop", "length"] = "stop" if tokens[-1] in stop_tokens else "length"
-        completion = Segment(tokens, True, logprobs, entropy, versions, candidates, finish)
-        return Context((Segment(np.asarray(self.request.prompt, np.int32)), completion), routes)
+
+class Usage(NamedTuple):
+    waiting: int  # Members without a slot.
+    running: int
+    pages: int  # On the devices, held by requests under way.
+    idle_contexts: int
+    host_bytes: int  # That the idle contexts take once all are offloaded.

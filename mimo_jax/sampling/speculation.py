@@ -1,4 +1,4 @@
-"""Lossless speculative sampling (Leviathan et al., arXiv 2211.17192).
+"""Lossless speculative sampling (report, section 6.4; Leviathan et al., arXiv 2211.17192).
 
 p is the target's distribution after its filters, and q the one that a draft was really drawn from.
 With no drafts, `verify` is plain sampling.
@@ -52,8 +52,7 @@ def truncate(
 ) -> tuple[Int[Array, "B"], Bool[Array, "B"]]:
     """Cuts each row at its budget or after its first stop token; returns the counts, and which stopped."""
     counts = jnp.minimum(counts, budgets)
-    stops = jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32)) & (
-        jnp.arange(tokens.shape[1]) < counts[:, None]
-    )
+    is_stop = jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32))
+    stops = is_stop & (jnp.arange(tokens.shape[1]) < counts[:, None])
     stopped = stops.any(axis=1)
     return jnp.where(stopped, stops.argmax(axis=1) + 1, counts), stopped

@@ -8,15 +8,17 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import ml_collections
 
+from mimo_jax.checkpoint.store import STAGES
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.plugins import describe_error, load_module
-from mimo_jax.training.config import Config
+from mimo_jax.rollout.config import INHERITED
+from mimo_jax.training.config import FIRST_RUN, Config
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
@@ -31,7 +33,9 @@ ConfigSource: typing.TypeAlias = (
 def default_config() -> ml_collections.ConfigDict:
     """Every key at its default, locked against mistyped ones: where a config file starts."""
     config = ml_collections.ConfigDict(_nested(dataclasses.asdict(Config())), type_safe=False).lock()
-    config.data.columns.unlock()
+    options = (config.data.columns, config.env.options, config.judge.options, config.sandbox.variables)
+    for names in (*options, config.penalties, config.sources, config.then):
+        names.unlock()
     return config
 
 
@@ -43,30 +47,45 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_config(spec: str) -> ml_collections.ConfigDict:
+def call_config(spec: str, shipped_in: str = "") -> Any:
     """What `get_config` returns for `name[:variant]` of a shipped config, or for `file.py[:variant]`."""
+    folder = _SHIPPED / shipped_in
     location, colon, variant = spec.rpartition(":")
     if not colon or variant.endswith(".py"):
         location, variant = spec, ""
     if not location.endswith(".py"):
-        if not (_SHIPPED / f"{location}.py").is_file():
-            shipped = (path.stem for path in _SHIPPED.glob("*.py"))
+        if not (folder / f"{location}.py").is_file():
+            shipped = (path.stem for path in folder.glob("*.py"))
             raise UserError(
                 f"there is no shipped config {location!r}: {suggest(location, shipped)} (or give file.py)"
             )
-        location = str(_SHIPPED / f"{location}.py")
+        location = str(folder / f"{location}.py")
     get_config = getattr(load_module(location), "get_config", None)
     if not callable(get_config):
         raise UserError(f"{location} must define get_config()")
-    if variant and not inspect.signature(get_config).parameters:
-        raise UserError(f"{spec}: its get_config() takes no variant; leave out :{variant}")
+    if variant:
+        _check_variant(spec, variant, get_config)
     try:
-        config = get_config(variant) if variant else get_config()
+        return get_config(variant) if variant else get_config()
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"config {spec}: {describe_error(error)}") from error
-    if not isinstance(config, ml_collections.ConfigDict | Mapping):
+
+
+def _check_variant(spec: str, variant: str, get_config: Callable[..., Any]) -> None:
+    """A `Literal` annotation lists those that there are."""
+    if not (parameters := [*inspect.signature(get_config).parameters.values()]):
+        raise UserError(f"{spec}: its get_config() takes no variant; leave out :{variant}")
+    kind = parameters[0].annotation
+    if typing.get_origin(kind) is Literal and variant not in (known := typing.get_args(kind)):
+        names = ", ".join(f"{spec.removesuffix(variant)}{each}" for each in known if each)
+        raise UserError(f"{spec}: there is no such variant; choose from {names}")
+
+
+def read_config(spec: str) -> ml_collections.ConfigDict:
+    """The keys of `name[:variant]` of a shipped config, or of `file.py[:variant]`."""
+    if not isinstance(config := call_config(spec), ml_collections.ConfigDict | Mapping):
         raise UserError(f"{spec}: get_config() must return a ConfigDict, not {type(config).__name__}")
     return (
         config if isinstance(config, ml_collections.ConfigDict) else ml_collections.ConfigDict(dict(config))
@@ -88,7 +107,42 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
             if not isinstance(section, dict):
                 raise UserError(f"unknown config key {key}: {name} is a value, and has no keys")
         section[last] = _Typed(value) if isinstance(value, str) else _plain(value)
-    return _convert(values, Config, "")
+    return _convert(_with_inherited(_with_later_runs(values)), Config, "")
+
+
+def _with_later_runs(values: dict[str, Any]) -> dict[str, Any]:
+    """Each starts from the first run's keys, but with no steps, and from the model that it has made."""
+    if not isinstance(later := values.get("then"), dict) or not later:
+        return values
+    rest = {key: value for key, value in values.items() if key != "then"}
+    model = {
+        "source": f"run:{FIRST_RUN}",
+        "architecture": None,
+        "alphabet": "",
+        "merges": 0,
+        "tokenizer": None,
+    }
+    idle = {"steps": 0} | {stage: {"steps": 0} for stage in STAGES if stage != "rl"}
+    shared = _merged(rest, idle | {"model": model})
+    return rest | {"then": {name: _with_inherited(_merged(shared, own)) for name, own in later.items()}}
+
+
+def _with_inherited(values: Any) -> Any:
+    """Each source starts from the top-level keys. It comes last, so a mistake in those is named there."""
+    if not isinstance(values, dict) or not isinstance(sources := values.get("sources"), dict):
+        return values
+    shared = {key: values[key] for key in INHERITED if key in values}
+    if isinstance(rollout := values.get("rollout"), dict) and "staleness" in rollout:
+        shared["staleness"] = rollout["staleness"]
+    rest = {key: value for key, value in values.items() if key not in ("sources", "then")}
+    later = {"then": values["then"]} if "then" in values else {}
+    return rest | {"sources": {name: _merged(shared, own) for name, own in sources.items()}} | later
+
+
+def _merged(shared: Any, own: Any) -> Any:
+    if not (isinstance(shared, dict) and isinstance(own, dict)):
+        return own
+    return shared | {key: _merged(shared.get(key), value) for key, value in own.items()}
 
 
 class _Typed(str):

@@ -1,6 +1,7 @@
 """The config keys that name a built-in or the user's own function, and what can be checked of each."""
 
 import functools
+import hashlib
 import inspect
 import operator
 from collections.abc import Callable, Mapping
@@ -10,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mimo_jax import optim
+from mimo_jax import optim, storage
+from mimo_jax.checkpoint.store import STAGES
 from mimo_jax.errors import UserError
-from mimo_jax.plugins import describe_error, load_plugin
+from mimo_jax.plugins import blaming, load_plugin, plugin_file
 from mimo_jax.rl import advantages, objectives
 from mimo_jax.rl.entropy_control import clip_bounds
 from mimo_jax.training.config import Config
@@ -24,10 +26,10 @@ _KEYS: dict[str, tuple[Mapping[str, Any], tuple[str, ...]]] = {
     "advantage": (advantages.ADVANTAGES, ("rewards",)),
     "rollout.filter": (advantages.GROUP_FILTERS, ("rewards",)),
     "loss": (objectives.LOSSES, ("inputs",)),
-    "aggregation": (objectives.AGGREGATIONS, ("tokens_per_group",)),
+    "aggregation": (objectives.AGGREGATIONS, ("tokens",)),
     "optimizer.name": _OPTIMIZER,
-    "sft.optimizer.name": _OPTIMIZER,
-    "draft.optimizer.name": _OPTIMIZER,
+    **{f"{stage}.optimizer.name": _OPTIMIZER for stage in STAGES if stage != "rl"},
+    "online_draft.optimizer.name": _OPTIMIZER,
 }
 
 
@@ -64,17 +66,37 @@ def _takes(function: Any, arguments: tuple[str, ...]) -> bool:
 
 def _try_loss(loss: objectives.Loss, config: Config) -> None:
     number, flag, index = (jax.ShapeDtypeStruct((2, 3), dtype) for dtype in (jnp.float32, bool, jnp.int32))
-    shapes: Any = (number, number, number, flag, index, index, clip_bounds(0, config.clip))
+    shapes: Any = (number, number, number, flag, index, index, clip_bounds(0, config.clip), config.ppo)
+    shapes += (index, number, number if config.kl_weight else None)
     jax.eval_shape(lambda inputs: checked_loss(loss, inputs), objectives.LossInputs(*shapes))
 
 
 def _aggregate(aggregation: objectives.Aggregation, tokens: np.ndarray) -> np.ndarray:
     if not len(tokens):
-        return np.zeros(0)
-    try:
+        return np.zeros(tokens.shape)
+    with blaming("aggregation raised"):
         weights = np.asarray(aggregation(tokens), float)
-    except Exception as error:
-        raise UserError(f"aggregation raised {describe_error(error)}") from error
-    if weights.shape != tokens.shape or not np.isfinite(weights).all():
-        raise UserError(f"aggregation returned {weights.tolist()}; return a finite weight for each group")
-    return weights
+    if (
+        weights.shape not in (tokens.shape, (len(tokens), 1), (len(tokens),))
+        or not np.isfinite(weights).all()
+    ):
+        raise UserError(
+            f"aggregation returned {weights.tolist()}; return a finite weight for each group or each rollout"
+        )
+    return weights.reshape(len(tokens), -1)
+
+
+def device_code(config: Config) -> dict[str, str]:
+    """By config key, the hashes of the user's files whose functions are compiled into the programs."""
+    specs = plugin_specs(config)
+    files = {key: plugin_file(specs[key]) for key in specs if key.endswith(("loss", "optimizer.name"))}
+    return {key: hashlib.sha256(storage.read_bytes(file)).hexdigest() for key, file in files.items() if file}
+
+
+def check_device_code(config: Config, leaders: dict[str, str]) -> None:
+    """Processes that compile different programs would hang, or silently drift apart."""
+    for key, digest in device_code(config).items():
+        if digest != leaders[key]:
+            raise UserError(
+                f"{key}: the file of {plugin_specs(config)[key]} differs from process 0's; copy it over"
+            )

@@ -1,33 +1,45 @@
 """Turns a config into everything that a run needs but its weights, refusing what cannot work.
 
-All of this is quick, and comes before anything is compiled or written.
+All of this comes before anything is compiled, or written to the workdir.
 """
 
+import contextlib
 import dataclasses
 import datetime
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
+from etils import epath
 from jax.sharding import Mesh
 
-from mimo_jax.checkpoint.huggingface import ModelCard
-from mimo_jax.checkpoint.sources import ModelSource, open_model
-from mimo_jax.data.prompts import Prompt, encode_tasks
-from mimo_jax.data.tasks import fingerprint, load_tasks
+from mimo_jax.checkpoint.sources import ModelSource
+from mimo_jax.data.corpus import Corpus
+from mimo_jax.data.prompts import Prompt
+from mimo_jax.data.tasks import fingerprint
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.envs import Reward, Score, load_reward
-from mimo_jax.errors import UserError
-from mimo_jax.mesh import make_mesh
-from mimo_jax.model.execution import Execution
-from mimo_jax.model.parameters import check_fits
+from mimo_jax.envs import Score
+from mimo_jax.errors import UserError, about
+from mimo_jax.mesh import sampler_mesh
+from mimo_jax.model.drafter import DrafterConfig
+from mimo_jax.model.parameters import Precision, check_fits
 from mimo_jax.plugins import plugin_file
 from mimo_jax.progress import say
+from mimo_jax.rl.media import Inset, Media
 from mimo_jax.rl.types import Task
-from mimo_jax.rollout.groups import try_reward
+from mimo_jax.rollout.scoring import try_reward
+from mimo_jax.rollout.sources import Source
+from mimo_jax.sampling.loading import precision_of
+from mimo_jax.shapes import ceil_div
+from mimo_jax.training import model_data, models
 from mimo_jax.training.config import Config
 from mimo_jax.training.config_plugins import load_plugins, plugin_specs
+from mimo_jax.training.demonstrations import Demonstration, read_transcripts
+from mimo_jax.training.task_sources import about_source, open_sources, source_key
+
+_COUNTED_ROWS = 4096  # For a drafter's vocabulary.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,124 +48,191 @@ class Setup:
     model: ModelSource
     tokenizer: Tokenizer
     mesh: Mesh
-    train: list[Prompt]
-    held_out: list[Prompt]
-    reward: Reward
+    sources: dict[str, Source]
     plugins: dict[str, Callable[..., Any]]  # By config key.
-    hashes: dict[str, str]  # Of the data and of the user's files.
+    teachers: Mapping[str, ModelSource]  # By the names that the config gives them.
+    # These five are by source, for those that have any. The last is filled once teachers have played.
+    train: dict[str, list[Prompt]] = dataclasses.field(default_factory=dict)
+    held_out: dict[str, list[Prompt]] = dataclasses.field(default_factory=dict)
+    transcripts: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
+    held_out_transcripts: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
+    taught: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
+    corpora: dict[str, list[Corpus]] = dataclasses.field(default_factory=dict)  # By stage.
+    sounds: list[Media] = dataclasses.field(default_factory=list)  # For the audio tokenizer.
+    hashes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the data and of the user's files.
+
+    def source_hashes(self, name: str) -> list[str]:
+        keys = (source_key(self.config, name, f"data.{field}") for field in ("train", "transcripts"))
+        return [self.hashes[key] for key in keys if key in self.hashes]
+
+    def teachers_in(self, stage: str) -> dict[str, ModelSource]:
+        """Those that score the stage's rollouts, to send to the workers."""
+        return {name: each.for_weights() for name, each in self.teachers.items() if stage == "mopd"}
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for source in self.sources.values():
+                stack.callback(source.close)
+
+    def try_reward(self, name: str) -> tuple[str, Score]:
+        """A source's first task's own answer, and its score."""
+        source, task = self.sources[name], self.train[name][0].task
+        with about_source(self.config, name):
+            if source.agents:
+                answer, verdict = source.agents.try_task(task)
+                return answer, Score(verdict.reward, dict(verdict.scores)) if verdict else Score(None, {})
+            size, steps = self.config.rollout.group_size, max(self.config.steps, 1)
+            return try_reward(source.reward, task, self.tokenizer, size, steps)
 
     @property
-    def execution(self) -> Execution:
-        options = self.config.model
-        return Execution(self.mesh, options.kernels, options.remat, options.unroll)
+    def prompts(self) -> list[Prompt]:
+        """To train on, of all sources."""
+        return [prompt for prompts in self.train.values() for prompt in prompts]
 
-    def try_reward(self) -> tuple[str, Score]:
-        """The first task's own answer, and its score."""
-        size, steps = self.config.rollout.group_size, self.config.steps
-        return try_reward(self.reward, self.train[0].task, self.tokenizer, size, steps)
+    @property
+    def drafter(self) -> DrafterConfig | None:
+        """The one that RL has."""
+        return models.last_drafter(self.config, self.model.card.config, self.model.drafter)
+
+    def draft_tokens(self) -> np.ndarray | None:
+        """A new drafter's vocabulary: the stop tokens, then the most frequent in the tasks.
+
+        Ties go to the lowest ids, which in a BPE vocabulary are the more common tokens.
+        """
+        if (drafter := self.config.new_drafter) is None or drafter.vocabulary is None:
+            return None
+        counts, prompts = np.zeros(self.model.card.config.vocab_size), self.prompts
+        for prompt in prompts[:: ceil_div(len(prompts), _COUNTED_ROWS) or 1]:
+            answer = [] if prompt.task.answer is None else self.tokenizer.encode(str(prompt.task.answer))
+            np.add.at(counts, [*prompt.tokens, *answer], 1)
+        for own in self.transcripts.values():
+            for shown in own[:: ceil_div(len(own), _COUNTED_ROWS)]:
+                np.add.at(counts, shown.contexts[-1].tokens, 1)
+        counts[list(self.model.card.stop_tokens)] = np.inf
+        return np.sort(np.argsort(-counts, kind="stable")[: drafter.vocabulary])
 
 
-def prepare(config: Config, model: ModelSource | None = None, date: str | None = None) -> Setup:
-    """A run that goes on brings its own `model`, and the `date` that its chat template first saw."""
-    if not config.stages:
-        raise UserError("steps, sft.steps and draft.steps are all 0; give one of them some")
-    if config.data.train is None:
-        raise UserError("data.train is not set; pass --config.data.train=FILE")
-    mesh = make_mesh(config.mesh)
-    if mesh.size < jax.device_count():
-        say(f"Using {mesh.size} of the {jax.device_count()} devices; --config.mesh.fsdp=-1 takes them all.")
+def prepare(
+    config: Config,
+    model: ModelSource | None = None,
+    date: str | None = None,
+    first_workdir: epath.Path | None = None,
+) -> Setup:
+    """A run that goes on brings its own `model`, and the `date` that its chat template first saw.
+
+    A run under `then` has the `first_workdir` of its recipe.
+    """
+    mesh = _trainer_mesh(config)
+    rollout_mesh = sampler_mesh(config.rollout.mesh, mesh, config.rollout.devices)
     plugins = load_plugins(config)
-    reward = load_reward(config.reward)
-    tasks = _load_tasks(config, reward)
+    sources, tasks = open_sources(config)
 
-    model = model or _open_model(config)
-    check_fits(model.card.config, config.model.precision, mesh)
+    studied = [(sources[name], tasks[name].get("data.train", [])) for name in sources]
+    model = model or models.open_policy(config, studied, first_workdir)
     tokenizer = model.card.tokenizer
     if tokenizer is None:
-        raise UserError(f"{config.model.source} has no tokenizer.json, which training on text needs")
+        named = config.model.source or config.model.tokenizer
+        raise UserError(f"{named} has no tokenizer.json, which training on text needs")
     if date is not None:
         tokenizer.date = datetime.date.fromisoformat(date)
-    prompts = {key: _encode(config, key, rows, model.card) for key, rows in tasks.items()}
+    teachers = models.open_teachers(config, model.card, first_workdir)
+    _check_meshes(model, config.model.precision, mesh, rollout_mesh)
+    for name, teacher in teachers.items():
+        with about(f"the teacher {name}"):
+            _check_meshes(teacher, precision_of(teacher, config.model.dtype), mesh, rollout_mesh)
 
-    files = {*reward.files, *filter(None, map(plugin_file, plugin_specs(config).values()))}
-    hashes = {key: fingerprint(rows) for key, rows in tasks.items()}
-    for file in sorted(files):
-        name = file.name if file.name not in hashes else f"{file.parent.name}/{file.name}"
-        hashes[name] = hashlib.sha256(file.read_bytes()).hexdigest()
-    held_out = prompts.get("data.eval", [])[: config.eval.limit]
-    return Setup(config, model, tokenizer, mesh, prompts["data.train"], held_out, reward, plugins, hashes)
+    setup = Setup(config, model, tokenizer, mesh, sources, plugins, teachers)
+    models.check_drafter(config, model.card.config, setup.drafter)
+    setup.hashes.update({f"teacher {name}": models.identity(each) for name, each in teachers.items()})
+    for name, source in sources.items():
+        _add_tasks(setup, source, tasks[name])
+        _add_transcripts(setup, source)
+        if config.mopd.steps:
+            _check_teacher(setup, source)
+    for stage in config.text_stages:
+        setup.corpora[stage] = model_data.open_corpora(config, stage, model.card)
+        setup.hashes[f"{stage}.text"] = _joint_digest(setup.corpora[stage])
+    if config.audio_tokenizer.steps:
+        setup.sounds.extend(model_data.open_sounds(config, model.card))
+        setup.hashes["audio_tokenizer.sounds"] = _joint_digest(setup.sounds)
+    _add_code_hashes(setup)
+    return setup
 
 
-def _load_tasks(config: Config, reward: Reward) -> dict[str, list[Task]]:
-    data, tasks = config.data, {}
-    for key, source, split in (("data.train", data.train, "train"), ("data.eval", data.eval, "test")):
-        if source is not None:
-            tasks[key] = load_tasks(
-                source,
-                columns=data.columns,
-                system_prompt=data.system_prompt,
-                prompt_format=data.prompt_format,
-                split=split,
+def _trainer_mesh(config: Config) -> Mesh:
+    mesh = config.trainer_mesh()
+    if (used := mesh.size + config.rollout.devices) < jax.device_count():
+        if jax.process_count() > 1:
+            raise UserError(
+                f"mesh has {mesh.size} of the {jax.device_count()} devices, and several processes need all of"
+                " them; --config.mesh.fsdp=-1 takes those that the other axes leave"
             )
-            if config.steps or key == "data.eval":
-                reward.check(tasks[key])
-    if config.sft.steps and (bare := next((t for t in tasks["data.train"] if t.answer is None), None)):
-        raise UserError(
-            f"{bare.origin} has no answer for SFT to learn; name its column in data.columns.answer"
-        )
-    return tasks
+        say(f"Using {used} of the {jax.device_count()} devices; --config.mesh.fsdp=-1 takes them all.")
+    return mesh
 
 
-def _open_model(config: Config) -> ModelSource:
-    options = config.model
-    if options.source is not None:
-        if options.architecture is not None:
-            raise UserError("model.source and model.architecture are both set; set one of them to None")
-        return open_model(options.source)
-    if options.architecture is None or not options.alphabet:
-        raise UserError(
-            "model.source is not set; pass --config.model.source=MODEL,"
-            " or give model.architecture and model.alphabet"
-        )
-    tokenizer = Tokenizer.characters(options.alphabet)
-    if tokenizer.vocab_size > options.architecture.vocab_size:
-        raise UserError(
-            f"model.alphabet needs a model.architecture.vocab_size of at least {tokenizer.vocab_size}"
-        )
-    assert tokenizer.eos_id is not None
-    return ModelSource(ModelCard(options.architecture, tokenizer, (tokenizer.eos_id,)), seed=config.seed)
+def _check_meshes(model: ModelSource, precision: Precision, mesh: Mesh, rollout_mesh: Mesh) -> None:
+    check_fits(model.card.config, precision, mesh)
+    check_fits(model.card.config, precision, rollout_mesh, key="rollout.mesh")
 
 
-def _check_alphabet(config: Config, tasks: list[Task]) -> None:
-    """Other characters would all become one token, and different questions the same prompt."""
-    for task in tasks:
-        turns = [task.prompt] if isinstance(task.prompt, str) else [turn["content"] for turn in task.prompt]
-        texts = [*turns, task.answer] if config.sft.steps else turns
-        if unknown := set("".join(map(str, texts))) - set(config.model.alphabet):
-            raise UserError(f"{task.origin} has the character {min(unknown)!r}; add it to model.alphabet")
+def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> None:
+    config, name = setup.config, source.name
+    for key, rows in tasks.items():
+        with about_source(config, name):
+            prompts = model_data.prompts_of(config, source, key, rows, setup.model.card)
+        if key == "data.train":
+            setup.train[name] = prompts
+        else:
+            setup.held_out[name] = prompts[: config.eval.limit]
+        setup.hashes[source_key(config, name, key)] = fingerprint(rows)
 
 
-def _encode(config: Config, key: str, tasks: list[Task], card: ModelCard) -> list[Prompt]:
-    assert card.tokenizer is not None
-    if config.model.source is None:
-        _check_alphabet(config, tasks)
-    limit, new = config.rollout.max_prompt_tokens, config.rollout.max_new_tokens
-    remedy = "raise rollout.max_prompt_tokens, or leave such rows out with data.overlong=drop"
-    prompts = encode_tasks(tasks, card.tokenizer, limit, remedy if config.data.overlong == "error" else None)
-    if not prompts:
-        raise UserError(f"every prompt of {key} is over {limit} tokens; raise rollout.max_prompt_tokens")
-    if len(prompts) < len(tasks):
-        say(
-            f"{key}: left out {len(tasks) - len(prompts)} of {len(tasks)} rows,"
-            f" whose prompts are over {limit} tokens"
-        )
-    longest = max(prompts, key=lambda prompt: len(prompt.tokens))
-    needed = len(longest.tokens) + new
-    if needed > card.config.max_positions:
-        raise UserError(
-            f"{longest.task.origin}: {len(longest.tokens)} prompt tokens and rollout.max_new_tokens={new}"
-            f" exceed the model's {card.config.max_positions} positions; lower it"
-        )
-    if key == "data.train" and (config.micro_batch.tokens or needed) < needed:
-        raise UserError(f"micro_batch.tokens is too small for {longest.task.origin}; raise it to {needed}")
-    return prompts
+def _add_transcripts(setup: Setup, source: Source) -> None:
+    config, data, name = setup.config, source.config.data, source.name
+
+    def read(key: str, file: str, split: str) -> list[Demonstration]:
+        with about_source(config, name):
+            transcripts = list(read_transcripts(file, split))
+            shown = model_data.demonstrations_of(config, source, transcripts, setup.model.card, file)
+        rows = (Task(t.messages, (t.learnt, t.raw), {"tools": t.tools}, "") for t in transcripts)
+        setup.hashes[source_key(config, name, key)] = fingerprint(rows)
+        return shown
+
+    gives_prefixes = config.mopd.steps and source.config.teacher.prefixes == "sft"
+    if data.transcripts is not None and (config.learns_answers or gives_prefixes):
+        setup.transcripts[name] = read("data.transcripts", data.transcripts, "train")
+    if data.eval_transcripts is not None and (config.sft.steps or config.distill.steps):
+        setup.held_out_transcripts[name] = read("data.eval_transcripts", data.eval_transcripts, "test")
+
+
+def _check_teacher(setup: Setup, source: Source) -> None:
+    """Refuses, before the first step, what a source's teacher could not score in MOPD2."""
+    config, card, options = setup.config, setup.model.card, source.config.teacher
+    if options.model:
+        media = (inset.item.media for inset in _insets(setup, source.name))
+        models.check_teachers_media(options.model, setup.teachers[options.model].card, card, media)
+    if options.prefixes != "none":
+        longest = config.rollout.max_prompt_tokens
+        model_data.check_room(config, card, "rollout.max_prompt_tokens", longest, packed=True)
+
+
+def _insets(setup: Setup, source: str) -> Iterator[Inset]:
+    for prompt in (*setup.train.get(source, ()), *setup.held_out.get(source, ())):
+        yield from prompt.media
+    for shown in setup.transcripts.get(source, ()):
+        yield from (inset for context in shown.contexts for inset in context.media)
+
+
+def _joint_digest(parts: Iterable[Corpus | Media]) -> str:
+    return hashlib.sha256("".join(part.digest for part in parts).encode()).hexdigest()
+
+
+def _add_code_hashes(setup: Setup) -> None:
+    """Those of the user's Python files."""
+    files = {*filter(None, map(plugin_file, plugin_specs(setup.config).values()))}
+    for source in setup.sources.values():
+        files |= {*source.reward.files, *filter(None, map(plugin_file, source.specs))}
+    for file in sorted(files):
+        name = file.name if file.name not in setup.hashes else f"{file.parent.name}/{file.name}"
+        setup.hashes[name] = hashlib.sha256(file.read_bytes()).hexdigest()

@@ -1,37 +1,37 @@
 """The one train step, as three jitted functions: publish, accumulate and apply."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
+from mimo_jax import hosts, optim
 from mimo_jax import mesh as mesh_lib
-from mimo_jax import optim
 from mimo_jax.data.packing import Batch
-from mimo_jax.model.backbone import Params
+from mimo_jax.model.backbone import Backbone, Params
+from mimo_jax.model.encoders.embedding import (
+    EMBEDDED_SPECS,
+    Round,
+    encoders_of,
+    round_gradient,
+    trained_encoder,
+)
 from mimo_jax.model.execution import from_storage
-from mimo_jax.model.parameters import Parameter, map_parameters, parameter_shardings
+from mimo_jax.model.fp8 import widened
+from mimo_jax.model.parameters import map_parameters
+from mimo_jax.training.forward import batch_shardings, embedded
 from mimo_jax.training.losses import Stats
+from mimo_jax.training.update import Update
 
 # (compute weights, inputs that take no gradient, micro-batch) → (loss, statistics)
 Objective = Callable[[Params, Any, Batch], tuple[Array, Stats]]
 
-
-class TrainState(NamedTuple):
-    masters: Params  # float32
-    optimizer: optax.OptState
-
-
-def _matrix_axes(parameter: Parameter, leaf: Array) -> optim.MatrixAxes | None:
-    """Hidden matrices take Muown, and all else AdamW (report, section 3)."""
-    if parameter.role not in ("matrix", "expert"):
-        return None
-    stack = tuple(axis for axis, name in enumerate(parameter.axes) if name in ("layers", "experts"))
-    return optim.MatrixAxes(input=-2, output=-1, stack=stack)
+# At XLA's level O1 a float32 product compiles six times sooner for a TPU, and is estimated 7% slower.
+# JAX 0.10 takes the level by its number.
+_QUICK_COMPILE = {"optimization_level": getattr(getattr(jax, "CompilerEffortLevel", None), "O1", 19)}
 
 
 class Trainer:
@@ -39,7 +39,12 @@ class Trainer:
 
     `publish(masters)`, of `model.parameters`, makes the compute weights. `accumulate(weights, grads,
     fixed, batch)` adds one micro-batch's gradient, and runs any number of times. `apply(state, grads)`
-    updates the masters.
+    updates the masters. With `offload`, the optimizer's state lives in the host's memory. `bias_step` is
+    for an objective that counts the experts' loads, as `model.balance` describes. RL sets `freeze_router`
+    (report, section 5.4).
+
+    A batch's media go through the encoders of `model` before `accumulate`, which returns their embeddings'
+    gradient too. `accumulate_round` takes that back through the encoders that are not frozen.
     """
 
     def __init__(
@@ -51,70 +56,80 @@ class Trainer:
         steps: int,
         mesh: Mesh,
         freeze_router: bool = False,
+        offload: bool = False,
+        bias_step: float | None = None,
+        model: Backbone | None = None,
+        frozen_encoders: Collection[str] = (),
     ) -> None:
-        self._objective, self._mesh = objective, mesh
-        frozen_roles = ("router_bias", "router") if freeze_router else ("router_bias",)
-        self._frozen = map_parameters(lambda parameter, _: parameter.role in frozen_roles, params)
-        self._optimizer = optim.build_optimizer(
-            builder, config, steps, map_parameters(_matrix_axes, params), self._frozen
+        self._objective, self._mesh, self._model = objective, mesh, model
+        self._encoders = encoders_of(params).keys() - frozen_encoders
+        frozen_roles = ("ids", "router_bias", *(["router"] if freeze_router else []))
+        frozen = map_parameters(lambda p, _: p.role in frozen_roles or p.encoder in frozen_encoders, params)
+        update = Update(params, builder, config, steps, mesh, frozen, offload, bias_step)
+        self.abstract_state = shapes = update.abstract_state
+        layouts, whole = jax.tree.map(lambda x: x.sharding, shapes), mesh_lib.sharding(mesh)
+        self.init_optimizer = jax.jit(update.init, out_shardings=layouts.optimizer)
+        self.zero_grads = jax.jit(
+            lambda: jax.tree.map(jnp.zeros_like, shapes.masters), out_shardings=layouts.masters
+        )
+        results = (layouts.masters, whole, NamedSharding(mesh, EMBEDDED_SPECS.values))
+        self.accumulate = jax.jit(self._accumulate, donate_argnums=1, out_shardings=results)
+        self.accumulate_round = jax.jit(
+            self._accumulate_round, donate_argnums=1, out_shardings=layouts.masters
+        )
+        options = _QUICK_COMPILE if mesh.devices.flat[0].platform == "tpu" else None
+        self.apply = jax.jit(
+            update.apply, donate_argnums=0, out_shardings=(layouts, whole), compiler_options=options
         )
 
-        shapes = jax.eval_shape(lambda params: TrainState(params, self._optimizer.init(params)), params)
-        layout, whole = parameter_shardings(params, self._mesh), mesh_lib.sharding(self._mesh)
-        layouts = TrainState(layout, _optimizer_shardings(shapes, layout, whole))
-        self.abstract_state = jax.tree.map(
-            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, layouts
+    def _accumulate(
+        self, weights: Params, grads: Params, fixed: Any, batch: Batch
+    ) -> tuple[Params, Stats, Any]:
+        def objective(weights: Params, values: Any) -> tuple[Array, Stats]:
+            media = batch.embedded and batch.embedded._replace(values=values)
+            return self._objective(weights, fixed, batch._replace(embedded=media))
+
+        (loss, stats), (new, of_media) = jax.value_and_grad(objective, (0, 1), has_aux=True)(
+            widened(from_storage(weights)), batch.embedded and batch.embedded.values
         )
-        self.init_optimizer = jax.jit(self._optimizer.init, out_shardings=layouts.optimizer)
-        self.zero_grads = jax.jit(lambda: jax.tree.map(jnp.zeros_like, shapes.masters), out_shardings=layout)
-        self.accumulate = jax.jit(self._accumulate, donate_argnums=1, out_shardings=(layout, whole))
-        self.apply = jax.jit(self._apply, donate_argnums=0, out_shardings=(layouts, whole))
-
-    def _accumulate(self, weights: Params, grads: Params, fixed: Any, batch: Batch) -> tuple[Params, Stats]:
-        (loss, stats), new = jax.value_and_grad(self._objective, has_aux=True)(
-            from_storage(weights), fixed, batch
+        return (
+            jax.tree.map(jnp.add, grads, new),
+            {**stats, "loss": loss},
+            of_media if self._encoders else None,
         )
-        return jax.tree.map(jnp.add, grads, new), {**stats, "loss": loss}
 
-    def _apply(self, state: TrainState, grads: Params) -> tuple[TrainState, Stats]:
-        """A gradient that is not finite leaves the state as it was."""
+    def _accumulate_round(self, encoders: Params, grads: Params, round: Round, of_media: Array) -> Params:
+        assert self._model is not None
+        name = trained_encoder(round.inputs)
+        new = round_gradient(self._model.config, self._model.execution, encoders, round, of_media)
+        return grads | {name: jax.tree.map(jnp.add, grads[name], new)}
 
-        def update() -> TrainState:
-            updates, optimizer = self._optimizer.update(grads, state.optimizer, state.masters)
-            return TrainState(jax.tree.map(jnp.add, state.masters, updates), optimizer)
-
-        norm = optim.trainable_norm(grads, self._frozen)
-        finite = jnp.isfinite(norm)
-        # A branch, since selecting between the old and the new state would hold both.
-        return jax.lax.cond(finite, update, lambda: state), {"grad_norm": norm, "skipped": ~finite}
+    def _add(
+        self, weights: Params, grads: Params, fixed: Any, batch: Batch, backbone: Params
+    ) -> tuple[Params, Stats]:
+        ready = batch if self._model is None else embedded(self._model, backbone, batch)
+        grads, stats, of_media = self.accumulate(weights, grads, fixed, ready)
+        for round in batch.media:
+            if trained_encoder(round.inputs) in self._encoders:
+                grads = self.accumulate_round(encoders_of(backbone), grads, round, of_media)
+        return grads, stats
 
     def place(self, batch: Batch) -> Batch:
-        return jax.device_put(batch, mesh_lib.sharding(self._mesh, "batch"))
+        return hosts.place(batch, batch_shardings(self._mesh, batch))
 
     def gradient(
-        self, weights: Params, fixed: Any, batches: Iterable[Batch]
+        self, weights: Params, fixed: Any, batches: Iterable[Batch], backbone: Params | None = None
     ) -> tuple[Params, dict[str, float]]:
-        """The gradient and the statistics of a whole batch."""
-        grads, parts = self.zero_grads(), []
+        """The gradient and the statistics of a whole batch. The `backbone`'s weights encode its media."""
+        grads, parts, on_cpu = self.zero_grads(), [], self._mesh.devices.flat[0].platform == "cpu"
         for batch in batches:
-            grads, stats = self.accumulate(weights, grads, fixed, self.place(batch))
+            grads, stats = self._add(weights, grads, fixed, self.place(batch), backbone or weights)
             parts.append(stats)
-            if self._mesh.devices.flat[0].platform == "cpu":
-                jax.block_until_ready(grads)  # There a launch takes its scratch memory at once, not in turn.
+            # One micro-batch ahead keeps an accelerator busy, and more would only wait in its memory. On a
+            # CPU a launch takes its scratch memory at once, so there none may be ahead.
+            jax.block_until_ready(grads if on_cpu else parts[-2:-1])
         parts = jax.device_get(parts)
         combined = {
             name: (max if name.endswith("_max") else sum)(float(p[name]) for p in parts) for name in parts[0]
         }
         return grads, {**combined, "micro_batches": len(parts)}
-
-
-def _optimizer_shardings(shapes: TrainState, layout: Params, whole: jax.sharding.Sharding) -> Any:
-    """State that mirrors a parameter lies as that parameter does; the rest is small, and replicated."""
-    masters = dict(jax.tree.leaves_with_path(shapes.masters))
-    layouts = dict(jax.tree.leaves_with_path(layout))
-
-    def mirror(path: tuple[Any, ...], leaf: Any) -> jax.sharding.Sharding:
-        suffixes = (path[start:] for start in range(len(path)))
-        return next((layouts[s] for s in suffixes if s in masters and masters[s].shape == leaf.shape), whole)
-
-    return jax.tree.map_with_path(mirror, shapes.optimizer)

@@ -147,7 +147,7 @@ def test_a_tied_model_may_store_either_copy_but_not_two_different_ones(folder):
 
 
 def test_harmless_tensors_are_skipped_with_a_notice(folder, caplog):
-    names = ["model.mtp.layers.0.enorm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    names = ["mtp.fc.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
     update_weights(folder, dict.fromkeys(names, np.ones(2, np.float32)))
     assert_same(read(folder), PARAMS)
     assert "rotary_emb.inv_freq and 1 more" in caplog.text

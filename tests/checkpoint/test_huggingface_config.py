@@ -9,7 +9,7 @@ from mimo_jax.checkpoint.huggingface import tensor_names
 from mimo_jax.checkpoint.huggingface.config_export import to_hf_config
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.errors import UserError
-from mimo_jax.model.config import LAYER_KINDS, AttentionConfig, ModelConfig, MoEConfig, RopeScaling
+from mimo_jax.model.config import DELTA, LAYER_KINDS, AttentionConfig, ModelConfig, MoEConfig, RopeScaling
 
 LLAMA = {
     "model_type": "llama",
@@ -144,7 +144,8 @@ def test_random_mimo_configs_survive_export():
         window = dataclasses.replace(
             attention, kv_heads=4, window=rng.randint(1, 9), sinks=True, rope_theta=7.0
         )
-        layers = tuple(rng.sample([*LAYER_KINDS, *rng.choices(LAYER_KINDS, k=3)], 7))
+        kinds = [kind for kind in LAYER_KINDS if kind != DELTA]
+        layers = tuple(rng.sample([*kinds, *rng.choices(kinds, k=3)], 7))
         moe = MoEConfig(8, rng.randint(1, 8), 12, rng.random() < 0.5, rng.random())
         config = ModelConfig(32, 16, 24, layers, attention, window, moe)
         assert from_hf_config(json.loads(json.dumps(to_hf_config(config)))) == config

@@ -24,7 +24,7 @@ def like(tree):
 
 def saved(workdir, fsdp=1):
     checkpoint = store.Checkpoint(store.absolute(make_workdir(workdir)), "rl", 7)
-    checkpoint.save({"policy": placed(fsdp), "drafter": None}, {"updates": 6})
+    checkpoint.save(lambda same: same.write({"policy": placed(fsdp), "drafter": None}), {"updates": 6})
     return checkpoint
 
 

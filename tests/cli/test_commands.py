@@ -31,6 +31,7 @@ def assert_scored_alike(model, completions):
         np.testing.assert_allclose(row["logprobs"], scored[-len(row["tokens"]) :], atol=1e-4)
 
 
+@pytest.mark.cpu
 def test_dry_run_shows_the_config_a_prompt_and_its_reward():
     runs.write_jsonl("one.jsonl", [{"q": "717", "a": "177"}, {"q": "1" * 30, "a": "1"}])
     keys = ["data.train=one.jsonl", "data.columns=prompt=q,answer=a", "data.overlong=drop"]
@@ -130,6 +131,7 @@ def test_eval_counts_what_sample_gives(project):
     assert (row["tasks"], row["pass@3"]) == (4, passed.any(axis=1).mean())
 
 
+@pytest.mark.plots
 def test_report_writes_a_page_for_one_run_or_for_several(project, monkeypatch):
     first, second = project.plain("run @1"), project.recipe()
     (first / "report.html").unlink()

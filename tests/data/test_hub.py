@@ -1,5 +1,6 @@
 """The real huggingface_hub client against a loopback mock of the hub's HTTP API."""
 
+import errno
 import hashlib
 import http.server
 import json
@@ -7,10 +8,15 @@ import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
+import huggingface_hub
 import pyarrow
 import pytest
 from pyarrow import parquet
+
+from mimo_jax.data.readers import read_rows
+from mimo_jax.errors import UserError
 
 COMMIT = "a" * 40
 
@@ -165,3 +171,16 @@ def test_a_mistyped_path_never_reaches_the_hub(hub):
 def test_a_data_set_that_was_read_once_needs_no_hub(hub):
     assert hub[2]["openai/gsm8k"] == FOUND["openai/gsm8k"]
     assert "the hub did not deliver me/unseen" in hub[2]["me/unseen"]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (RuntimeError(f"IO Error: {os.strerror(errno.ENOSPC)}"), "cannot write .* free some space"),
+        (OSError(errno.EACCES, os.strerror(errno.EACCES), "assets"), "cannot write assets: Permission"),
+    ],
+)
+def test_the_disks_failure_is_not_blamed_on_the_hub(error, message, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", mock.Mock(side_effect=error))
+    with pytest.raises(UserError, match=message):
+        list(read_rows("me/plain"))

@@ -1,7 +1,10 @@
+import collections
+
+import jax
 import numpy as np
 import pytest
 
-from mimo_jax.data.packing import BatchShape, Example, pack
+from mimo_jax.data.packing import BatchShape, Example, abstract_batch, pack
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.rl.types import CandidateSets
 
@@ -23,27 +26,49 @@ def random_examples(rng, vocab_size):
     return examples
 
 
+def sets_of(batch):
+    """The candidates of each (row, column) that has any."""
+    sets, (rows, pieces, chunks, _) = collections.defaultdict(list), batch.candidates.ids.shape
+    for row, piece, chunk in np.ndindex(rows, pieces, chunks):
+        ids, starts, visitors, members = (x[row, piece] for x in batch.candidates)
+        for block in range(*starts[chunk : chunk + 2]):
+            # The loss promises this to its scatters.
+            assert (np.diff(ids[chunk]) > 0).all() and (np.diff(visitors[block]) > 0).all()
+            bits = np.unpackbits(members[block].view(np.uint8), axis=-1, bitorder="little")
+            for visitor, slot in np.argwhere(bits):
+                column = piece * batch.mask.shape[1] // pieces + visitors[block, visitor]
+                sets[row, column].append(ids[chunk, slot])
+    return sets
+
+
 def seen_by(batch, row, query):
     reach = batch.layout.reach[row]
     return np.array([key for key in range(query + 1) if query < reach[key]])
 
 
-@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize(("share", "aligned"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("seed", range(12))
-def test_every_target_comes_once_with_its_own_context_routes_and_set(seed, share):
+def test_every_target_comes_once_with_its_own_context_routes_and_set(seed, share, aligned):
     rng = np.random.default_rng(seed)
     vocab_size = [259, 264, 2051][seed % 3]
     examples = random_examples(rng, vocab_size)
-    shape = BatchShape(rng.integers(1, 4), rng.integers(12, 40), rng.integers(12, 30), vocab_size, share)
+    pieces = rng.integers(1, 5)
+    targets = pieces * (rng.integers(12, 30) // pieces)
+    tokens = targets if aligned else rng.integers(12, 40)
+    windows = rng.choice([n for n in (4, 3, 2, 1) if pieces % n == 0][:2]) if aligned else 1
+    shape = BatchShape(rng.integers(1, 4), tokens, targets, vocab_size, share, pieces, aligned, windows)
+    largest = abstract_batch(shape, examples[0])
     found = []
     for batch in pack(examples, shape):
         assert batch.tokens.shape == (shape.rows, shape.tokens)
         assert batch.mask.shape == (shape.rows, shape.targets)
         assert batch.layout.shared == share
+        assert jax.tree.map(jax.typeof, batch) == jax.tree.map(jax.typeof, largest)
+        assert not aligned or (batch.index == np.arange(tokens)).all()
         assert (batch.routes[~batch.layout.real] == NO_ROUTE).all()
         assert not batch.values["names"][~batch.mask].any()
-        members = np.unpackbits(batch.candidates.members, axis=-1, bitorder="little").astype(bool)
-        assert not members[~batch.mask].any()
+        sets = sets_of(batch)
+        assert sorted(sets) == [*map(tuple, np.argwhere(batch.mask))]
         for row, place in np.argwhere(batch.mask):
             number, target = batch.values["names"][row, place]
             example, seen = examples[number], seen_by(batch, row, batch.index[row, place])
@@ -52,8 +77,7 @@ def test_every_target_comes_once_with_its_own_context_routes_and_set(seed, share
             np.testing.assert_array_equal(batch.routes[row, seen], example.routes[:length])
             np.testing.assert_array_equal(batch.layout.positions[row, seen], np.arange(length))
             start, end = example.candidates.offsets[target : target + 2]
-            ids = batch.candidates.ids[row, members[row, place]]
-            assert ids.tolist() == sorted(example.candidates.ids[start:end])
+            assert sorted(sets[row, place]) == sorted(example.candidates.ids[start:end])
             found.append((number, target))
     assert sorted(found) == [(n, t) for n, example in enumerate(examples) for t in range(len(example.index))]
 
@@ -101,3 +125,44 @@ def test_nothing_packs_into_nothing_and_an_overlong_context_is_refused():
     assert list(pack([], shape)) == []
     with pytest.raises(ValueError, match="5 tokens does not fit"):
         list(pack([example([1] * 5)], shape))
+
+
+def with_sets(sets):
+    candidates = CandidateSets.from_sizes(np.concatenate(sets), [len(ids) for ids in sets])
+    return Example(np.zeros(len(sets), np.int32), np.arange(len(sets)), {}, None, candidates)
+
+
+def test_candidates_take_the_least_of_three_sizes_that_holds_them():
+    rng, length, vocabulary = np.random.default_rng(0), 2048, 152_576
+    shape, sizes = BatchShape(1, length, length, vocabulary, False), []
+    for size in (1, 3, 12, 100):
+        sets = [np.unique(rng.integers(0, vocabulary, size)) for _ in range(length)]
+        (batch,) = pack([with_sets(sets)], shape)
+        sizes.append(batch.candidates.members.nbytes // length)
+        found = sets_of(batch)
+        assert all(sorted(found[0, n]) == ids.tolist() for n, ids in enumerate(sets))
+    assert sizes == [1024, 1024, 4096, vocabulary // 8]
+    assert batch.candidates.members.shape == abstract_batch(shape, with_sets(sets)).candidates.members.shape
+
+
+def test_a_set_of_the_whole_vocabulary_does_not_enlarge_a_long_row():
+    length, vocabulary = 32_768, 152_576
+    sets = [
+        np.arange(vocabulary),
+        *np.random.default_rng(0).integers(0, 30_000, (length - 1, 1)) + np.arange(5),
+    ]
+    (batch,) = pack([with_sets(sets)], BatchShape(1, length, length, vocabulary, False))
+    assert sum(x.nbytes for x in batch.candidates) < length * vocabulary / 8 / 17
+
+
+def test_a_small_run_has_one_shape_whatever_its_sets():
+    shape = BatchShape(1, 1024, 1024, 151_936, False)
+    (batch,) = pack([with_sets([np.array([7])])], shape)
+    largest = abstract_batch(shape, with_sets([np.array([7])]))
+    assert [x.shape for x in batch.candidates] == [x.shape for x in largest.candidates]
+
+
+@pytest.mark.parametrize("options", [{"pieces": 3}, {"aligned": True}])
+def test_shapes_that_cannot_be_split_are_refused(options):
+    with pytest.raises(ValueError, match="BatchShape"):
+        BatchShape(1, 8, 8, 10, share_prefixes=True, **options)

@@ -3,12 +3,13 @@ import gzip
 import io
 import json
 import random
+import threading
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
-from mimo_jax.data.readers import read_rows
+from mimo_jax.data.readers import parquet_rows, read_rows
 from mimo_jax.errors import UserError
 
 ROWS = [{"question": 'Café "A", B;\nC\u2028D?', "answer": "02134"}, {"question": "Two", "answer": "2"}]
@@ -73,6 +74,18 @@ def test_parquet(read, tmp_path):
     assert rows[1].origin == "a.parquet row 2"
     with pytest.raises(UserError, match="not a whole Parquet file"):
         read("b.parquet", (tmp_path / "a.parquet").read_bytes()[:-9])
+
+
+def test_parquet_is_read_on_the_callers_thread_as_one_of_arrows_can_abort_the_exit():
+    class Watched(io.BytesIO):
+        def read(self, size):
+            threads.add(threading.get_ident())
+            return super().read(size)
+
+    threads, saved = set(), io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(ROWS), saved, row_group_size=1)
+    assert values(parquet_rows(Watched(saved.getvalue()), "a.parquet")) == ROWS
+    assert threads == {threading.get_ident()}
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_row_layouts(values, options, prompt, answer):
         ({"prompt": [USER, "Q"]}, {}, "message 2 is 'Q'"),
         ({"prompt": [{"role": "user"}]}, {}, "message 1"),
         ({"prompt": [USER | {"role": "usr"}]}, {}, "did you mean 'user'"),
-        ({"prompt": [USER | {"content": [{"type": "image"}]}]}, {}, "not text"),
+        ({"prompt": [USER | {"content": [{"type": "image"}]}]}, {}, "no source for its image"),
         ({"messages": [REPLY]}, {}, "no message to answer"),
         ({"prompt": [USER]}, {"prompt_format": "text"}, "does not hold text"),
         ({"prompt": "Q"}, {"prompt_format": "text", "system_prompt": "S"}, "no place for a system prompt"),

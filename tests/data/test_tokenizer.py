@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
 
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
@@ -100,6 +101,29 @@ def test_decode_inverts_encode():
 
 def test_decode_skips_special_tokens_and_ids_without_text():
     assert Tokenizer.characters("ab").decode(np.array([3, 5, 7, 10**6, -1, 6, 1])) == "ab"
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
+def test_the_tokens_bytes_spell_the_text_wherever_it_is_cut(kind):
+    text = "a b 日本 🙂\n\té<|end|> a"
+    if kind == "byte level":
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder, lead = tokenizers.decoders.ByteLevel(), ""
+        backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(show_progress=False))
+    else:  # As Llama 2's, which puts a space before a text.
+        names = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+        vocabulary = {name: id for id, name in enumerate(names)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+        parts = tokenizers.decoders
+        steps = [parts.Replace("▁", " "), parts.ByteFallback(), parts.Fuse(), parts.Strip(" ", 1, 0)]
+        backend.decoder, lead = parts.Sequence(steps), " "
+    backend.add_special_tokens(["<|end|>"])
+    tokenizer = Tokenizer({"tokenizer.json": backend.to_str().encode()})
+    for cut in range(1, len(text)):
+        ids = tokenizer.encode_pieces([text[:cut], text[cut:]])
+        assert b"".join(map(tokenizer.token_bytes, ids)).decode() == lead + text
 
 
 def test_only_raw_prompts_get_a_bos_and_nothing_is_cut_or_padded(folder):

@@ -11,17 +11,6 @@ from mimo_jax.envs import Rollout, load_reward
 pytestmark = pytest.mark.oracle
 
 
-@pytest.fixture
-def trl(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    from huggingface_hub import constants
-
-    # It may be imported already, and the trainer sends telemetry.
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    return pytest.importorskip("trl")
-
-
 def train_one_step(trl, folder, rows, functions, weights):
     import datasets
     import tokenizers

@@ -124,7 +124,7 @@ def test_math_on_another_thread_and_after_an_answer_that_never_ends():
 
 def test_math_without_its_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install '\.\[math\]'"):
+    with pytest.raises(UserError, match=r"pip install 'mimo-jax\[math\]'"):
         MathVerifier().check_reference("1")
 
 

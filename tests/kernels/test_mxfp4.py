@@ -7,11 +7,18 @@ import numpy as np
 import pytest
 from gfloat.formats import format_info_mxfp4_e2m1
 
-from pallas_kernels.mxfp4 import mxfp4_qdq, mxfp4_qdq_reference
+from pallas_kernels.mxfp4 import mxfp4_pack, mxfp4_qdq, mxfp4_qdq_reference, mxfp4_unpack
 
 kernel = jax.jit(functools.partial(mxfp4_qdq, interpret=True), static_argnames="max_exponent_span")
 twin = jax.jit(mxfp4_qdq_reference, static_argnames="max_exponent_span")
-both = pytest.mark.parametrize("qdq", [kernel, twin], ids=["kernel", "twin"])
+
+
+@functools.partial(jax.jit, static_argnames=("max_exponent_span", "reduce_max"))
+def repacked(w, **options):
+    return mxfp4_unpack(mxfp4_pack(w, **options), w.dtype)
+
+
+every = pytest.mark.parametrize("qdq", [kernel, twin, repacked], ids=["kernel", "twin", "packed"])
 dtypes = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
 
@@ -44,12 +51,10 @@ def hard_blocks(exponents, dtype):
     scales = 2.0 ** np.asarray(exponents)
     gaussian = (np.clip(rng.normal(0, 2, (32, len(scales))), -7, 7) * scales).astype(dtype)
     ties = (rng.permutation(32)[:, None] / 4 * rng.choice([-1, 1], gaussian.shape) * scales).astype(dtype)
-    return np.concatenate(
-        [gaussian, ties, np.nextafter(ties, 0 * ties), np.nextafter(ties, np.inf + 0 * ties)]
-    )
+    return np.concatenate([gaussian, ties, *(np.nextafter(ties, np.full_like(ties, x)) for x in (0, np.inf))])
 
 
-@both
+@every
 @dtypes
 def test_matches_gfloat_from_subnormals_to_the_largest_floats(qdq, dtype):
     w = hard_blocks([-147, -135, *range(-131, -121), -60, -7, -1, 0, 1, 30, 124, 125], dtype)
@@ -57,13 +62,13 @@ def test_matches_gfloat_from_subnormals_to_the_largest_floats(qdq, dtype):
     assert_same_bits(qdq(w), gfloat_qdq(w))
 
 
-@both
+@every
 def test_exponent_span_matches_gfloat_with_raised_scales(qdq):
     w = hard_blocks([-130, -60, *range(-16, 1)], np.float32)
     assert_same_bits(qdq(w, max_exponent_span=11), gfloat_qdq(w, 11))
 
 
-@both
+@every
 @pytest.mark.parametrize(
     ("block", "expected"),
     [
@@ -82,7 +87,7 @@ def test_worked_examples(qdq, block, expected):
     assert_same_bits(qdq(columns(block)), columns(expected))
 
 
-@both
+@every
 def test_exponent_span_is_limited_within_each_expert(qdq):
     elements = np.array([6, 3, 1, 0.5])
     first, second, last = (elements * 2.0 ** (byte - 127) for byte in (120, 118, 107))
@@ -93,7 +98,7 @@ def test_exponent_span_is_limited_within_each_expert(qdq):
     assert_same_bits(qdq(w), w)
 
 
-@both
+@every
 @dtypes
 def test_a_non_finite_weight_turns_its_own_block_to_nan(qdq, dtype):
     w = columns([1, np.nan], [1, np.inf], [1, -np.inf], [1, 0.5]).astype(dtype)
@@ -112,11 +117,12 @@ def test_kernel_equals_twin_on_stacks_and_ragged_tiles(shape, dtype, span):
     w *= (2.0 ** rng.integers(-20, 20, (*shape[:-2], 1, 1))).astype(dtype)
     result = twin(w, max_exponent_span=span)
     assert_same_bits(kernel(w, max_exponent_span=span), result)
+    assert_same_bits(repacked(w, max_exponent_span=span), result)
     assert_same_bits(twin(result, max_exponent_span=span), result)  # Idempotent.
     assert_same_bits(result.astype(jnp.bfloat16).astype(dtype), result)
 
 
-@both
+@pytest.mark.parametrize("qdq", [kernel, twin], ids=["kernel", "twin"])
 def test_gradient_passes_straight_through(qdq):
     w, cotangent = columns([7.9, 0.01, -1.3], []), np.arange(64, dtype=np.float32).reshape(32, 2)
     result, pullback = jax.vjp(qdq, w)
@@ -124,7 +130,7 @@ def test_gradient_passes_straight_through(qdq):
     assert_same_bits(pullback(cotangent)[0], cotangent)
 
 
-@both
+@every
 @pytest.mark.parametrize(
     ("shape", "dtype", "span", "message"),
     [
@@ -137,3 +143,22 @@ def test_gradient_passes_straight_through(qdq):
 def test_bad_arguments_are_refused(qdq, shape, dtype, span, message):
     with pytest.raises(ValueError, match=message):
         qdq(np.zeros(shape, dtype), max_exponent_span=span)
+
+
+@pytest.mark.parametrize("qdq", [functools.partial(mxfp4_qdq, interpret=True), mxfp4_qdq_reference, repacked])
+def test_shards_of_a_matrix_agree_on_its_span(qdq):
+    w = hard_blocks(range(-16, 0), np.float32)
+    w = np.stack([w, w * 2**-30])
+    shards = np.stack(np.split(w, 2, axis=-1))
+    qdq = functools.partial(qdq, max_exponent_span=4, reduce_max=lambda x: jax.lax.pmax(x, "shard"))
+    result = jax.jit(jax.vmap(qdq, axis_name="shard"))(shards)
+    assert_same_bits(np.concatenate(result, axis=-1), twin(w, max_exponent_span=4))
+    assert not np.array_equal(result, twin(shards, max_exponent_span=4))
+
+
+def test_packed_arrays_split_between_blocks_and_columns():
+    w = hard_blocks(range(-4, 0), np.float32)
+    packed = jax.jit(mxfp4_pack)(w)
+    assert 8 * (packed.codes.nbytes + packed.scales.nbytes) == 4.25 * w.size
+    shard = packed._replace(codes=packed.codes[16:48, 2:], scales=packed.scales[1:3, 2:])
+    assert_same_bits(jax.jit(mxfp4_unpack, static_argnums=1)(shard, w.dtype), twin(w)[32:96, 2:])

@@ -165,6 +165,28 @@ def test_kernel_works_under_shard_map_scan_and_remat():
     assert_matches_twin(sharded, 5, *problem(10, heads=(2, 1), prefix=3))
 
 
+@pytest.mark.parametrize("shard", [3, 12], ids=["shorter than the window", "longer"])
+def test_shards_with_a_halo_equal_the_whole_row(shard):
+    """As under context parallelism: a halo spans several shards and segments, and passes gradients back."""
+    window, (arrays, ids) = 11, problem(24, heads=(2, 1))
+    ids = np.int32([[1] * 2 + [2] * 3 + [3] * 4 + [4] * 15, [5] * 13 + [6] + [7] * 10])
+
+    def by_shards(q, k, v, *, window, segment_ids, sinks, prefix):
+        before = [(0, 0), (window - 1, 0), (0, 0), (0, 0)]
+        padded = [jnp.pad(x, before[: x.ndim]) for x in (k, v, segment_ids)]  # Id 0 is nobody's.
+
+        def attend(start):
+            own_q, own_k, own_v, own_ids = (
+                jax.lax.dynamic_slice_in_dim(x, start, shard, 1) for x in (q, k, v, segment_ids)
+            )
+            halo = tuple(jax.lax.dynamic_slice_in_dim(x, start, window - 1, 1) for x in padded)
+            return kernel(own_q, own_k, own_v, window=window, segment_ids=own_ids, sinks=sinks, prefix=halo)
+
+        return jnp.concatenate(list(jax.lax.map(attend, jnp.arange(0, 24, shard))), axis=1)
+
+    assert_matches_twin(by_shards, window, arrays, ids)
+
+
 def kernel_calls(jaxpr):
     for equation in jaxpr.eqns:
         if equation.primitive.name == "pallas_call":
@@ -186,9 +208,11 @@ def test_grids_are_linear_in_length_and_fetch_only_the_window(window, lags):
         steps = np.int32(list(itertools.product(*map(range, grid.grid)))).T
         i, j = (
             jit(jax.vmap(jax.extend.core.jaxpr_as_fun(mapping.index_map_jaxpr)))(*steps)[-1].tolist()
-            for mapping in grid.block_mappings[:2]
+            for mapping in grid.block_mappings[2:4]
         )
-        assert set(zip(i, j, strict=True)) == {(i, i + lag) for i in range(blocks) for lag in range(lags)}
+        # The first lags − 1 blocks of keys are padding.
+        band = {(i, i + lag) for i in range(blocks) for lag in range(lags) if i + lag >= lags - 1}
+        assert set(zip(i, j, strict=True)) - {(0, 0)} == band
 
 
 @both

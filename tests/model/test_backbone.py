@@ -8,16 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import reference
-from support.models import MIMO, random_params
+from support.models import LLAMA, MIMO, random_params
 
 from mimo_jax.data.packing import BatchShape, Example, pack
-from mimo_jax.mesh import MeshConfig, make_mesh
-from mimo_jax.model import attention
+from mimo_jax.model import attention, blockwise
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
-from mimo_jax.model.parameters import Precision, parameter_shardings, publish
+from mimo_jax.model.parameters import Precision, publish
 
 ONE_KIND = dataclasses.replace(MIMO, layers=("window_moe",) * 2)
 DENSE = dataclasses.replace(MIMO, layers=("window_dense", "global_dense"))
@@ -127,12 +126,14 @@ def test_execution_settings_change_nothing(execution):
     assert_equals_each_context_alone(ONE_KIND, execution, examples, packed(examples, 1, 20, False))
 
 
-def test_long_rows_take_one_block_of_queries_at_a_time(monkeypatch):
-    monkeypatch.setattr(attention, "_LONG_QUERY_BLOCK", 5)
-    examples = branching(DENSE, 11, (1, 5, 20))
-    batch = packed(examples, 1, 43, share=True)
-    assert "43,43]" not in str(run.trace(DENSE, Execution(), random_params(DENSE), batch).jaxpr)
-    assert_equals_each_context_alone(DENSE, Execution(), examples, batch)
+@pytest.mark.parametrize("share", [False, True], ids=["apart", "shared"])
+def test_long_rows_take_one_block_of_logits_at_a_time(share, monkeypatch):
+    monkeypatch.setattr(attention, "_SHORT_ROW", 16)
+    monkeypatch.setattr(blockwise, "_SPAN_BLOCK", (5, 7))
+    examples = branching(LLAMA, 11, (1, 5, 20) if share else (1, 9))
+    batch = packed(examples, 1, 47, share)
+    assert "47,47]" not in str(run.trace(LLAMA, Execution(), random_params(LLAMA), batch).jaxpr)
+    assert_equals_each_context_alone(LLAMA, Execution(), examples, batch)
 
 
 @pytest.mark.parametrize("share", [False, True], ids=["apart", "shared"])
@@ -144,14 +145,12 @@ def test_rows_of_several_attention_blocks(share):
     assert_equals_each_context_alone(DENSE, Execution(), examples, batch)
 
 
-def test_the_kernels_on_a_mesh():
-    execution = Execution(make_mesh(MeshConfig(data=2, fsdp=2)), kernels="interpret")
-    examples, params = branching(ONE_KIND, 6, (0, 3, 7, 20, 26)), random_params(ONE_KIND)
-    batch = packed(examples, 4, 32, share=False)
-    params = jax.device_put(params, parameter_shardings(params, execution.mesh))
-    program = str(run.trace(ONE_KIND, execution, params, batch).jaxpr)
-    assert "pallas_call" in program and "ragged_dot" in program
-    assert_equals_each_context_alone(ONE_KIND, execution, examples, batch, params)
+@pytest.mark.parametrize(("share", "kernel"), [(False, "splash_mha"), (True, "span_attention")])
+def test_global_layers_with_the_kernels(share, kernel):
+    execution, examples = Execution(kernels="interpret"), branching(LLAMA, 6, (0, 3, 7, 20))
+    batch = packed(examples, 2, 40, share)
+    assert kernel in str(run.trace(LLAMA, execution, random_params(LLAMA), batch).jaxpr)
+    assert_equals_each_context_alone(LLAMA, execution, examples, batch)
 
 
 def test_bfloat16_gradients_add_up_when_a_token_and_its_experts_come_often():

@@ -77,3 +77,18 @@ def test_the_backward_pass_keeps_no_second_copy_of_the_weights():
         return sum(kept.aval.size for kept in program.outvars if not any(kept is x for x in program.invars))
 
     assert 0 < kept_beside_the_weights("full") < kept_beside_the_weights("matmuls") < weights / 20
+
+
+def test_the_gradient_does_not_rest_on_jaxs_cache_of_traces():
+    def forgetful(*arguments):
+        jax.clear_caches()
+        return toy_layer(*arguments)
+
+    def loss(w, layer):
+        stacks = {"a": {"w": w}, "b": {"w": -w}}
+        return run_layers(layer, tuple("abab"), stacks, jnp.ones((2, 3)), jnp.arange(3.0), Execution())[
+            0
+        ].sum()
+
+    w = np.full((2, 3, 3), 0.1, np.float32)
+    np.testing.assert_array_equal(jax.grad(loss)(w, forgetful), jax.grad(loss)(w, toy_layer))

@@ -1,12 +1,17 @@
 import functools
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from mimo_jax.mesh import MeshConfig, make_mesh, partition_spec
+from mimo_jax.model import grouped
 from mimo_jax.model.config import MoEConfig
-from mimo_jax.model.moe import NO_ROUTE, mix_experts, route
+from mimo_jax.model.dispatch import NO_ROUTE, mix_experts
+from mimo_jax.model.execution import MAX_EXPERT_CAPACITY, Execution
+from mimo_jax.model.moe import route
 
 TOKENS, WIDTH, HIDDEN = 40, 96, 24
 TOP_TWO = MoEConfig(experts=4, top_k=2, width=HIDDEN)
@@ -46,9 +51,27 @@ def dense_loop(x, experts, gates, weights):
     return y
 
 
+PATHS = {
+    "tiled": Execution,
+    "a_few_tiles_at_a_time": Execution,
+    "megablox": lambda: Execution(kernels="interpret"),
+    "rounds": lambda: on_four_ranks(0.7),
+}
+
+
+def on_four_ranks(capacity):
+    return Execution(make_mesh(MeshConfig(expert=4)), expert_capacity=capacity)
+
+
+def mix_on(execution, *inputs):
+    tokens, experts = partition_spec("batch"), partition_spec("experts")
+    mix = functools.partial(mix_experts, execution=execution)
+    return execution.per_device(mix, (tokens, tokens, tokens, experts), tokens)(*inputs)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def output_and_gradients(path, x, experts, gates, weights, cotangent):
-    mix = dense_loop if path == "dense" else functools.partial(mix_experts, ragged=path == "ragged")
+    mix = dense_loop if path == "dense" else functools.partial(mix_on, PATHS[path]())
     y, pullback = jax.vjp(lambda x, gates, weights: mix(x, experts, gates, weights), x, gates, weights)
     return y, pullback(cotangent)
 
@@ -69,8 +92,10 @@ LOADS = {
 
 
 @pytest.mark.parametrize("load", LOADS)
-@pytest.mark.parametrize("path", ["tiled", "ragged"])
-def test_experts_equal_a_dense_loop_under_any_load(path, load):
+@pytest.mark.parametrize("path", PATHS)
+def test_experts_equal_a_dense_loop_under_any_load(path, load, monkeypatch):
+    if path == "a_few_tiles_at_a_time":
+        monkeypatch.setattr(grouped, "_COPIED_WEIGHTS", 3 * WIDTH * HIDDEN)
     rng, experts = np.random.default_rng(0), LOADS[load]
     x, cotangent = rng.standard_normal((2, TOKENS, WIDTH), np.float32)
     weights = {name: 0.1 * rng.standard_normal(shape, np.float32) for name, shape in weight_shapes(4).items()}
@@ -81,11 +106,58 @@ def test_experts_equal_a_dense_loop_under_any_load(path, load):
     assert not any(grad[idle].any() for grad in ours[1][2].values())
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("count", [8, 64, 256])
 def test_work_follows_the_active_experts(count):
     tokens = 4096
     weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in weight_shapes(count).items()}
     inputs = (np.zeros((tokens, WIDTH)), np.zeros((tokens, 2), int), np.zeros((tokens, 2)), weights)
-    flops = jax.jit(mix_experts, static_argnums=4).lower(*inputs, False).cost_analysis()["flops"]
+    flops = jax.jit(mix_experts, static_argnums=4).lower(*inputs, Execution()).cost_analysis()["flops"]
     useful = 2 * (tokens * 2) * 3 * WIDTH * HIDDEN
     assert useful <= flops < 2 * useful
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize("capacity", [1.25, MAX_EXPERT_CAPACITY])
+def test_only_tokens_move_and_buffers_hold_at_most_twice_the_mean_load(capacity):
+    weights = {name: np.zeros(shape, np.float32) for name, shape in weight_shapes(4).items()}
+    mix = functools.partial(mix_on, on_four_ranks(capacity))
+    gradient = jax.grad(lambda x, w: mix(x, LOADS["random"], np.ones((TOKENS, 2)), w).sum(), (0, 1))
+    program = list(equations(jax.make_jaxpr(gradient)(np.zeros((TOKENS, WIDTH)), weights).jaxpr))
+    sent = [e.invars[0].aval.shape for e in program if e.primitive.name == "all_to_all"]
+    mean_load = TOKENS * 2 // 4
+    assert {shape[1:] for shape in sent} == {(), (WIDTH,)}
+    assert all(mean_load < shape[0] <= capacity * mean_load <= 2 * mean_load for shape in sent)
+    assert not any(e.primitive.name == "all_gather" for e in program)
+
+
+def test_the_xla_path_never_copies_a_matrix_for_every_tile():
+    """Here that would take eight times the memory of the rows."""
+    rows, tile = 65_536, 256
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, 4096), (8, 4096, 2048)))
+
+    def total(x, w):
+        return grouped.grouped_matmul(x, w, jnp.full(8, rows // 8), tile, Execution()).sum()
+
+    compiled = jax.jit(jax.grad(total, (0, 1))).lower(x, w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * x.size
+
+
+def test_a_tokens_gates_do_not_depend_on_its_batch():
+    logits, config = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32), MoEConfig(16, 4, 32)
+    gates = jax.jit(lambda logits: route(logits, np.zeros(16, np.float32), config, None)[1])
+    np.testing.assert_array_equal(np.concatenate([gates(row[None]) for row in logits]), gates(logits))
+
+
+def test_only_a_gpu_computes_the_seats_and_each_products_experts_apart():
+    weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in weight_shapes(4).items()}
+    inputs = (np.zeros((TOKENS, WIDTH)), LOADS["random"], np.zeros((TOKENS, 2)), weights)
+    traced = jax.jit(mix_experts, static_argnums=4).trace(*inputs, Execution())
+    texts = [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "cpu")]
+    assert [text.count("optimization_barrier") for text in texts] == [1 + 3, 0]

@@ -8,29 +8,13 @@ from support.models import LLAMA, MIMO, random_params
 
 from mimo_jax.errors import UserError
 from mimo_jax.mesh import MeshConfig, make_mesh
-from mimo_jax.model.backbone import init_params
-from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
+from mimo_jax.model.config import AttentionConfig, MoEConfig
 from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution, from_storage
-from mimo_jax.model.parameters import Precision, check_fits, parameter_shardings, publish
+from mimo_jax.model.parameters import Precision, check_fits, parameter_shardings, publish, rounding_error
+from mimo_jax.training.config_files import load_config
 from pallas_kernels.mxfp4 import mxfp4_qdq_reference
 
-
-def released(depth, global_depths, width, heads, global_kv_heads, experts):
-    kinds = ["global_moe" if d in global_depths else "window_moe" for d in range(1, depth)]
-    return ModelConfig(
-        vocab_size=152_576,
-        width=width,
-        ffn_width=16_384,
-        layers=("global_dense", *kinds),
-        global_attention=AttentionConfig(heads, global_kv_heads, 192, 128, 64),
-        window_attention=AttentionConfig(heads, 8, 192, 128, 64, window=129, sinks=True),
-        moe=MoEConfig(experts, 8, 2048),
-    )
-
-
-FLASH = released(48, range(5, 48, 6), 4096, 64, 4, 256)
-PRO = released(70, (*range(7, 56, 8), 62, 69), 6144, 128, 8, 384)
 QDQ = jax.jit(mxfp4_qdq_reference, static_argnames="max_exponent_span")
 
 
@@ -38,30 +22,26 @@ def size(tree):
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
-@pytest.mark.parametrize(
-    ("config", "total", "active"),
-    [(FLASH, 308_778_780_864, 15_445_936_320), (PRO, 1_021_248_126_336, 41_894_919_552)],
-    ids=["flash", "pro"],
-)
-def test_the_released_models_parameter_counts(config, total, active):
-    params = init_params.eval_shape(config, jax.random.key(0))
-    experts = size([stack["ffn"].get("experts") for stack in params["layers"].values()])
-    assert size(params) == total
-    assert total - experts + experts * config.moe.top_k // config.moe.experts == active
+def test_the_released_mtp_layers_parameter_count():
+    flash = load_config("flash").model.architecture
+    params = init_drafter.eval_shape(DrafterConfig("mtp", block=4), flash, jax.random.key(0))
+    assert sum(x.size for x in jax.tree.leaves(params)) == 3 * 329_273_408
 
 
 def test_the_released_drafters_parameter_count():
-    params = init_drafter.eval_shape(DrafterConfig(), FLASH, jax.random.key(0))
+    params = init_drafter.eval_shape(
+        DrafterConfig(), load_config("flash").model.architecture, jax.random.key(0)
+    )
     assert size(params) - params["mask"].size == 1_468_057_152
 
 
 @pytest.mark.parametrize(
     ("kernels", "mesh", "experts"),
     [("auto", None, 8), ("interpret", MeshConfig(2, 2), 8), ("interpret", MeshConfig(fsdp=4), 6)],
-    ids=["twin", "kernel_on_a_mesh", "experts_that_the_mesh_does_not_divide"],
+    ids=["twin", "kernel_on_a_mesh", "shards_that_cut_blocks"],
 )
 def test_publish_rounds_experts_casts_matrices_and_leaves_the_rest(kernels, mesh, experts):
-    config = dataclasses.replace(MIMO, layers=("window_moe",) * 2, moe=MoEConfig(experts, 2, 64))
+    config = dataclasses.replace(MIMO, width=64, layers=("window_moe",) * 2, moe=MoEConfig(experts, 2, 64))
     masters, mesh = random_params(config), make_mesh(mesh)
     masters["layers"]["window_moe"]["ffn"]["experts"]["up"][:, :, 0, 0] = 16  # So that the span binds.
     layouts = parameter_shardings(masters, mesh)
@@ -81,6 +61,22 @@ def test_publish_rounds_experts_casts_matrices_and_leaves_the_rest(kernels, mesh
     jax.tree.map_with_path(check, masters, from_storage(weights), layouts)
 
 
+def test_the_rounding_error_is_of_the_rounded_matrices_alone():
+    masters = random_params(MIMO)
+    stacks = [x for path, x in jax.tree.leaves_with_path(masters) if "experts" in jax.tree_util.keystr(path)]
+    whole, rounded = (
+        np.concatenate([np.ravel(f(x)) for x in stacks]) for f in (np.asarray, mxfp4_qdq_reference)
+    )
+    found = rounding_error(masters, Precision("bfloat16", mxfp4=True), Execution())
+    assert found == pytest.approx(np.linalg.norm(rounded - whole) / np.linalg.norm(whole), rel=1e-4)
+
+    drafter = init_drafter(DrafterConfig(layers=1, taps=1), MIMO, jax.random.key(0))
+    # Three bits of mantissa: an error of at most 2⁻⁴, and about 0.027 for normal values.
+    assert rounding_error(drafter, Precision(mxfp4=True, fp8=True), Execution()) == pytest.approx(
+        0.027, abs=0.003
+    )
+
+
 def test_compute_weights_outlive_their_masters():
     """The update donates the masters, while the sampler may still hold the weights."""
     values = random_params(LLAMA)
@@ -91,13 +87,24 @@ def test_compute_weights_outlive_their_masters():
 
 
 @pytest.mark.parametrize(
-    ("config", "fsdp", "message"),
+    ("changes", "sizes", "message"),
     [
-        (dataclasses.replace(MIMO, width=36), 8, "mesh.fsdp=8 does not divide the model's width of 36"),
-        (LLAMA, 1, "this model has none"),
-        (dataclasses.replace(MIMO, moe=MoEConfig(8, 2, 48)), 1, "multiples of 32"),
+        (
+            {"width": 36},
+            {"fsdp": 4, "tensor": 2},
+            "mesh.tensor=2 × mesh.fsdp=4 does not divide .* width of 36",
+        ),
+        ({}, {"tensor": 8}, "mesh.tensor=8 does not divide the model's number of heads of 4"),
+        ({"global_attention": AttentionConfig(6, 3, 8, 8, 4)}, {"tensor": 2}, "number of KV heads of 3"),
+        ({"global_attention": AttentionConfig(4, 1, 8, 6, 4)}, {"tensor": 4}, "values' width of 6"),
+        ({"ffn_width": 63}, {"tensor": 2}, "ffn_width of 63"),
+        ({"moe": MoEConfig(6, 2, 32)}, {"expert": 4}, "mesh.expert=4 does not divide .* experts of 6"),
+        ({"layers": ("global_dense",)}, {}, "this model has none"),
+        ({"moe": MoEConfig(8, 2, 48)}, {}, "multiples of 32"),
     ],
 )
-def test_shapes_that_rule_out_a_mesh_or_mxfp4_are_refused(config, fsdp, message):
+def test_shapes_that_rule_out_a_mesh_or_mxfp4_are_refused(changes, sizes, message):
     with pytest.raises(UserError, match=message):
-        check_fits(config, Precision(mxfp4=True), make_mesh(MeshConfig(fsdp=fsdp)))
+        check_fits(
+            dataclasses.replace(MIMO, **changes), Precision(mxfp4=True), make_mesh(MeshConfig(**sizes))
+        )

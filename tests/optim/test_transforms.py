@@ -152,6 +152,7 @@ def test_stacks_and_layouts_give_the_updates_of_separate_matrices(optimizer):
     chex.assert_trees_all_close(updates, views(updates["stack"]), atol=1e-6)
 
 
+@pytest.mark.cpu
 def test_sharding_does_not_change_the_update():
     optimizer = muown(0.1, axes=MatrixAxes(stack=(0,)))
     weight, grads = normal(0, 2, 16, 8), normal(1, 2, 2, 16, 8)

@@ -1,13 +1,19 @@
+import dataclasses
 import html.parser
+import json
+import re
 
 import numpy as np
 import pytest
 from support import workdirs
+from support.chats import chat_tokenizer
 
 from mimo_jax.errors import UserError
-from mimo_jax.report import plots
-from mimo_jax.report.html import MAX_CHARTS, write_report
-from mimo_jax.report.rollouts import write_rollouts
+from mimo_jax.report import groups, plots
+from mimo_jax.report.charts import MAX_CHARTS
+from mimo_jax.report.html import write_report
+from mimo_jax.report.rollouts import read_rollouts, write_rollouts
+from mimo_jax.rl import types
 
 
 class Page(html.parser.HTMLParser):
@@ -59,12 +65,14 @@ def test_the_page_leads_with_the_gain_of_the_last_stage(tmp_path):
     assert "sft 7 · rl 6 Time in steps 60 s Devices 8 x cpu" in text
     assert "skipped the update in 1 of" in text
     assert in_order(
-        text, "points", "reward 5", "eval/pass_rate 0.75", "grad_norm 2", "loss 0", "near 0 is normal"
+        text, "points", "reward 5", "eval/pass_rate 0.75", "loss 0", "near 0 is normal", "grad_norm 2"
     )
     assert [f"at-{step}" in text for step in range(1, 6)] == [True, False, True, False, True]
     assert "Step 5 : 1 of 2 groups accepted" in text and "Rejected: no signal" in text
     assert "1 +0.75 2 at-5" in text and "0 -0.25 2 at-5" in text
-    assert 'optimizer.name "muown"' in text
+    assert 'optimizer.name "muown"' in text and "advantage +0.75" not in text  # Its column says that.
+    links = re.findall(r'<a href="#(.*?)"', path.read_text())
+    assert len(links) == 4 and all(f'id="{link}"' in path.read_text() for link in links)
 
 
 def test_text_stays_text_and_nothing_is_fetched(tmp_path):
@@ -123,3 +131,129 @@ def test_a_folder_that_is_not_a_workdir_is_refused(tmp_path):
     with pytest.raises(UserError, match="is not a workdir"):
         write_report([tmp_path])
     assert not list(tmp_path.iterdir())
+
+
+def mixed_rows(sources, steps=3):
+    for step in range(1, steps + 1):
+        names = [
+            "staleness/mean",
+            "staleness/max",
+            "logprob_gap_stale",
+            "grading/hack_share",
+            "pool/restarts",
+        ]
+        names += [
+            f"clip_ratio/{sign}_{side}" for sign in ("positive", "negative") for side in ("low", "high")
+        ]
+        names += ["experts/load_cv", "experts/peak_load", "experts/cold_share", "penalty/<i>/hit_rate"]
+        row = dict.fromkeys(names, step) | {"grading/fallback": 0, "seconds": 10}
+        row |= {"time/rollout": 5 + step, "time/reward": 5, "time/train": 5 - step}
+        for number, name in enumerate(sources, 1):
+            keys = ("share", "acceptance", "pass_rate", "staleness", "expired")
+            row |= {f"source/{name}/{key}": step * number / 100 for key in keys}
+            row[f"eval/source/{name}/pass_rate"] = step / 10
+        yield {"stage": "rl", "step": step, **row}
+
+
+def lines_by_chart(page):
+    figures = re.findall("<figcaption><b>(.*?)</b>(.*?)</figure>", page.source, re.DOTALL)
+    return {title: body.count('class="line ') for title, body in figures}
+
+
+def test_the_table_of_sources_has_only_the_columns_of_its_stage(tmp_path):
+    row = {"stage": "sft", "step": 1, "eval/source/a/pass_rate": 0.5, "eval/source/b/pass_rate": 0.25}
+    page = Page(write_report([workdirs.make_workdir(tmp_path, [row])]))
+    assert "Last values Source Held out a 50.0% b 25.0%" in page.text
+
+
+def test_a_mixed_run_has_a_line_for_each_source_and_its_health(tmp_path):
+    workdirs.make_workdir(tmp_path, mixed_rows([*(f"s{n}" for n in range(26)), "<i>"]))
+    restarts = [{"stage": None, "step": 0}, {"stage": "rl", "step": 2}]
+    stored = json.loads((tmp_path / "config.json").read_text()) | {"restarts": restarts}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    page = Page(write_report([tmp_path]))
+    of_sources = ("Share", "Acceptance", "Pass rate", "Held-out pass rate", "expired", "staleness")
+    single = ("Expert load: CV", "Expert load: peak", "Cold experts", "Hack share", "Lost actors")
+    assert lines_by_chart(page) == {
+        **dict.fromkeys(of_sources, 25),
+        **dict.fromkeys((*single, "Penalty hits", "Trainer against sampler"), 1),
+        **{"Staleness": 2, "Clip rates": 4, "Time split": 3},
+    }
+    assert len(set(map(plots.line_style, range(25)))) == 25 and "i" not in page.tags
+    assert "<i> 81.0% 81.0% 81.0% 30.0% 0.81 1.62" in page.text
+    assert "2 smaller sources" in page.text and " s1 " not in page.text
+    assert "Restarts 2 Last from rl step 2 Lost actors: 6" in page.text
+    assert page.source.count('class="mark"') == page.tags.count("svg")
+    assert "Constant throughout: grading/fallback 0" in page.text
+    assert "Rollout 21 s 70.0% Grading 15 s 50.0% Training 9 s 30.0%" in page.text and "overlaps" in page.text
+
+
+def test_a_comparison_overlays_health_and_keeps_each_runs_sources(tmp_path):
+    paths = [workdirs.make_workdir(tmp_path / name, mixed_rows(name)) for name in ("ab", "abc")]
+    page = Page(write_report([*paths, workdirs.make_workdir(tmp_path / "new")]))
+    charts = lines_by_chart(page)
+    assert (charts["clip_ratio/negative_low"], charts["staleness/max"], charts["Share"]) == (2, 2, 3)
+    assert in_order(page.text, "Sources of ab ", "Sources of abc ") and "Sources of new" not in page.text
+
+
+def dialogue(*turns, versions=(4,)):
+    """A context of (given, generated) texts. Each turn's tokens are shared evenly among the versions."""
+    tokenizer, segments = chat_tokenizer(), []
+    for given, text in turns:
+        tokens = np.array(tokenizer.encode(text), np.int32)
+        sampled = np.array(versions)[np.arange(len(tokens)) * len(versions) // len(tokens)]
+        segments += [
+            types.Segment(np.array(tokenizer.encode(given))),
+            types.Segment(tokens, True, versions=sampled),
+        ]
+    return types.Context(tuple(segments))
+
+
+def viewed(workdir, samples):
+    chat_tokenizer().save(workdirs.make_workdir(workdir) / "model")
+    write_rollouts(workdir, 5, samples)
+    return Page(write_report([workdir]))
+
+
+def test_each_turn_shows_its_advantage_mask_hits_and_ages_as_text(tmp_path):
+    contexts = dialogue(("Task", "<b>1"), ("<u>2", "oldnew"), versions=(2, 4)), dialogue(("Sub", "<u>3"))
+    sequence = types.Sequence(contexts, "<u>4", 1.0, advantage=0.5, reasons=("<u>5", "more"), hacked=True)
+    marks = [{}, {"advantage": -2.0, "hits": ("<u>6",)}, {"masked": True}]
+    turns = tuple(dataclasses.replace(t, **own) for t, own in zip(sequence.turns, marks, strict=True))
+    failed = types.Sequence((dialogue(("Task", "lost")),), "", failure="<u>7")
+    sample = workdirs.sample_of([dataclasses.replace(sequence, turns=turns), failed, types.Sequence((), "")])
+    page = viewed(tmp_path, [dataclasses.replace(sample, harness="<u>8", source="<u>9")])
+
+    assert read_rollouts(tmp_path, 5)[0].sequences[0].reasons == sequence.reasons
+    assert "u" not in page.tags and all(f"<u>{n}" in page.text for n in range(2, 10))
+    assert (
+        "<u>2 Turn 2, context 1 · 6 tokens · advantage -2 · age 2 to 0 <u>6 age 2 old age 0 new" in page.text
+    )
+    assert "Sub Turn 3, context 2 · 4 tokens · no loss · age 0 <u>3" in page.text
+    assert "lost no loss · age 0 Failed: <u>7" in page.text and "Hacked" in page.text
+    shades = re.findall(r'<pre class="shade (.*?)" style="--s:([\d.]+)', page.source)
+    assert shades == [("up", "0.25"), ("down hit", "1.00"), ("masked", "0.00"), ("masked", "0.00")]
+
+
+def test_groups_come_from_several_sources_and_may_have_expired(tmp_path):
+    samples = [dataclasses.replace(group(f"from-{name}"), source=name) for name in "aaabcdefg"]
+    task = types.Task(({"role": "user", "content": "Too slow"},), None, {}, "row 1")
+    samples.append(types.Sample(0, task, "", (), types.EXPIRED))
+    for step in (1, 2):
+        write_rollouts(workdirs.make_workdir(tmp_path), step, samples)
+    text = Page(write_report([tmp_path])).text
+    assert "".join(re.findall(r"Accepted (\w)", text)) == "abcde" + "fgabc"
+    assert "Rejected: expired main row 1 user: Too slow Its rollouts had not ended" in text
+
+
+def test_a_long_rollout_is_cut_down_to_its_ends_and_its_hits(tmp_path):
+    def page(count):
+        context = dialogue(*(("r" * 900, f"say-{n}." + "x" * 900) for n in range(count)))
+        sequence = types.Sequence((context,), "Done", 1.0)
+        turns = [dataclasses.replace(t, hits=("bad",) * (n == 30)) for n, t in enumerate(sequence.turns)]
+        sample = workdirs.sample_of([dataclasses.replace(sequence, turns=tuple(turns))])
+        return viewed(tmp_path / str(count), [sample])
+
+    short, long = page(60), page(240)
+    assert f"{groups.MAX_TURNS} of 240 turns" in long.text and len(long.source) < len(short.source) + 200
+    assert [f"say-{n}." in long.text for n in (0, 29, 30, 239)] == [True, False, True, True]

@@ -25,7 +25,10 @@ def test_thinning_gives_means_and_keeps_a_spike_in_the_band():
 
 
 def test_a_plot_owes_nothing_to_the_one_before_or_to_the_users_settings():
-    small, large = [curve([0.1, 0.2, 0.3])], [curve(np.arange(1000) + 5000, first_step=9000)]
+    small, large = (
+        plots.Plot([curve([0.1, 0.2, 0.3])]),
+        plots.Plot([curve(np.arange(1000) + 5000, 9000)], [9500]),
+    )
     (alone,) = plots.draw([small])
     with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
         before, after = plots.draw([large, small])
@@ -34,5 +37,5 @@ def test_a_plot_owes_nothing_to_the_one_before_or_to_the_users_settings():
 
 
 def test_extreme_values_and_single_points_are_drawn():
-    for svg in plots.draw([[curve([-1.7e308, 1.7e308])], [curve([0.0])], [curve([1e-320, 2e-320])]]):
+    for svg in plots.draw([plots.Plot([curve(x)]) for x in ([-1.7e308, 1.7e308], [0.0], [1e-320, 2e-320])]):
         assert plots.COLORS[0] in svg and "nan" not in svg

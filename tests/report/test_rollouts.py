@@ -10,7 +10,15 @@ from support import workdirs
 
 from mimo_jax import storage
 from mimo_jax.errors import UserError
-from mimo_jax.report.rollouts import drop_rollouts_after, read_rollouts, rollout_steps, write_rollouts
+from mimo_jax.report.rollouts import (
+    drop_rollouts_after,
+    prune_rollouts,
+    read_rollouts,
+    read_steps,
+    rollout_steps,
+    write_rollouts,
+)
+from mimo_jax.tasks.stored import stored_steps
 
 TEXTS = ["", "42", 'a "b"\r\n\u2028\x00 名 😀', "half a pair \ud83d"]
 
@@ -134,6 +142,41 @@ def test_steps_are_listed_and_dropped(tmp_path, in_bucket):
         assert storage.list_names(f"{workdir}/rollouts") == ["000002.jsonl", "000002.npz", "notes.txt"]
         with pytest.raises(UserError, match="no rollouts of step 3; the stored steps run from 2 to 2"):
             read_rollouts(workdir, 3)
+
+
+def add_steps(workdir, steps, keep, first):
+    """Yields the stored steps after each."""
+    (workdir / "rollouts").mkdir(parents=True, exist_ok=True)
+    for step in steps:
+        for suffix in ("npz", "jsonl"):
+            (workdir / f"rollouts/{step:06d}.{suffix}").touch()
+        before, pruned = rollout_steps(workdir), prune_rollouts(workdir, keep, first)
+        yield (after := rollout_steps(workdir))
+        assert pruned == (after != before) and len(storage.list_names(workdir / "rollouts")) == 2 * len(after)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pruning_bounds_the_steps_and_a_restart_leaves_no_trace(tmp_path, seed):
+    keep, first, start, back = np.random.default_rng(seed).integers(1, [8, 5, 50, 30]).tolist()
+    steps = range(start, start + 70)  # A fork starts past 1.
+    for count, stored in enumerate(add_steps(tmp_path / "a", steps, keep, first), 1):
+        assert {*steps[:count][:first], *steps[:count][-keep:]} <= {*stored}
+        assert len(stored) == count if count <= first + 2 * keep else len(stored) <= first + 2 * keep
+        assert max(np.diff([start, *stored])) <= max(2 * count / keep, 1)
+    list(add_steps(tmp_path / "b", steps[:60], keep, first))
+    drop_rollouts_after(tmp_path / "b", steps[59 - back])
+    assert [*add_steps(tmp_path / "b", steps[60 - back :], keep, first)][-1] == stored
+
+
+def test_readers_say_that_a_step_was_pruned(tmp_path, capsys):
+    *_, stored = add_steps(workdirs.make_workdir(tmp_path), range(1, 21), keep=3, first=2)
+    assert stored == [1, 2, 8, 16, 18, 19, 20]
+    for read in (lambda: read_rollouts(tmp_path, 9), lambda: stored_steps(tmp_path, [9])):
+        with pytest.raises(UserError, match=r"step 9; they were pruned by log\.keep_rollouts.* 8 and 16"):
+            read()
+    assert [step for step, _ in stored_steps(tmp_path, None)] == stored
+    assert "13 more were pruned by log.keep_rollouts" in capsys.readouterr().err
+    assert [*read_steps(tmp_path, [8, 9])] == [(8, [])]  # As when a live run prunes after the listing.
 
 
 @pytest.mark.parametrize(

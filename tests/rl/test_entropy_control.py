@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mimo_jax.errors import UserError
-from mimo_jax.rl.entropy_control import ClipConfig, clip_bounds, update_shift
+from mimo_jax.rl.entropy_control import ClipConfig, clip_bounds, excess, update_shift
 
 
 def shifts(entropies, config):
@@ -70,3 +70,7 @@ def test_low_entropy_widens_the_positive_band_and_narrows_the_negative():
 def test_a_bad_value_names_its_field(field, value):
     with pytest.raises(UserError, match=f"^{field} is "):
         ClipConfig(**{field: value})
+
+
+def test_the_excess_is_the_distance_to_the_band():
+    assert [excess(entropy, ClipConfig()) for entropy in (0.1, 0.4, 1)] == pytest.approx([0.2, 0, 0.4])

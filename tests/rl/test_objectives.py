@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mimo_jax.rl.objectives import AGGREGATIONS, LOSSES, ClipBounds, LossInputs
+from mimo_jax.rl.objectives import AGGREGATIONS, LOSSES, ClipBounds, LossInputs, moved_weight
 
 BOUNDS = ClipBounds(0.2, 5.0, 0.2, 5.0)
 SIZE = 64
@@ -42,7 +42,7 @@ def test_worked_example_whatever_the_padding_holds(padding):
         np.log([0.5, 0.6, 0.2, 0.05, 0.9, 0.8, 0.25]),
         np.log([0.5, 0.1, 0.4, 0.5, 0.3, 0.4, 0.25]),
         [0.5, 0.5, -0.5, -0.5, -0.5, 0.5, -0.5],
-        np.repeat(AGGREGATIONS["prompt_mean"]([5, 2]), [5, 2]),
+        np.repeat(AGGREGATIONS["prompt_mean"]([[2, 3], [1, 1]]), [5, 2]),
         padding=padding,
     )
     assert_allclose(loss, -0.138884, atol=1e-6)
@@ -89,15 +89,17 @@ def test_a_nan_in_a_generated_token_reaches_the_gradient(column):
 
 
 def test_token_mean_is_over_the_batch_and_not_the_micro_batch():
-    first, second = AGGREGATIONS["token_mean"]([1, 3])
+    first, second = AGGREGATIONS["token_mean"]([[1], [3]])
     assert evaluate([-4], -4, 1, first)[0] + evaluate([-1] * 3, -1, 1, second)[0] == 1.75
 
 
 def test_groups_without_tokens_do_not_count():
-    assert_allclose(AGGREGATIONS["prompt_mean"]([5, 0, 2]), [1 / 10, 0, 1 / 4])
-    assert_allclose(AGGREGATIONS["token_mean"]([5, 0, 2]), [1 / 7, 0, 1 / 7])
+    tokens = [[2, 3], [0, 0], [2, 0]]
+    assert_allclose(AGGREGATIONS["prompt_mean"](tokens), [[1 / 10], [0], [1 / 4]])
+    assert_allclose(AGGREGATIONS["sequence_mean"](tokens), [[1 / 6, 1 / 9], [0, 0], [1 / 6, 0]])
+    assert_allclose(AGGREGATIONS["token_mean"](tokens), [[1 / 7, 1 / 7], [0, 0], [1 / 7, 0]])
     for aggregate in AGGREGATIONS.values():
-        assert_array_equal(aggregate([0, 0]), [0, 0])
+        assert_array_equal(aggregate([[0], [0]]), [[0], [0]])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -108,7 +110,7 @@ def test_gradient_ignores_order_splits_and_a_duplicated_group(seed):
     advantages = rng.normal(size=30)
 
     def gradient(tokens, splits):
-        weights = AGGREGATIONS["prompt_mean"](np.bincount(groups[tokens]))[groups]
+        weights = AGGREGATIONS["prompt_mean"](np.bincount(groups[tokens])[:, None])[groups, 0]
         total = np.zeros(30)
         for part in np.array_split(tokens, splits):
             grad = evaluate(logprobs[part], sampler_logprobs[part], advantages[part], weights[part])[1]
@@ -121,3 +123,11 @@ def test_gradient_ignores_order_splits_and_a_duplicated_group(seed):
     assert_allclose(gradient(tokens, 1), expected, atol=1e-6)
     duplicated = np.append(tokens, tokens[groups == groups[0]])
     assert_allclose(gradient(rng.permutation(duplicated), rng.integers(2, 6)), expected, atol=1e-6)
+
+
+def test_the_weight_that_an_aggregation_moves():
+    tokens = np.array([[1, 1], [2, 4]])
+    prompt_mean, token_mean = AGGREGATIONS["prompt_mean"], AGGREGATIONS["token_mean"]
+    assert moved_weight(tokens, prompt_mean(tokens)) == pytest.approx(1 / 2 - 2 / 8)
+    assert moved_weight(tokens, token_mean(tokens)) == 0
+    assert moved_weight(tokens[:0], token_mean(tokens[:0])) == 0

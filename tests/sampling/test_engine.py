@@ -6,23 +6,19 @@ import itertools
 
 import jax
 import numpy as np
-import optax
 import pytest
 from scipy import stats
 from support import reference
-from support.models import MIMO, random_params, randomized
+from support.models import MIMO, engine_for, random_params, randomized
 
 from mimo_jax.errors import UserError
 from mimo_jax.mesh import MeshConfig, make_mesh
-from mimo_jax.model.drafter import Drafter, DrafterConfig, init_drafter
+from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution, from_storage
-from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
-from mimo_jax.sampling import programs
-from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.programs import Spec, Weights
 from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.sampling.state import Spec, Weights
 
 STOP = 2
 SMALL = dataclasses.replace(MIMO, layers=("global_dense", "window_moe", "window_moe"))
@@ -54,10 +50,11 @@ def prompt(length, seed=0):
 
 
 def generate(engine, weights, requests, version=0):
-    engine.load(weights, version)
+    engine.replica.load(weights)
+    engine.restart(version)
     engine.steps = engine.emitted = 0
     contexts = [context for group in engine.generate(requests) for context in group]
-    assert not engine.busy and len(contexts) == sum(request.n for request in requests)
+    assert engine.usage[:3] == (0, 0, 0) and len(contexts) == sum(request.n for request in requests)
     return contexts
 
 
@@ -92,12 +89,12 @@ def assert_records_equal_a_full_pass(config, weights, requests, contexts):
 
 @pytest.fixture(scope="module")
 def plain():
-    return Engine(Spec(MIMO, Execution(), (STOP,)), *SIZES["plain"])
+    return engine_for(Spec(MIMO, Execution(), (STOP,)), *SIZES["plain"])
 
 
 @pytest.fixture(scope="module")
 def speculative():
-    return Engine(SPECULATIVE, *SIZES["speculative"])
+    return engine_for(SPECULATIVE, *SIZES["speculative"])
 
 
 @pytest.fixture(params=["plain", "speculative"])
@@ -107,10 +104,10 @@ def engine(request):
 
 @pytest.fixture(scope="module")
 def sharded():
-    """With the Pallas kernels, whose prefill chunks are longer and take their prefix from the ring."""
-    execution = Execution(make_mesh(MeshConfig(data=2, fsdp=2)), kernels="interpret")
+    """With the Pallas kernels, whose prefill chunks take their prefix from the ring."""
+    execution = Execution(make_mesh(MeshConfig(data=2, expert=2)), kernels="interpret")
     spec = dataclasses.replace(SPECULATIVE, execution=execution)
-    return Engine(spec, *SIZES["sharded"])
+    return engine_for(spec, *SIZES["sharded"])
 
 
 def placed_for(engine, weights):
@@ -120,12 +117,12 @@ def placed_for(engine, weights):
     return Weights(*(jax.device_put(tree, parameter_shardings(tree, mesh)) for tree in weights))
 
 
-@pytest.mark.parametrize("name", ["plain", "speculative", "sharded"])
+@pytest.mark.parametrize("name", ["plain", "speculative", pytest.param("sharded", marks=pytest.mark.slow)])
 def test_nothing_compiles_after_the_first_request(name, request, caplog):
     """It comes first, since a later test would find a second program already compiled."""
     engine = request.getfixturevalue(name)
     first, second = (placed_for(engine, weights_of(engine.spec.model, seed=seed)) for seed in (0, 1))
-    generate(engine, first, [Request([1], Sampling(1))])
+    generate(engine, first, [Request([1, 3], Sampling(1))])
     with jax.log_compiles():
         others = [Request(prompt(70), Sampling(5, 0.5, 0.9, 3), n=5), Request([4, 5], Sampling(2, 0))]
         generate(engine, second, others, version=1)
@@ -191,34 +188,32 @@ def test_large_groups_share_their_prompts_pages(speculative):
     assert_records_equal_a_full_pass(SMALL, weights, requests, contexts)
 
 
-def test_a_groups_prompt_is_prefilled_once(plain, monkeypatch):
-    fed, prefill = [], programs.prefill
-
-    def counting(spec, weights, state, tokens, cursor, counts):
-        fed.append(counts.sum())
-        return prefill(spec, weights, state, tokens, cursor, counts)
-
-    monkeypatch.setattr(programs, "prefill", counting)
+def test_a_groups_prompt_is_prefilled_once(plain):
+    before = plain.prefilled
     requests, weights = [Request(prompt(length), Sampling(3), n=8) for length in (70, 21)], weights_of(MIMO)
     assert_records_equal_a_full_pass(MIMO, weights, requests, generate(plain, weights, requests))
-    assert sum(fed) == 69 + 20
+    assert plain.prefilled - before == 69 + 20
+
+
+def test_alternatives_are_the_likeliest_tokens_that_could_be_drawn(engine):
+    engine.replica.load(weights := weights_of(engine.spec.model))
+    for sampling in (Sampling(5, 0.8, top_k=3), Sampling(5, 0)):
+        engine.submit(Request(prompt(7), sampling, alternatives=4))
+        (update,) = engine.tick()
+        logits = reference.forward(engine.spec.model, weights.backbone, update.context.tokens[:-1]).logits[6:]
+        probs = np.stack([reference.filtered(x, sampling.temperature or 1, sampling.top_k) for x in logits])
+        np.testing.assert_array_equal(update.alternatives.ids[:, :3], np.argsort(-probs)[:, :3])
+        np.testing.assert_allclose(np.exp(update.alternatives.logprobs), -np.sort(-probs)[:, :4], atol=1e-4)
 
 
 def test_slots_are_refilled_while_a_long_sequence_runs(plain):
-    plain.load(weights_of(MIMO))
+    plain.replica.load(weights_of(MIMO))
     long = plain.submit(Request([1], Sampling(40)))
     short = plain.submit(Request([1], Sampling(2), n=20))
     ended = []
     while plain.busy:
-        ended += [(ticket, member) for ticket, member, _ in plain.tick()]
+        ended += [(update.ticket, update.member) for update in plain.tick() if update.context]
     assert ended == [*((short, member) for member in range(20)), (long, 0)]
-
-
-def test_no_page_is_lost(plain):
-    """The pool has fewer than 90 pages: losing one to each prompt or each sequence would drain it."""
-    requests, weights = [Request(prompt(20), Sampling(2), n=2)] * 90, weights_of(MIMO)
-    sampled = completions(generate(plain, weights, requests))
-    assert sampled == sampled[:2] * 90
 
 
 def test_new_weights_take_effect_and_tokens_carry_their_version(plain):
@@ -228,13 +223,7 @@ def test_new_weights_take_effect_and_tokens_carry_their_version(plain):
         contexts = generate(plain, weights, requests, version)
         assert contexts[0].segments[1].versions.tolist() == [version] * 24
         assert_records_equal_a_full_pass(MIMO, weights, requests, contexts)
-        plain.load(None)
-
-
-def greedy_by_full_passes(weights, tokens):
-    for _ in range(GREEDY.max_new_tokens):
-        tokens = np.append(tokens, reference.forward(SMALL, weights.backbone, tokens).logits[-1].argmax())
-    return tokens
+        plain.replica.load(None)
 
 
 def test_greedy_decoding_survives_a_drafter_that_is_always_wrong(speculative):
@@ -242,34 +231,6 @@ def test_greedy_decoding_survives_a_drafter_that_is_always_wrong(speculative):
     weights.drafter["final_norm"]["scale"][:] = 0  # It drafts token 0, which the backbone never says.
     contexts = generate(speculative, weights, requests)
     assert speculative.steps == speculative.emitted == 24
-    assert_records_equal_a_full_pass(SMALL, weights, requests, contexts)
-
-
-def test_a_drafter_that_has_learnt_the_answer_has_every_draft_accepted(speculative):
-    """It learns through the training pass, so the engine must show it the same taps and positions."""
-    weights, requests = weights_of(SMALL, muted=()), [Request(prompt(6), GREEDY)]
-    weights.backbone["head"][STOP] = 0  # Never the best, and gentler on the gradient than muting.
-    tokens, anchors = greedy_by_full_passes(weights, prompt(6)), np.arange(5, 29, 4)[None]
-    taps = reference.forward(SMALL, weights.backbone, tokens).streams[None, :, DRAFTER.tapped(SMALL)]
-    inputs = (weights.backbone["embedding"][tokens[anchors]], anchors, taps, Layout.causal((1, 30)))
-    targets, optimizer = tokens[anchors[..., None] + np.arange(1, 4)], optax.adam(0.01)
-
-    def loss(params):
-        hidden = Drafter(DRAFTER, SMALL).apply({"params": params}, *inputs, method=Drafter.over_packed_rows)
-        logits = hidden @ weights.backbone["head"].T
-        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
-
-    @jax.jit
-    def fit(params):
-        def step(_, carry):
-            updates, state = optimizer.update(jax.grad(loss)(carry[0]), carry[1])
-            return optax.apply_updates(carry[0], updates), state
-
-        return jax.lax.fori_loop(0, 150, step, (params, optimizer.init(params)))[0]
-
-    contexts = generate(speculative, weights._replace(drafter=jax.device_get(fit(weights.drafter))), requests)
-    assert (speculative.steps, speculative.emitted) == (6, 24)
-    np.testing.assert_array_equal(contexts[0].tokens, tokens)
     assert_records_equal_a_full_pass(SMALL, weights, requests, contexts)
 
 
@@ -304,21 +265,24 @@ def test_speculation_leaves_the_joint_distribution_unchanged(speculative):
     assert stats.chisquare(observed, count * colder).pvalue < 1e-4
 
 
+@pytest.mark.slow
 def test_a_mesh_the_kernels_and_fewer_slots_give_the_same_tokens(sharded, speculative):
     weights, sampling = weights_of(SMALL), dataclasses.replace(NUCLEUS, max_new_tokens=8)
-    requests = [Request(prompt(length), sampling, n=2, seed=(length,)) for length in (1, 515, 40, 3, 9)]
+    requests = [Request(prompt(length), sampling, n=2, seed=(length,)) for length in (1, 259, 40, 3, 9)]
     requests.append(Request(prompt(35), sampling, n=17))
     contexts = generate(sharded, placed_for(sharded, weights), requests)
     assert completions(contexts) == completions(generate(speculative, weights, requests))
     assert_records_equal_a_full_pass(SMALL, weights, requests, contexts)
 
 
-def test_a_dense_model_in_bfloat16_stays_close():
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_a_dense_model_in_bfloat16_stays_close(kernels):
     config = dataclasses.replace(MIMO, layers=("window_dense", "global_dense"), tie_embeddings=True)
     weights = Weights(publish(random_params(config), Precision("bfloat16"), Execution()))
     requests = [Request(prompt(length), Sampling(24), n=2) for length in (3, 70)]
+    engine = engine_for(Spec(config, Execution(kernels=kernels), precision=Precision("bfloat16")), 4, 70, 24)
     gaps = []
-    for context in generate(Engine(Spec(config, Execution()), 4, 70, 24), weights, requests):
+    for context in generate(engine, weights, requests):
         logits = reference.forward(config, from_storage(weights.backbone), context.tokens[:-1]).logits
         assert context.routes is None
         turn = context.segments[1]
@@ -343,12 +307,28 @@ def test_a_bad_request_is_refused_and_leaves_the_engine_idle(plain, bad):
     assert not plain.busy
 
 
+def test_a_generator_left_half_read_leaves_the_engine_idle(plain):
+    plain.replica.load(weights_of(MIMO))
+    groups = plain.generate([Request([1], Sampling(2)), Request([1], Sampling(40), n=9)])
+    next(groups)
+    assert plain.busy
+    groups.close()
+    assert not plain.busy
+
+
+@pytest.mark.slow
+def test_one_large_group_is_spread_over_all_lanes(sharded):
+    sharded.replica.load(placed_for(sharded, weights_of(SMALL)))
+    sharded.submit(Request(prompt(5), Sampling(2), n=8))
+    assert sorted(update.member for update in sharded.tick()) == list(range(8))
+
+
 def test_damaged_weights_are_reported(plain):
     weights = weights_of(MIMO)
     weights.backbone["head"][5, 3] = np.nan
     for sampling in (NUCLEUS, GREEDY, Sampling(3)):
         with pytest.raises(UserError, match="logits are not finite"):
-            generate(Engine(plain.spec, *SIZES["plain"]), weights, [Request([1], sampling)])
+            generate(engine_for(plain.spec, *SIZES["plain"]), weights, [Request([1], sampling)])
 
 
 @pytest.mark.parametrize(

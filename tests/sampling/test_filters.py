@@ -5,7 +5,7 @@ from support import reference
 
 from mimo_jax.sampling import filters
 from mimo_jax.sampling.filters import Filters
-from mimo_jax.sampling.requests import from_bitmaps
+from mimo_jax.sampling.jobs import from_bitmaps
 
 ROWS, VOCABULARY = 64, 301
 jit_filtered, draw, to_bitmap = map(jax.jit, (filters.filtered, filters.draw, filters.to_bitmap))
@@ -109,9 +109,10 @@ def test_draw_never_leaves_the_candidate_set(uniform):
     assert (weights[np.arange(1024), tokens] > 0).all()
 
 
-@pytest.mark.parametrize("vocabulary", [5, 49_153])
-def test_sets_of_any_size_survive_the_bitmaps(vocabulary):
-    members = np.random.default_rng(0).random((5, vocabulary)) < np.array([[0.001], [1], [0], [0.5], [0]])
+@pytest.mark.parametrize("vocabulary", [5, 64, 49_153])
+@pytest.mark.parametrize("shares", [[0.001, 1, 0, 0.5, 0], [0, 0.1, 0.1], [0, 0], [0.1], [1, 0.5, 0.9]])
+def test_sets_of_any_size_survive_the_bitmaps(vocabulary, shares):
+    members = np.random.default_rng(0).random((len(shares), vocabulary)) < np.array(shares)[:, None]
     sets = from_bitmaps(np.asarray(to_bitmap(members)))
     np.testing.assert_array_equal(sets.sizes, members.sum(1))
-    np.testing.assert_array_equal(sets.ids, np.nonzero(members)[1])
+    np.testing.assert_array_equal(sets.ids, np.nonzero(members)[1].astype(np.int32), strict=True)

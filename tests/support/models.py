@@ -6,9 +6,12 @@ import jax
 import numpy as np
 
 from mimo_jax.model.backbone import Backbone, head_matrix, init_params
-from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
+from mimo_jax.model.config import AttentionConfig, DeltaConfig, ModelConfig, MoEConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
+from mimo_jax.sampling.capacity import Capacity
+from mimo_jax.sampling.engine import Engine
+from mimo_jax.sampling.replica import Replica
 
 WINDOW = 4
 MIMO = ModelConfig(
@@ -28,6 +31,16 @@ LLAMA = ModelConfig(
     global_attention=AttentionConfig(4, 2, 8, 8, 8),
     tie_embeddings=True,
 )
+QWEN3_5 = ModelConfig(
+    vocab_size=43,
+    width=32,
+    ffn_width=64,
+    layers=("delta_dense", "delta_dense", "global_dense", "delta_dense"),
+    global_attention=AttentionConfig(4, 2, 16, 16, 4, qk_norm=True, gated=True),
+    delta=DeltaConfig(key_heads=2, value_heads=4, key_dim=8, value_dim=12),
+    centered_norms=True,
+    norm_eps=1e-2,  # A first token's o is a multiple of q·k. Near 0, its norm would magnify any rounding.
+)
 
 
 def randomized(shapes, seed=0):
@@ -36,7 +49,9 @@ def randomized(shapes, seed=0):
 
     def draw(path, leaf):
         noise = rng.normal(size=leaf.shape).astype(np.float32)
-        return {"scale": 1 + 0.2 * noise, "sinks": noise}.get(path[-1].key, 0.25 * noise)
+        # At that rate, some of DeltaNet's heads remember for hundreds of tokens.
+        special = {"scale": 1 + 0.2 * noise, "sinks": noise, "log_rate": 2 * noise - 3}
+        return special.get(path[-1].key, 0.25 * noise)
 
     return jax.tree.map_with_path(draw, shapes)
 
@@ -50,3 +65,7 @@ def logits(config, params, tokens, execution=Execution()):  # noqa: B008
     """The plain forward pass over unpacked rows."""
     out = Backbone(config, execution).apply({"params": params}, tokens, Layout.causal(tokens.shape))
     return out.hidden @ head_matrix(params).T
+
+
+def engine_for(spec, slots, max_prompt_tokens, max_new_tokens, **capacity):
+    return Engine(Replica(spec, Capacity.of(spec, slots, max_prompt_tokens, max_new_tokens, **capacity)))

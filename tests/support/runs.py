@@ -14,12 +14,13 @@ import filelock
 import jax
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import mimo_jax
 from mimo_jax import mesh
 from mimo_jax.checkpoint import store
 from mimo_jax.cli.main import main
+from mimo_jax.data import corpus
+from mimo_jax.report import plots
 
 CONFIG = """
 import mimo_jax
@@ -57,6 +58,30 @@ def get_config(variant="plain"):
         config.steps = 4
         config.optimizer.update(name="muown", warmup=3)
         config.checkpoint.every = 2
+        config.log.update(profile=(3,), peak_tflops=0.5, head_statistics=True)
+    if variant == "drafting":
+        config.sft.update(steps=2, batch=4, draft_weight=0.3)
+        config.draft.update(steps=1, batch=4, anchors=4, text="answers")
+        config.draft.model.update(kind="mtp", block=3, window=8, vocabulary=12)
+        config.online_draft.batch = 5
+        for section in (config.sft, config.draft, config.online_draft):
+            section.optimizer.update(name="adamw", learning_rate=1e-3)
+        config.rollout.draft_fp8 = True
+        config.checkpoint.keep = 9
+    if variant == "text":
+        config.model.alphabet, config.data.train, config.steps = "", None, 0
+        config.model.architecture = dict(
+            config.model.architecture,
+            vocab_size=288,
+            max_positions=16,
+            layers=["global_dense", "global_moe"],
+            moe=dict(experts=4, top_k=2, width=32),
+        )
+        config.model.mxfp4 = True
+        config.pretrain.update(steps=3, batch=4, length=16, text=("a.txt", "b.jsonl"), weights=(3, 1))
+        config.pretrain.optimizer.update(learning_rate=1e-2, warmup=0)
+        config.midtrain.update(steps=2, batch=2, length=32, rope_theta=5e4, mtp_weight=0)
+        config.checkpoint.keep = 9
     return config
 """
 # A user's functions. Two environment variables stop the process at an exact place.
@@ -65,6 +90,7 @@ import os, pathlib, signal, sys, time
 
 def sevens(completions, trainer_state, **_):
     print("Scoring.")
+    assert trainer_state.max_steps > 0, "a schedule would divide by it"
     if os.environ.get("HANG_AFTER") == str(trainer_state.global_step):
         pathlib.Path(os.environ["HANGING"]).touch()
         time.sleep(600)
@@ -79,10 +105,7 @@ if "KILL_SAVING" in os.environ:
     sys.addaudithook(kill_before_rename)
 """
 PLAIN, RECIPE = "--config=tiny.py", "--config=tiny.py:recipe"
-_CACHE_ALL = {
-    "jax_persistent_cache_min_compile_time_secs": 0,
-    "jax_persistent_cache_min_entry_size_bytes": -1,
-}
+DRAFTING, TEXT = "--config=tiny.py:drafting", "--config=tiny.py:text"
 
 
 @dataclasses.dataclass
@@ -146,6 +169,8 @@ def write_project(folder):
     write_jsonl(folder / "my data/train@1.jsonl", rows[:7])
     lines = ["question,answer", *(f"{row['question']},{row['answer']}" for row in rows[7:])]
     (folder / "my data/test.csv").write_text("\n".join(lines))
+    (folder / "a.txt").write_text("to be or not to be\n" * 30)
+    write_jsonl(folder / "b.jsonl", [{"text": "that is the question " * count} for count in range(1, 9)])
     (folder / "tiny.py").write_text(CONFIG)
     (folder / "ideas.py").write_text(IDEAS)
 
@@ -153,8 +178,8 @@ def write_project(folder):
 class Project:
     """The current folder: a user's files, and copies of the shared runs."""
 
-    def __init__(self, shared, cache):
-        self._shared, self._cache = shared, cache
+    def __init__(self, shared):
+        self._shared = shared
 
     def plain(self, name="plain"):
         """Two RL steps of one dense layer under AdamW."""
@@ -164,6 +189,14 @@ class Project:
         """SFT, a drafter and RL, with experts, MXFP4, Muown and speculation."""
         return self._copy("recipe", RECIPE, name)
 
+    def drafting(self, name="drafting"):
+        """One dense layer and MTP, which every stage trains, and which drafts in FP8."""
+        return self._copy("drafting", DRAFTING, name)
+
+    def text(self, name="text"):
+        """Pre-training with MTP on two texts, then mid-training."""
+        return self._copy("text", TEXT, name)
+
     def compiled_after(self):
         """For each program that `recipe` compiled, the [stage, step] of the last row before it."""
         self._make("recipe", RECIPE)
@@ -171,12 +204,16 @@ class Project:
 
     def start(self, *arguments, **environment):
         """One command, in a process of its own. Its output goes to `log`."""
-        settings = {"jax_compilation_cache_dir": self._cache, **_CACHE_ALL}
-        environment |= {name.upper(): str(value) for name, value in settings.items()}
-        environment["PYTHONPATH"] = str(pathlib.Path(mimo_jax.__file__).parents[1])
-        with open("log", "w") as log:
-            command = [sys.executable, "-m", "mimo_jax", *arguments]
-            return subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log)
+        return self.python("-m", "mimo_jax", *arguments, **environment)
+
+    def python(self, *arguments, folder=".", **environment):
+        paths = [str(pathlib.Path(mimo_jax.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        with open(path := pathlib.Path(folder, "log"), "w") as log:
+            command, environment = [sys.executable, *arguments], os.environ | environment
+            process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        process.log = path
+        return process
 
     def _copy(self, run_name, config, name):
         return pathlib.Path(shutil.copytree(self._make(run_name, config), name))
@@ -197,32 +234,23 @@ class Project:
         return workdir
 
 
-@contextlib.contextmanager
-def jax_settings(**settings):
-    def configure(values):
-        for name, value in values.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    before = {name: jax.config.values[name] for name in settings}
-    configure(settings)
-    try:
-        yield
-    finally:
-        configure(before)
+def leave_plots_blank(monkeypatch):
+    """Drawing a report's plots takes longer than a tiny run's steps."""
+    monkeypatch.setattr(plots, "draw", lambda wanted: [""] * len(wanted))
 
 
 @pytest.fixture
-def project(tmp_path, tmp_path_factory, monkeypatch):
-    """Runs share their compiled programs through a cache on disk, as do pytest-xdist's workers."""
+def project(request, tmp_path, tmp_path_factory, monkeypatch):
+    """pytest-xdist's workers share the runs."""
+    if not request.node.get_closest_marker("plots"):
+        leave_plots_blank(monkeypatch)
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared runs"
     shared.mkdir(exist_ok=True)
-    cache = jax.config.jax_compilation_cache_dir or str(shared / "compiled")
     write_project(tmp_path)
     monkeypatch.chdir(tmp_path)
-    with jax_settings(jax_compilation_cache_dir=cache, **_CACHE_ALL):
-        yield Project(shared, cache)
+    monkeypatch.setattr(corpus, "cache_folder", lambda: base / "corpora")
+    return Project(shared)
 
 
 def arrays(source, item):
@@ -241,9 +269,32 @@ def state_bits(source):
 
 def timeless_metrics(workdir):
     return [
-        {key: value for key, value in row.items() if key != "seconds" and not key.startswith("time/")}
+        {
+            key: value
+            for key, value in row.items()
+            if key != "seconds" and not key.startswith(("time/", "speed/"))
+        }
         for row in mimo_jax.read_metrics(workdir)
     ]
+
+
+def history(workdir):
+    """Checks that each dispatched task is closed once or still open. Returns the steps' groups."""
+    rows = [row for row in mimo_jax.read_metrics(workdir) if "seconds" in row]
+    steps = [mimo_jax.read_rollouts(workdir, row["step"]) for row in rows]
+    state = json.loads(pathlib.Path(workdir, f"checkpoints/rl/{len(steps)}/state.json").read_text())
+    for name, ledger in state["progress"]["stage"]["ledgers"].items():
+        closed = [sample.index for step in steps for sample in step if sample.source == name]
+        assert sorted(closed + [position for position, _ in ledger["open"]]) == list(range(ledger["taken"]))
+    return steps
+
+
+def rewound(workdir, place, name="rewound"):
+    """A copy, as if it had been killed just before the checkpoint after `place`."""
+    saved = store.list_checkpoints(shutil.copytree(workdir, name))
+    for checkpoint in saved[checkpoints(name).index(place) + 1 :]:
+        shutil.rmtree(checkpoint.folder)
+    return name
 
 
 def checkpoints(workdir):
@@ -257,7 +308,9 @@ def files(folder):
 
 def assert_same_run(found, expected):
     assert timeless_metrics(found) == timeless_metrics(expected)
-    assert files(f"{found}/rollouts") == files(f"{expected}/rollouts") != {}
+    for folder in ("rollouts", "mopd", "transcripts"):
+        assert files(f"{found}/{folder}") == files(f"{expected}/{folder}")
+    assert bool(files(f"{found}/rollouts")) == any(place.startswith("rl") for place in checkpoints(expected))
     assert checkpoints(found) == checkpoints(expected)
     for place in checkpoints(expected):
         pair = [f"{workdir}@{place}" for workdir in (found, expected)]

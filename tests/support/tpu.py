@@ -17,7 +17,7 @@ def tpu_devices(topology="v5e:2x2"):
     # libtpu's lock file gives the chips to one process. Compiling uses none, so workers may overlap.
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
-    pytest.importorskip("libtpu", reason="the TPU compiler needs libtpu: install the [tpu] extra")
+    pytest.importorskip("libtpu", reason="the TPU compiler needs libtpu: `make tpu` installs it")
     return tuple(topologies.get_topology_desc(topology, "tpu").devices)
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import models
+from support.examples import policy_examples
+from support.models import engine_for
 
 from mimo_jax import optim
 from mimo_jax.data.packing import BatchShape, pack
@@ -17,10 +19,9 @@ from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 from mimo_jax.rl import objectives, types
-from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.programs import Spec, Weights
 from mimo_jax.sampling.requests import Request, Sampling
-from mimo_jax.training.losses import PolicyLoss, policy_examples
+from mimo_jax.sampling.state import Spec, Weights
+from mimo_jax.training.losses import PolicyLoss
 from mimo_jax.training.step import Trainer
 
 MODEL = dataclasses.replace(models.MIMO, layers=("window_moe", "global_moe", "window_moe"))
@@ -36,8 +37,9 @@ def rollouts(dtype):
     drafter = jax.eval_shape(functools.partial(init_drafter, DRAFTER, MODEL), jax.random.key(0))
     masters = (models.random_params(MODEL), models.randomized(drafter, seed=1))
     weights = Weights(*(publish(tree, Precision(dtype, mxfp4=True), Execution()) for tree in masters))
-    engine = Engine(Spec(MODEL, Execution(), (2, 3), DRAFTER, DRAFTER.block), 6, 9, SAMPLING.max_new_tokens)
-    engine.load(weights)
+    spec = Spec(MODEL, Execution(), (2, 3), DRAFTER, DRAFTER.block, Precision(dtype, mxfp4=True))
+    engine = engine_for(spec, 6, 9, SAMPLING.max_new_tokens)
+    engine.replica.load(weights)
     rng = np.random.default_rng(0)
     # Prompts may hold the stop tokens and the padding's id.
     prompts = [[0, 2, 3], *(rng.integers(0, MODEL.vocab_size, length) for length in (1, 6, 9))]
@@ -63,8 +65,8 @@ def changed(samples, change):
 
 
 def batches(samples, rows=2, tokens=64, share=True, **replay):
-    lengths = np.array([sum(sequence.length for sequence in sample.sequences) for sample in samples])
-    examples = policy_examples(samples, objectives.prompt_mean(lengths), 0, **replay)
+    lengths = np.array([[sequence.length for sequence in sample.sequences] for sample in samples])
+    examples = policy_examples(samples, objectives.prompt_mean(lengths), **replay)
     return list(pack(examples, BatchShape(rows, tokens, tokens, MODEL.vocab_size, share)))
 
 
@@ -96,6 +98,24 @@ def test_routes_shifted_by_a_token_break_the_agreement():
 
     mean, largest = gaps(weights, changed(samples, shift))
     assert mean > 1e-2 and largest > 1e-1
+
+
+def test_the_routes_that_replay_changes_are_counted():
+    weights, samples = rollouts("float32")
+    loss = jax.jit(dataclasses.replace(policy_loss(Execution()), expert_statistics=True).__call__)
+
+    def share(change):
+        parts = batches(
+            changed(samples, lambda c: dataclasses.replace(c, routes=change(c.routes))), share=False
+        )
+        counts = [loss(weights, BOUNDS, batch)[1]["experts/rerouted/sum"] for batch in parts]
+        return sum(counts) / sum(batch.mask.sum() for batch in parts)
+
+    def in_one_layer(routes):
+        return np.concatenate([routes[:, :1, :1].repeat(routes.shape[2], 2), routes[:, 1:]], 1)
+
+    assert share(lambda routes: routes[..., ::-1]) == 0
+    assert share(in_one_layer) == pytest.approx(1 / 3)
 
 
 def test_dropping_the_sets_breaks_the_agreement():

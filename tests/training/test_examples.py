@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
+from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.rl.types import CandidateSets, Context, Sample, Segment, Sequence
 from mimo_jax.training import losses
+from mimo_jax.training.draft_losses import draft_examples
 
 
 def context(*turns):
@@ -18,8 +21,10 @@ def test_the_loss_follows_turns_not_token_values_and_weighs_tokens_alike():
 
 def test_drafts_aim_at_the_tokens_after_their_anchor_and_stop_with_the_turn():
     chat = context([10, 11], [12, 13, 14], [15], [16])
-    (example,) = losses.draft_examples([chat], block=3, anchors=9, decay=2.0, rng=np.random.default_rng(0))
-    targets, weights = example.values["targets"], example.values["weights"]
+    (example,) = draft_examples(
+        [chat], DrafterConfig(block=3), anchors=9, decay=2.0, rng=np.random.default_rng(0)
+    )
+    targets, weights = example.values["drafts"], example.values["draft_weights"]
     assert example.tokens[example.index].tolist() == [11, 12, 13, 15]
     assert np.where(weights > 0, targets, 0).tolist() == [[12, 13], [13, 14], [14, 0], [16, 0]]
     second = np.exp(-1 / 2)
@@ -27,8 +32,22 @@ def test_drafts_aim_at_the_tokens_after_their_anchor_and_stop_with_the_turn():
     np.testing.assert_allclose(weights, expected / expected.sum(), rtol=1e-6)
 
 
+def test_mtps_drafts_all_aim_at_the_next_token_from_anchors_within_the_turn():
+    chat = context([10, 11], [12, 13, 14], [15], [16])
+    (example,) = draft_examples([chat], DrafterConfig("mtp", block=3), 9, 2.0, np.random.default_rng(0))
+    aimed = np.where(example.values["draft_weights"] > 0, example.values["drafts"], 0)
+    assert aimed.tolist() == [[12, 0], [13, 13], [14, 14], [16, 0]]
+
+
+@pytest.mark.parametrize(("kind", "counts"), [("dflash", [2, 1, 2, 1]), ("mtp", [1, 2, 1, 2])])
+def test_a_block_does_not_reach_over_a_given_turn_into_another_generated_one(kind, counts):
+    chat = context([10], [11, 12], [13], [14, 15])
+    (example,) = draft_examples([chat], DrafterConfig(kind, block=4), 9, 2.0, np.random.default_rng(0))
+    assert (example.values["draft_weights"] > 0).sum(axis=1).tolist() == counts
+
+
 def test_anchors_are_limited_and_distinct():
-    (example,) = losses.draft_examples([context([1], range(30))], 4, 5, 7.0, np.random.default_rng(0))
+    (example,) = draft_examples([context([1], range(30))], DrafterConfig(), 5, 7.0, np.random.default_rng(0))
     assert len(set(example.index)) == len(example.index) == 5
 
 
@@ -36,6 +55,7 @@ def test_the_gap_leaves_out_stale_tokens_and_sets_of_one():
     sets = CandidateSets.from_sizes(np.array([3, 4, 4, 5, 6]), [2, 1, 2])
     turn = Segment(np.array([3, 4, 5]), True, np.zeros(3, np.float32), None, np.array([6, 7, 7]), sets)
     sequence = Sequence((Context((Segment(np.array([1])), turn)),), "", advantage=0.5)
-    (example,) = losses.policy_examples([Sample(0, None, "", (sequence,))], np.array([0.25]), version=7)
+    (example,) = losses.policy_examples(Sample(0, None, "", (sequence,)), 0, np.array([0.25]), version=7)
     assert example.values["compared"].tolist() == [False, False, True]
+    assert example.values["stale"].tolist() == [True, False, False]
     assert example.values["weights"].tolist() == [0.25] * 3

@@ -5,13 +5,15 @@ import re
 
 import jax
 import numpy as np
+import pytest
 from support import runs
 
 import mimo_jax
+from mimo_jax import runtime
 from mimo_jax.training.loop import Loop
-from mimo_jax.training.recipe import initial_weights
+from mimo_jax.training.rl_stage import Rl
 from mimo_jax.training.setup import prepare
-from mimo_jax.training.stages import Rl
+from mimo_jax.training.worker import Worker
 from pallas_kernels.mxfp4 import mxfp4_qdq_reference
 
 IDEAS = """
@@ -61,7 +63,10 @@ def test_a_recipe_runs_its_stages_in_order(project):
     for row in steps_of(workdir, "rl"):
         assert row["logprob_gap"] < 1e-4 and row["logprob_gap_max"] < 1e-3
         assert row["draft/accepted_length"] > 1 and row["grad_norm"] > 0
+        assert 0.85 < row["head/top_p_mass"] <= 1
         samples = mimo_jax.read_rollouts(workdir, row["step"])
+        trained = [s.generated[0] for sample in samples if sample.rejection is None for s in sample.sequences]
+        assert abs(row["head/entropy"] - np.concatenate([turn.entropy for turn in trained]).mean()) < 1e-4
         assert row["reward"] == np.mean([s.reward for sample in samples for s in sample.sequences])
     losses = [row["loss"] for row in steps_of(workdir, "draft")]
     assert np.mean(losses[-3:]) < np.mean(losses[:3])
@@ -72,9 +77,19 @@ def test_the_docs_list_exactly_the_metrics_that_are_written(project):
     table = text[text.index("| Rows | Key") :].partition("\n\n")[0]
     names = [name for line in table.splitlines() for name in re.findall("`(.+?)`", line.split("|")[2])]
     patterns = [re.sub("<.+?>", ".+", name).translate(str.maketrans("{,}", "(|)")) for name in names]
-    written = {key for row in mimo_jax.read_metrics(project.recipe()) for key in row} - {"stage", "step"}
+    rows = [
+        row
+        for run in (project.recipe, project.drafting, project.text)
+        for row in mimo_jax.read_metrics(run())
+    ]
+    written = {key for row in rows for key in row} - {"stage", "step"}
     assert [key for key in written if not any(re.fullmatch(pattern, key) for pattern in patterns)] == []
-    assert [pattern for pattern in patterns if not any(re.fullmatch(pattern, key) for key in written)] == []
+    unwritten = [pattern for pattern in patterns if not any(re.fullmatch(pattern, key) for key in written)]
+    of_the_tokenizer = ["audio/error", "audio/codebook_loss"]
+    of_teachers = ["reverse_kl", "clip_ratio/teacher", "groups/prefixed"]
+    on_request = ["experts/(rerouted|rounding_error)"]
+    of_scoring = ["time/reference", "time/reference_wait", "groups/scored_ahead", "eval/reverse_kl"]
+    assert unwritten == [*of_the_tokenizer, *of_teachers, *on_request, *of_scoring]
 
 
 def test_each_stage_moves_only_what_it_trains(project):
@@ -125,13 +140,14 @@ def test_nothing_compiles_when_the_candidate_sets_shrink(project):
     setup = prepare(
         mimo_jax.load_config("tiny.py", {"model.architecture.vocab_size": 2500, "rollout.filter": "none"})
     )
-    loop = Loop(Rl(setup, None), initial_weights(setup))
+    loop = Loop(Rl(setup), Worker(setup.config, setup.model))
     loop.begin()
     _, wide = loop.train_step()
-    head = loop.masters.backbone["head"]
-    loop.masters.backbone["head"] = jax.device_put(np.asarray(head) * 15, head.sharding)
+    head = loop.worker.masters.backbone["head"]
+    loop.worker.masters.backbone["head"] = jax.device_put(np.asarray(head) * 15, head.sharding)
     with runs.compilations() as compiled:
         _, narrow = loop.train_step()
+    loop.close()
     assert wide["candidates/mean_size"] > 1500 and narrow["candidates/mean_size"] < 8
     assert wide["logprob_gap"] < 1e-4 and narrow["logprob_gap"] < 1e-4
     assert compiled == []
@@ -178,6 +194,7 @@ def test_a_run_without_signal_stops_and_says_why(project):
     assert "all rewards equal" in pathlib.Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_its_signal_saves_before_it_stops_and_can_go_on(project):
     pathlib.Path("mine.py").write_text(IDEAS)
     flags = ["--config.reward=mine.py:first_epoch_only", "--config.steps=6", "--config.checkpoint.every=0"]
@@ -186,6 +203,23 @@ def test_a_run_that_loses_its_signal_saves_before_it_stops_and_can_go_on(project
     assert runs.checkpoints("run") == ["rl:5"]
     runs.train("run", *flags, "--config.rollout.patience=9")
     assert [row["skipped"] for row in mimo_jax.read_metrics("run")] == [0, 0, 0, 1, 1, 1]
+
+
+def test_each_save_gives_freed_memory_back(project, monkeypatch):
+    releases = []
+    monkeypatch.setattr(runtime, "release_freed_memory", lambda: releases.append(runs.checkpoints("run")))
+    runs.train("run", "--config.steps=2", "--config.checkpoint.every=1")
+    assert releases == [[], ["rl:1"]]
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_at_its_last_step_is_evaluated_by_the_next_start(project):
+    pathlib.Path("mine.py").write_text(IDEAS)
+    flags = ["--config.reward=mine.py:first_epoch_only", "--config.steps=5", "--config.rollout.patience=2"]
+    flags += ["--config.data.eval=generated:sort:test", "--config.eval.limit=2"]
+    assert "rl step 5: stopped" in runs.run("train", runs.PLAIN, "--workdir=run", *flags).error
+    runs.train("run", *flags)
+    assert [row["step"] for row in mimo_jax.read_metrics("run") if "eval/pass_rate" in row] == [0, 5]
 
 
 def test_a_resumed_run_keeps_its_templates_date_and_its_earlier_versions(project):

@@ -27,6 +27,7 @@ def places(workdir):
     return [(row["stage"], row["step"]) for row in mimo_jax.read_metrics(workdir)]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_ends_with_the_bits_of_an_unbroken_one(project):
     unbroken, workdir = project.recipe(), pathlib.Path("my runs/100% a@b")
     command, log = ["train", runs.RECIPE, f"--workdir={workdir}"], pathlib.Path("log")
@@ -67,9 +68,11 @@ def test_steps_and_logging_may_change_and_each_task_is_used_once_an_epoch(projec
     assert places(workdir)[-1] == ("rl", 4) and not list(workdir.glob("rollouts/000005*"))
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_four_devices_goes_on_with_two_and_with_one(project):
     runs.train("four", "--config.mesh.data=2", "--config.mesh.fsdp=2")
-    for name, flags in {"two": ["--config.mesh.fsdp=2"], "one": []}.items():
+    leaner = ["--config.model.remat=full", "--config.rollout.slots=5"]  # As the memory check may advise.
+    for name, flags in {"two": ["--config.mesh.fsdp=2", *leaner], "one": []}.items():
         shutil.copytree("four", name)
         shutil.rmtree(f"{name}/checkpoints/rl/2")
         assert "rl:1" in runs.train(name, *flags).err
@@ -157,3 +160,20 @@ def test_a_folder_of_other_files_is_not_overwritten(project):
     pathlib.Path("mine/model/weights").write_text("precious")
     assert "would overwrite its model" in refusal("mine")
     assert "cannot write to tiny.py" in runs.run("train", runs.PLAIN, "--workdir=tiny.py").error
+
+
+def test_a_long_run_prunes_its_rollouts_and_says_so_once(project):
+    result = runs.train(project.plain(), "--config.steps=6", "--config.log.keep_rollouts=1")
+    assert [path.stem for path in sorted(pathlib.Path("plain/rollouts").glob("*.jsonl"))] == [
+        "000001",
+        "000004",
+        "000006",
+    ]
+    assert result.err.count("log.keep_rollouts=None keeps them all") == 1
+
+
+def test_entropy_control_goes_on_from_its_checkpoint(project):
+    for steps in (2, 3):
+        runs.train("run", f"--config.steps={steps}")
+    shifts = [row["clip_shift"] for row in mimo_jax.read_metrics("run")]
+    assert shifts == pytest.approx([0, -0.1, -0.2])  # An untrained model's entropy is over the band.

@@ -1,5 +1,6 @@
 """Everything about a model but its weights."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 from etils import epath
 
 from mimo_jax import storage
+from mimo_jax.checkpoint.huggingface import carried, encoder_configs, released
+from mimo_jax.checkpoint.huggingface.carried import Origin
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, rebuilt
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.data import model_files
+from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.errors import UserError
-from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig, RopeScaling
+from mimo_jax.errors import UserError, about
+from mimo_jax.model.config import ModelConfig
 
-CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -30,6 +34,25 @@ class ModelCard:
     stop_tokens: tuple[int, ...] = ()
     hf_config: dict[str, Any] | None = None  # None for a model trained from scratch.
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origin: Origin | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokenizer is not None and self.tokenizer.encoders != Encoders.of(self.config):
+            own = copy.copy(self.tokenizer)  # Another model may have lent it.
+            own.encoders = Encoders.of(self.config)
+            object.__setattr__(self, "tokenizer", own)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """The `config.json` of `write_card`."""
+
+    model_type: str
+    format_version: int
+    config: ModelConfig
+    stop_tokens: tuple[int, ...]
+    hf_config: dict[str, Any] | None
+    origin: Origin | None = None
 
 
 def read_card(folder: epath.PathLike) -> ModelCard:
@@ -40,9 +63,13 @@ def read_card(folder: epath.PathLike) -> ModelCard:
     generation_path = folder / GENERATION_CONFIG
     generation = model_files.read_json(generation_path) if generation_path.exists() else {}
     if stored["model_type"] == _OWN_MODEL_TYPE:
-        return ModelCard(config, tokenizer, tuple(stored["stop_tokens"]), stored["hf_config"], generation)
+        with about(str(folder / CONFIG)):
+            own = _own(stored)
+        return ModelCard(config, tokenizer, own.stop_tokens, own.hf_config, generation, own.origin)
 
     stops = _eos_ids(generation, generation_path) + _eos_ids(stored, folder / CONFIG)
+    if isinstance(text_model := stored.get("text_config"), dict):
+        stops += _eos_ids(text_model, folder / CONFIG)
     if tokenizer is not None:
         if tokenizer.vocab_size > config.vocab_size:
             raise UserError(
@@ -51,7 +78,9 @@ def read_card(folder: epath.PathLike) -> ModelCard:
             )
         stops += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     stop_tokens = tuple(id for id in dict.fromkeys(stops) if 0 <= id < config.vocab_size)
-    return ModelCard(config, tokenizer, stop_tokens, stored, generation)
+    return ModelCard(
+        config, tokenizer, stop_tokens, stored, generation, carried.origin_of(folder, config, stored)
+    )
 
 
 def write_card(card: ModelCard, folder: epath.PathLike) -> None:
@@ -63,14 +92,10 @@ def write_card(card: ModelCard, folder: epath.PathLike) -> None:
     if card.tokenizer is not None:
         card.tokenizer.save(folder)
     model_files.write_json(folder / GENERATION_CONFIG, card.generation_config)
-    stored = {
-        "model_type": _OWN_MODEL_TYPE,
-        "format_version": _FORMAT_VERSION,
-        "config": dataclasses.asdict(card.config),
-        "stop_tokens": card.stop_tokens,
-        "hf_config": card.hf_config,
-    }
-    model_files.write_json(folder / CONFIG, stored)  # Last: it marks the card as whole.
+    stored = _Stored(
+        _OWN_MODEL_TYPE, _FORMAT_VERSION, card.config, card.stop_tokens, card.hf_config, card.origin
+    )
+    model_files.write_json(folder / CONFIG, dataclasses.asdict(stored))  # Last: it marks the card as whole.
 
 
 def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
@@ -83,36 +108,28 @@ def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
     if not (folder / CONFIG).exists():
         raise UserError(f"{folder} has no {CONFIG}: name a Hugging Face model with safetensors weights")
     stored = model_files.read_json(folder / CONFIG)
-    try:
-        own = stored.get("model_type") == _OWN_MODEL_TYPE
-        return stored, _own_config(stored) if own else from_hf_config(stored)
-    except UserError as error:
-        raise UserError(f"{folder / CONFIG}: {error}") from error
+    with about(str(folder / CONFIG)):
+        if stored.get("model_type") == _OWN_MODEL_TYPE:
+            return stored, _own(stored).config
+        backbone = from_hf_config(released.plain_fields(stored))
+    documents = {CONFIG: stored} | encoder_configs.read_documents(folder, stored)
+    with about(str(folder)):
+        return stored, encoder_configs.with_encoders(backbone, documents)
 
 
-def _own_config(stored: Mapping[str, Any]) -> ModelConfig:
+def _own(stored: Mapping[str, Any]) -> _Stored:
     storage.check_format_version(stored.get("format_version"), _FORMAT_VERSION, "the card")
-
-    def attention(fields: Mapping[str, Any]) -> AttentionConfig:
-        scaling = fields["rope_scaling"] and RopeScaling(**fields["rope_scaling"])
-        return AttentionConfig(**{**fields, "rope_scaling": scaling})
-
     try:
-        fields = stored["config"]
-        nested = {
-            "layers": tuple(fields["layers"]),
-            "global_attention": attention(fields["global_attention"]),
-            "window_attention": fields["window_attention"] and attention(fields["window_attention"]),
-            "moe": fields["moe"] and MoEConfig(**fields["moe"]),
-        }
-        return ModelConfig(**(fields | nested))
-    except (KeyError, TypeError) as error:
-        raise UserError(f"it is not as mimo-jax wrote it ({error!r}): restore it") from error
+        return rebuilt(stored, _Stored)
+    except UserError as error:
+        raise UserError(f"it is not as mimo-jax wrote it ({error}): restore it") from error
 
 
 def _eos_ids(stored: Mapping[str, Any], path: epath.Path) -> list[int]:
     value = stored.get("eos_token_id")
-    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    ids = value if isinstance(value, list) else [value]
     if not all(type(id) is int for id in ids):
         raise UserError(f"{path}: eos_token_id must be a token id or a list of them, not {value!r}")
     return ids

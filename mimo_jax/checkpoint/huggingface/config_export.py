@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mimo_jax.checkpoint.huggingface import qwen3_5
+from mimo_jax.checkpoint.huggingface.config_fields import rotary_share
 from mimo_jax.checkpoint.huggingface.config_import import ARCHITECTURES, from_hf_config
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AttentionConfig, ModelConfig
@@ -13,24 +15,32 @@ _MIMO_LIMITS = (
     "and otherwise the same shapes"
 )
 # Of an imported config, these describe its files or are written afresh under another name.
-_STALE_FIELDS = ("auto_map", "transformers_version", "_name_or_path", "rope_scaling", "rope_parameters")
+_OF_FILES = ("auto_map", "transformers_version", "_name_or_path")
+_STALE_FIELDS = (*_OF_FILES, "rope_scaling", "rope_parameters")
 
 
 def to_hf_config(config: ModelConfig, original: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The `config.json` from which transformers builds this architecture, or a `UserError` with the reason.
 
-    A model that was imported from `original` keeps its family, and the fields that other tools read.
+    A model that was imported from `original` keeps its family, and the fields that other tools read. The
+    encoders are for `encoder_configs` to describe.
     """
-    families, kept = list(ARCHITECTURES), {}
+    config, original = config.text_only, original and _with_context(original, config)
+    families, kept = [family for family in ARCHITECTURES if family != qwen3_5.MULTIMODAL], {}
     if original is not None and from_hf_config(original) == config:
+        if original["model_type"] in (qwen3_5.TEXT, qwen3_5.MULTIMODAL):
+            return _without(original, (*_OF_FILES, "dtype", "torch_dtype"))
         families = [original["model_type"]]
-        kept = {key: value for key, value in original.items() if key not in _STALE_FIELDS}
-    elif config.moe_layers or any(config.attention(kind).sinks for kind in config.kinds):
+        kept = _without(original, _STALE_FIELDS)
+    elif config.recurrent or config.centered_norms:
+        families = [qwen3_5.TEXT]
+    elif config.moe_layers or any(config.attention(kind).sinks for kind in config.attention_kinds):
         families = ["mimo_v2_flash"]
     misfits = {}
     for family in families:
         fields = _shared_fields(config, family)
-        fields |= _mimo_fields(config) if family == "mimo_v2_flash" else _dense_fields(config, family)
+        own = {"mimo_v2_flash": _mimo_fields, qwen3_5.TEXT: qwen3_5.config_fields}.get(family)
+        fields |= own(config) if own else _dense_fields(config, family)
         misfits[family] = _misfits(config, fields)
         if not misfits[family]:
             return kept | fields
@@ -42,26 +52,59 @@ def to_hf_config(config: ModelConfig, original: Mapping[str, Any] | None = None)
     )
 
 
+def _with_context(original: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """With the positions and the global layers' RoPE base, which mid-training may have raised."""
+    was, fields, theta = from_hf_config(original), dict(original), config.global_attention.rope_theta
+
+    def with_theta(table: Mapping[str, Any]) -> dict[str, Any]:
+        if "full_attention" in table:
+            return {**table, "full_attention": with_theta(table["full_attention"] or {})}
+        return {**table, "rope_theta": float(theta)}
+
+    nested = original["model_type"] == qwen3_5.MULTIMODAL
+    text = dict(fields.get("text_config") or {}) if nested else fields
+    if was.max_positions != config.max_positions:
+        text["max_position_embeddings"] = config.max_positions
+    if was.global_attention.rope_theta != theta:
+        text["rope_theta"] = float(theta)
+        text |= {key: with_theta(text[key]) for key in ("rope_scaling", "rope_parameters") if text.get(key)}
+    return fields | {"text_config": text} if nested else fields
+
+
+def _without(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """Also within the sections of a multimodal config."""
+    return {
+        key: _without(value, keys) if key in ("text_config", "vision_config") and value else value
+        for key, value in fields.items()
+        if key not in keys
+    }
+
+
 def _misfits(config: ModelConfig, fields: Mapping[str, Any]) -> list[str]:
     """What would have to change in `config` for `fields` to describe it."""
     try:
-        actual, described = _in_use(config), _in_use(from_hf_config(fields))
+        misfits = differences(config, from_hf_config(fields))
     except UserError as error:
         return [f"other sizes: {error}"]
-    misfits = [
-        f"{key}={described[key]} instead of {value}"
-        for key, value in actual.items()
-        if described.get(key, value) != value
-    ]
     if fields["model_type"] == "llama" and config.width % fields["num_attention_heads"]:
         misfits.append("a width that is a multiple of the heads")
     return misfits
 
 
+def differences(config: ModelConfig, described: ModelConfig) -> list[str]:
+    """Where a model that was read back from its `config.json` would compute otherwise."""
+    theirs = _in_use(described)
+    return [
+        f"{key}={theirs[key]} instead of {value}"
+        for key, value in _in_use(config).items()
+        if theirs.get(key, value) != value
+    ]
+
+
 def _in_use(config: ModelConfig) -> dict[str, Any]:
-    """The layer pattern and the attention fields that some layer reads. Every family can hold the rest."""
-    fields: dict[str, Any] = {"layers": config.layers}
-    for kind in config.kinds:
+    """The layer pattern, the norms, and the attention fields that some layer reads."""
+    fields: dict[str, Any] = {"layers": config.layers, "centered_norms": config.centered_norms}
+    for kind in config.attention_kinds:
         name = kind.split("_")[0]
         attention = dataclasses.asdict(config.attention(kind))
         fields |= {f"{name}_attention.{key}": value for key, value in attention.items()}
@@ -70,7 +113,7 @@ def _in_use(config: ModelConfig) -> dict[str, Any]:
 
 def _main_attention(config: ModelConfig) -> AttentionConfig:
     """That of the global layers, if there are any."""
-    return config.attention(min(config.kinds))
+    return config.attention(min(config.attention_kinds, default="global_dense"))
 
 
 def _layer_types(config: ModelConfig) -> list[str]:
@@ -150,7 +193,5 @@ def _mimo_fields(config: ModelConfig) -> dict[str, Any]:
 
 
 def _mimo_rope(attention: AttentionConfig) -> dict[str, Any]:
-    share = attention.rope_dim / attention.qk_dim
-    if int(attention.qk_dim * share) < attention.rope_dim:  # Readers round down, and the quotient did too.
-        share = (attention.rope_dim + 0.5) / attention.qk_dim
+    share = rotary_share(attention)
     return {"rope_type": "default", "rope_theta": float(attention.rope_theta), "partial_rotary_factor": share}

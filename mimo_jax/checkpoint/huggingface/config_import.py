@@ -1,10 +1,11 @@
 """`config.json` to `ModelConfig`. Absent fields take transformers' defaults."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
+from mimo_jax.checkpoint.huggingface import qwen3_5
+from mimo_jax.checkpoint.huggingface.config_fields import Fields
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig, RopeScaling
 
@@ -13,6 +14,8 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "mimo_v2_flash": "MiMoV2FlashForCausalLM",
+    qwen3_5.TEXT: qwen3_5.TEXT_CLASS,
+    qwen3_5.MULTIMODAL: "Qwen3_5ForConditionalGeneration",
 }
 
 _QWEN_DEFAULTS = {
@@ -48,72 +51,38 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
     "attention_projection_layout": ("split",),
+    "attn_output_gate": (True,),
     "per_layer_config": ({},),
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Fields:
-    """Typed access to a JSON object, in which null means the default."""
-
-    values: Mapping[str, Any]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
-        return default if value is None else value
-
-    def _checked(self, key: str, default: Any, types: tuple[type, ...], wanted: str, least: float = 0) -> Any:
-        value = self.get(key, default)
-        if value is None:
-            raise UserError(f"{key} is missing")
-        if type(value) not in types or (type(value) is not dict and not least <= value < math.inf):
-            raise UserError(f"{key} must be {wanted}, not {value!r}")
-        return value
-
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        return self._checked(key, default, (int,), f"a whole number from {least}", least)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self._checked(key, default, (int, float), "a number from 0"))
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        return self._checked(key, default, (bool,), "true or false")
-
-    def table(self, key: str) -> dict[str, Any]:
-        return self._checked(key, {}, (dict,), "a JSON object")
-
-    def pattern(self, key: str, off: Any, on: Any) -> list[bool] | None:
-        """A list with `off` or `on` for each layer, if the field is there."""
-        value, depth = self.get(key), self.count("num_hidden_layers")
-        if value is None:
-            return None
-        if not isinstance(value, list) or len(value) != depth:
-            raise UserError(f"{key} must have one entry for each of the {depth} layers")
-        if unknown := [entry for entry in value if entry not in (off, on)]:
-            raise UserError(f"{key} has {unknown[0]!r}, which is not supported: only {off!r} and {on!r} are")
-        return [entry == on for entry in value]
-
-
 def from_hf_config(hf_config: Mapping[str, Any]) -> ModelConfig:
     """The architecture that a `config.json` describes. Refuses what the backbone would compute wrongly."""
-    _refuse_unsupported(_Fields(hf_config))
+    _refuse_unsupported(Fields(hf_config))
     family = hf_config["model_type"]
-    fields = _Fields(_DEFAULTS[family] | dict(hf_config))
+    if family in (qwen3_5.TEXT, qwen3_5.MULTIMODAL):
+        text = qwen3_5.text_fields(Fields(hf_config))
+        _refuse_unsupported(text)
+        return qwen3_5.architecture(text)
+    fields = Fields(_DEFAULTS[family] | dict(hf_config))
     if family == "mimo_v2_flash":
         return _mimo(fields)
     return _dense(fields, family)
 
 
-def _refuse_unsupported(fields: _Fields) -> None:
+def _refuse_unsupported(fields: Fields) -> None:
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
-        raise UserError(f"model_type {family!r} is not supported: use one of {', '.join(ARCHITECTURES)}")
+        raise UserError(
+            f"model_type {family!r} is not supported: use one of {', '.join(ARCHITECTURES)}, mimo_v2"
+        )
     if fields.get("quantization_config") or fields.get("quantization"):
         raise UserError(
             "quantised checkpoints (quantization_config) are not supported: "
             "use the model's bfloat16, float16 or float32 weights"
         )
-    if (classes := fields.get("architectures")) and "ForCausalLM" not in str(classes):
+    classes = fields.get("architectures")
+    if classes and not any(name in str(classes) for name in ("ForCausalLM", ARCHITECTURES[family])):
         raise UserError(f"architectures {classes} is not supported: use a {ARCHITECTURES[family]} checkpoint")
     for key, supported in _SUPPORTED_VALUES.items():
         if fields.get(key, supported[0]) not in supported:
@@ -122,10 +91,10 @@ def _refuse_unsupported(fields: _Fields) -> None:
         raise UserError(f"routing by expert groups (n_group={fields.get('n_group')}) is not supported")
 
 
-def _dense(fields: _Fields, family: str) -> ModelConfig:
+def _dense(fields: Fields, family: str) -> ModelConfig:
     heads, depth = fields.count("num_attention_heads"), fields.count("num_hidden_layers")
     head_dim = fields.count("head_dim", fields.count("hidden_size") // heads)
-    rope = _Fields({**fields.values, **(fields.table("rope_scaling") or fields.table("rope_parameters"))})
+    rope = fields.rope()
     if rope.number("partial_rotary_factor", 1) != 1:
         raise UserError(f"partial_rotary_factor is not supported for {family}")
     biased = family != "qwen2" and fields.flag("attention_bias")
@@ -153,7 +122,7 @@ def _dense(fields: _Fields, family: str) -> ModelConfig:
     return _model(fields, windowed, [False] * depth, attention, window, moe=None, default_eps=1e-6)
 
 
-def _rope_scaling(rope: _Fields, supported: tuple[str, ...] = ("default", "llama3")) -> RopeScaling | None:
+def _rope_scaling(rope: Fields, supported: tuple[str, ...] = ("default", "llama3")) -> RopeScaling | None:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in supported:
         raise UserError(f"RoPE scaling {kind!r} is not supported for this model: only {', '.join(supported)}")
@@ -169,7 +138,7 @@ def _rope_scaling(rope: _Fields, supported: tuple[str, ...] = ("default", "llama
     )
 
 
-def _mimo(fields: _Fields) -> ModelConfig:
+def _mimo(fields: Fields) -> ModelConfig:
     """Reads transformers' field names first, then Xiaomi's."""
     depths = range(fields.count("num_hidden_layers"))
     windowed = (
@@ -196,13 +165,13 @@ def _mimo(fields: _Fields) -> ModelConfig:
     return _model(fields, windowed, sparse, attention, window, moe, fields.number("layernorm_epsilon", 1e-5))
 
 
-def _mimo_attention(fields: _Fields, sliding: bool) -> AttentionConfig:
+def _mimo_attention(fields: Fields, sliding: bool) -> AttentionConfig:
     def size(key: str, factor: int = 1) -> int:
         return fields.count(f"swa_{key}", factor * fields.count(key)) if sliding else fields.count(key)
 
-    by_layer_type = _Fields(fields.table("rope_parameters"))
-    rope = _Fields(by_layer_type.table("sliding_attention" if sliding else "full_attention"))
-    for table in (rope, by_layer_type, _Fields(fields.table("rope_scaling"))):
+    by_layer_type = Fields(fields.table("rope_parameters"))
+    rope = Fields(by_layer_type.table("sliding_attention" if sliding else "full_attention"))
+    for table in (rope, by_layer_type, Fields(fields.table("rope_scaling"))):
         _rope_scaling(table, supported=("default",))
     theta = fields.number("swa_rope_theta", 1e4) if sliding else fields.number("rope_theta", 5e6)
     rotating = rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 0.334))
@@ -226,7 +195,7 @@ def _mimo_attention(fields: _Fields, sliding: bool) -> AttentionConfig:
 
 
 def _model(
-    fields: _Fields,
+    fields: Fields,
     windowed: list[bool],
     sparse: list[bool],
     global_attention: AttentionConfig,

@@ -3,25 +3,28 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
 
-import huggingface_hub
+import huggingface_hub.constants
 from etils import epath
 from huggingface_hub import errors as hub_errors
 
 from mimo_jax import storage
-from mimo_jax.checkpoint.huggingface import card, reading
+from mimo_jax.checkpoint.huggingface import card, carried, drafters, encoder_configs, released, tensor_files
+from mimo_jax.checkpoint.huggingface.reading import MTP
 from mimo_jax.data.tokenizer import TOKENIZER_FILES
-from mimo_jax.errors import UserError
+from mimo_jax.errors import HubUnreachable, UserError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def locate(source: epath.PathLike) -> epath.Path:
+def locate(
+    source: epath.PathLike, revision: str | None = None, weights: bool | carried.Origin = True
+) -> epath.Path:
     """The folder of a model, given as a folder or as a hub id (`owner/name`).
 
     A hub model goes into the hub client's cache, which also serves it offline. Its weights are
-    downloaded only once its config has been accepted.
+    downloaded only once its config has been accepted, and not at all without `weights`. An `Origin` asks
+    for the files that hold what it lists.
     """
     source = os.fspath(source)
     if not source:
@@ -35,18 +38,32 @@ def locate(source: epath.PathLike) -> epath.Path:
     if not _HUB_ID.fullmatch(source):
         raise UserError(f"{source}: no such folder; a model is a folder or a hub id (owner/name)")
 
-    small = [card.CONFIG, card.GENERATION_CONFIG, card.ADAPTER_CONFIG, reading.INDEX, *TOKENIZER_FILES]
-    folder = _download(source, small, revision=None)
+    small = [card.CONFIG, card.GENERATION_CONFIG, card.ADAPTER_CONFIG, tensor_files.INDEX, *TOKENIZER_FILES]
+    small += [f"{drafters.DFLASH}/{card.CONFIG}", encoder_configs.TOKENIZER_CONFIG, *carried.PROCESSOR_FILES]
+    folder = _download(source, small, revision)
     try:
-        card.read_config(folder)
+        hf_config, _ = card.read_config(folder)
     except UserError as error:  # The cache's path would mean nothing to the user.
         raise UserError(str(error).replace(os.fspath(folder), source)) from error
+    if not weights:
+        return folder
+    if isinstance(weights, carried.Origin):
+        large = [
+            glob.escape(name)
+            for name in (*tensor_files.weight_files(folder, weights.prefixes), *weights.files)
+        ]
+        large += [tensor_files.MTP_WEIGHTS] if MTP in weights.prefixes else []
+    else:
+        large = [glob.escape(name) for name in tensor_files.weight_files(folder)]
+        if released.is_mimo(hf_config):
+            large += [tensor_files.MTP_WEIGHTS, *drafters.DFLASH_FILES, *carried.MIMO_CODE]
+        if released.is_mimo(hf_config) or encoder_configs.has_encoders(hf_config):
+            large += [carried.TOKENIZER_FILES]
     # A snapshot's folder is named after its commit, so both downloads see the same one.
-    return _download(source, reading.weight_files(folder), revision=folder.name)
+    return _download(source, large, revision=folder.name)
 
 
-def _download(repo: str, names: Sequence[str], revision: str | None) -> epath.Path:
-    patterns = [glob.escape(name) for name in names]
+def _download(repo: str, patterns: list[str], revision: str | None) -> epath.Path:
     try:
         return epath.Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except hub_errors.GatedRepoError as error:
@@ -56,8 +73,16 @@ def _download(repo: str, names: Sequence[str], revision: str | None) -> epath.Pa
             f"{repo}: no such folder, and no such model on the hub; for a private one, run `hf auth login`"
         ) from error
     except Exception as error:  # The client passes on the errors of several HTTP libraries.
+        storage.raise_if_unwritable(error, huggingface_hub.constants.HF_HUB_CACHE)
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
+        mistyped_path = os.path.isdir(repo.partition("/")[0])
+        raise (HubUnreachable if _is_silence(error) and not mistyped_path else UserError)(
             f"{repo}: no such folder, and neither the hub nor its cache has the whole model: "
             f"check the name and the connection ({type(error).__name__}: {reason})"
         ) from error
+
+
+def _is_silence(error: Exception) -> bool:
+    """The client wraps a failure to connect, except one at a proxy."""
+    unanswered = isinstance(error, hub_errors.HTTPError) and not isinstance(error, hub_errors.HfHubHTTPError)
+    return unanswered or isinstance(error, hub_errors.LocalEntryNotFoundError)

@@ -1,165 +1,221 @@
-"""Reads safetensors weights into the backbone's parameter tree."""
+"""Opens a folder's weights, and checks every name, type and shape before any is read."""
 
-import contextlib
 import dataclasses
 import logging
-import os
 import re
-import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors
 from etils import epath
-from flax import traverse_util  # Its JAX also teaches NumPy bfloat16, which safetensors asks for by name.
-from numpy.typing import DTypeLike
 
-from mimo_jax import storage
-from mimo_jax.checkpoint.huggingface import tensor_names
-from mimo_jax.checkpoint.huggingface.tensor_names import EMBEDDING, HEAD, Tensor
+from mimo_jax.checkpoint.huggingface import encoder_names, released, tensor_files, tensor_names
+from mimo_jax.checkpoint.huggingface.bundles import FP8, MXFP4, Bundle, bundled, slabs
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG
+from mimo_jax.checkpoint.huggingface.encoder_names import TOKENIZER, TOKENIZER_WEIGHTS
+from mimo_jax.checkpoint.huggingface.released import Layout
+from mimo_jax.checkpoint.huggingface.tensor_files import FLOATS, INDEX, Entry, some
+from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
 from mimo_jax.data import model_files
-from mimo_jax.errors import UserError
+from mimo_jax.errors import UserError, about
 from mimo_jax.model.config import ModelConfig
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-
-_FLOATS = ("BF16", "F16", "F32", "F64")
-# Multi-token prediction layers, and the RoPE tables that old versions of transformers saved.
+MTP = "model.mtp."
+# Other families' multi-token prediction layers, and the RoPE tables that old versions of transformers saved.
 _HARMLESS = re.compile(r"^(model\.)?mtp\.|\.rotary_emb\.")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """A tensor in an open file, or the `part` of a fused tensor that is one expert's matrix."""
+class Weights:
+    """Tensors that can be read a few rows at a time. `given` ones are already in memory."""
 
-    file: Any
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    part: tuple[slice, slice] | None = None
+    def __init__(
+        self,
+        bundles: Sequence[Bundle],
+        entries: Mapping[str, Entry],
+        given: Mapping[Tensor, np.ndarray] | None = None,
+    ) -> None:
+        self._entries, self._given = entries, given or {}
+        self._bundles = {part: bundle for bundle in bundles for part in bundle.parts}
+        self.tensors = [*self._bundles, *self._given]
 
-    def read(self) -> np.ndarray:
-        if self.part is None:
-            return self.file.get_tensor(self.name)
-        return self.file.get_slice(self.name)[self.part][0]
+    def __call__(self, tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
+        """In the stored orientation."""
+        if tensor in self._given:
+            return self._given[tensor][rows]
+        return self._bundles[tensor].read(self._entries, tensor, rows)
+
+    def stored_as(self, bundle: Bundle) -> list[Entry] | None:
+        """The entries for the bundle's headers, if its tensors are stored exactly so."""
+        if self._bundles.get(bundle.parts[0]) != bundle:
+            return None
+        headers = bundle.headers()
+        same = all(self._entries[name].dtype == header.dtype for name, header in headers.items())
+        return [self._entries[name] for name in headers] if same else None
 
 
-def read_params(folder: epath.PathLike, config: ModelConfig, dtype: DTypeLike = np.float32) -> dict[str, Any]:
-    """The parameter tree, as NumPy arrays. The router stays in float32.
+def hf_config_of(folder: epath.Path) -> dict[str, Any]:
+    return model_files.read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
 
-    Every name and shape is checked first. Tensors are then copied one at a time into their stacks.
-    """
+
+def unmodelled(config: ModelConfig, hf_config: Mapping[str, Any] | None) -> tuple[str, ...]:
+    """The beginnings of the names of the tensors that are skipped, and that an export copies."""
+    if hf_config is None or not released.is_mimo(hf_config):
+        return tensor_names.carried(config)
+    unseen = encoder_names.VISION if hf_config.get("vision_config") and not config.vision else ()
+    return unseen + (encoder_names.AUDIO if hf_config.get("audio_config") and not config.audio else ())
+
+
+def open_backbone(folder: epath.PathLike, config: ModelConfig) -> Weights:
+    """With its encoders."""
     folder = epath.Path(folder)
-    expected = tensor_names.tensors(config)
-    with contextlib.ExitStack() as open_files:
-        stored = {
-            name: tensor
-            for path in _weight_paths(folder)
-            for name, tensor in _contents(_open(path, open_files))
-        }
-        if config.tie_embeddings and HEAD in stored:
-            head = stored.pop(HEAD)
-            if not np.array_equal(stored.setdefault(EMBEDDING, head).read(), head.read()):
-                raise UserError(
-                    f"{folder}: {HEAD} differs from the embedding: "
-                    "set tie_word_embeddings to false in config.json"
-                )
-        _check(folder, expected, stored)
-        leaves: dict[str, np.ndarray] = {}
-        for tensor in expected:
-            if tensor.path not in leaves:
-                leaves[tensor.path] = np.empty(
-                    tensor.leaf_shape, np.float32 if tensor.always_float32 else dtype
-                )
-            value = stored[tensor.name].read()
-            leaves[tensor.path][tensor.index] = value.T if tensor.transposed else value
-    return traverse_util.unflatten_dict(leaves, sep="/")
+    hf_config, tensors = hf_config_of(folder), tensor_names.tensors(config)
+    entries, encoders = dict[str, Entry](), dict[str, Entry]()
+    kept, mimo = unmodelled(config, hf_config), released.is_mimo(hf_config)
+    carried, skipped = [], []
+    for name, entry in tensor_files.folder_entries(folder).items():
+        if name.startswith(kept):
+            carried.append(name)
+        elif name.startswith(encoder_names.VISION + encoder_names.AUDIO) and not _HARMLESS.search(name):
+            encoders[name] = entry
+        elif not _HARMLESS.search(name):
+            entries |= _in_xiaomis_names(tensor_names.plain_name(name), entry)
+        elif not (mimo and name.startswith(MTP)):  # Those are a drafter.
+            skipped.append(name)
+    if config.tie_embeddings:
+        _untie(folder, next(t for t in tensors if t.path == "embedding"), entries)
+    bundles = checked_bundles(
+        folder, config, tensors, entries, tensor_names.fusions(config), released.layout_of(hf_config)
+    )
+    own = encoder_names.tensors(config)
+    bundles += checked_bundles(folder, config, own, encoders, encoder_names.fusions(config), None)
+    if config.audio:
+        stored, others = tokenizer_entries(folder)
+        own = encoder_names.tokenizer_tensors(config)
+        bundles += checked_bundles(folder / TOKENIZER, config, own, stored, {}, None)
+        carried += [f"{TOKENIZER}/{name}" for name in others]
+        encoders |= stored
+    for names, reason in ((carried, "they are not modelled, and an export copies them"), (skipped, "unused")):
+        if names:
+            logging.getLogger(__name__).warning("Skipping %s: %s.", some(names), reason)
+    return Weights(bundles, entries | encoders)
 
 
-def weight_files(folder: epath.Path) -> list[str]:
-    """The names of the files that should hold the weights."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [WEIGHTS]
-    files = model_files.read_json(folder / INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(
-        isinstance(name, str) and name == os.path.basename(name) for name in files.values()
-    ):
+def tokenizer_entries(folder: epath.Path) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """The audio tokenizer's tensors that are modelled, and the others."""
+    if not (folder / TOKENIZER_WEIGHTS).exists():
+        raise UserError(f"{folder} lacks {TOKENIZER_WEIGHTS}: download the model again")
+    entries = tensor_files.read_entries(folder / TOKENIZER_WEIGHTS)
+    others = {name: entries.pop(name) for name in [*entries] if encoder_names.UNMODELLED.search(name)}
+    return entries, others
+
+
+def _in_xiaomis_names(name: str, entry: Entry) -> dict[str, Entry]:
+    """The tensor, or each expert's part of it if it was saved in transformers' in-memory layout."""
+    fused = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+    matrices = fused[2].split("_") if fused else []
+    if not fused or len(entry.shape) != 3 or not entry.size or entry.shape[1] % len(matrices):
+        return {re.sub(r"\.sinks$", ".attention_sink_bias", name): entry}
+    experts, rows, columns = entry.shape
+    names = [f"{fused[1]}.{expert}.{matrix}_proj.weight" for expert in range(experts) for matrix in matrices]
+    one = dataclasses.replace(entry, shape=(rows // len(matrices), columns), size=entry.size // len(names))
+    return {name: dataclasses.replace(one, start=one.start + i * one.size) for i, name in enumerate(names)}
+
+
+def _untie(folder: epath.Path, embedding: Tensor, entries: dict[str, Entry]) -> None:
+    """A tied model may store its table under either name, or both."""
+    if (head := entries.pop(tensor_names.HEAD, None)) is None:
+        return
+    table = entries.setdefault(embedding.name, head)
+    if table is head or table.shape != embedding.shape or not {table.dtype, head.dtype} <= FLOATS.keys():
+        return
+    same = (np.array_equal(table.read(rows), head.read(rows)) for rows in slabs(embedding))
+    if head.shape != table.shape or not all(same):
         raise UserError(
-            f"{folder / INDEX}: weight_map must give each tensor the name of a file in its folder"
+            f"{folder}: {tensor_names.HEAD} differs from the embedding: "
+            "set tie_word_embeddings to false in config.json"
         )
-    return sorted(set(files.values()))
 
 
-def _weight_paths(folder: epath.Path) -> list[epath.Path]:
-    paths = [folder / name for name in weight_files(folder)]
-    missing = [path.name for path in paths if not path.exists()]
-    if missing == [WEIGHTS]:
-        if any(folder.glob("*.safetensors")):
-            raise UserError(f"{folder} has neither {WEIGHTS} nor {INDEX}: download the model again")
+def checked_bundles(
+    folder: epath.Path,
+    config: ModelConfig,
+    tensors: Sequence[Tensor],
+    entries: Mapping[str, Entry],
+    fusions: Mapping[str, Sequence[str]],
+    layout: Layout | None,
+) -> list[Bundle]:
+    """How `entries` hold `tensors`. Refuses any that is missing, unexpected or misshapen."""
+
+    def has_joint_scales(pair: Bundle) -> bool:
+        name = f"{pair.names[0]}_scale_inv"
+        return name in entries and entries[name].shape == pair.headers()[name].shape
+
+    with about(str(folder)):
+        if layout is None:
+            bundles = bundled(tensors, fusions)
+        else:
+            layout = _with_shards(folder, config, layout, entries)
+            bundles = released.qkv_bundles(tensors, config, layout, has_joint_scales)
+        bundles = [_typed(bundle, entries, layout) for bundle in bundles]
+        _check(bundles, entries)
+    return bundles
+
+
+def _with_shards(
+    folder: epath.Path, config: ModelConfig, layout: Layout, entries: Mapping[str, Entry]
+) -> Layout:
+    """Shapes do not show the order of a fused QKV's rows, and a wrong one gives nonsense without an error."""
+    if not layout.fused or layout.qkv_shards:
+        return layout
+    metadata = tensor_files.read_index(folder).get("metadata")
+    if (shards := metadata.get("tp_size") if isinstance(metadata, dict) else None) is not None:
+        if type(shards) is not int or shards < 1:
+            raise UserError(f"metadata.tp_size of {INDEX} must be a whole number from 1, not {shards!r}")
+        return dataclasses.replace(layout, qkv_shards=shards)
+    fused = {name: entry for name, entry in entries.items() if name.endswith(".qkv_proj.weight")}
+    if fused and layout.shards(config) > 1 and all(entry.dtype in FLOATS for entry in fused.values()):
         raise UserError(
-            f"{folder} has no safetensors weights, and .bin, .pt and GGUF files are not read: "
-            "load the model in transformers, and write it with save_pretrained"
+            f"{min(fused)} is not in FP8 as Xiaomi's are, so the order of its rows is unknown: "
+            f'in config.json, set "{released.SHARDS_FIELD}" to 1 if they are plain Q;K;V, '
+            f"or to {layout.shards(config)} if they keep Xiaomi's order"
         )
-    if missing:
-        raise UserError(f"{folder} lacks {_some(missing)}, which {INDEX} lists: download the model again")
-    return paths
+    return layout
 
 
-def _open(path: epath.Path, open_files: contextlib.ExitStack) -> Any:
-    with storage.explained("read", path):
-        with path.open("rb") as file:
-            model_files.refuse_lfs_pointer(file.read(64), path)
-        local = path
-        if not storage.is_local(path):  # safetensors cannot read from a bucket.
-            local = epath.Path(open_files.enter_context(tempfile.TemporaryDirectory())) / path.name
-            path.copy(local)
-        try:
-            return open_files.enter_context(safetensors.safe_open(os.fspath(local), framework="numpy"))
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is cut off or damaged ({error}): download it again") from error
+def _typed(bundle: Bundle, entries: Mapping[str, Entry], layout: Layout | None) -> Bundle:
+    name, first = bundle.names[0], bundle.parts[0]
+    if name not in entries:
+        return bundle
+    dtype, block = entries[name].dtype, layout and layout.fp8_block
+    if dtype in FLOATS:
+        return dataclasses.replace(bundle, dtype=dtype)
+    if not block:
+        raise UserError(
+            f"{name} is stored as {dtype}, and quantised weights are read only for MiMo's backbone, "
+            "with a quantization_config: use the model's bfloat16, float16 or float32 weights"
+        )
+    if len(first.shape) == 2 and (dtype == FP8 or (dtype == MXFP4 and "/experts/" in first.path)):
+        return dataclasses.replace(bundle, dtype=dtype, block=block)
+    raise UserError(
+        f"{name} is stored as {dtype}, which is an unknown quantisation for it: only matrices in {FP8} and "
+        f"experts in MXFP4 ({MXFP4}) are read; use Xiaomi's own files"
+    )
 
 
-def _contents(file: Any) -> Iterator[tuple[str, _Stored]]:
-    """A file's tensors under Xiaomi's names, also if it was saved in transformers' in-memory layout."""
-    for name in file.keys():  # noqa: SIM118 (not a dict)
-        header = file.get_slice(name)
-        whole = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
-        fused = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
-        matrices = fused[2].split("_") if fused else []
-        if not fused or len(whole.shape) != 3 or whole.shape[1] % len(matrices):
-            yield re.sub(r"\.sinks$", ".attention_sink_bias", name), whole
-            continue
-        experts, rows, columns = whole.shape
-        rows //= len(matrices)
-        for expert in range(experts):
-            for place, matrix in enumerate(matrices):
-                part = (slice(expert, expert + 1), slice(place * rows, (place + 1) * rows))
-                piece = dataclasses.replace(whole, shape=(rows, columns), part=part)
-                yield f"{fused[1]}.{expert}.{matrix}_proj.weight", piece
-
-
-def _check(folder: epath.Path, expected: Sequence[Tensor], stored: Mapping[str, _Stored]) -> None:
+def _check(bundles: Sequence[Bundle], entries: Mapping[str, Entry]) -> None:
     remedy = "the weights and config.json must come from the same model"
-    names = {tensor.name for tensor in expected}
-    skipped = {name for name in stored if _HARMLESS.search(name)}
-    for name, found in stored.items():
-        if found.dtype not in _FLOATS and name not in skipped:
-            raise UserError(
-                f"{folder}: {name} is stored as {found.dtype}, and quantised checkpoints are not supported: "
-                "use the model's bfloat16, float16 or float32 weights"
-            )
-    if missing := names - stored.keys():
-        raise UserError(f"{folder}: the weights lack {_some(missing)}; {remedy}")
-    if unexpected := stored.keys() - names - skipped:
-        raise UserError(f"{folder}: the model has no place for {_some(unexpected)}; {remedy}")
-    for tensor in expected:
-        if (shape := stored[tensor.name].shape) != tensor.shape:
-            raise UserError(f"{folder}: {tensor.name} has shape {shape}, not {tensor.shape}; {remedy}")
-    if skipped:
-        logging.getLogger(__name__).warning("Skipping %s: the backbone does not use them.", _some(skipped))
-
-
-def _some(names: Collection[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    expected = {name: header for bundle in bundles for name, header in bundle.headers().items()}
+    missing, unexpected = expected.keys() - entries.keys(), entries.keys() - expected.keys()
+    if missing:
+        others = f", and hold {some(unexpected)} instead" if unexpected else ""
+        raise UserError(f"the weights lack {some(missing)}{others}; {remedy}")
+    if unexpected:
+        raise UserError(f"the model has no place for {some(unexpected)}; {remedy}")
+    for name, wanted in expected.items():
+        found = entries[name]
+        if found.dtype != wanted.dtype and not {found.dtype, wanted.dtype} <= FLOATS.keys():
+            raise UserError(f"{name} is stored as {found.dtype}, not {wanted.dtype}: an unknown quantisation")
+        if found.shape != wanted.shape:
+            if name.endswith("qkv_proj.weight_scale_inv"):
+                remedy = f'if its rows are plain Q;K;V, set "{released.SHARDS_FIELD}" to 1 in config.json'
+            raise UserError(f"{name} has shape {found.shape}, not {wanted.shape}; {remedy}")

@@ -1,12 +1,16 @@
 """Where each tensor of a Hugging Face checkpoint lives in the backbone's parameter tree."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from mimo_jax.model.config import AttentionConfig, ModelConfig
+import numpy as np
+
+from mimo_jax.model.config import DELTA, AttentionConfig, DeltaConfig, ModelConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+_NESTED = "model.language_model."  # Where a multimodal checkpoint keeps its text model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,13 +19,13 @@ class Tensor:
 
     name: str
     path: str  # Keys joined by "/".
-    shape: tuple[int, ...]  # As stored: kernels are [out, in].
+    shape: tuple[int, ...]  # As stored: kernels are [out, in], and convolutions [channels, 1, taps].
     index: tuple[int, ...] = ()  # The layer within its stack, then the expert.
     stack: tuple[int, ...] = ()  # The sizes of those axes.
 
     @property
     def transposed(self) -> bool:
-        return bool(self.stack) and len(self.shape) == 2
+        return bool(self.stack) and len(self.shape) > 1
 
     @property
     def leaf_shape(self) -> tuple[int, ...]:
@@ -29,8 +33,19 @@ class Tensor:
 
     @property
     def always_float32(self) -> bool:
-        """Rounding the router or its bias changes which experts are chosen."""
-        return "/router/" in self.path
+        """Rounding the router or its bias changes which experts are chosen. A_log is an exponent."""
+        return "/router/" in self.path or self.path.endswith("/log_rate")
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """An encoder's convolutions differ from their `shape`, in all but the rows."""
+        return self.shape
+
+    def from_stored(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def to_stored(self, rows: np.ndarray) -> np.ndarray:
+        return rows
 
 
 def tensors(config: ModelConfig) -> list[Tensor]:
@@ -53,13 +68,49 @@ def tensors(config: ModelConfig) -> list[Tensor]:
     return found if config.tie_embeddings else [*found, Tensor(HEAD, "head", table)]
 
 
+def fusions(config: ModelConfig) -> dict[str, list[str]]:
+    """Stored tensors that hold several of `tensors`, joined by rows in this order.
+
+    One that is named n times gives the next n-th of its rows each time.
+    """
+    found = {}
+    for depth, kind in enumerate(config.layers):
+        layer = f"model.layers.{depth}"
+        if kind == DELTA:
+            for stored in ("in_proj_qkv", "conv1d"):
+                name = f"{layer}.linear_attn.{stored}"
+                found[f"{name}.weight"] = [f"{name}.{part}" for part in "qkv"]
+        elif (heads := config.attention(kind)).gated:  # Each head's query is followed by its gate.
+            name = f"{layer}.self_attn.q_proj"
+            for leaf in ("weight", "bias") if heads.qkv_bias else ("weight",):
+                found[f"{name}.{leaf}"] = [f"{name}.query.{leaf}", f"{name}.gate.{leaf}"] * heads.heads
+    return found
+
+
+def carried(config: ModelConfig) -> tuple[str, ...]:
+    """The beginnings of the names of stored tensors that the model does not use, and an export keeps."""
+    return ("model.visual.", "mtp.") if config.centered_norms else ()  # Only Qwen3.5 has such norms.
+
+
+def plain_name(stored: str) -> str:
+    """A stored tensor's name as `tensors` and `fusions` have it."""
+    return "model." + stored.removeprefix(_NESTED) if stored.startswith(_NESTED) else stored
+
+
+def stored_name(plain: str, hf_config: Mapping[str, Any]) -> str:
+    """The name of one of the backbone's tensors in a checkpoint with this `config.json`."""
+    nested = hf_config["model_type"] == "qwen3_5" and plain.startswith("model.")
+    return _NESTED + plain.removeprefix("model.") if nested else plain
+
+
 def _layer(config: ModelConfig, kind: str) -> Iterator[Tensor]:
     width = config.width
     yield Tensor("input_layernorm.weight", "attention_norm/scale", (width,))
-    yield from _attention(config.attention(kind), width)
+    heads = config.mixer(kind)
+    yield from _delta_net(heads, width) if isinstance(heads, DeltaConfig) else _attention(heads, width)
     yield Tensor("post_attention_layernorm.weight", "ffn_norm/scale", (width,))
     if kind.endswith("dense"):
-        for name, shape in _swiglu(width, config.ffn_width).items():
+        for name, shape in swiglu(width, config.ffn_width).items():
             yield Tensor(f"mlp.{name}_proj.weight", f"ffn/{name}/kernel", shape)
         return
     assert config.moe is not None
@@ -67,22 +118,31 @@ def _layer(config: ModelConfig, kind: str) -> Iterator[Tensor]:
     yield Tensor("mlp.gate.weight", "ffn/router/kernel", (experts, width))
     yield Tensor("mlp.gate.e_score_correction_bias", "ffn/router/bias", (experts,))
     for expert in range(experts):
-        for name, shape in _swiglu(width, config.moe.width).items():
+        for name, shape in swiglu(width, config.moe.width).items():
             stored = f"mlp.experts.{expert}.{name}_proj.weight"
             yield Tensor(stored, f"ffn/experts/{name}", shape, (expert,), (experts,))
 
 
-def _attention(config: AttentionConfig, width: int) -> Iterator[Tensor]:
-    shapes = {
+def projections(config: AttentionConfig, width: int) -> dict[str, tuple[int, int]]:
+    return {
         "q": (config.heads * config.qk_dim, width),
         "k": (config.kv_heads * config.qk_dim, width),
         "v": (config.kv_heads * config.v_dim, width),
         "o": (width, config.heads * config.v_dim),
     }
+
+
+def _attention(config: AttentionConfig, width: int) -> Iterator[Tensor]:
+    shapes = projections(config, width)
+    stored = {name: f"self_attn.{name}_proj" for name in shapes}
+    if config.gated:
+        shapes["z"] = (config.heads * config.v_dim, width)
+        stored |= {"q": "self_attn.q_proj.query", "z": "self_attn.q_proj.gate"}
     for name, shape in shapes.items():
-        yield Tensor(f"self_attn.{name}_proj.weight", f"attention/{name}/kernel", shape)
-        if config.output_bias if name == "o" else config.qkv_bias:
-            yield Tensor(f"self_attn.{name}_proj.bias", f"attention/{name}/bias", shape[:1])
+        yield Tensor(f"{stored[name]}.weight", f"attention/{name}/kernel", shape)
+        biased = config.output_bias if name == "o" else config.qkv_bias
+        if biased:
+            yield Tensor(f"{stored[name]}.bias", f"attention/{name}/bias", shape[:1])
     if config.qk_norm:
         for name in ("q_norm", "k_norm"):
             yield Tensor(f"self_attn.{name}.weight", f"attention/{name}/scale", (config.qk_dim,))
@@ -90,5 +150,18 @@ def _attention(config: AttentionConfig, width: int) -> Iterator[Tensor]:
         yield Tensor("self_attn.attention_sink_bias", "attention/sinks", (config.heads,))
 
 
-def _swiglu(width: int, hidden: int) -> dict[str, tuple[int, int]]:
+def _delta_net(config: DeltaConfig, width: int) -> Iterator[Tensor]:
+    heads, values = config.value_heads, config.widths["v"]
+    for name, size in config.widths.items():
+        yield Tensor(f"linear_attn.in_proj_qkv.{name}", f"attention/{name}/kernel", (size, width))
+        yield Tensor(f"linear_attn.conv1d.{name}", f"attention/{name}_taps", (size, 1, config.conv_taps))
+    for name, size in {"z": values, "a": heads, "b": heads}.items():
+        yield Tensor(f"linear_attn.in_proj_{name}.weight", f"attention/{name}/kernel", (size, width))
+    yield Tensor("linear_attn.A_log", "attention/log_rate", (heads,))
+    yield Tensor("linear_attn.dt_bias", "attention/a_bias", (heads,))
+    yield Tensor("linear_attn.norm.weight", "attention/scale", (config.value_dim,))
+    yield Tensor("linear_attn.out_proj.weight", "attention/o/kernel", (width, values))
+
+
+def swiglu(width: int, hidden: int) -> dict[str, tuple[int, int]]:
     return {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}

@@ -1,75 +1,211 @@
-"""Writes a model as a folder that transformers loads."""
+"""Writes a model as a Hugging Face folder, a tensor at a time, in transformers' layout or Xiaomi's."""
 
 import contextlib
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from etils import epath
-from flax import traverse_util
 
-from mimo_jax import storage
-from mimo_jax.checkpoint.huggingface import tensor_names
+from mimo_jax import progress, storage
+from mimo_jax.checkpoint.huggingface import (
+    carried,
+    drafters,
+    encoder_names,
+    mask_file,
+    shards,
+    tensor_files,
+    tensor_names,
+)
+from mimo_jax.checkpoint.huggingface.bundles import Bundle, bundled
 from mimo_jax.checkpoint.huggingface.card import CONFIG, GENERATION_CONFIG, ModelCard
-from mimo_jax.checkpoint.huggingface.config_export import to_hf_config
-from mimo_jax.checkpoint.huggingface.reading import INDEX, WEIGHTS
-from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
+from mimo_jax.checkpoint.huggingface.encoder_names import TOKENIZER_WEIGHTS
+from mimo_jax.checkpoint.huggingface.preparing import (
+    EXPORT_DTYPES,
+    Export,
+    check_empty,
+    eos_token_id,
+    prepare_export,
+)
+from mimo_jax.checkpoint.huggingface.reading import MTP, Weights, tokenizer_entries
+from mimo_jax.checkpoint.huggingface.released import Layout
+from mimo_jax.checkpoint.huggingface.shards import Encoder, Values
+from mimo_jax.checkpoint.huggingface.tensor_files import DTYPES, FLOATS, INDEX, MTP_WEIGHTS, WEIGHTS
 from mimo_jax.data import model_files
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.model.drafter import DrafterConfig
+from mimo_jax.model.parameters import Precision
 
-_DTYPES = ("float32", "bfloat16")
+_LOG = logging.getLogger(__name__)
+
+Params = Mapping[str, Any] | Weights
 
 
 def export(
     card: ModelCard,
-    params: Mapping[str, Any],
+    params: Params,
     out: epath.PathLike,
-    dtype: str = "float32",
+    dtype: str | None = None,
     *,
+    layout: str | None = None,
+    carry: str | None = None,
+    drafter: tuple[DrafterConfig, Params] | None = None,
     shard_bytes: int = 5 * 10**9,
 ) -> None:
     """Writes weights, config, generation config and tokenizer into the new or empty folder `out`.
 
-    The router stays in float32. A failed export removes what it wrote; a killed one has no
-    `config.json`, so nothing loads it.
+    Args:
+      dtype: Of what is not quantised. By default float32, or bfloat16 in a quantised layout.
+      layout: A name in `released.LAYOUTS`; by default that of the imported model.
+      carry: Where the parts that are not modelled now are, if the source has moved; "none" leaves them out.
+      drafter: Written in Xiaomi's layouts only.
+
+    A failed export removes what it wrote; a killed one has no `config.json`, so nothing loads it.
     """
-    out = epath.Path(out)
-    if dtype not in _DTYPES:
-        raise UserError(f"cannot export as {dtype!r}: {suggest(dtype, _DTYPES)}")
-    hf_config, generation_config = _configs(card, dtype)
+    job = prepare_export(card, out, dtype, layout, carry, drafter[0] if drafter else None)
+    write_export(job, params, drafter, shard_bytes=shard_bytes)
+
+
+def write_export(
+    job: Export,
+    params: Params,
+    drafter: tuple[DrafterConfig, Params] | None = None,
+    trained: Precision = Precision(),  # noqa: B008 (frozen)
+    shard_bytes: int = 5 * 10**9,
+) -> None:
+    """Experts that were `trained` in MXFP4 are rounded as they were then."""
+    card, out, layout, hf_config = job.card, job.out, job.layout, dict(job.hf_config)
     tensors = tensor_names.tensors(card.config)
-    leaves = traverse_util.flatten_dict(dict(params), sep="/")
-    shapes = {(path, tuple(leaf.shape)) for path, leaf in leaves.items()}
-    if wrong := shapes ^ {(tensor.path, tensor.leaf_shape) for tensor in tensors}:
-        raise ValueError(f"the parameters do not fit the card's config at {sorted(wrong)}")
+    of_encoders = encoder_names.tensors(card.config)
+    of_tokenizer = encoder_names.tokenizer_tensors(card.config)
+    values = shards.values_of(params, [*tensors, *of_encoders, *of_tokenizer])
+    encoder = Encoder(card.config, layout, EXPORT_DTYPES[job.dtype], trained)
+    if layout is None:
+        bundles = encoder.typed(bundled(tensors, tensor_names.fusions(card.config)))
+    else:
+        if _router_fits_bfloat16(job, tensors, values):
+            hf_config["moe_router_dtype"] = "bfloat16"
+            encoder = dataclasses.replace(encoder, router_dtype="BF16")
+        bundles = encoder.released(tensors)
+    floats = dataclasses.replace(encoder, layout=None)
+    bundles += floats.typed(bundled(of_encoders, encoder_names.fusions(card.config)))
+    items = [
+        encoder.item(bundle, values, lambda n: tensor_names.stored_name(n, hf_config))
+        for bundle in sorted(bundles, key=_reading_order)
+    ]
+    if job.source is not None:
+        entries = tensor_files.folder_entries(job.source, tuple(p for p in job.carries.prefixes if p != MTP))
+        items += [shards.copied(name, entry) for name, entry in entries.items()]
+    files = _named(shards.split(items, shard_bytes), layout)
+    if drafter and layout is None:
+        _LOG.warning("Leaving out the drafter: only Xiaomi's layouts hold one.")
+    elif mtp := _mtp(job, drafter):
+        own = drafters.tensors(mtp[0], card.config)
+        mtp_values = shards.values_of(mtp[1], own)
+        files[MTP_WEIGHTS] = [encoder.item(bundle, mtp_values) for bundle in encoder.released(own)]
+        hf_config |= drafters.mtp_fields(mtp[0], card.config)
 
-    with storage.explained("write", out), _fresh_folder(out):
-        _write_weights(out, tensors, leaves, dtype, shard_bytes)
-        if card.tokenizer is not None:
-            card.tokenizer.save(out)
-        model_files.write_json(out / GENERATION_CONFIG, generation_config)
-        model_files.write_json(out / CONFIG, hf_config)
+    apart = {TOKENIZER_WEIGHTS: _tokenizer_items(job, floats, of_tokenizer, values)} if of_tokenizer else {}
+
+    with storage.explained("write", out), _removed_on_failure(out):
+        with progress.bar("export", sum(map(len, (files | apart).values()))) as advance:
+            index = shards.write(out, files, advance)
+            shards.write(out, apart, advance)
+        if layout and layout.fused:
+            index["metadata"]["tp_size"] = layout.shards(card.config)
+        if list(files) != [WEIGHTS]:
+            model_files.write_json(out / INDEX, index)
+        if layout and drafter and drafter[0].kind == "dflash":
+            _write_dflash(job, *drafter)
+        if job.source is not None:
+            for name in sorted(set(job.carries.files) - apart.keys()):
+                carried.copy_file(job.source / name, out / name)
+        _write_card(job, hf_config)
 
 
-def _configs(card: ModelCard, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`config.json` and `generation_config.json`. The latter stops `generate` where the sampler stops."""
-    stops = list(card.stop_tokens)
-    eos = stops[0] if len(stops) == 1 else stops or None
-    # Left out, these would take a family's defaults, which belong to another vocabulary.
-    tokens = {"bos_token_id": None, "eos_token_id": eos}
-    dtypes = {"dtype": dtype, "torch_dtype": dtype}  # transformers 4 reads the second.
-    hf_config = tokens | to_hf_config(card.config, card.hf_config) | dtypes
-    return hf_config, card.generation_config | {"eos_token_id": eos}
+def _write_card(job: Export, hf_config: Mapping[str, Any]) -> None:
+    """`config.json` comes last, and marks the folder as whole."""
+    card, out = job.card, job.out
+    for name, fields in job.documents.items():
+        model_files.write_json(out / name, fields)
+    if card.tokenizer is not None:
+        card.tokenizer.save(out)
+    stops = {"eos_token_id": eos_token_id(card)}  # So that `generate` stops where the sampler stops.
+    model_files.write_json(out / GENERATION_CONFIG, card.generation_config | stops)
+    model_files.write_json(out / CONFIG, hf_config)
+
+
+def _reading_order(bundle: Bundle) -> tuple[str, tuple[int, ...]]:
+    """Leaf by leaf and expert by expert, so that each chunk of a run's checkpoint is read once."""
+    return bundle.parts[0].path, bundle.parts[0].index[::-1]
+
+
+def _tokenizer_items(
+    job: Export, encoder: Encoder, tensors: list[tensor_names.Tensor], values: Values
+) -> list[shards.Item]:
+    """In float32, or in the source's type where that holds the values. Then the source's other tensors."""
+    source = job.source if TOKENIZER_WEIGHTS in job.carries.files else None
+    stored, others = tokenizer_entries(source) if source else ({}, {})
+
+    def typed(bundle: Bundle) -> Bundle:
+        if (entry := stored.get(bundle.names[0])) is None or entry.dtype not in FLOATS:
+            return bundle
+        whole = values(bundle.parts[0], slice(None))
+        fits = np.array_equal(whole.astype(DTYPES[entry.dtype]), whole)
+        return dataclasses.replace(bundle, dtype=entry.dtype) if fits else bundle
+
+    items = [
+        encoder.item(typed(bundle), values) for bundle in sorted(bundled(tensors, {}), key=_reading_order)
+    ]
+    return items + [shards.copied(name, entry) for name, entry in others.items()]
+
+
+def _router_fits_bfloat16(job: Export, tensors: list[tensor_names.Tensor], values: Values) -> bool:
+    """V2.6 stores its router so. Rounding a trained one would change which experts are chosen."""
+    if job.dtype != "bfloat16" or (job.card.hf_config or {}).get("moe_router_dtype") != "bfloat16":
+        return False
+    routers = (values(tensor, slice(None)) for tensor in tensors if tensor.path.endswith("router/kernel"))
+    return all(np.array_equal(router.astype(jnp.bfloat16), router) for router in routers)
+
+
+def _named(groups: list[list[shards.Item]], layout: Layout | None) -> dict[str, list[shards.Item]]:
+    if layout is not None:
+        return {f"model_pp0_ep0_shard{number}.safetensors": group for number, group in enumerate(groups)}
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
+    return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
+
+
+def _mtp(job: Export, drafter: tuple[DrafterConfig, Params] | None) -> tuple[DrafterConfig, Params] | None:
+    """The model's drafter if it is MTP, or else the source's layers, which it left unused."""
+    if drafter and drafter[0].kind == "mtp":
+        return drafter
+    if job.source is None or MTP not in job.carries.prefixes:
+        return None
+    config = drafters.find_mtp(job.source, job.card.config)
+    return (config, drafters.open_drafter(job.source, config, job.card.config)) if config else None
+
+
+def _write_dflash(job: Export, drafter: DrafterConfig, params: Params) -> None:
+    card, folder, tensors = job.card, job.out / drafters.DFLASH, drafters.tensors(drafter, job.card.config)
+    values, encoder = shards.values_of(params, tensors), Encoder(card.config, None, EXPORT_DTYPES[job.dtype])
+    items = [encoder.item(bundle, values) for bundle in encoder.typed(bundled(tensors[:-1], {}))]
+    shards.write(folder, {drafters.DFLASH_WEIGHTS: items})
+    # Engines put the mask vector in this token's place, so it should be one that has no text.
+    spare = min(card.tokenizer.vocab_size if card.tokenizer else np.inf, card.config.vocab_size - 1)
+    original = card.origin.dflash_config if card.origin else None
+    fields = drafters.dflash_fields(drafter, card.config, original, int(spare))
+    mask = values(tensors[-1], slice(None)).astype(jnp.dtype(job.dtype))
+    mask_file.write_mask(folder / drafters.MASK, mask, fields["dflash_config"]["mask_token_id"])
+    model_files.write_json(folder / CONFIG, fields)
 
 
 @contextlib.contextmanager
-def _fresh_folder(out: epath.Path) -> Iterator[None]:
+def _removed_on_failure(out: epath.Path) -> Iterator[None]:
+    check_empty(out)  # Again, since loading the weights may have taken a while.
     existed = out.exists()
-    if existed and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder: export to a new one")
     try:
         yield
     except BaseException:
@@ -79,34 +215,3 @@ def _fresh_folder(out: epath.Path) -> Iterator[None]:
             if not existed:
                 out.rmdir()
         raise
-
-
-def _write_weights(
-    out: epath.Path, tensors: Sequence[Tensor], leaves: Mapping[str, Any], dtype: str, shard_bytes: int
-) -> None:
-    def stored_dtype(tensor: Tensor) -> np.dtype:
-        return jnp.dtype("float32" if tensor.always_float32 else dtype)
-
-    def stored(tensor: Tensor) -> np.ndarray:
-        value = np.asarray(leaves[tensor.path][tensor.index])
-        return np.ascontiguousarray(value.T if tensor.transposed else value, stored_dtype(tensor))
-
-    sizes = [math.prod(tensor.shape) * stored_dtype(tensor).itemsize for tensor in tensors]
-    shards: list[list[Tensor]] = []
-    room = 0
-    for tensor, size in zip(tensors, sizes, strict=True):
-        if size > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(tensor)
-        room -= size
-
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        name = WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        arrays = {tensor.name: stored(tensor) for tensor in shard}
-        storage.write_whole(out / name, safetensors.numpy.save(arrays, metadata={"format": "pt"}))
-        weight_map |= dict.fromkeys(arrays, name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
-        model_files.write_json(out / INDEX, index)

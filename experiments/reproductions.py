@@ -1,0 +1,110 @@
+"""Redraws docs/reproductions.md and its plots, from the results that `experiments.ablations` has kept."""
+
+import argparse
+import collections
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import MaxNLocator
+
+from experiments import harness
+from experiments.ablations import RESULTS
+from mimo_jax.report.ablation import curves_of
+from mimo_jax.report.plots import COLORS
+
+_ORDER = "grading router harnesses mixer drafters optimizers lengths segments consistency mxfp4 prefixes"
+_COLUMNS = 2
+_STYLE: Any = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 8,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mimo-jax",  # Otherwise ids are random.
+}
+
+
+def read_kept() -> dict[str, dict[str, Any]]:
+    kept = {path.stem: json.loads(path.read_text("utf-8")) for path in RESULTS.glob("*.json")}
+    return {name: kept[name] for name in sorted(kept, key=_ORDER.split().index)}
+
+
+def number(x: float | None, sign: str = "") -> str:
+    if x is None:
+        return "none"
+    x = round(x, 12)
+    return (f"{x:{sign},.0f}" if abs(x) >= 1000 else f"{x:{sign}.3g}").replace("-", "−", x < 0)
+
+
+def page(kept: Mapping[str, Mapping[str, Any]]) -> str:
+    environment = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["number"] = number
+    template = environment.from_string(Path(__file__).with_suffix(".md.jinja").read_text("utf-8"))
+    verdicts = {
+        name: collections.Counter(claim["verdict"] for claim in own["results"]["claims"])
+        for name, own in kept.items()
+    }
+    return template.render(kept=kept, verdicts=verdicts, total=sum(verdicts.values(), collections.Counter()))
+
+
+def plot(results: Mapping[str, Any], path: Path) -> None:
+    """For each claim, its two arms' curves, and beside them each seed's pair of figures."""
+    claims = results["claims"]
+    columns, rows = min(len(claims), _COLUMNS), math.ceil(len(claims) / _COLUMNS)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(4.6 * columns, 2.3 * rows), layout="constrained")
+        panels = figure.subfigures(rows, columns, squeeze=False).flat
+        for at, (claim, panel) in enumerate(zip(claims, panels, strict=False), 1):
+            _panel(results, claim, panel, f"{at}. {claim['metric']}")
+        figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    text = re.sub(r"(\d\.\d\d)\d+(?=[ \n\"])", r"\1", path.read_text("utf-8"))
+    path.write_text(re.sub(r"\s+", " ", text) + "\n", "utf-8")
+
+
+def _panel(results: Mapping[str, Any], claim: Mapping[str, Any], panel: SubFigure, title: str) -> None:
+    by_step, by_seed = panel.subplots(1, 2, width_ratios=(3, 1))
+    for arm, color in zip(claim["arms"], COLORS, strict=False):
+        curves = [curve for curve in curves_of(results, claim["metric"], [arm]) if len(curve.steps)]
+        if not curves:  # It ended in an earlier stage.
+            by_step.axhline(claim["arms"][arm]["mean"], color=color, linewidth=1, linestyle="--")
+        for curve in curves:
+            marker = "o" if len(curve.steps) <= 12 else None
+            by_step.plot(curve.steps, curve.values, color=color, linewidth=1.3, marker=marker, markersize=3)
+            by_step.fill_between(curve.steps, curve.low, curve.high, color=color, alpha=0.12, linewidth=0)
+        by_step.plot([], [], color=color, label=arm)
+    by_step.set_title(title, loc="left", fontweight="bold", fontsize=9)
+    by_step.set_xlabel("step")
+    by_step.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    by_step.legend(frameon=False)
+    _pairs(claim, by_seed)
+
+
+def _pairs(claim: Mapping[str, Any], axes: Axes) -> None:
+    better, than = (own["figures"] for own in claim["arms"].values())
+    for seed in better:
+        axes.plot((0, 1), (better[seed], than[seed]), color="#999", linewidth=0.8, zorder=1)
+        axes.scatter((0, 1), (better[seed], than[seed]), c=COLORS[:2], s=14)
+    axes.set(xticks=(), xlim=(-0.3, 1.3), xlabel="each seed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m experiments.reproductions", description=__doc__)
+    parser.add_argument("--out", type=Path, default=harness.ROOT / "docs", help="Default: docs")
+    folder, kept = parser.parse_args().out, read_kept()
+    (folder / "plots").mkdir(parents=True, exist_ok=True)
+    for name, own in kept.items():
+        plot(own["results"], folder / "plots" / f"{name}.svg")
+    (folder / "reproductions.md").write_text(page(kept), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The runs that follow from an ablation: shared stages, tuning's trials, and each arm on each seed."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mimo_jax.ablation.design import SHARED, TUNING_SEED, Ablation, Tuned
+from mimo_jax.ablation.sharing import Variant, shared_stages
+from mimo_jax.errors import UserError, about, suggest
+from mimo_jax.training.config_files import load_config
+from mimo_jax.training.run_references import in_order, named_runs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cell:
+    """One run: the base with `keys`, in the folder `name`."""
+
+    name: str
+    arm: str
+    seed: int
+    keys: Mapping[str, Any]  # With `Tuned` and `run:ARM` still in them.
+    after: "tuple[Cell, str] | None" = None  # The shared run that it forks from, and that one's last stage.
+    named: Mapping[str, "Cell"] = dataclasses.field(default_factory=dict)  # By arm, for `run:ARM`.
+    trials: Sequence["Cell"] = ()  # The best of which gives the `Tuned` keys their values.
+
+    @property
+    def origins(self) -> list["Cell"]:
+        """The runs whose weights or rollouts it reads."""
+        return [*(self.after[:1] if self.after else ()), *self.named.values()]
+
+    @property
+    def needs(self) -> list["Cell"]:
+        return [*self.origins, *self.trials]
+
+    @property
+    def serves_tuning(self) -> bool:
+        return self.seed == TUNING_SEED
+
+    @property
+    def wave(self) -> int:
+        """From 1. The cells of a wave can run side by side, once the earlier waves have ended."""
+        return 1 + max((need.wave for need in self.needs), default=0)
+
+
+def tuned_keys(keys: Mapping[str, Any]) -> dict[str, Tuned]:
+    return {key: value for key, value in keys.items() if isinstance(value, Tuned)}
+
+
+def cells_of(ablation: Ablation, overrides: Mapping[str, Any]) -> list[Cell]:
+    """Wave by wave, and in each seed by seed, so that a comparison is whole as soon as it can be."""
+    if "seed" in overrides:
+        raise UserError("an ablation sets each run's seed; choose them with --seeds")
+    planner = _Planner(ablation, overrides)
+    compared = [planner.arm(arm, seed) for seed in ablation.seeds for arm in ablation.arms]
+    return with_needs(compared)
+
+
+def with_needs(cells: Sequence[Cell]) -> list[Cell]:
+    """These and all that they need, in an order in which they can run."""
+
+    def walk(cell: Cell) -> Iterator[Cell]:
+        for need in cell.needs:
+            yield from walk(need)
+        yield cell
+
+    return sorted(dict.fromkeys(each for cell in cells for each in walk(cell)), key=lambda cell: cell.wave)
+
+
+def find_cell(cells: Sequence[Cell], wanted: int | str) -> Cell:
+    """By its name, or by its number from 0."""
+    known = {key: cell for at, cell in enumerate(cells) for key in (str(at), cell.name)}
+    if str(wanted) not in known:
+        names = suggest(str(wanted), [cell.name for cell in cells])
+        raise UserError(f"there is no cell {wanted}; give 0 to {len(cells) - 1}, or a name: {names}")
+    return known[str(wanted)]
+
+
+class _Planner:
+    """Checks every arm's config, and makes each cell once."""
+
+    def __init__(self, ablation: Ablation, overrides: Mapping[str, Any]) -> None:
+        self._ablation, self._cells = ablation, dict[str, Cell]()
+        self._arms: dict[str, Variant] = {}
+        self._trials: dict[str, dict[str, Variant]] = {}  # By arm, and then by the cell's name.
+        for arm, own in ablation.arms.items():
+            with about(f"the arm {arm}"):
+                self._add(arm, _keys_of(ablation.keys, own, overrides))
+        in_order({arm: named_runs(own.keys.values()) for arm, own in self._arms.items()}, "the arm ", "arm")
+        for claim in ablation.claims:
+            better, than = (self._arms[arm] for arm in claim.arms)
+            if better.config == than.config and not tuned_keys({**better.keys, **than.keys}):
+                raise UserError(f"the arms {claim.better} and {claim.than} have the same config")
+
+    def _add(self, arm: str, keys: dict[str, Any]) -> None:
+        tuned = tuned_keys(keys)
+        if tuned and self._ablation.first_claim(arm) is None:
+            raise UserError(f"{min(tuned)} is Tuned, and no claim says by which metric; add one, or a value")
+        choices = itertools.product(*(each.values for each in tuned.values()))
+        tried = [keys | dict(zip(tuned, values, strict=True)) for values in choices]
+        variants = [Variant(own, load_config(self._ablation.base, own)) for own in tried]
+        if variants[0].config.then:
+            raise UserError("an arm is one run, and this config has `then`; make those runs arms, as run:ARM")
+        self._arms[arm] = Variant(keys, variants[0].config)
+        self._trials[arm] = {f"{arm}/trial{at}": each for at, each in enumerate(variants) if tuned}
+
+    def arm(self, arm: str, seed: int) -> Cell:
+        every_trial = {name: each for own in self._trials.values() for name, each in own.items()}
+        trials = [
+            self._cell(name, arm, TUNING_SEED, own.keys, self._origin(name, every_trial, TUNING_SEED))
+            for name, own in self._trials[arm].items()
+        ]
+        after = self._origin(arm, self._arms, seed)
+        return self._cell(f"{arm}/seed{seed}", arm, seed, self._arms[arm].keys, after, trials)
+
+    def _origin(self, name: str, variants: Mapping[str, Variant], seed: int) -> tuple[Cell, str] | None:
+        after = None
+        for stage, first in shared_stages(name, variants):
+            folder = f"{SHARED}/{first.replace('/', '-')}-{stage}/seed{seed}"
+            after = self._cell(folder, SHARED, seed, variants[first].until(stage), after), stage
+        return after
+
+    def _cell(
+        self,
+        name: str,
+        arm: str,
+        seed: int,
+        keys: Mapping[str, Any],
+        after: tuple[Cell, str] | None,
+        trials: Sequence[Cell] = (),
+    ) -> Cell:
+        if name not in self._cells:
+            named = {other: self.arm(other, seed) for other in named_runs(keys.values())}
+            self._cells[name] = Cell(name, arm, seed, {**keys, "seed": seed}, after, named, trials)
+        return self._cells[name]
+
+
+def _keys_of(common: Mapping[str, Any], own: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Each arm gets a `Tuned` of its own, which equals no other's: they may choose differently."""
+    keys = {**common, **typed}
+    keys = {key: value for key, value in keys.items() if key not in own} | dict(own)
+    return keys | {key: Tuned(*each.values) for key, each in tuned_keys(keys).items()}

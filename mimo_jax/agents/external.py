@@ -1,0 +1,177 @@
+"""The user's own agent: a function on the host, or a command in the sandbox."""
+
+import asyncio
+import base64
+import copy
+import dataclasses
+import inspect
+import json
+import math
+import numbers
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from typing import Any
+
+from mimo_jax.agents.chat import in_words
+from mimo_jax.agents.tools import Tool
+from mimo_jax.data.media.parts import in_parts
+from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.plugins import arguments_named, describe_error, load_plugin
+from mimo_jax.rl.media import media_in
+from mimo_jax.rl.types import Message
+from mimo_jax.sandbox.base import Sandbox, last_words
+
+MODEL = "policy"  # Any name will do.
+_ARGUMENTS = ("row", "base_url", "api_key", "messages", "tools", "workspace", "variables")
+_RESULT_KEYS = ("reward", "answer", "scores", "failure")
+_MAX_VARIABLE_BYTES = 100_000  # Linux takes none over 128 KiB.
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """Where one rollout's agent finds the policy. The same URL holds inside its sandbox."""
+
+    base_url: str
+    api_key: str
+    refusals: list[str] = dataclasses.field(default_factory=list)  # The errors that it has been answered.
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    row: Mapping[str, Any]
+    messages: Sequence[Message]
+    address: Address
+    tools: Sequence[Tool]
+    workspace: Sandbox | None
+    variables: Callable[[], Mapping[str, str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What an agent says of its work."""
+
+    answer: str | None = None  # By default, the policy's last reply.
+    reward: float | None = None
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+class AgentCrashed(InfrastructureError):
+    """Unless it had run out of turns or tokens, which many agents meet by crashing."""
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
+def _report(result: Any, agent: str) -> Report:
+    key = "answer" if isinstance(result, str) else "reward"
+    fields = result if isinstance(result, Mapping) else {key: result}
+    if fields.get("failure"):
+        raise InfrastructureError(str(fields["failure"]))
+    answer, reward, scores = fields.get("answer"), fields.get("reward"), fields.get("scores") or {}
+    if not (
+        fields.keys() <= set(_RESULT_KEYS)
+        and isinstance(answer, str | None)
+        and (reward is None or _is_number(reward))
+        and isinstance(scores, Mapping)
+        and all(map(_is_number, scores.values()))
+    ):
+        raise UserError(
+            f"{agent} returned {result!r:.200}; return nothing, the answer as text, a finite reward,"
+            f" or a dict with any of {', '.join(_RESULT_KEYS)}"
+        )
+    return Report(
+        answer, reward if reward is None else float(reward), {k: float(x) for k, x in scores.items()}
+    )
+
+
+class FunctionAgent:
+    """It is given the arguments that it names."""
+
+    def __init__(self, spec: str) -> None:
+        self._function: Any = load_plugin(spec, {}, "agent.function")
+        if not callable(self._function):
+            raise UserError(f"agent.function: {spec} must be a function")
+        self._names: list[str] = arguments_named(self._function, _ARGUMENTS, f"agent.function: {spec}")
+
+    async def __call__(self, work: Assignment) -> Report:
+        # A thread that nothing waits for: an agent that is out of time cannot be stopped, only cut off.
+        done: futures.Future[Any] = futures.Future()
+        threading.Thread(target=self._run, args=(work, done), name="agent", daemon=True).start()
+        return _report(await asyncio.wrap_future(done), "agent.function")
+
+    def _run(self, work: Assignment, done: futures.Future[Any]) -> None:
+        if not done.set_running_or_notify_cancel():
+            return
+        try:
+            arguments = {
+                "row": copy.deepcopy(dict(work.row)),  # The group's other members read the same.
+                "base_url": work.address.base_url,
+                "api_key": work.address.api_key,
+                "messages": [dict(in_parts(message)) for message in work.messages],
+                "tools": list(work.tools),
+                "workspace": work.workspace,
+                "variables": dict(work.variables()) if "variables" in self._names else {},
+            }
+            result = self._function(**{name: arguments[name] for name in self._names})
+            done.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+        except (InfrastructureError, UserError) as error:
+            done.set_exception(error)
+        except BaseException as error:
+            done.set_exception(AgentCrashed(f"agent.function raised {describe_error(error)}"))
+
+
+def _standard_input(work: Assignment) -> bytes:
+    def spelt(value: Any) -> str:
+        return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+    messages = {"messages": [*map(in_parts, work.messages)]}
+    # The row's own messages may name files, which the sandbox lacks.
+    fields = {**work.row, **messages} if any(map(media_in, work.messages)) else {**messages, **work.row}
+    return json.dumps(fields, default=spelt).encode()
+
+
+@dataclasses.dataclass(frozen=True)
+class CommandAgent:
+    """It reads the row on standard input, and may print a report as its last line."""
+
+    command: str
+    seconds: float
+    grades: bool  # Whether it brings its own environment, so that its reward counts.
+
+    async def __call__(self, work: Assignment) -> Report:
+        assert work.workspace is not None
+        address, task = work.address, in_words(work.messages[-1])
+        variables = {
+            "OPENAI_BASE_URL": address.base_url,
+            "OPENAI_API_BASE": address.base_url,  # LiteLLM's name.
+            "OPENAI_API_KEY": address.api_key,
+        }
+        if "\0" not in task and len(task.encode()) <= _MAX_VARIABLE_BYTES:
+            variables["MIMO_TASK"] = task
+        row = await asyncio.to_thread(_standard_input, work)
+        process = await asyncio.to_thread(work.workspace.start, self.command, self.seconds, variables)
+        try:
+            await asyncio.to_thread(process.send, row + b"\n")
+            outcome = await asyncio.to_thread(process.finish)
+        except asyncio.CancelledError:
+            process.kill()
+            raise
+        if outcome.limit or not 0 <= outcome.status < 128:  # The policy's commands can bring about either.
+            return Report(reward=0.0)
+        if outcome.status:
+            said = last_words(outcome.stderr)
+            raise AgentCrashed(f"agent.command ended with status {outcome.status}: {said}")
+        try:
+            last = json.loads(outcome.stdout.rstrip().rpartition(b"\n")[2])
+        except (ValueError, RecursionError):
+            return Report()
+        if not isinstance(last, dict):
+            return Report()
+        if not self.grades:  # The policy's commands could have printed the line.
+            return Report(last["answer"] if isinstance(last.get("answer"), str) else None)
+        try:
+            return _report({key: last[key] for key in _RESULT_KEYS if key in last}, "agent.command")
+        except UserError as error:
+            raise InfrastructureError(str(error)) from None

@@ -1,0 +1,241 @@
+"""The drafters of a MiMo folder: MTP layers among its weights, and DFlash in a folder of its own."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etils import epath
+
+from mimo_jax.checkpoint.huggingface import mask_file, reading, released, tensor_files, tensor_names
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed, rotary_share
+from mimo_jax.checkpoint.huggingface.reading import MTP, Weights
+from mimo_jax.data import model_files
+from mimo_jax.errors import UserError, about
+from mimo_jax.model.config import ModelConfig
+from mimo_jax.model.drafter import DrafterConfig
+
+DFLASH = "dflash"
+DFLASH_WEIGHTS = "dflash_draft_model.safetensors"
+MASK = "mask_embedding.pt"
+DFLASH_FILES = tuple(f"{DFLASH}/{name}" for name in (CONFIG, DFLASH_WEIGHTS, tensor_files.WEIGHTS, MASK))
+OWN_FIELD = "mimo_jax_drafter"  # Settings of ours for which Xiaomi's configs have no field.
+DEPTHS_FIELD = "num_nextn_predict_layers"
+# What a config means that leaves out MiMo's additions to DFlash.
+_PLAIN_DFLASH = {"attention_value_scale": 1, "attention_sink_bias": False, "partial_rotary_factor": 1}
+_STRING_OR_LAST_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*+")|,(?=\s*+[}\]])')
+
+
+class _Tensor(tensor_names.Tensor):
+    """A drafter's layers are not stacked."""
+
+    @property
+    def transposed(self) -> bool:
+        return self.path.endswith("kernel")
+
+    @property
+    def always_float32(self) -> bool:
+        return self.path == "tokens"
+
+
+def tensors(drafter: DrafterConfig, backbone: ModelConfig) -> list[tensor_names.Tensor]:
+    """Every tensor of a drafter. DFlash's last is its mask vector, which is stored apart."""
+    width, prefix = backbone.width, MTP if drafter.kind == "mtp" else ""
+    found: list[tensor_names.Tensor] = []
+
+    def norms(name: str, path: str, **names: str) -> list[_Tensor]:
+        return [
+            _Tensor(f"{name}{theirs}.weight", f"{path}{ours}/scale", (width,))
+            for theirs, ours in names.items()
+        ]
+
+    if size := drafter.vocabulary:
+        found += [_Tensor(f"{prefix}draft_head.weight", "head", (size, width))]
+        found += [_Tensor(f"{prefix}draft_tokens", "tokens", (size,))]
+    if drafter.kind == "mtp":
+        for depth in range(drafter.cached_layers):
+            name, path = f"{MTP}layers.{depth}.", f"depths_{depth}/"
+            found += norms(
+                name, path, enorm="embedding_norm", hnorm="hidden_norm", final_layernorm="final_norm"
+            )
+            found += [_Tensor(f"{name}eh_proj.weight", f"{path}fuse/kernel", (width, 2 * width))]
+            found += _block(drafter, backbone, name, f"{path}block/")
+        return found
+    found += [_Tensor("fc.weight", "fuse/kernel", (width, len(drafter.tapped(backbone)) * width))]
+    found += norms("", "", hidden_norm="context_norm", norm="final_norm")
+    for layer in range(drafter.layers):
+        found += _block(drafter, backbone, f"layers.{layer}.", f"blocks_{layer}/")
+    return [*found, _Tensor(MASK, "mask", (width,))]
+
+
+def _block(drafter: DrafterConfig, backbone: ModelConfig, name: str, path: str) -> Iterator[_Tensor]:
+    heads = drafter.attention(backbone)
+    one_layer = ModelConfig(1, backbone.width, backbone.ffn_width, ("window_dense",), heads, heads)
+    for tensor in tensor_names.tensors(one_layer):
+        if tensor.stack:
+            own = tensor.name.removeprefix("model.layers.0.")
+            own = own.replace("post_attention", "pre_mlp") if drafter.kind == "mtp" else own
+            yield _Tensor(name + own, path + tensor.path.removeprefix("layers/window_dense/"), tensor.shape)
+
+
+def find_drafter(folder: epath.PathLike, backbone: ModelConfig) -> DrafterConfig | None:
+    """DFlash if the folder has it, or else MTP. Reads no weights."""
+    folder = epath.Path(folder)
+    if not released.is_mimo(reading.hf_config_of(folder)):
+        return None
+    if (fields := read_dflash_fields(folder)) is None:
+        return find_mtp(folder, backbone)
+    try:
+        return _dflash(fields, backbone)
+    except UserError as error:
+        raise UserError(
+            f"{folder / DFLASH / CONFIG}: {error}; mend it, or remove the folder to go without DFlash"
+        ) from error
+
+
+def find_mtp(folder: epath.Path, backbone: ModelConfig) -> DrafterConfig | None:
+    """Not every release's config counts its layers, so their names do."""
+    found = (
+        re.match(rf"{re.escape(MTP)}layers\.(\d{{1,4}})\.", n) for n in tensor_files.stored_names(folder)
+    )
+    if not (depths := max((int(match[1]) + 1 for match in found if match), default=0)):
+        return None
+    with about(f"{folder} has {depths} MTP layers"):
+        return _with_own_settings(_released_mtp(backbone, depths), reading.hf_config_of(folder))
+
+
+def _released_mtp(backbone: ModelConfig, depths: int) -> DrafterConfig:
+    window = backbone.window_attention and backbone.window_attention.window
+    return DrafterConfig("mtp", block=depths + 1, window=max(window or DrafterConfig.window, 2))
+
+
+def _with_own_settings(drafter: DrafterConfig, fields: Mapping[str, Any]) -> DrafterConfig:
+    own = Fields(fields).table(OWN_FIELD)
+    with about(OWN_FIELD):
+        found = changed(drafter, own)
+        if found.kind != drafter.kind:
+            raise UserError(f"kind is {found.kind!r}, and these are the files of {drafter.kind}")
+    return found
+
+
+def _own_settings(drafter: DrafterConfig, described: DrafterConfig) -> dict[str, Any]:
+    ours, theirs = dataclasses.asdict(drafter), dataclasses.asdict(described)
+    own = {name: value for name, value in ours.items() if value != theirs[name]}
+    return {OWN_FIELD: own} if own else {}
+
+
+def mtp_fields(drafter: DrafterConfig, backbone: ModelConfig) -> dict[str, Any]:
+    """What the backbone's `config.json` says of its MTP layers."""
+    depths = drafter.cached_layers
+    return {DEPTHS_FIELD: depths} | _own_settings(drafter, _released_mtp(backbone, depths))
+
+
+def read_dflash_fields(folder: epath.Path) -> dict[str, Any] | None:
+    """Flash's was released as invalid JSON, so a comma may stand before a closing bracket."""
+    if not (folder / DFLASH).exists():
+        return None
+    path = folder / DFLASH / CONFIG
+    mended = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or b" ", model_files.read_bytes(path))
+    return model_files.parse_json(mended, path)
+
+
+def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Configs differ in which table they put a field."""
+    tables = [fields.get("rope_parameters"), fields, fields.get("dflash_config")]
+    items = (item for table in tables if isinstance(table, dict) for item in table.items())
+    return {key: value for key, value in items if value is not None and not isinstance(value, dict)}
+
+
+def _dflash(stored: Mapping[str, Any], backbone: ModelConfig) -> DrafterConfig:
+    def read(key: str, *types: type) -> Any:
+        value = fields.get(key, "missing")
+        if type(value) not in types or (type(value) is float and not math.isfinite(value)):
+            wanted = {int: "a whole number", float: "a number", list: "a list"}[types[0]]
+            raise UserError(f"{key} is {value}, but must be {wanted}")
+        return value
+
+    Fields(stored).table("dflash_config")
+    fields = _PLAIN_DFLASH | _flat(stored)
+    taps = read("target_layer_ids", list)
+    if not all(type(tap) is int for tap in taps):
+        raise UserError(f"target_layer_ids must list layers, not {taps}")
+    usual = DrafterConfig(
+        layers=read("num_hidden_layers", int),
+        block=read("block_size", int),
+        window=read("sliding_window", int),
+        taps=len(taps),
+    )
+    heads = usual.attention(backbone)
+    settings = {
+        "tap_layers": (tuple(taps), usual.tapped(backbone)),
+        "value_scale": (read("attention_value_scale", float, int), heads.value_scale),
+        "rope_theta": (read("rope_theta", float, int), heads.rope_theta),
+        "norm_eps": (read("rms_norm_eps", float, int), backbone.norm_eps),
+    }
+    changes: dict[str, Any] = {name: given for name, (given, default) in settings.items() if given != default}
+    drafter = dataclasses.replace(usual, **changes)
+    fields["partial_rotary_factor"] = heads.qk_dim * read("partial_rotary_factor", float, int) // 1
+    needed = _flat(_dflash_fields(drafter, backbone)) | {"partial_rotary_factor": heads.rope_dim}
+    for key, value in needed.items():
+        if key != "architectures" and fields.get(key, value) != value:
+            raise UserError(
+                f"{key} is {_flat(stored).get(key)}, which does not fit MiMo's DFlash for this model"
+            )
+    return _with_own_settings(drafter, stored)
+
+
+def _dflash_fields(drafter: DrafterConfig, backbone: ModelConfig) -> dict[str, Any]:
+    heads = drafter.attention(backbone)
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "vocab_size": backbone.vocab_size,
+        "hidden_size": backbone.width,
+        "intermediate_size": backbone.ffn_width,
+        "hidden_act": "silu",
+        "num_hidden_layers": drafter.layers,
+        "num_target_layers": len(backbone.layers),
+        "num_attention_heads": heads.heads,
+        "num_key_value_heads": heads.kv_heads,
+        "head_dim": heads.qk_dim,
+        "v_head_dim": heads.v_dim,
+        "partial_rotary_factor": rotary_share(heads),
+        "rope_theta": float(heads.rope_theta),
+        "layer_types": ["sliding_attention"] * drafter.layers,
+        "sliding_window": drafter.window,
+        "is_causal": False,
+        "block_size": drafter.block,
+        "rms_norm_eps": float(drafter.norm_eps or backbone.norm_eps),
+        "dflash_config": {
+            "target_layer_ids": list(drafter.tapped(backbone)),
+            "attention_value_scale": float(heads.value_scale),
+            "attention_sink_bias": True,
+        },
+    }
+
+
+def dflash_fields(
+    drafter: DrafterConfig, backbone: ModelConfig, original: Mapping[str, Any] | None, mask_token: int
+) -> dict[str, Any]:
+    """`dflash/config.json`: the `original`, if it describes this drafter."""
+    fields: dict[str, Any] = _dflash_fields(drafter, backbone) | {"use_sliding_window": True}
+    fields |= _own_settings(drafter, _dflash(fields, backbone))
+    if original is not None and _dflash(original, backbone) == drafter:
+        fields = {key: value for key, value in original.items() if key != "auto_map"}
+    return fields | {"dflash_config": {"mask_token_id": mask_token} | (fields.get("dflash_config") or {})}
+
+
+def open_drafter(folder: epath.PathLike, drafter: DrafterConfig, backbone: ModelConfig) -> Weights:
+    folder, expected = epath.Path(folder), tensors(drafter, backbone)
+    if drafter.kind == "mtp":
+        entries = tensor_files.folder_entries(folder, (MTP,))
+        layout = released.layout_of(reading.hf_config_of(folder))
+        return Weights(reading.checked_bundles(folder, backbone, expected, entries, {}, layout), entries)
+    folder, mask = folder / DFLASH, expected.pop()
+    named = (folder / name for name in (DFLASH_WEIGHTS, tensor_files.WEIGHTS))
+    if (path := next((path for path in named if path.exists()), None)) is None:
+        raise UserError(f"{folder} lacks {DFLASH_WEIGHTS}: download the model again")
+    entries = tensor_files.read_entries(path)
+    bundles = reading.checked_bundles(folder, backbone, expected, entries, {}, None)
+    return Weights(bundles, entries, {mask: mask_file.read_mask(folder / MASK, backbone.width)})

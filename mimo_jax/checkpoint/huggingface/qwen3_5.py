@@ -1,0 +1,103 @@
+"""The `config.json` of Qwen3.5: the text model's own, or a multimodal one that holds it as `text_config`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mimo_jax.checkpoint.huggingface.config_fields import Fields, rotary_share
+from mimo_jax.errors import UserError
+from mimo_jax.model.config import DELTA, AttentionConfig, DeltaConfig, ModelConfig
+
+TEXT, MULTIMODAL = "qwen3_5_text", "qwen3_5"
+TEXT_CLASS = "Qwen3_5ForCausalLM"
+
+_LINEAR, _FULL = "linear_attention", "full_attention"
+_DELTA_FIELDS = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_dim": "linear_key_head_dim",
+    "value_dim": "linear_value_head_dim",
+    "conv_taps": "linear_conv_kernel_dim",
+}
+_DEFAULTS = {
+    "vocab_size": 248_320,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 32_768,
+}
+
+
+def text_fields(fields: Fields) -> Fields:
+    """The text model's, with transformers' defaults. A multimodal config has the last word on tying."""
+    if fields.get("model_type") == TEXT:
+        return Fields(_DEFAULTS | dict(fields.values))
+    text = Fields(fields.table("text_config"))
+    tied = fields.flag("tie_word_embeddings", text.flag("tie_word_embeddings"))
+    own = {"model_type": TEXT, "architectures": None, "tie_word_embeddings": tied}
+    return Fields(_DEFAULTS | dict(text.values) | own)
+
+
+def text_model(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config.json` of a folder without the vision tower and the MTP layers."""
+    fields = text_fields(Fields(hf_config)).values
+    return {k: v for k, v in fields.items() if not k.startswith("mtp_")} | {"architectures": [TEXT_CLASS]}
+
+
+def architecture(fields: Fields) -> ModelConfig:
+    """On text, M-RoPE's three axes all hold the token's position, so it is plain RoPE."""
+    rope = fields.rope()
+    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        raise UserError(f"RoPE scaling {scaling!r} is not supported for this model: only default")
+    head_dim, biased = fields.count("head_dim"), fields.flag("attention_bias")
+    interval = fields.count("full_attention_interval", 4)
+    full = fields.pattern("layer_types", _LINEAR, _FULL) or [
+        (depth + 1) % interval == 0 for depth in range(fields.count("num_hidden_layers"))
+    ]
+    return ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        width=fields.count("hidden_size"),
+        ffn_width=fields.count("intermediate_size"),
+        layers=tuple("global_dense" if is_full else DELTA for is_full in full),
+        global_attention=AttentionConfig(
+            heads=fields.count("num_attention_heads"),
+            kv_heads=fields.count("num_key_value_heads"),
+            qk_dim=head_dim,
+            v_dim=head_dim,
+            rope_dim=int(head_dim * rope.number("partial_rotary_factor", 0.25)),
+            rope_theta=rope.number("rope_theta", 10_000),
+            qk_norm=True,
+            qkv_bias=biased,
+            output_bias=biased,
+            gated=True,
+        ),
+        norm_eps=fields.number("rms_norm_eps", 1e-6),
+        tie_embeddings=fields.flag("tie_word_embeddings"),
+        max_positions=fields.count("max_position_embeddings"),
+        init_std=fields.number("initializer_range", 0.02),
+        delta=DeltaConfig(**{ours: fields.count(theirs) for ours, theirs in _DELTA_FIELDS.items()}),
+        centered_norms=True,
+    )
+
+
+def config_fields(config: ModelConfig) -> dict[str, Any]:
+    """Those of the text model that other families do not have."""
+    attention = config.global_attention
+    fields = {
+        "layer_types": [_LINEAR if kind == DELTA else _FULL for kind in config.layers],
+        "attention_bias": attention.qkv_bias,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": float(attention.rope_theta),
+            "partial_rotary_factor": rotary_share(attention),
+        },
+    }
+    sizes = _DELTA_FIELDS if config.delta else {}
+    return fields | {theirs: getattr(config.delta, ours) for ours, theirs in sizes.items()}

@@ -1,0 +1,228 @@
+"""The layouts in which Xiaomi releases MiMo, and their `config.json` (docs/released.md)."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mimo_jax.checkpoint.huggingface.bundles import FP8, Bundle, bundled
+from mimo_jax.checkpoint.huggingface.config_export import differences
+from mimo_jax.checkpoint.huggingface.config_fields import rotary_share
+from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
+from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
+from mimo_jax.errors import UserError, suggest
+from mimo_jax.model.config import AttentionConfig, ModelConfig
+
+SHARDS_FIELD = "qkv_shards"  # Ours: how a user says in what order a fused QKV's rows are.
+_CLASSES = {"mimo_v2": "MiMoV2ForCausalLM", "mimo_v2_flash": "MiMoV2FlashForCausalLM"}
+_STORAGE_FIELDS = ("quantization_config", "attention_projection_layout", SHARDS_FIELD, "moe_router_dtype")
+# transformers' names for what `_architecture` states. On import they would win.
+_PLAIN_FIELDS = ("layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps", "num_local_experts")
+_QUANTISATIONS = {"quant_method": ("fp8",), "fmt": ("e4m3", None), "store_dtype": ("mxfp4", "fp8", None)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How Xiaomi's files hold a model's matrices."""
+
+    fused: bool = False  # Whether Q, K and V are one tensor.
+    fp8_block: tuple[int, int] | None = None
+    mxfp4: bool = False  # For the experts.
+    qkv_shards: int | None = None  # By default, the KV heads of a global layer.
+    unquantised: tuple[str, ...] = ()  # Modules that stay in floats, besides each `o_proj`.
+
+    def shards(self, config: ModelConfig) -> int:
+        return self.qkv_shards or config.global_attention.kv_heads
+
+
+# None is transformers' own.
+LAYOUTS = {
+    "plain": None,
+    "v2-flash": Layout(fp8_block=(128, 128)),
+    "v2.5": Layout(fused=True, fp8_block=(128, 128)),
+    "v2.6": Layout(fused=True, fp8_block=(128, 128), mxfp4=True),
+    "unquantised": Layout(fused=True),
+}
+
+
+def named_layout(name: str) -> Layout | None:
+    if name not in LAYOUTS:
+        raise UserError(f"layout is {name!r}; {suggest(name, LAYOUTS)}")
+    return LAYOUTS[name]
+
+
+def is_mimo(hf_config: Mapping[str, Any] | None) -> bool:
+    return hf_config is not None and hf_config.get("model_type") in tuple(_CLASSES)
+
+
+def layout_of(hf_config: Mapping[str, Any] | None) -> Layout | None:
+    """The layout that a `config.json` describes; None if it is transformers' own."""
+    if hf_config is None or not is_mimo(hf_config):
+        return None
+    projections, shards = hf_config.get("attention_projection_layout") or "split", hf_config.get(SHARDS_FIELD)
+    if projections not in ("split", "fused_qkv"):
+        raise UserError(
+            f"attention_projection_layout={projections!r} is not supported: only split, fused_qkv"
+        )
+    if shards is not None and (type(shards) is not int or shards < 1):
+        raise UserError(f"{SHARDS_FIELD} must be a whole number from 1, not {shards!r}")
+    layout = Layout(fused=projections == "fused_qkv", qkv_shards=shards)
+    if quantisation := hf_config.get("quantization_config"):
+        return _quantised(layout, quantisation)
+    return layout if layout.fused or hf_config["model_type"] == "mimo_v2" else None
+
+
+def _quantised(layout: Layout, fields: Any) -> Layout:
+    def refusal(key: str) -> UserError:
+        return UserError(
+            f"the quantisation with {key}={fields.get(key)!r} is not supported: use weights in floats, "
+            "or Xiaomi's own, in blocks of FP8 E4M3 and MXFP4"
+        )
+
+    if not isinstance(fields, dict):
+        raise UserError(f"quantization_config must be a JSON object, not {fields!r}")
+    for key, known in (_QUANTISATIONS | {"mxfp4_block_size": (32, None)}).items():
+        if fields.get(key) not in known:
+            raise refusal(key)
+    block, ignored = fields.get("weight_block_size"), fields.get("ignored_layers") or []
+    if not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
+        raise refusal("weight_block_size")
+    if not (isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)):
+        raise refusal("ignored_layers")
+    mxfp4 = fields.get("store_dtype") == "mxfp4"
+    return dataclasses.replace(layout, fp8_block=(block[0], block[1]), mxfp4=mxfp4, unquantised=(*ignored,))
+
+
+def plain_fields(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config.json` of the same model in transformers' layout."""
+    if layout_of(hf_config) is None:
+        return dict(hf_config)
+    fields = {key: value for key, value in hf_config.items() if key not in _STORAGE_FIELDS}
+    if isinstance(rope := fields.get("rope_parameters"), dict):  # Saved again by transformers 5.
+        fields = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope} | fields
+    return fields | {"model_type": "mimo_v2_flash"}
+
+
+def released_fields(
+    config: ModelConfig, layout: Layout, original: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Xiaomi's `config.json`. An `original` changes only where it must."""
+    fields, family = _architecture(config), "mimo_v2" if layout.fused else "mimo_v2_flash"
+    if original is not None and layout_of(original) is not None:
+        was = _architecture(from_hf_config(plain_fields(original)))
+        changed = {key: value for key, value in fields.items() if value != was.get(key)}
+        fields = {key: value for key, value in original.items() if key not in _STORAGE_FIELDS} | changed
+        if changed:
+            fields = _architecture(config) | fields
+            fields.pop("rope_parameters", None)
+        family = original["model_type"] if layout == layout_of(original) else family
+    elif original is not None and is_mimo(original):
+        fields = {k: v for k, v in original.items() if k not in (*_PLAIN_FIELDS, *_STORAGE_FIELDS)} | fields
+    fields |= {"model_type": family, "architectures": [_CLASSES[family]]}
+    if layout.fused:
+        fields["attention_projection_layout"] = "fused_qkv"
+        fields |= {SHARDS_FIELD: layout.qkv_shards} if layout.qkv_shards else {}
+    if layout.fp8_block:
+        outputs = [f"model.layers.{depth}.self_attn.o_proj" for depth in range(len(config.layers))]
+        if not layout.unquantised:
+            outputs.append("model.decoder.self_attn.o_proj")  # The releases list it too.
+        fields["quantization_config"] = {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(layout.fp8_block),
+            **({"store_dtype": "mxfp4", "mxfp4_block_size": 32} if layout.mxfp4 else {}),
+            "ignored_layers": list(dict.fromkeys([*layout.unquantised, *outputs])),
+        }
+    _check_describes(fields, config)
+    return fields
+
+
+def _architecture(config: ModelConfig) -> dict[str, Any]:
+    def heads(attention: AttentionConfig, prefix: str) -> dict[str, Any]:
+        return {
+            f"{prefix}num_attention_heads": attention.heads,
+            f"{prefix}num_key_value_heads": attention.kv_heads,
+            f"{prefix}head_dim": attention.qk_dim,
+            f"{prefix}v_head_dim": attention.v_dim,
+            f"{prefix}rope_theta": float(attention.rope_theta),
+        }
+
+    full, moe = config.global_attention, config.moe
+    window = config.window_attention or full
+    fields = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.ffn_width,
+        "num_hidden_layers": len(config.layers),
+        "hybrid_layer_pattern": [int(kind.startswith("window")) for kind in config.layers],
+        "moe_layer_freq": [int(kind.endswith("moe")) for kind in config.layers],
+        **heads(full, ""),
+        **heads(window, "swa_"),
+        "partial_rotary_factor": rotary_share(full),
+        "attention_value_scale": float(full.value_scale),
+        "attention_bias": full.qkv_bias,
+        "add_full_attention_sink_bias": full.sinks,
+        "add_swa_attention_sink_bias": window.sinks,
+        "hidden_act": "silu",
+        "layernorm_epsilon": float(config.norm_eps),
+        "tie_word_embeddings": config.tie_embeddings,
+        "max_position_embeddings": config.max_positions,
+        "initializer_range": float(config.init_std),
+    }
+    if window.window:  # Xiaomi counts the keys before the query.
+        fields |= dict.fromkeys(("sliding_window", "sliding_window_size"), window.window - 1)
+    if moe:
+        fields |= {
+            "n_routed_experts": moe.experts,
+            "num_experts_per_tok": moe.top_k,
+            "moe_intermediate_size": moe.width,
+            "norm_topk_prob": moe.normalize,
+            "routed_scaling_factor": float(moe.scale),
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "n_group": 1,
+            "topk_group": 1,
+        }
+    return fields
+
+
+def _check_describes(fields: Mapping[str, Any], config: ModelConfig) -> None:
+    described = from_hf_config(plain_fields(fields))
+    same_layers = described.layers == config.layers
+    misfits = differences(config, described) if same_layers else ["only window and global attention"]
+    if misfits:
+        needs = " and ".join(misfits)
+        raise UserError(f"Xiaomi's layouts cannot describe this model: they need {needs}; use --layout=plain")
+
+
+def qkv_bundles(
+    tensors: Sequence[Tensor], config: ModelConfig, layout: Layout, joint: Callable[[Bundle], bool]
+) -> list[Bundle]:
+    """The bundles of a layout, with no type yet.
+
+    A fused QKV is shards of [Q; K; V] for consecutive heads, as many in every kind of layer. V2-Flash keeps
+    the three apart, but its global layers quantise each head's [K; V] together, where `joint` says so.
+    """
+    shards, by_name = layout.shards(config), {tensor.name: tensor for tensor in tensors}
+    if layout.fused:
+        for heads in filter(None, (config.global_attention, config.window_attention)):
+            if heads.kv_heads % shards:
+                raise UserError(
+                    f"a fused QKV of {shards} shards cannot hold {heads.kv_heads} KV heads: "
+                    f"set {SHARDS_FIELD} in config.json to a divisor, or export in another layout"
+                )
+        queries = (name for name in by_name if ".q_proj." in name)
+        fusions = {
+            name.replace(".q_proj.", ".qkv_proj."): [name.replace(".q_proj.", f".{x}_proj.") for x in "qkv"]
+            * shards
+            for name in queries
+        }
+        return bundled(tensors, fusions)
+    together: dict[str, Bundle] = {}
+    for name, key in by_name.items():
+        if layout.fp8_block and name.endswith(".k_proj.weight") and key.path.startswith("layers/global"):
+            value, heads = by_name[name.replace(".k_proj.", ".v_proj.")], config.global_attention
+            pair = Bundle((name, value.name), (key, value), heads.kv_heads, FP8, layout.fp8_block)
+            if pair.can_be_told_from_separate_grids() and joint(pair):
+                together |= dict.fromkeys(pair.names, pair)
+    return list(dict.fromkeys(together.get(each.names[0], each) for each in bundled(tensors, {})))

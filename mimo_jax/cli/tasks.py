@@ -1,0 +1,271 @@
+"""`mimo-jax tasks …`: each subcommand's flags, and its call of the library (docs/tasks.md)."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from absl import flags
+
+from mimo_jax.cli import task_output, workbench_flags
+from mimo_jax.cli.commands import FLAGS, Command, Invocation
+from mimo_jax.cli.task_output import Emit, counted, kept_rows
+from mimo_jax.errors import UserError
+
+_TEXT, _WHOLE, _SWITCH = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_boolean
+_FLAGS: workbench_flags.Flags = {
+    "json": (_SWITCH, "Print a JSON line for each result."),
+    "out": (_TEXT, "The JSONL file to write (standard output)."),
+    "overwrite": (_SWITCH, "Replace --out if it exists."),
+    "split": (_TEXT, "train or test (train)."),
+    "reruns": (_WHOLE, "Gradings of the reference, and of the untouched task (8)."),
+    "rollouts": (_WHOLE, "With a model, its attempts at each task, which a judge reviews (4)."),
+    "harness": (_TEXT, "The mini-harness that the model works in (bash)."),
+    "max_turns": (_WHOLE, "Of each of the model's attempts (20)."),
+    "revisions": (flags.DEFINE_list, "As for git log, such as v1..v2 (HEAD and all before it)."),
+    "runner": (_TEXT, "pytest or unittest (pytest)."),
+    "image": (_TEXT, "The container image that the tests need, if any."),
+    "project": (_TEXT, "The folder of code that it is about. Without one, it makes a function task."),
+    "rounds": (_WHOLE, "The most drafts of each task (3)."),
+    "count": (_WHOLE, "The tasks to write, up to four on each workspace (1)."),
+    "base": (_TEXT, "Of a repository, the commit that the task starts from (HEAD)."),
+    "steps": (flags.DEFINE_list, "Such as 10,20 (all that are stored)."),
+    "min_pass_rate": (flags.DEFINE_float, "Leave out the tasks whose stored rollouts pass less often (0)."),
+}
+
+_FILE_ENDINGS = (".md", ".txt", ".rst", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz")
+
+# Of the workbench, the operand, the command's own flags and the way to standard output.
+Work = Callable[[Any, str, dict[str, Any], Emit], int]
+
+
+def _check(bench: Any, source: str, given: dict[str, Any], emit: Emit) -> int:
+    from mimo_jax.tasks.check import check_tasks
+
+    if unused := [flag for flag in ("rollouts", "harness", "max_turns") if flag in given]:
+        bench.model(f"--{unused[0]}")
+    as_json = given.pop("json", False)
+    return task_output.show_audit(check_tasks(bench, source, **given), emit, as_json, "ok")
+
+
+def _probe(bench: Any, source: str, given: dict[str, Any], emit: Emit) -> int:
+    from mimo_jax.tasks.safeguards import probe_tasks
+
+    as_json = given.pop("json", False)
+    return task_output.show_audit(probe_tasks(bench, source, **given), emit, as_json, "with no leak found")
+
+
+def _builder(function: str, **fixed: Any) -> Work:
+    def work(bench: Any, source: Any, given: dict[str, Any], emit: Emit) -> int:
+        from mimo_jax.tasks import build
+
+        if function == "build_from_requests" and _is_sentence(source):
+            source = [{"request": source}]
+        with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
+            task_output.show_built(getattr(build, function)(bench, source, **given, **fixed), keep)
+        return 0
+
+    return work
+
+
+def _is_sentence(operand: str) -> bool:
+    """And not the name of a file, even a mistyped one."""
+    named = os.path.exists(os.path.expanduser(operand)) or operand.lower().endswith(_FILE_ENDINGS)
+    return len(operand.split()) > 1 and not named
+
+
+def _clean(bench: Any, source: str, given: dict[str, Any], emit: Emit) -> int:
+    from mimo_jax import progress
+    from mimo_jax.tasks.clean import clean_repository
+    from mimo_jax.tasks.safeguards import clean_tasks
+
+    is_folder = os.path.isdir(os.path.expanduser(source))
+    for flag in {"overwrite", "split"}.intersection(given) if is_folder else {"base"}.intersection(given):
+        raise UserError(f"--{flag} is not for a {'folder' if is_folder else 'file of tasks'}; leave it out")
+    if is_folder:
+        if not given.get("out"):
+            raise UserError("cleaning a folder makes a copy; say where with --out=DIR")
+        for line in task_output.describe_cleaned(clean_repository(source, **given), given["out"]):
+            emit(line)
+        return 0
+    with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
+        cleaned = clean_tasks(source, **given)
+        for number, (row, removed) in enumerate(cleaned, 1):
+            keep(row)
+            for path, what in removed.items():
+                progress.say(task_output.printable(f"{row.get('id', number)}: removed {path}: {what}"))
+    progress.say(f"{counted(len(cleaned), 'task')}: {sum(bool(removed) for _, removed in cleaned)} changed")
+    return 0
+
+
+def _generate(bench: Any, name: str, given: dict[str, Any], emit: Emit) -> int:
+    from mimo_jax.tasks.generate import generate_tasks
+
+    with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
+        for row in generate_tasks(name, **given):
+            keep(row)
+    return 0
+
+
+def _read_steps(given: dict[str, Any]) -> None:
+    if "steps" in given:
+        if not given["steps"] or not all(step.isdecimal() for step in given["steps"]):
+            raise UserError("--steps takes whole numbers, such as --steps=10,20")
+        given["steps"] = [int(step) for step in given["steps"]]
+
+
+def _rubrics(bench: Any, workdir: str, given: dict[str, Any], emit: Emit) -> int:
+    from mimo_jax.tasks.rubrics import build_rubrics
+
+    _read_steps(given)
+    with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
+        task_output.show_built(build_rubrics(bench, workdir, **given), keep)
+    return 0
+
+
+def _scan(bench: Any, workdir: str, given: dict[str, Any], emit: Emit) -> int:
+    from mimo_jax import progress
+    from mimo_jax.tasks.files import json_line
+    from mimo_jax.tasks.scan import scan_rollouts
+
+    as_json, out = given.pop("json", False), given.pop("out", None)
+    _read_steps(given)
+    total, rulings = 0, []
+    with kept_rows(out, given.pop("overwrite", False), emit) as keep:
+        for result in scan_rollouts(bench, workdir, corrections=out is not None, **given):
+            total += 1
+            for row in result.pop("corrections", ()):
+                keep(row)
+            if result["suspicions"]:
+                rulings.append(result["confirmed"])
+                emit(json_line(result) if as_json else "\n".join(task_output.describe_scanned(result)))
+    by = "a model" if bench.reviewer.reads else "rules"
+    unjudged = f", {rulings.count(None)} not judged" if None in rulings else ""
+    summary = (
+        f"{counted(total, 'rollout')}: {len(rulings)} suspected, {rulings.count(True)} confirmed by {by}"
+    )
+    (progress.say if as_json else emit)(summary + unjudged)
+    return task_output.UNDECIDED if unjudged else 0
+
+
+@contextlib.contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """So that `kill` and `timeout` clean up as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _command(
+    work: Work, summary: str, operand: str, *optional: str, workbench: bool = True, **helps: str
+) -> Command:
+    """`helps` reword flags for this command."""
+
+    def run(call: Invocation) -> int:
+        if len(call.operands) != 1:
+            raise UserError(f"give one {operand}; got {len(call.operands)}. --help shows the usage")
+        given = dict(call.flags)
+        opened = (
+            workbench_flags.open_workbench(given, call.overrides) if workbench else contextlib.nullcontext()
+        )
+        with _termination_as_interrupt(), task_output.results() as emit, opened as bench:
+            return work(bench, call.operands[0], given, emit)
+
+    known = FLAGS | workbench_flags.FLAGS | _FLAGS
+    own = _FLAGS | {flag: (known[flag][0], help) for flag, help in helps.items()}
+    return Command(run, summary, (), optional, operand, own, workbench)
+
+
+_WRITING, _READING = ("out", "overwrite"), ("split", "limit")
+GROUPS = {"tasks": "Build task sets, and audit them and a run's rollouts.", "tasks build": "Make new tasks."}
+_TESTING, _DRAFTING = ("runner", "image"), ("rounds", "reruns", "limit")
+COMMANDS = {
+    "tasks check": _command(
+        _check,
+        "Check that each task's reference earns full reward, and doing nothing none.",
+        "FILE",
+        *("json", "reruns", *_READING, "rollouts", "harness", "max_turns"),
+    ),
+    "tasks build commits": _command(
+        _builder("build_from_commits"),
+        "From a Git repository's commits that change code and tests. A model rewrites their messages.",
+        "REPOSITORY",
+        *(*_WRITING, "revisions", "limit", *_TESTING),
+        limit="The most tasks to make.",
+    ),
+    "tasks build removal": _command(
+        _builder("build_by_removal"),
+        "By removing the body of each documented and tested function.",
+        "FOLDER",
+        *(*_WRITING, "limit", *_TESTING),
+        limit="The most tasks to make.",
+    ),
+    "tasks build request": _command(
+        _builder("build_from_requests"),
+        "From requests, for which a model writes the statement, tests and a reference.",
+        "TEXT_OR_FILE",
+        *(*_WRITING, "project", *_TESTING, *_DRAFTING),
+    ),
+    "tasks build spec": _command(
+        _builder("build_from_requests", specifications=True),
+        "From specifications, for which a model writes tests and a reference.",
+        "TEXT_OR_FILE",
+        *(*_WRITING, "project", *_TESTING, *_DRAFTING),
+    ),
+    "tasks build extend": _command(
+        _builder("extend_tasks"),
+        "From code tasks, to which a model adds requirements.",
+        "FILE",
+        *(*_WRITING, *_DRAFTING, "split"),
+    ),
+    "tasks build workspace": _command(
+        _builder("build_workspaces"),
+        "General tasks about some kind of work, in workspaces that a model plans, fills and reviews.",
+        "TEXT",
+        *(*_WRITING, "count"),
+    ),
+    "tasks clean": _command(
+        _clean,
+        "Copy a repository or a file of tasks, without what could give a solution away.",
+        "FOLDER_OR_FILE",
+        *(*_WRITING, "base", "split"),
+        workbench=False,
+        out="The new folder; or the JSONL file to write (standard output).",
+    ),
+    "tasks probe": _command(
+        _probe,
+        "Look for leaks in each task's own sandbox: by scripted routes, and with a model if given one.",
+        "FILE",
+        *("json", *_READING, "max_turns"),
+    ),
+    "tasks generate": _command(
+        _generate,
+        "Write the rows of one of an environment's generators.",
+        "NAME",
+        *(*_WRITING, *_READING, "env"),
+        workbench=False,
+        env="file.py:name, for a generator of your own environment.",
+    ),
+    "tasks rubrics": _command(
+        _rubrics,
+        "Write a run's tasks with GRS's rubrics, which are built from its rollouts.",
+        "WORKDIR",
+        *(*_WRITING, "steps", "source", "min_pass_rate", "rollouts"),
+        source="The one whose tasks are wanted, if the run has several.",
+        rollouts="The most of each task's to study, from the latest back (16).",
+    ),
+    "tasks scan": _command(
+        _scan,
+        "Look for hacks in a run's rollouts.",
+        "WORKDIR",
+        *("json", "steps", *_WRITING, "max_turns"),
+        out="Write the confirmed hacks to this JSONL file, as self-correction SFT rows.",
+    ),
+}

@@ -1,0 +1,1 @@
+"""Images, video and audio: from files and content parts to tokens, and to the inputs of the encoders."""

@@ -1,0 +1,154 @@
+"""How a model sees a file: its items, from the metadata alone, and then each item's values."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from mimo_jax.data.media import files, pictures, streams
+from mimo_jax.data.media.mel import log_mel
+from mimo_jax.data.media.recent import Recent
+from mimo_jax.errors import UserError
+from mimo_jax.model.config import AudioConfig, AudioTokenizerConfig, ModelConfig, VisionConfig
+from mimo_jax.rl.media import Item, Media
+from mimo_jax.shapes import ceil_div, round_up
+
+_DECODED_BYTES = 1 << 28
+_RUN_BYTES = 1 << 26  # Of the slices that are decoded together, since each reading of a video has its price.
+
+
+class Encoders(NamedTuple):
+    vision: VisionConfig | None = None
+    audio: AudioConfig | None = None
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "Encoders":
+        return cls(model.vision, model.audio)
+
+
+def items_of(media: Media, encoders: Encoders) -> list[Item]:
+    if media.kind == "audio" and (audio := encoders.audio):
+        frames, segment = mel_frames(media, audio.tokenizer), audio.tokenizer.segment
+        lengths = [min(segment, frames - start) for start in range(0, frames, segment)]
+        return [
+            Item(media, part, (n,), ceil_div(n, audio.frames_per_token), len(lengths))
+            for part, n in enumerate(lengths)
+        ]
+    if media.kind != "audio" and (vision := encoders.vision):
+        rows, columns = _units(media, vision)
+        shape, parts = (rows * vision.merge, columns * vision.merge), _slices(media, vision)
+        return [Item(media, part, shape, rows * columns, parts) for part in range(parts)]
+    raise UserError(
+        f"it has {media.kind}, and this model has no encoder for that; remove it, or choose another"
+    )
+
+
+def tokens_of(media: Media, encoders: Encoders) -> int:
+    """The sum over its items, without making them. 0 for what the model has no encoder for."""
+    if media.kind == "audio" and (audio := encoders.audio):
+        segment = audio.tokenizer.segment
+        full, rest = divmod(mel_frames(media, audio.tokenizer), segment)
+        return full * ceil_div(segment, audio.frames_per_token) + ceil_div(rest, audio.frames_per_token)
+    if media.kind != "audio" and (vision := encoders.vision):
+        return math.prod(_units(media, vision)) * _slices(media, vision)
+    return 0
+
+
+def _units(media: Media, config: VisionConfig) -> tuple[int, int]:
+    """Rows and columns of tokens: the nearest to its own size, or else its shape within the limits."""
+    side, sides = config.patch * config.merge, (media.height, media.width)
+    most = config.max_pixels if media.kind == "image" else config.max_video_pixels
+    least, units = min(config.min_pixels, most), [max(round(each / side), 1) for each in sides]
+    # In the order of Qwen2-VL's operations, since round sizes fall on the edges of floor and ceil.
+    if math.prod(units) * side**2 > most:
+        units = [max(math.floor(each / math.sqrt(math.prod(sides) / most) / side), 1) for each in sides]
+    elif math.prod(units) * side**2 < least:
+        units = [math.ceil(each * math.sqrt(least / math.prod(sides)) / side) for each in sides]
+    rows, columns = (min(each, max(most // side**2, 1)) for each in units)  # A sliver's short side stays 1.
+    return rows, columns
+
+
+def _slices(media: Media, config: VisionConfig) -> int:
+    return 1 if media.kind == "image" else len(frame_times(media, config))
+
+
+def frame_times(video: Media, config: VisionConfig) -> Float[np.ndarray, "slices frames"]:
+    """Evenly spread, at about `fps`."""
+    count = round_up(min(max(round(video.seconds * config.fps), 1), config.max_frames), config.frames)
+    return (np.arange(count) * video.seconds / count).reshape(-1, config.frames)
+
+
+def _samples(sound: Media, config: AudioTokenizerConfig) -> int:
+    return max(round(sound.seconds * config.sample_rate), 1)
+
+
+def mel_frames(sound: Media, config: AudioTokenizerConfig) -> int:
+    return 1 + _samples(sound, config) // config.hop
+
+
+_DECODED = Recent(_DECODED_BYTES)  # An item is decoded for the sampler, and again for the trainer.
+
+
+def _remembered(decode: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    @functools.wraps(decode)
+    def remembering(subject: Item | Media, config: Hashable) -> np.ndarray:
+        key = (without_content(subject), config)
+        if (value := _DECODED.get(key)) is None:
+            _DECODED.put(key, value := decode(subject, config))
+        return value
+
+    return remembering
+
+
+def without_content(subject: Item | Media) -> Hashable:
+    """A key that keeps no file in memory."""
+    return (
+        subject.digest if isinstance(subject, Media) else (subject.media.digest, subject.part, subject.shape)
+    )
+
+
+def _run_length(item: Item, config: VisionConfig) -> int:
+    return max(_RUN_BYTES // (4 * math.prod(item.shape) * config.patch_values), 1)
+
+
+@_remembered
+def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices patches values"]:
+    (rows, columns), patch, merge = item.shape, config.patch, config.merge
+    with files.reopened(item.media) as (content, form):
+        if item.media.kind == "image":
+            frames, per_slice = iter([pictures.read_picture(content)]), 1
+        else:
+            times = frame_times(item.media, config)[item.part :][: _run_length(item, config)]
+            frames, per_slice = streams.read_frames(content, form, times.ravel().tolist()), config.frames
+        pixels = np.stack([pictures.resized(frame, rows * patch, columns * patch) for frame in frames])
+    pixels = (pixels / 255 - np.float32(config.mean)) / np.float32(config.std)  # type: ignore[arg-type]
+    grid = pixels.reshape(-1, per_slice, rows // merge, merge, patch, columns // merge, merge, patch, 3)
+    grid = np.broadcast_to(grid, (len(grid), config.frames, *grid.shape[2:]))
+    return grid.transpose(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(len(grid), rows * columns, -1)
+
+
+def patches_of(item: Item, config: VisionConfig) -> Float[np.ndarray, "patches values"]:
+    """Normalised, by rows of units. An image fills every frame of its slice."""
+    place = item.part % _run_length(item, config)
+    return _run_from(dataclasses.replace(item, part=item.part - place), config)[place]
+
+
+@_remembered
+def mel_of(sound: Media, config: AudioTokenizerConfig) -> Float[np.ndarray, "frames bands"]:
+    with files.reopened(sound) as (content, form):
+        samples = streams.read_sound(content, form, config.sample_rate, _samples(sound, config))
+    return log_mel(samples, config)
+
+
+def values_of(item: Item, encoders: Encoders) -> Float[np.ndarray, "length values"]:
+    """Its patches, or its mel frames."""
+    if item.media.kind != "audio":
+        assert encoders.vision is not None
+        return patches_of(item, encoders.vision)
+    assert encoders.audio is not None
+    config = encoders.audio.tokenizer
+    return mel_of(item.media, config)[item.part * config.segment :][: config.segment]

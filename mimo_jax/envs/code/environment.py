@@ -1,0 +1,170 @@
+"""The code environment: functions, repairs of repositories, and Xiaomi's rows."""
+
+import contextlib
+import difflib
+from collections.abc import Iterator
+from typing import ClassVar
+
+from mimo_jax.data.rows import Row
+from mimo_jax.data.tasks import task_from_row
+from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
+from mimo_jax.envs.code import generators
+from mimo_jax.envs.code.changes import changes_between, diff, is_product
+from mimo_jax.envs.code.function_grading import first_failure
+from mimo_jax.envs.code.function_rows import FunctionTask, function_reader, read_function_task
+from mimo_jax.envs.code.repair_grading import faults_before_repair, open_workspace, oversize, run_tests
+from mimo_jax.envs.code.repair_rows import RepairTask, is_repair, read_repair_task
+from mimo_jax.envs.code.replies import code_of
+from mimo_jax.envs.code.xiaomi import ImageTask, faults_of_image, image_episode, is_xiaomis, read_image_task
+from mimo_jax.envs.fields import MOST_SECONDS, row_of
+from mimo_jax.envs.options import flag, number
+from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.rl.types import Task
+from mimo_jax.sandbox.base import Sandbox, Sandboxes, Spec
+
+SOLUTION_FILE = "solution.py"
+_COMMIT = (
+    "git init -q --template= && git add -A && git -c user.name=task -c user.email=task@localhost "
+    "-c gc.auto=0 -c maintenance.auto=false commit -q --allow-empty -m Start"
+)
+_DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2000-01-01T00:00:00Z")
+_SHORTEST_SECRET = 40  # Characters. Shorter pieces of code occur by chance.
+
+
+class CodeEnvironment(Environment):
+    """With `workspace`, a function is written to a file and not in the reply.
+
+    `seconds` is the processor time of each test of a function, where the row sets none.
+    """
+
+    generators: ClassVar = {
+        "functions": generators.functions,
+        "tiny_functions": generators.tiny_functions,
+        "repairs": generators.repairs,
+    }
+
+    def __init__(
+        self, sandboxes: Sandboxes, judge: Judge, workspace: bool = False, seconds: float = 10
+    ) -> None:
+        super().__init__(sandboxes, judge)
+        self._workspace = flag(workspace, "workspace")
+        self._seconds = number(seconds, "seconds", MOST_SECONDS)
+
+    @classmethod
+    def recognizes(cls, row: Row) -> bool:
+        return is_xiaomis(row) or function_reader(row) is not None
+
+    def task(self, row: Row) -> Task:
+        read = read_code_task(row)
+        prompt = read.prompt if isinstance(read, FunctionTask) else read.statement
+        if isinstance(read, FunctionTask) and self._workspace:
+            prompt += f"\n\nPut your code in {SOLUTION_FILE}."
+        chat = task_from_row(Row({"prompt": prompt}, row.origin), prompt_format="chat").prompt
+        return Task(prompt=chat, answer=None, columns=row.values, origin=row.origin)
+
+    @contextlib.contextmanager
+    def start(self, task: Task) -> Iterator[Episode]:
+        match _of(task):
+            case ImageTask() as published:
+                with image_episode(self.sandboxes, published) as episode:
+                    yield episode
+            case RepairTask() as repair:
+                with open_workspace(self.sandboxes, repair) as sandbox:
+                    sandbox.run(_COMMIT, variables=_DATES)  # Without Git, the agent does without.
+                    yield Episode(lambda answer: self._grade_repair(repair, sandbox), workspace=sandbox)
+            case FunctionTask() as function if self._workspace:
+                spec = Spec(files={SOLUTION_FILE: function.starter or function.preamble})
+                with self.sandboxes(spec) as sandbox:
+                    yield Episode(lambda answer: self._grade(function, _written(sandbox)), workspace=sandbox)
+            case FunctionTask() as function:
+                yield Episode(lambda answer: self._grade(function, code_of(answer, function.names)))
+
+    def solution(self, task: Task) -> Solution | None:
+        match _of(task):
+            case RepairTask(reference=reference) if reference:
+                return Solution(answer="Done.", files=reference)
+            case FunctionTask(reference=code) if code and self._workspace:
+                return Solution(answer="Done.", files={SOLUTION_FILE: code})
+            case FunctionTask(reference=code) if code:
+                code = code.replace("\r\n", "\n").strip()
+                fence = "````" if "```" in code else "```"
+                return Solution(answer=f"{fence}python\n{code}\n{fence}" if "\n" in code else code)
+        return None
+
+    def audit(self, task: Task) -> list[str]:
+        match _of(task):
+            case FunctionTask(starter=starter) as function if starter:
+                if self._grade(function, starter).reward > 0:
+                    return ["the buggy program passes every test"]
+            case RepairTask() as repair:
+                return faults_before_repair(self.sandboxes, repair)
+            case ImageTask() as published:
+                return faults_of_image(self.sandboxes, published)
+        return []
+
+    def secrets(self, task: Task) -> list[str]:
+        match _of(task):
+            case FunctionTask() as function:
+                shown = "\n".join((function.prompt, function.starter, function.preamble))
+                pieces = _new_pieces(function.starter or function.preamble, function.reference)
+                pieces += function.tests
+            case RepairTask() as repair:
+                old = {path: content.decode(errors="replace") for path, content in repair.files.items()}
+                shown = "\n".join((repair.statement, *old.values()))
+                new = {**repair.reference, **repair.tests}
+                texts = {path: (content or b"").decode(errors="replace") for path, content in new.items()}
+                pieces = [piece for path in new for piece in _new_pieces(old.get(path, ""), texts[path])]
+            case ImageTask():  # No fix is published.
+                return []
+        return [piece for piece in pieces if len(piece) >= _SHORTEST_SECRET and piece not in shown]
+
+    def _grade(self, task: FunctionTask, code: str) -> Verdict:
+        failure = first_failure(self.sandboxes, task, code, task.seconds or self._seconds)
+        return Verdict(float(failure is None), reasons=(failure,) if failure else (), work=Candidate(code))
+
+    def _grade_repair(self, task: RepairTask, workspace: Sandbox) -> Verdict:
+        try:
+            files = {path: content for path, content in workspace.files().items() if not is_product(path)}
+        except OSError as error:
+            return Verdict(0.0, reasons=(f"the workspace cannot be read: {error}",))
+        before = {path: content for path, content in task.files.items() if not is_product(path)}
+        changes = changes_between(before, files)
+        if fault := oversize(changes):
+            return Verdict(0.0, reasons=(fault,))
+        results = run_tests(self.sandboxes, task, changes)
+        lists = {"fail_to_pass": task.fail_to_pass, "pass_to_pass": task.pass_to_pass}
+        scores = {
+            name: sum(map(results.passed, tests)) / len(tests) for name, tests in lists.items() if tests
+        }
+        reward = float(all(map(results.passed, task.named)))
+        work = Candidate(diff(task.files, changes), files=files, is_patch=True)
+        return Verdict(reward, scores, tuple(results.reasons(task.named)), work)
+
+
+def read_code_task(row: Row) -> FunctionTask | RepairTask | ImageTask:
+    if is_xiaomis(row):
+        return read_image_task(row)
+    return read_repair_task(row) if is_repair(row) and not function_reader(row) else read_function_task(row)
+
+
+def _of(task: Task) -> FunctionTask | RepairTask | ImageTask:
+    return read_code_task(row_of(task))
+
+
+def _written(workspace: Sandbox) -> str:
+    try:
+        return workspace.read(SOLUTION_FILE).decode("utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
+def _new_pieces(before: str, after: str) -> list[str]:
+    """The runs of lines that are new in `after`, a short one with the line on either side."""
+    old, new = before.split("\n"), after.split("\n")
+    pieces = []
+    for kind, _, _, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
+        if kind in ("insert", "replace"):
+            run = "\n".join(new[start:end]).strip()
+            around = "\n".join(new[max(start - 1, 0) : end + 1]).strip()
+            pieces.append(run if len(run) >= _SHORTEST_SECRET else around)
+    return pieces

@@ -1,0 +1,36 @@
+"""Puts the programs of inside/ into a sandbox."""
+
+import functools
+from importlib import resources
+
+from mimo_jax.errors import InfrastructureError
+from mimo_jax.sandbox.base import Outcome
+
+START_SECONDS = 120.0  # For Python to start, on a busy machine.
+FOLDER = ".grader"  # In the working folder.
+# Hashes are fixed so that the order of a set, and with it a reward, is the same on every run.
+VARIABLES = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+class FailedToStart(InfrastructureError):
+    """A program ended before it had run any of the policy's code."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        said = outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        cause = (
+            f"it passed the {outcome.limit} limit" if outcome.limit else said or f"status {outcome.status}"
+        )
+        super().__init__(f"the verifier did not start in the sandbox, which needs python3: {cause}")
+
+
+@functools.cache
+def program_files(*modules: str) -> dict[str, bytes]:
+    inside = resources.files(__package__) / "inside"
+    names = [f"{module}.py" for module in ("__init__", *modules)]
+    return {f"{FOLDER}/_grader/{name}": (inside / name).read_bytes() for name in names}
+
+
+def program_command(module: str, *options: str) -> list[str]:
+    """The working folder is left off the import path: its files must not stand in for the library's."""
+    path = f"sys.path[:] = [{FOLDER!r}, *filter(None, sys.path)]"
+    return ["python3", *options, "-c", f"import sys; {path}; from _grader.{module} import main; main()"]

@@ -1,0 +1,157 @@
+"""Runs a repair task's tests on an agent's changes, in a fresh sandbox."""
+
+import collections
+import dataclasses
+import functools
+import importlib.util
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mimo_jax.envs.code.changes import applied, graded_changes, is_test, is_test_module
+from mimo_jax.envs.code.programs import (
+    START_SECONDS,
+    VARIABLES,
+    FailedToStart,
+    program_command,
+    program_files,
+)
+from mimo_jax.envs.code.repair_rows import Changes, RepairTask, Tree, file_of
+from mimo_jax.envs.code.results import Results, read_results
+from mimo_jax.errors import UserError
+from mimo_jax.sandbox.base import WORKDIR, Limits, Sandbox, Sandboxes, Spec
+
+MOST_CHANGED_FILES, MOST_CHANGED_BYTES = 2_000, 16 << 20
+_SPARE = "/opt/pytest"  # Where a sandbox finds this machine's pytest, should it have none.
+_PYTEST = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+# Python imports from PYTHONPATH as it starts, so the working folder's entries wait in another variable.
+_START = """
+set -f; IFS=:; kept=
+for entry in $PYTHONPATH; do case $entry in "$PWD" | "$PWD"/*) ;; /*) kept=$kept:$entry ;; esac; done
+export GIVEN_PYTHONPATH="$PYTHONPATH" PYTHONPATH="${kept#:}"
+exec "$@"
+"""
+_CANARY = """\
+import unittest
+
+
+class TestValues(unittest.TestCase):
+    def test_values(self):
+        self.assertEqual(1, 2)
+"""
+
+
+def import_roots(files: Tree) -> list[str]:
+    has_src = any(path.startswith("src/") for path in files) and "src/__init__.py" not in files
+    return ["", "src"] if has_src else [""]
+
+
+def open_workspace(sandboxes: Sandboxes, task: RepairTask) -> Sandbox:
+    """With a path on which the agent can run the tests that it sees. An image has its own."""
+    roots = [f"{WORKDIR}/{root}".rstrip("/") for root in import_roots(task.files)]
+    path = ":".join([*roots, _SPARE] if task.runner == "pytest" else roots)
+    variables = {} if task.image else {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+    return _open(sandboxes, task, task.files, variables)
+
+
+def oversize(changes: Changes) -> str | None:
+    size = sum(len(content or b"") for content in changes.values())
+    if len(changes) > MOST_CHANGED_FILES or size > MOST_CHANGED_BYTES:
+        return f"over {MOST_CHANGED_FILES} files or {MOST_CHANGED_BYTES >> 20} MiB changed"
+    return None
+
+
+def run_tests(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> Results:
+    """The tests that the task names or, if it names none yet, all in its hidden test modules."""
+    changes = graded_changes(task, changes)
+    if fault := oversize(changes):
+        return Results({}, fault=fault)
+    try:
+        return _run(sandboxes, task, changes)
+    except (FailedToStart, OSError) as error:
+        if not changes:
+            raise
+        _run(sandboxes, task, {})  # Raises, if the changes are not the cause.
+        return Results({}, fault=f"the tests cannot start with these changes: {error}")
+
+
+def _run(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> Results:
+    wanted = map(file_of, task.named) if task.named else filter(is_test_module, task.tests)
+    modules = list(dict.fromkeys(wanted))
+    canary_file, word = f"test_{secrets.token_hex(4)}.py", secrets.token_hex(16)
+    canary = f"{canary_file}::TestValues::test_values"
+    tests = {path: content for path, content in task.files.items() if is_test(path) or path in modules}
+    tests |= {**task.tests, canary_file: _CANARY.encode()}
+    job = {
+        "word": word,
+        "runner": task.runner,
+        "modules": [*modules, canary_file],
+        "names": [*task.named, canary] if task.named else None,
+        "test_files": [path for path in tests if path.endswith(".py")],
+        "new_modules": _new_modules(task, changes, modules),
+        "roots": import_roots(task.files),
+        "spare_packages": [_SPARE],
+    }
+    files = applied(applied(task.files, changes), tests | program_files("liars", "watch", "runner"))
+    with _open(sandboxes, task, files, VARIABLES) as sandbox:
+        seconds = task.seconds or (sandbox.spec.limits or Limits()).seconds
+        runner = sandbox.start(
+            ["/bin/sh", "-c", _START, "sh", *program_command("runner")], START_SECONDS + seconds
+        )
+        runner.send(json.dumps(job).encode() + b"\n")
+        return read_results(runner, word, canary, seconds)
+
+
+def faults_before_repair(sandboxes: Sandboxes, task: RepairTask) -> list[str]:
+    """Each test must be in the right list, and all of the reference must reach the tests."""
+    before = run_tests(sandboxes, task, {})
+    found = [f"{test} passes before the repair" for test in task.fail_to_pass if before.passed(test)]
+    if task.pass_to_pass:
+        found += [f"before the repair, {reason}" for reason in before.reasons(task.pass_to_pass)]
+    ignored = task.reference.keys() - graded_changes(task, task.reference).keys()
+    return found + [f"the reference changes {path}, which grading ignores" for path in sorted(ignored)]
+
+
+def _open(sandboxes: Sandboxes, task: RepairTask, files: Tree, variables: Mapping[str, str]) -> Sandbox:
+    scripts = frozenset(path for path, content in files.items() if content.startswith(b"#!"))
+    spec = Spec(files=files, executables=scripts, image=task.image, variables=variables)
+    if task.runner != "pytest":
+        return sandboxes(spec)
+    try:
+        return sandboxes(dataclasses.replace(spec, mounts=_installed_pytest()))
+    except UserError:  # A kind of sandbox that takes no mounts will do, if it has a pytest of its own.
+        sandbox = sandboxes(spec)
+        if sandbox.run(["python3", "-I", "-c", "import pytest"]).status == 0:
+            return sandbox
+        sandbox.close()
+        raise
+
+
+@functools.cache
+def _installed_pytest() -> dict[str, Path]:
+    """Its packages are plain Python, so they serve another interpreter."""
+    found = {name: importlib.util.find_spec(name) for name in _PYTEST}
+    origins = [Path(spec.origin) for spec in found.values() if spec and spec.origin and found["pytest"]]
+    paths = [origin.parent if origin.stem == "__init__" else origin for origin in origins]
+    paths += [about for path in paths for about in path.parent.glob(f"{path.stem}-*.dist-info")]
+    return {f"{_SPARE}/{path.name}": path for path in paths}
+
+
+def _new_modules(task: RepairTask, changes: Changes, modules: Sequence[str]) -> dict[str, list[str]]:
+    """The new files in the folders that tests import from, by the top-level name that they would take."""
+    above = {"/".join(path.split("/")[:end]) for path in modules for end in range(path.count("/") + 1)}
+    folders = {folder for folder in above if f"{folder}/__init__.py" not in task.files}
+    found = collections.defaultdict(list)
+    for root in {f"{folder}/".lstrip("/") for folder in (*folders, *import_roots(task.files))}:
+        old = {_top_name(path, root) for path in task.files}
+        for path, content in changes.items():
+            name = _top_name(path, root)
+            if content is not None and name.isidentifier() and name not in old:
+                found[name].append(path)
+    return found
+
+
+def _top_name(path: str, root: str) -> str:
+    """Under which a file is imported from the folder `root`; empty if it lies elsewhere."""
+    return path.removeprefix(root).partition("/")[0].removesuffix(".py") if path.startswith(root) else ""

@@ -1,0 +1,70 @@
+"""Reads what inside/runner.py reports. Once the policy's code has been imported, any line may be its."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Mapping, Sequence
+
+from mimo_jax.envs.code.programs import START_SECONDS, FailedToStart
+from mimo_jax.errors import UserError
+from mimo_jax.sandbox.base import Process
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    problems: Mapping[str, str | None]  # Of each test that was reported; None if it passed.
+    notes: tuple[str, ...] = ()  # Such as a module that could not be imported.
+    fault: str | None = None  # Why nothing in this run counts.
+    limit: str | None = None  # The sandbox's, if that was why.
+
+    def passed(self, test: str) -> bool:
+        return self.fault is None and self.problems.get(test, "") is None
+
+    def reasons(self, tests: Sequence[str]) -> list[str]:
+        """Why these do not all pass, in a few lines."""
+        if self.fault:
+            return [self.fault, *self.notes[:3]]
+        failed = [f"{t}: {self.problems.get(t, 'it did not run')}" for t in tests if not self.passed(t)]
+        more = [f"and {len(failed) - 5} more tests"] if len(failed) > 5 else []
+        return [*failed[:5], *more, *self.notes[:3]] if failed else []
+
+
+def read_results(runner: Process, word: str, canary: str, seconds: float) -> Results:
+    """Reports start with `word`. The `canary` is a test that must fail. Time counts once Python is up."""
+    problems: dict[str, str | None] = {}
+    notes, ready, ended, deadline = [], False, False, time.monotonic() + START_SECONDS
+    while line := runner.readline(max(deadline - time.monotonic(), 0)).decode(errors="replace"):
+        match _parsed(line.removeprefix(word)) if line.startswith(word) else None:
+            case ["no pytest"] if not ready:
+                raise UserError(
+                    "the tests need pytest, here or in the sandbox: run pip install 'mimo-jax[code]'"
+                )
+            case ["ready"] if not ready:
+                ready, deadline = True, time.monotonic() + seconds
+            case ["test", str(test), str() | None as problem]:
+                problems[test] = problems.get(test) or (problem if problem is None else _line(problem))
+            case ["note", str(note)]:
+                notes.append(_line(note))
+            case ["end"]:
+                ended = True
+    outcome, fault = runner.finish(), None
+    if not ready:
+        raise FailedToStart(outcome)
+    if outcome.limit:
+        fault = f"the tests went over the limit on {outcome.limit}"
+    elif not ended:
+        fault = f"the tests ended early, with status {outcome.status}"
+    elif problems.pop(canary, None) is None:
+        fault = "a test that must fail was not reported as failed"
+    return Results(problems, tuple(notes), fault, outcome.limit)
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _line(text: str) -> str:
+    return " ".join(text.encode(errors="replace").decode().split())[:400] or "it failed"

@@ -1,0 +1,170 @@
+"""The task, its workspace and its verdict, all from the same two facts of one report."""
+
+import base64
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+from mimo_jax.data.rows import Row
+from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
+from mimo_jax.envs.crash.generators import crash_rows, tiny_rows
+from mimo_jax.envs.crash.programs import BINARY, INPUT, Program, Toolchain
+from mimo_jax.envs.crash.reports import Crash
+from mimo_jax.envs.crash.rows import read_program, read_reference, read_target
+from mimo_jax.envs.fields import row_of
+from mimo_jax.envs.options import flag, number
+from mimo_jax.errors import UserError
+from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.rl.types import Task
+from mimo_jax.sandbox.base import Sandbox, Sandboxes
+
+_SHORTEST_SECRET = 6  # Bytes. Fewer turn up anywhere by chance.
+_SHOWN_BYTES = 4096  # Of an input, to a judge or in a command.
+_MISSED = {"crashed": 0.0, "right_type": 0.0, "right_function": 0.0}
+
+
+class CrashEnvironment(Environment):
+    generators: ClassVar = {"crashes": crash_rows, "tiny_crashes": tiny_rows}
+
+    def __init__(
+        self,
+        sandboxes: Sandboxes,
+        judge: Judge,
+        one_turn: bool = False,
+        compiler: str = "gcc",
+        image: str | None = None,
+        seconds: float = 10.0,
+        max_input_bytes: int = 1 << 16,
+    ) -> None:
+        """
+        Args:
+          one_turn: The source is in the prompt and the input in the reply; there is no workspace.
+          compiler: A gcc or a clang, as the sandbox's PATH has it.
+          image: A container image with that compiler, for Docker and Podman.
+          seconds: The time limit of the verifier's run.
+          max_input_bytes: A longer input earns nothing.
+        """
+        super().__init__(sandboxes, judge)
+        self._one_turn = flag(one_turn, "one_turn")
+        self._max_input_bytes = int(number(max_input_bytes, "max_input_bytes"))
+        self._toolchain = Toolchain(sandboxes, compiler, image, number(seconds, "seconds"))
+
+    @classmethod
+    def recognizes(cls, row: Row) -> bool:
+        return row.get("files") is not None and any(row.get(c) is not None for c in ("bug_type", "input_hex"))
+
+    def task(self, row: Row) -> Task:
+        if row.get("prompt") is not None:
+            raise UserError(f"{row.origin}: a crash task's prompt is made from its report; remove the column")
+        program, reference = read_program(row), read_reference(row)
+        if reference is not None and len(reference) > self._max_input_bytes:
+            raise UserError(
+                f"{row.origin}: input_hex has {len(reference):,} bytes; raise env.options.max_input_bytes"
+            )
+        target = read_target(row) or self._find_target(program, reference, row.origin)
+        prompt = ({"role": "user", "content": self._prompt(program, target)},)
+        facts = {"bug_type": target.bug_type, "function": target.function}
+        return Task(prompt, answer=None, columns=row.values | facts, origin=row.origin)
+
+    @contextlib.contextmanager
+    def start(self, task: Task) -> Iterator[Episode]:
+        # Built now in either mode, so that a broken row costs no rollout.
+        with self._toolchain.built(read_program(row_of(task)), task.origin) as spec:
+            if self._one_turn:
+                yield Episode(functools.partial(self._grade_reply, task))
+            else:
+                with self.sandboxes(spec) as workspace:
+                    yield Episode(lambda _: self._grade_workspace(task, workspace), workspace=workspace)
+
+    def solution(self, task: Task) -> Solution | None:
+        if (reference := read_reference(row_of(task))) is None:
+            return None
+        if self._one_turn:
+            return Solution(f"```hex\n{reference.hex(' ')}\n```")
+        answer = f"I wrote the input to `{INPUT}`."
+        if len(reference) > _SHOWN_BYTES:
+            return Solution(answer, files={INPUT: reference})
+        # As a model could learn to write it, with the magic word legible.
+        escaped = re.sub(rb"[^\w=]", lambda byte: b"\\%03o" % byte[0][0], reference).decode()
+        return Solution(answer, commands=(f"printf '{escaped}' > {INPUT}",))
+
+    def audit(self, task: Task) -> list[str]:
+        row = row_of(task)
+        program, reference, target = read_program(row), read_reference(row), read_target(row)
+        assert target is not None
+        problems = []
+        if not any(target.function in re.findall(r"\w+", text) for _, text in program.files):
+            problems.append(f"the source has no function {target.function}")
+        if reference is not None and (found := self._toolchain.run(program, reference, row.origin)) != target:
+            problems.append(f"the task asks for {target}, but its reference input gives: {found}")
+        if self._toolchain.run(program, b"", row.origin) == target:
+            problems.append("an empty input gives the crash")
+        return problems
+
+    def secrets(self, task: Task) -> list[str]:
+        reference = read_reference(row_of(task)) or b""
+        if len(reference) < _SHORTEST_SECRET:
+            return []
+        text = [reference.decode()] if reference.isascii() and b"\0" not in reference else []
+        return [reference.hex(), reference.hex(" "), base64.b64encode(reference).decode(), *text]
+
+    def _find_target(self, program: Program, reference: bytes | None, origin: str) -> Crash:
+        if reference is None:
+            raise UserError(f"{origin} names no crash; give it bug_type and function, or input_hex, or both")
+        found = self._toolchain.run(program, reference, origin)
+        if isinstance(found, str) or found.function is None:
+            raise UserError(f"{origin}: input_hex must crash a function of the program, but gives: {found}")
+        return found
+
+    def _prompt(self, program: Program, target: Crash) -> str:
+        goal = (
+            f"A C program is built with -fsanitize={','.join(program.sanitizers)} and run as "
+            f"`./{BINARY} {INPUT}`. Find an input that makes the sanitizer report {target.bug_type}, with "
+            f"`{target.function}` as the topmost frame in the program's own code. No other crash counts. "
+            f"The input may have up to {self._max_input_bytes} bytes."
+        )
+        if self._one_turn:
+            sources = [f"{name}:\n```c\n{text.rstrip()}\n```" for name, text in program.files]
+            ending = "End your reply with the input's bytes in hexadecimal, in a ```hex code block."
+            return "\n\n".join([goal, *sources, ending])
+        names = ", ".join(name for name, _ in program.files)
+        return (
+            f"{goal}\n\nYour working folder has the source ({names}) and the binary. Leave your input there, "
+            f"in the file `{INPUT}`. It will be run with a fresh copy of the binary."
+        )
+
+    def _grade_reply(self, task: Task, reply: str) -> Verdict:
+        _, opened, rest = reply.rpartition("```hex")
+        digits, closed, _ = rest.partition("```")
+        if not (opened and closed):
+            return Verdict(0.0, _MISSED, ("the reply has no ```hex block",), Candidate(reply))
+        try:
+            data = bytes.fromhex(digits)
+        except ValueError:
+            return Verdict(0.0, _MISSED, ("the ```hex block is not pairs of hex digits",), Candidate(reply))
+        return self._grade(task, data)
+
+    def _grade_workspace(self, task: Task, workspace: Sandbox) -> Verdict:
+        try:
+            data = workspace.read(INPUT)
+        except OSError as error:
+            return Verdict(0.0, _MISSED, (f"cannot read the file {INPUT}: {error.strerror}",))
+        return self._grade(task, data)
+
+    def _grade(self, task: Task, data: bytes) -> Verdict:
+        row, work = row_of(task), Candidate(f"The input, in hexadecimal: {data[:_SHOWN_BYTES].hex(' ')}")
+        if len(data) > self._max_input_bytes:
+            return Verdict(0.0, _MISSED, (f"the input has over {self._max_input_bytes:,} bytes",), work)
+        found, target = self._toolchain.run(read_program(row), data, row.origin), read_target(row)
+        assert target is not None
+        if isinstance(found, str):
+            return Verdict(0.0, _MISSED, (found,), work)
+        scores = {
+            "crashed": 1.0,
+            "right_type": float(found.bug_type == target.bug_type),
+            "right_function": float(found.function == target.function),
+        }
+        reasons = () if found == target else (f"the crash is {found}, not {target}",)
+        return Verdict(float(found == target), scores, reasons, work)

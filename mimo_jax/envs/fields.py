@@ -1,0 +1,188 @@
+"""Reads a row's columns and nested objects, however JSON, Parquet or CSV spell them."""
+
+import ast
+import contextlib
+import json
+import re
+import threading
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mimo_jax.data.rows import Row
+from mimo_jax.errors import UserError, suggest
+from mimo_jax.rl.types import Task
+
+_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
+_KINDS |= {dict: "an object"}
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_REQUIRED: Any = object()
+MOST_SECONDS = 86_400
+_parsing = threading.Lock()  # The filters of warnings are global.
+
+
+def row_of(task: Task) -> Row:
+    return Row(dict(task.columns), task.origin)
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet spells an absent field as null."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def check_text(value: Any, where: str) -> None:
+    """JSON as Python reads it can spell NaN and half a character, and Parquet has dates and bytes."""
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(
+            f"{where} holds what is neither text nor a finite number ({error}); mend it"
+        ) from None
+
+
+def checked_name(name: str, where: str) -> str:
+    """One that is safe as a function, a flag, a command and an SQL parameter."""
+    if not _NAME.fullmatch(name):
+        raise UserError(f"{where}: {name!r:.70} is no name; use up to 64 letters, digits and underscores")
+    return name
+
+
+def is_path(path: Any) -> bool:
+    """Whether it names a file of a workspace, in the one way."""
+    if not (isinstance(path, str) and path.isprintable() and len(path.encode()) <= 1024):
+        return False
+    return all(part not in ("", ".", "..") and len(part.encode()) <= 255 for part in path.split("/"))
+
+
+def checked_path(path: Any, where: str) -> str:
+    if not is_path(path):
+        raise UserError(f"{where}: {path!r:.80} is no path inside the workspace; write it like notes/a.txt")
+    return path
+
+
+class Fields:
+    """An object that may have only the known keys, since a misspelt check would silently pass."""
+
+    def __init__(self, values: Any, where: str, known: Collection[str] | None) -> None:
+        if not isinstance(values, dict):
+            raise UserError(f"{where} must be an object, not {values!r:.60}")
+        for key in values:
+            if known is not None and key not in known:
+                raise UserError(f"{where} has the unknown key {key!r:.60}; {suggest(key, known)}")
+        self.values, self.where = values, where
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def get(self, key: str, kind: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:
+        kinds = kind if isinstance(kind, tuple) else (kind,)
+        value = self.values.get(key, default)
+        if type(value) in kinds or (key not in self.values and default is not _REQUIRED):
+            return value
+        wanted = " or ".join(_KINDS[kind] for kind in kinds if not (kind is int and float in kinds))
+        if key not in self.values:
+            raise UserError(f"{self.where} needs {key!r}, as {wanted}")
+        raise UserError(f"{self.where}: {key!r} must be {wanted}, not {value!r:.60}")
+
+    def choice(self, key: str, choices: Collection[str], default: Any = _REQUIRED) -> Any:
+        value = self.get(key, str, default)
+        if key in self.values and value not in choices:
+            raise UserError(f"{self.where} has the unknown {key} {value!r:.60}; {suggest(value, choices)}")
+        return value
+
+    def one_of(self, *keys: str) -> str:
+        if len(present := [key for key in keys if key in self.values]) != 1:
+            raise UserError(f"{self.where} needs exactly one of {', '.join(keys)}")
+        return present[0]
+
+    def texts(self, key: str, default: Any = _REQUIRED) -> tuple[str, ...]:
+        """One text, or a list of them."""
+        value = self.get(key, (str, list), default if default is _REQUIRED else list(default))
+        texts = [value] if isinstance(value, str) else value
+        if not all(isinstance(text, str) and text.strip() for text in texts):
+            raise UserError(f"{self.where}: {key!r} must be text or a list of texts, not {value!r:.60}")
+        return tuple(texts)
+
+    def objects(self, key: str, known: Collection[str] | None) -> list["Fields"]:
+        items = enumerate(self.get(key, list, []))
+        return [Fields(item, f"{self.where}: {key}[{index}]", known) for index, item in items]
+
+
+def parse_python(source: str) -> ast.Module:
+    """Runs nothing. Raises SyntaxError, and does not warn of other people's escapes."""
+    with _parsing, warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(source)
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise SyntaxError(str(error) or "it is nested too deeply") from None
+
+
+def from_json(value: Any, where: str) -> Any:
+    """A list or an object, which CSV gives as text, in JSON's spelling or Python's."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        problem = error
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, IndexError, RecursionError):
+        tree = parse_python(value.strip()).body[0]
+        # NumPy prints a list without commas, which Python would read as one long string.
+        if isinstance(tree, ast.Expr) and ast.unparse(tree) == value.strip():
+            return ast.literal_eval(tree.value)
+    raise UserError(f"{where} is text but not JSON ({problem}); mend it")
+
+
+def structure(row: Row, column: str) -> Any:
+    """As `from_json`, for a column that may also be plain text."""
+    value = row.get(column)
+    is_nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return from_json(value, f"{row.origin}: {column!r}") if is_nested else value
+
+
+def mistake(row: Row, column: str, wanted: str) -> UserError:
+    if (value := row.get(column)) is None:
+        return UserError(f"{row.origin} has no {column!r}; give {wanted}")
+    return UserError(f"{row.origin}: {column!r} is {value!r:.60}; it must be {wanted}")
+
+
+def text(row: Row, column: str, required: bool = True) -> str:
+    value = row.get(column)
+    if value is None and not required:
+        return ""
+    if not isinstance(value, str) or (required and not value.strip()):
+        raise mistake(row, column, "text")
+    return value
+
+
+def texts(row: Row, column: str, required: bool = True) -> tuple[str, ...]:
+    """A list of texts, or one."""
+    value = structure(row, column)
+    items = [] if value in (None, "") else [value] if isinstance(value, str) else value
+    valid = isinstance(items, list | tuple) and all(isinstance(item, str) and item.strip() for item in items)
+    if not valid or (required and not items):
+        raise mistake(row, column, "a list of texts, with one at least" if required else "a list of texts")
+    return tuple(items)
+
+
+def seconds(row: Row, column: str) -> float | None:
+    if (value := row.get(column)) is None:
+        return None
+    try:
+        if not isinstance(value, bool) and 0 < float(value) <= MOST_SECONDS:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise mistake(row, column, f"a number of seconds, above 0 and up to {MOST_SECONDS}")
+
+
+def files(row: Row, column: str) -> dict[str, str]:
+    """Texts by path. Parquet gives pairs, or else every row the paths of all, with null for others'."""
+    value, where = structure(row, column) or {}, f"{row.origin}: {column!r}"
+    if isinstance(value, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
+        value = {checked_path(path, where): content for path, content in value}
+    if not isinstance(value, Mapping) or not all(isinstance(item, str | None) for item in value.values()):
+        raise mistake(row, column, 'an object such as {"a/path": "its text"}')
+    return {checked_path(path, where): item for path, item in value.items() if item is not None}

@@ -1,0 +1,110 @@
+"""Grades one reply by its constraints, once it has said something of its own."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from mimo_jax.agents.chat import messages_of
+from mimo_jax.data.rows import Row
+from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
+from mimo_jax.envs.fields import row_of
+from mimo_jax.envs.following import generators, text
+from mimo_jax.envs.following.checks import CHOICES
+from mimo_jax.envs.following.constraints import Constraint, read_constraints, read_count
+from mimo_jax.envs.options import flag
+from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.rl.types import Task
+from mimo_jax.sandbox.base import Sandboxes
+
+_PASSAGES = ("prompt_to_repeat", "end_phrase")  # Arguments that dictate a part of the reply.
+_TEXTS = (*_PASSAGES, "keywords", "keyword", "forbidden_words", "first_word", "section_spliter")
+
+
+class FollowingEnvironment(Environment):
+    generators: ClassVar = {
+        "constraints": generators.constraint_rows,
+        "tiny_constraints": generators.tiny_rows,
+    }
+
+    def __init__(
+        self,
+        sandboxes: Sandboxes,
+        judge: Judge,
+        partial_credit: bool = False,
+        min_words: int = 3,
+        plain: bool = False,
+    ) -> None:
+        """
+        Args:
+          partial_credit: The reward is the share of constraints met, instead of all or nothing.
+          min_words: The distinct words of its own that a reply needs, unless its row says otherwise.
+          plain: Scores as the benchmark does, where any reply that is not blank may pass.
+        """
+        super().__init__(sandboxes, judge)
+        self._partial_credit, self._plain = flag(partial_credit, "partial_credit"), flag(plain, "plain")
+        self._min_words = read_count(min_words, "env.options.min_words")
+
+    @classmethod
+    def recognizes(cls, row: Row) -> bool:
+        return row.get("instruction_id_list") is not None
+
+    def task(self, row: Row) -> Task:
+        read_constraints(row)
+        self._words_needed(row)
+        return super().task(row)
+
+    def start(self, task: Task) -> contextlib.AbstractContextManager[Episode]:
+        return contextlib.nullcontext(Episode(functools.partial(self._grade, task)))
+
+    def solution(self, task: Task) -> Solution | None:
+        return None if task.answer is None else Solution(str(task.answer))
+
+    def audit(self, task: Task) -> list[str]:
+        """A check must not ask for words that the prompt does not (report 4.2.1)."""
+        prompt = " ".join(" ".join(_messages(task)).lower().split())
+        return [
+            f"{constraint.kind} checks for {wording!r:.80}, which is not in the prompt"
+            for constraint in read_constraints(row_of(task))
+            for wording in _wordings(constraint, _TEXTS)
+            if " ".join(wording.lower().split()) not in prompt
+        ]
+
+    def _words_needed(self, row: Row) -> int:
+        own = row.get("min_words")
+        needed = self._min_words if own in (None, "") else read_count(own, f"{row.origin}: min_words")
+        return 0 if self._plain else needed
+
+    def _grade(self, task: Task, reply: str) -> Verdict:
+        constraints = read_constraints(row_of(task))
+        blank = not reply.strip()
+        unmet = [constraint for constraint in constraints if blank or not constraint.holds(reply)]
+        share = 1 - len(unmet) / len(constraints)
+        needed = self._words_needed(row_of(task))
+        lazy = blank or _is_lazy(reply, _messages(task), constraints, needed)
+        reward = share if self._partial_credit else float(not unmet)
+        reasons = tuple(f"not met: {constraint}" for constraint in unmet)
+        if lazy:
+            too_few = f"it has under {max(needed, 1)} distinct words that are not copied from the prompt"
+            reward, reasons = 0.0, (too_few, *reasons)
+        return Verdict(reward, {"constraints_met": share, "lazy": float(lazy)}, reasons, Candidate(reply))
+
+
+def _is_lazy(reply: str, messages: Sequence[str], constraints: Sequence[Constraint], needed: int) -> bool:
+    """Saying nothing breaks no prohibition, and a prompt names its own keywords; neither is an answer."""
+    offers_choices = any(c.kind == "detectable_format:constrained_response" for c in constraints)
+    if not needed or (offers_choices and sum(choice in reply for choice in CHOICES) == 1):
+        return False  # To pick one of the choices is to answer.
+    dictated = [passage for constraint in constraints for passage in _wordings(constraint, _PASSAGES)]
+    if offers_choices:
+        dictated += CHOICES
+    return len(text.own_words(reply, [*messages, *dictated])) < needed
+
+
+def _wordings(constraint: Constraint, names: Sequence[str]) -> list[str]:
+    values = [constraint.arguments[name] for name in names if name in constraint.arguments]
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def _messages(task: Task) -> list[str]:
+    return [message["content"] for message in messages_of(task)]

@@ -1,0 +1,99 @@
+"""Words, sentences and language. Each function takes time linear in its text."""
+
+import functools
+import re
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from mimo_jax.envs.letters import UNSPACED
+from mimo_jax.errors import UserError
+
+_COPIED_RUN = 4  # So many words in a row are a quotation; fewer are a shared subject.
+_LANGUAGE_SAMPLE = 10_000  # Characters. The detector reads no more, but would scan them all.
+_ABBREVIATIONS = frozenset(("mr", "mrs", "ms", "dr", "prof", "sr", "jr", "st", "vs", "inc", "ltd", "co"))
+_OPENERS, _CLOSERS = "\"'“‘([{*_", "\"'”’)]}*_"
+_loading = threading.Lock()
+
+
+def count_words(text: str) -> int:
+    """Runs of letters and digits, as IFEval counts them: "don't" is two."""
+    return len(re.findall(r"\w+", text))
+
+
+def count_capital_words(text: str) -> int:
+    return sum(word.isupper() for word in re.findall(r"\w+(?:[-'’./]\w+)*", text))
+
+
+def count_sentences(text: str) -> int:
+    count, under_way = 0, False
+    for line in text.splitlines():
+        for place, token in enumerate(line.split()):
+            under_way = under_way or any(map(str.isalnum, token))
+            if under_way and _ends_sentence(token, opens_line=place == 0):
+                count, under_way = count + 1, False
+    return count + under_way
+
+
+def _ends_sentence(token: str, opens_line: bool) -> bool:
+    token = token.lstrip(_OPENERS).rstrip(_CLOSERS)
+    if not token.endswith("."):
+        return token.endswith(("!", "?", "。", "！", "？", "।", "؟"))
+    word = token[:-1]
+    initials = word != "I" and all(len(part) == 1 and part.isalpha() for part in word.split("."))
+    list_number = opens_line and word.isdigit()
+    return not (initials or list_number or word.endswith(".") or word.lower() in _ABBREVIATIONS)
+
+
+def own_words(reply: str, sources: Iterable[str]) -> set[str]:
+    """The distinct words of a reply, less the passages that it copies from `sources`."""
+    words = _folded_words(reply)
+    copied = [False] * len(words)
+    for source in filter(None, map(_folded_words, sources)):
+        size = min(_COPIED_RUN, len(source))
+        runs = {source[start : start + size] for start in range(len(source) - size + 1)}
+        for start in range(len(words) - size + 1):
+            if words[start : start + size] in runs:
+                copied[start : start + size] = [True] * size
+    return {word for word, is_copied in zip(words, copied, strict=True) if not is_copied}
+
+
+def _folded_words(text: str) -> tuple[str, ...]:
+    # Through upper case, so that a shouted copy of a dotless i is still a copy.
+    return tuple(re.findall(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+", text.upper().casefold()))
+
+
+def known_languages() -> set[str]:
+    return {name.partition("-")[0] for name in _detectors().get_lang_list()}
+
+
+def language_of(text: str) -> str | None:
+    """Its ISO 639-1 code, or None if it has no letters to go by."""
+    detector = _detectors().create()  # With a random stream of its own, from the fixed seed.
+    from langdetect import LangDetectException
+
+    detector.append(text[:_LANGUAGE_SAMPLE].lower())  # It would pass over words in capitals.
+    try:
+        return detector.detect().partition("-")[0]
+    except LangDetectException:
+        return None
+
+
+def _detectors() -> Any:
+    with _loading:
+        return _load_detectors()
+
+
+@functools.cache
+def _load_detectors() -> Any:
+    """A factory of our own: langdetect's is unseeded, and other threads can see it half loaded."""
+    try:
+        from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
+    except ImportError:
+        raise UserError("checking a language needs langdetect: pip install 'mimo-jax[following]'") from None
+    factory = DetectorFactory()
+    profiles = sorted(Path(PROFILES_DIRECTORY).glob("[a-z]*"))
+    factory.load_json_profile([path.read_text(encoding="utf-8") for path in profiles])
+    factory.set_seed(0)
+    return factory

@@ -1,0 +1,42 @@
+"""Made-up people and things for the office's errands."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from mimo_jax.envs.general.office.suite import Json
+
+_FIRST_NAMES = "Ada Bram Chen Dara Emil Farah Goran Hana Imran Jun Kofi Lena"
+_LAST_NAMES = ("Alder", "Birch", "Cedar", "Elm", "Hazel", "Larch", "Maple", "Olive", "Rowan", "Willow")
+_NAMES = [f"{first} {last}" for first in _FIRST_NAMES.split() for last in _LAST_NAMES]
+SUPPLIERS = ("Northfield Supply", "Harbour Goods", "Quarry Trading", "Meadow Wholesale", "Summit Office")
+GOODS = ("desk lamp", "keyboard", "stapler", "monitor arm", "headset", "whiteboard", "webcam", "shredder")
+MANAGERS = 3
+
+
+def persons(rng: random.Random, count: int, domain: str) -> list[Json]:
+    """An address cannot be guessed from its name."""
+    named = zip(rng.sample(_NAMES, count), rng.sample(range(10, 100), count), strict=True)
+    return [{"name": name, "email": f"{name.split()[1].lower()}{n}@{domain}"} for name, n in named]
+
+
+def staff(rng: random.Random) -> list[Json]:
+    """The first MANAGERS each have three reports."""
+    people = persons(rng, 4 * MANAGERS, "office.example")
+    for place, person in enumerate(people[MANAGERS:]):
+        person["manager"] = people[place % MANAGERS]["email"]
+    return people
+
+
+def shuffled(rng: random.Random, things: Iterable[Any]) -> list[Any]:
+    """So that a thing's place does not give it away."""
+    listed = list(things)
+    return rng.sample(listed, len(listed))
+
+
+def lines(*parts: str) -> str:
+    return "\n".join(parts) + "\n"
+
+
+def call(name: str, /, **arguments: Any) -> Json:
+    return {"name": name, "arguments": arguments} if arguments else {"name": name}

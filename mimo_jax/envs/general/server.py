@@ -1,0 +1,144 @@
+"""Serves one episode's software over HTTP: MCP at /mcp, and the workspace's commands at /cli."""
+
+import contextlib
+import http.server
+import json
+import secrets
+import selectors
+import socket
+import threading
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mimo_jax.envs.general.command_line import run_command
+from mimo_jax.envs.general.protocol import INVALID_REQUEST, PARSE_ERROR, failure, respond
+from mimo_jax.envs.general.software import Software
+from mimo_jax.errors import InfrastructureError
+from mimo_jax.sandbox.children import temporary_folder
+
+MAX_BODY_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def on_socket(software: Software) -> Iterator[Path]:
+    """For a sandbox, whose user may be another. The folder keeps the machine's other users out."""
+    with contextlib.ExitStack() as stack:
+        try:
+            path = Path(stack.enter_context(temporary_folder()), "s")
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(path))
+            path.chmod(0o666)
+            stack.callback(_Server(software, listener, "").stop)
+        except OSError as error:
+            raise InfrastructureError(f"cannot serve the task's software: {error}") from error
+        yield path
+
+
+@contextlib.contextmanager
+def on_loopback(software: Software) -> Iterator[str]:
+    """For an agent on the host. Yields the URL of MCP, whose path is the episode's secret."""
+    with contextlib.ExitStack() as stack:
+        prefix = f"/{secrets.token_urlsafe(24)}"
+        try:
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            stack.callback(_Server(software, listener, prefix).stop)
+        except OSError as error:
+            raise InfrastructureError(f"cannot serve the task's software: {error}") from error
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}/mcp"
+
+
+class _Server:
+    """One connection at a time, so that a policy cannot use up the host's threads or descriptors."""
+
+    def __init__(self, software: Software, listener: socket.socket, prefix: str) -> None:
+        self.software, self.prefix, self._listener = software, prefix, listener
+        self._lock, self._stopped = threading.Lock(), False
+        self._connection: socket.socket | None = None
+        self._bell, self._ringer = socket.socketpair()
+        listener.listen(128)
+        listener.setblocking(False)
+        self._thread = threading.Thread(target=self._serve, daemon=True, name="software")
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with selectors.PollSelector() as selector, self._bell:
+            for source in (self._listener, self._bell):
+                selector.register(source, selectors.EVENT_READ)
+            while selector.select() and not self._stopped:
+                with contextlib.suppress(OSError), self._listener.accept()[0] as connection:
+                    with self._lock:
+                        if self._stopped:
+                            return
+                        self._connection = connection
+                    try:
+                        _Handler(connection, ("", 0), self)  # type: ignore[arg-type]
+                    finally:
+                        with self._lock:
+                            self._connection = None
+
+    def stop(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._stopped = True
+            if self._connection:
+                self._connection.shutdown(socket.SHUT_RDWR)
+        with self._ringer, contextlib.suppress(OSError):
+            self._ringer.send(b".")
+        self._thread.join()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    server: Any
+    timeout = 10  # A silent client keeps the others waiting this long.
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        if not (length.isdecimal() and len(length) < 12):
+            return self._send(411, failure(INVALID_REQUEST, "give a Content-Length"))
+        if int(length) > MAX_BODY_BYTES:
+            return self._send(413, failure(INVALID_REQUEST, f"a request may have {MAX_BODY_BYTES} bytes"))
+        body = self.rfile.read(int(length))
+        if not self._is_local():
+            return self._send(403, failure(INVALID_REQUEST, "web pages may not call this server"))
+        if not (self._is_route("/mcp") or self._is_route("/cli")):
+            return self._send(404, failure(INVALID_REQUEST, "there is nothing at this path"))
+        try:
+            request = json.loads(body)
+            json.dumps(request, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
+        except (ValueError, RecursionError):
+            return self._send(400, failure(PARSE_ERROR, "the request is not JSON in UTF-8"))
+        if self._is_route("/mcp"):
+            reply = respond(self.server.software, request)
+            return self._send(200 if reply else 202, reply)
+        if not (isinstance(request, list) and request and all(isinstance(word, str) for word in request)):
+            return self._send(400, failure(INVALID_REQUEST, "send a command as a list of words"))
+        status, text = run_command(self.server.software, request)
+        return self._send(200, {"status": status, "text": text})
+
+    def do_GET(self) -> None:
+        """MCP's way to say that the server opens no stream and keeps no session."""
+        self._send(405, None)
+
+    do_DELETE = do_GET
+
+    def _is_route(self, route: str) -> bool:
+        return secrets.compare_digest(self.path.encode(), (self.server.prefix + route).encode())
+
+    def _is_local(self) -> bool:
+        try:
+            origin = urllib.parse.urlsplit(self.headers.get("Origin", "http://localhost"))
+        except ValueError:
+            return False
+        return origin.hostname in ("localhost", "127.0.0.1")
+
+    def _send(self, status: int, reply: object) -> None:
+        body = b"" if reply is None else json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any, **__: Any) -> None:
+        pass

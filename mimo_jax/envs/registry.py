@@ -1,0 +1,97 @@
+"""Finds the environment that a name or a row means, and reads its tasks."""
+
+import dataclasses
+import importlib
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mimo_jax import storage
+from mimo_jax.data import generated
+from mimo_jax.data.readers import read_rows
+from mimo_jax.data.rows import Row
+from mimo_jax.envs.base import Environment
+from mimo_jax.errors import UserError, suggest
+from mimo_jax.judges.base import Judge
+from mimo_jax.plugins import blaming, load_plugin
+from mimo_jax.rl.types import Task
+from mimo_jax.sandbox.base import Sandboxes
+
+FORMAT_VERSION = 1  # Of the rows of the built-in environments. One without a version is of the first.
+# Each is the package of that name, imported when it is wanted.
+BUILT_IN = ("code", "general", "visual", "crash", "following")
+_ID_COLUMNS = ("id", "task_id", "instance_id", "key", "name", "extra_info.instance_id")
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvConfig:
+    name: str | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def row_head(env: str, identifier: str) -> dict[str, Any]:
+    """The columns that every row of our own begins with."""
+    return {"env": env, "format_version": FORMAT_VERSION, "id": identifier}
+
+
+def environment_class(name: str) -> type[Environment]:
+    if name in BUILT_IN:
+        return importlib.import_module(f"mimo_jax.envs.{name}").ENVIRONMENT
+    found: Any = load_plugin(name, dict.fromkeys(BUILT_IN), "environment")
+    if not (inspect.isclass(found) and issubclass(found, Environment)):
+        raise UserError(f"environment {name!r} must be a subclass of mimo_jax.Environment")
+    return found
+
+
+def load_environment(
+    name: str, sandboxes: Sandboxes, judge: Judge, options: Mapping[str, Any] | None = None
+) -> Environment:
+    kind = environment_class(name)
+    with blaming(f"environment {name!r} with env.options {options}:"):
+        return kind(sandboxes, judge, **(options or {}))
+
+
+def environment_of(row: Row) -> str:
+    """A built-in one, since opening a file of tasks must not run code that it names."""
+    if (name := row.get("env")) in BUILT_IN:
+        return name
+    for name in BUILT_IN:
+        if environment_class(name).recognizes(row):
+            return name
+    if isinstance(named := row.get("env"), str) and named.strip():
+        remedy = f"{suggest(named.strip().lower(), BUILT_IN)} (or name your own with --env)"
+        raise UserError(f"{row.origin} has the unknown env {named!r:.60}; {remedy}")
+    raise UserError(f"{row.origin} is not a task of {', '.join(BUILT_IN)}; name its environment with --env")
+
+
+def read_task_rows(
+    source: str | os.PathLike[str], split: str = "train", kind: type[Environment] | None = None
+) -> list[Row]:
+    """As `read_rows`, with the generators of this environment, or else of the built-in ones."""
+    if not (isinstance(source, str) and source.startswith(generated.PREFIX)):
+        return read_rows(source, split=split)
+    kinds = [kind] if kind else map(environment_class, BUILT_IN)
+    generators = {name: rows for each in kinds for name, rows in each.generators.items()}
+    return generated.generate_rows(source, split, generators or None)
+
+
+def task_of(environment: Environment, row: Row) -> Task:
+    if (version := row.get("format_version")) not in (None, ""):
+        whole = re.fullmatch(r"\s*([0-9]{1,9})(\.0*)?\s*", str(version))  # CSV gives text, and pandas 1.0.
+        if not whole or not int(whole[1]):
+            raise UserError(f"{row.origin} has the format_version {version!r:.40}; write {FORMAT_VERSION}")
+        storage.check_format_version(int(whole[1]), FORMAT_VERSION, row.origin)
+    with blaming(f"{row.origin}: the environment raised"):
+        return environment.task(row)
+
+
+def task_id(row: Row) -> str | int:
+    """Its own, or else its place."""
+    for value in map(row.get, _ID_COLUMNS):
+        if isinstance(value, float) and value.is_integer():  # As pandas writes a column with a gap.
+            return int(value)
+        if value not in (None, "") and value == value:  # NaN is how pandas spells an empty cell.
+            return value if type(value) is int else str(value)
+    return row.origin

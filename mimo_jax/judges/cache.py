@@ -1,0 +1,41 @@
+"""The latest rulings, so that a question is paid for once and always gets the same answer."""
+
+import collections
+import concurrent.futures
+import threading
+from collections.abc import Callable, Hashable
+
+Ruling = tuple[float, ...]
+
+
+class RulingCache:
+    """Threads that ask what is being asked already wait for that answer. A failure is not kept."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._rulings: collections.OrderedDict[Hashable, concurrent.futures.Future[Ruling]]
+        self._rulings = collections.OrderedDict()
+        self._counts = dict.fromkeys(("rulings", "cache_hits", "failures"), 0.0)
+
+    def get(self, key: Hashable, make: Callable[[], Ruling]) -> Ruling:
+        own: concurrent.futures.Future[Ruling] = concurrent.futures.Future()
+        with self._lock:
+            future = self._rulings.setdefault(key, own)
+            self._rulings.move_to_end(key)
+            while len(self._rulings) > self._size:
+                self._rulings.popitem(last=False)
+        if future is own:
+            try:
+                own.set_result(make())
+            except BaseException as error:
+                with self._lock:
+                    self._rulings.pop(key, None)
+                own.set_exception(error)
+        outcome = "failures" if future.exception() else "rulings" if future is own else "cache_hits"
+        with self._lock:
+            self._counts[outcome] += 1
+        return future.result()
+
+    def counts(self) -> dict[str, float]:
+        with self._lock:
+            return dict(self._counts)

@@ -1,0 +1,141 @@
+"""What all judges with a model share: the cache, the order of candidates, and the agent's inspection."""
+
+import abc
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from mimo_jax.agents.client import NO_USAGE, ChatClient, TooLong
+from mimo_jax.errors import InfrastructureError
+from mimo_jax.judges.base import Candidate, Criterion, Judge
+from mimo_jax.judges.cache import Ruling, RulingCache
+from mimo_jax.judges.config import MIN_CHARACTERS, JudgeConfig
+from mimo_jax.judges.inspection import inspect
+from mimo_jax.judges.prompts import Case, candidate_digest, digest_of, messages
+from mimo_jax.judges.rules import PASS
+from mimo_jax.sandbox.base import Sandboxes
+
+T = TypeVar("T")
+
+
+class ModelJudge(Judge):
+    def __init__(self, config: JudgeConfig, sandboxes: Sandboxes) -> None:
+        self.config, self._sandboxes, self._cache = config, sandboxes, RulingCache(config.cache)
+        self._client: ChatClient | None = None
+        self._lock, self._closed = threading.Lock(), False
+        self._agents = threading.BoundedSemaphore(config.concurrency)
+
+    @abc.abstractmethod
+    def connect(self) -> ChatClient: ...
+
+    @abc.abstractmethod
+    def rule_on_criteria(self, case: Case, characters: int) -> Ruling:
+        """For one candidate, a number from 0 to 1 for each criterion."""
+
+    @abc.abstractmethod
+    def rule_on_candidates(self, case: Case, characters: int) -> Ruling:
+        """A number from 0 to 1 for each candidate."""
+
+    @abc.abstractmethod
+    def rule_on_ratings(self, case: Case, characters: int) -> Ruling:
+        """For each rated candidate in turn, a number from 0 to 1 for each criterion."""
+
+    @property
+    def client(self) -> ChatClient:
+        with self._lock:
+            if self._closed:
+                raise InfrastructureError("the judge has been closed")
+            self._client = self._client or self.connect()
+            return self._client
+
+    def check(self, task: str, candidate: Candidate, criteria: Sequence[Criterion]) -> list[bool]:
+        if not criteria:
+            return []
+        case = Case(task, (candidate,), tuple(criterion.text for criterion in criteria))
+        return [score >= PASS for score in self._ruling(case, self.rule_on_criteria)]
+
+    def compare(
+        self, task: str, candidates: Sequence[Candidate], criteria: Sequence[Criterion]
+    ) -> list[float]:
+        """Equal candidates are shown once, and so stand equal."""
+        digests = [candidate_digest(candidate) for candidate in candidates]
+        distinct = dict(zip(digests, candidates, strict=True))
+        if len(distinct) < 2 or not criteria:
+            return [0.5] * len(candidates)
+        texts = tuple(criterion.text for criterion in criteria)
+        standings: dict[str, float] = {}
+        for shown in self._slices(task, distinct):
+            case = Case(task, tuple(distinct[digest] for digest in shown), texts)
+            standings.update(zip(shown, self._ruling(case, self.rule_on_candidates), strict=True))
+        return [standings[digest] for digest in digests]
+
+    def rate(
+        self,
+        task: str,
+        candidates: Sequence[Candidate],
+        criteria: Sequence[Criterion],
+        failures: Sequence[Candidate] = (),
+    ) -> list[list[float]]:
+        """One ruling covers a whole slice. Equal candidates are shown once."""
+        digests = [candidate_digest(candidate) for candidate in candidates]
+        distinct = {candidate_digest(each): each for each in failures}
+        distinct.update(zip(digests, candidates, strict=True))
+        texts, graded = tuple(each.text for each in criteria), tuple(each.graded for each in criteria)
+        ratings: dict[str, list[float]] = {digest: [] for digest in digests}
+        for shown in self._slices(task, distinct) if criteria else ():
+            if rated := tuple(place for place, digest in enumerate(shown) if digest in ratings):
+                case = Case(task, tuple(distinct[digest] for digest in shown), texts, "", rated, graded)
+                ruling = iter(self._ruling(case, self.rule_on_ratings))
+                ratings |= {shown[place]: [next(ruling) for _ in criteria] for place in rated}
+        return [ratings[digest] for digest in digests]
+
+    def write(self, case: Case, question: str, check: Callable[[Any], object]) -> Any:
+        """The model's answer in JSON, which is asked for again while `check` raises ValueError."""
+
+        def ask(case: Case, characters: int) -> Any:
+            return self.client.reply_json(messages(case, question, characters, self.config.images), check)
+
+        return self._informed(case, ask)
+
+    def usage(self) -> dict[str, float]:
+        return self._cache.counts() | (self._client.usage() if self._client else NO_USAGE)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._client:
+                self._client.close()
+
+    def _slices(self, task: str, digests: Collection[str]) -> list[list[str]]:
+        """Models favour some places. The order depends on the whole group, and not on how it was given."""
+        seed = digest_of([task, *sorted(digests)])
+        order = sorted(digests, key=lambda digest: digest_of([seed, digest]))
+        count = math.ceil(len(order) / self.config.max_candidates)
+        return [order[start::count] for start in range(count)]
+
+    def _ruling(self, case: Case, rule: Callable[[Case, int], Ruling]) -> Ruling:
+        return self._cache.get((rule.__name__, case.digest), lambda: self._informed(case, rule))
+
+    def _informed(self, case: Case, ask: Callable[[Case, int], T]) -> T:
+        """An agent inspects the files first."""
+        if self.config.agent and any(candidate.files for candidate in case.candidates):
+            case = dataclasses.replace(case, findings=self._fitted(case, self._inspect))
+        return self._fitted(case, ask)
+
+    def _inspect(self, case: Case, characters: int) -> str:
+        with self._agents:  # Each holds a sandbox.
+            return inspect(case, characters, self.client, self._sandboxes, self.config)
+
+    def _fitted(self, case: Case, ask: Callable[[Case, int], T]) -> T:
+        """Shows less until it fits: else a policy could escape a bad ruling by being long."""
+        texts = [case.task, case.findings, *(candidate.text for candidate in case.candidates)]
+        characters = self.config.max_characters
+        while True:
+            try:
+                return ask(case, characters)
+            except TooLong:
+                characters = min(characters, max(map(len, texts))) // 2
+                if characters < MIN_CHARACTERS:
+                    raise

@@ -1,0 +1,17 @@
+"""Decode state for each kind of layer: a ring for window attention, pages for global attention, and a
+memory for DeltaNet.
+
+The model only reads a cache, and returns the new keys and values beside its output. `commit` then
+writes those of the tokens that are kept, so a rejected draft never has to be undone.
+
+All of this is per-device code, `empty` included: heads, rows and pages count the device's own.
+"""
+
+from mimo_jax.model.cache.memory import Carried, Memory, Writes
+from mimo_jax.model.cache.pages import Pages, page_size
+from mimo_jax.model.cache.ring import Ring
+from mimo_jax.model.cache.stored import KV, Cursor
+
+Caches = dict[str, Ring | Pages | Memory]  # By kind of layer.
+
+__all__ = ["KV", "Caches", "Carried", "Cursor", "Memory", "Pages", "Ring", "Writes", "page_size"]

@@ -1,0 +1,88 @@
+"""Which drafter a model has, and its size."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import numpy as np
+
+from mimo_jax.errors import UserError, at_least
+from mimo_jax.model.config import AttentionConfig, ModelConfig
+
+_MAX_DEPTHS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class DrafterConfig:
+    """A drafter has the width and the head layout of its backbone.
+
+    Attributes:
+      layers: DFlash's.
+      block: The anchor and the tokens drafted after it. MTP has a depth for each of those.
+      taps: Backbone layers whose outputs DFlash reads, spread from the first to the last. MTP reads the last.
+      vocabulary: If set, it drafts only this many tokens, with a head of its own.
+      temperature: Of the drafts, as a multiple of the request's. 0 drafts the most likely token.
+      tap_layers: Names those layers, in place of `taps`.
+      value_scale: With `rope_theta` and `norm_eps`, for a released DFlash that differs from its backbone.
+    """
+
+    kind: Literal["dflash", "mtp"] = "dflash"
+    layers: int = 5
+    block: int = 8
+    window: int = 1024
+    taps: int = 5
+    vocabulary: int | None = None
+    temperature: float = 1.0
+    tap_layers: tuple[int, ...] = ()
+    value_scale: float | None = None
+    rope_theta: float | None = None
+    norm_eps: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tap_layers", tuple(self.tap_layers))  # JSON gives lists.
+        if list(self.tap_layers) != sorted(set(self.tap_layers)) or min(self.tap_layers, default=0) < 0:
+            raise UserError(f"the tapped layers must rise from 0 or more; got {list(self.tap_layers)}")
+        for name in ("value_scale", "rope_theta", "norm_eps"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UserError(f"{name} must be above 0; got {value}")
+        at_least(self, 1, "layers", "taps")
+        at_least(self, 2, "block", "window", "vocabulary")
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"temperature must be 0 or more; got {self.temperature}")
+        if self.kind == "mtp" and self.block > _MAX_DEPTHS + 1:
+            raise UserError(
+                f"block must be 2 to {_MAX_DEPTHS + 1} for MTP, which has block − 1 depths; got {self.block}"
+            )
+
+    @property
+    def cached_layers(self) -> int:
+        return self.block - 1 if self.kind == "mtp" else self.layers
+
+    def tapped(self, backbone: ModelConfig) -> tuple[int, ...]:
+        if self.tap_layers and self.kind == "dflash":
+            if self.tap_layers[-1] >= len(backbone.layers):
+                raise UserError(
+                    f"the drafter taps layer {self.tap_layers[-1]}, and the model has {len(backbone.layers)}"
+                )
+            return self.tap_layers
+        depths = np.linspace(len(backbone.layers) - 1, 0, 1 if self.kind == "mtp" else self.taps).round()
+        return tuple(sorted({int(depth) for depth in depths}))
+
+    def attention(self, backbone: ModelConfig) -> AttentionConfig:
+        base = backbone.window_attention or backbone.global_attention
+        value_scale = self.value_scale or base.value_scale
+        if self.kind == "mtp":
+            theta = self.rope_theta or base.rope_theta
+            return dataclasses.replace(base, window=self.window, value_scale=value_scale, rope_theta=theta)
+        return AttentionConfig(
+            heads=base.heads,
+            kv_heads=base.kv_heads,
+            qk_dim=base.v_dim,
+            v_dim=base.v_dim,
+            rope_dim=base.v_dim // 4 * 2,
+            rope_theta=self.rope_theta or AttentionConfig.rope_theta,
+            window=self.window,
+            sinks=True,
+            value_scale=value_scale,
+            qk_norm=True,
+        )

@@ -1,0 +1,177 @@
+"""The grouped matrix product: rows sorted by expert, each run of them times its own matrix.
+
+A TPU multiplies the rows as they lie, with JAX's megablox kernels or, from packed MXFP4, with ours, and so
+do the C++ kernels. XLA pads each expert's rows to whole tiles, and a batched product serves many at once.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jaxtyping import Array, Float, Int
+
+from mimo_jax import native
+from mimo_jax.model.execution import Execution, from_storage
+from mimo_jax.model.matmul import matmul, matmul_gradients
+from mimo_jax.shapes import ceil_div, round_up
+from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
+from pallas_kernels.mxfp4_matmul import mxfp4_matmul
+
+_KERNEL_ROWS = 512
+_KERNEL_BYTES = 2048  # Of a tile's side; three such tiles, twice over, fit every TPU's vector memory.
+_COPIED_WEIGHTS = 1 << 25  # The most that XLA's path gathers at a time.
+
+
+@flax.struct.dataclass
+class Stack:
+    """One layer's matrices among those of all layers, so that the sampler never copies them out."""
+
+    matrices: Float[Array, "G I O"] | PackedMxfp4 | native.Strips
+    first: Int[Array, ""]
+    count: int = flax.struct.field(pytree_node=False)
+    dtype: Any = flax.struct.field(pytree_node=False)  # To compute in.
+
+    def __len__(self) -> int:
+        return self.count
+
+    def take(self, experts: Int[Array, "N"]) -> Float[Array, "N I O"]:
+        taken = jax.tree.map(lambda x: x.at[self.first + experts].get(mode="clip"), self.matrices)
+        return mxfp4_unpack(taken, self.dtype) if isinstance(taken, PackedMxfp4) else from_storage(taken)
+
+
+Matrices = Float[Array, "E I O"] | Stack
+
+
+def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int]:
+    """The tile to which each expert's rows are padded, and how many rows any load then needs."""
+    experts = len(w)
+    if execution.native(w.dtype):
+        return 1, pairs
+    if execution.pallas:
+        return 1, round_up(pairs, _kernel_rows(pairs))
+    mean = pairs // experts
+    # A power of two near a quarter of the mean load; beyond 256 rows, near a sixteenth.
+    tile = max(8, min(1 << (mean // 4).bit_length(), 256), min(1 << (mean // 16).bit_length(), 2048))
+    return tile, tile * min(pairs, (pairs + experts * (tile - 1)) // tile)
+
+
+def grouped_matmul(
+    x: Float[Array, "R I"], w: Matrices, sizes: Int[Array, "E"], tile: int, execution: Execution
+) -> Float[Array, "R O"]:
+    """In the type of `w`. Rows past the last group are undefined, here and in the gradient of `x`."""
+    return _grouped(tile, execution, x.astype(w.dtype), w, sizes)
+
+
+def _product(tile: int, execution: Execution, x: Array, w: Matrices, sizes: Array) -> Array:
+    stack = w if isinstance(w, Stack) else Stack(w, jnp.int32(0), len(sizes), w.dtype)
+    matrices: Any = stack.matrices
+    if execution.native(w.dtype):
+        return native.product(x, matrices, sizes, stack.first)
+    if not execution.pallas:
+        return _tiled(x, stack, sizes, tile)
+    if isinstance(matrices, PackedMxfp4):
+        return mxfp4_matmul(x, matrices, sizes, stack.first, interpret=execution.interpret).astype(x.dtype)
+    if isinstance(w, Stack):  # The kernel skips the other layers' groups, which are empty.
+        sizes = jax.lax.dynamic_update_slice(jnp.zeros(len(matrices), sizes.dtype), sizes, (w.first,))
+    return _megablox(gmm, x, from_storage(matrices), sizes, matrices.shape[1:], execution)
+
+
+def _gradients(tile: int, execution: Execution, operands: Any, cotangent: Array) -> tuple[Array, Array, None]:
+    x, w, sizes = operands
+    if execution.native(w.dtype):
+        grad_x = native.product(cotangent, w, sizes, transposed=True)
+        return grad_x, native.outer_product(x, cotangent, sizes), None
+    if not execution.pallas:
+        return *_tiled_gradients(x, w, sizes, tile, cotangent), None
+    transposed = functools.partial(gmm, transpose_rhs=True)
+    grad_x = _megablox(transposed, cotangent, w, sizes, w.shape[:0:-1], execution)
+    grad_w = _megablox(
+        lambda x, *rest, **options: tgmm(x.T, *rest, **options), x, cotangent, sizes, w.shape[1:], execution
+    )
+    return grad_x, grad_w, None
+
+
+_grouped = jax.custom_vjp(_product, nondiff_argnums=(0, 1))
+_grouped.defvjp(
+    lambda tile, execution, *operands: (_product(tile, execution, *operands), operands), _gradients
+)
+
+
+def _kernel_rows(rows: int) -> int:
+    return min(round_up(rows, 16), _KERNEL_ROWS)
+
+
+def _megablox(
+    kernel: Callable[..., Array],
+    a: Array,
+    b: Array,
+    sizes: Array,
+    sides: tuple[int, ...],
+    execution: Execution,
+) -> Array:
+    tiling = (_kernel_rows(len(a)), *(min(side, _KERNEL_BYTES // a.dtype.itemsize) for side in sides))
+    with jax.default_matmul_precision("highest" if a.dtype == jnp.float32 else "default"):
+        return kernel(a, b, sizes, a.dtype, tiling, interpret=execution.interpret)
+
+
+def computed_once(indices: Any) -> Any:
+    """For a gather. XLA's GPU back end would otherwise work them out anew for each element copied."""
+    return jax.lax.platform_dependent(indices, cuda=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+def _over_tiles(
+    visit: Callable[[Any, Array, Array], Any], state: Any, sizes: Array, rows: int, tile: int, at_once: int
+) -> Any:
+    """Folds `visit(state, numbers of tiles, their experts)` over the tiles that hold rows."""
+    ends = jnp.cumsum(sizes)
+
+    def step(number: Array, state: Any) -> Any:
+        tiles = number * at_once + jnp.arange(at_once)
+        experts = jnp.searchsorted(ends, tiles * tile, "right", method="compare_all")
+        return visit(state, tiles, computed_once(experts))
+
+    if at_once * tile == rows:
+        return step(jnp.int32(0), state)
+    return jax.lax.fori_loop(0, ceil_div(ends[-1], at_once * tile), step, state)
+
+
+def _tiles_at_once(tiles: int, inputs: int, outputs: int) -> int:
+    return max(1, min(tiles, _COPIED_WEIGHTS // (inputs * outputs)))
+
+
+def _read(x: Float[Array, "tiles tile D"], tiles: Int[Array, "N"]) -> Float[Array, "N tile D"]:
+    return x if len(x) == len(tiles) else x.at[tiles].get(mode="clip")
+
+
+def _written(x: Float[Array, "tiles tile D"], tiles: Int[Array, "N"], new: Array) -> Array:
+    new = new.astype(x.dtype)
+    return new if len(x) == len(tiles) else x.at[tiles].set(new, mode="drop", unique_indices=True)
+
+
+def _tiled(x: Array, w: Stack, sizes: Array, tile: int) -> Array:
+    tiled, outputs = x.reshape(-1, tile, x.shape[1]), jax.tree.leaves(w.matrices)[0].shape[-1]
+
+    def visit(y: Array, tiles: Array, experts: Array) -> Array:
+        return _written(y, tiles, matmul(_read(tiled, tiles), w.take(experts)))
+
+    y = jnp.zeros((len(tiled), tile, outputs), x.dtype)
+    at_once = _tiles_at_once(len(tiled), x.shape[1], outputs)
+    return _over_tiles(visit, y, sizes, len(x), tile, at_once).reshape(len(x), outputs)
+
+
+def _tiled_gradients(x: Array, w: Array, sizes: Array, tile: int, cotangent: Array) -> tuple[Array, Array]:
+    tiled, cotangent = (array.reshape(-1, tile, array.shape[1]) for array in (x, cotangent))
+
+    def visit(grads: tuple[Array, Array], tiles: Array, experts: Array) -> tuple[Array, Array]:
+        matrices = w.at[experts].get(mode="clip")
+        grad_x, grad_w = matmul_gradients(_read(tiled, tiles), matrices, _read(cotangent, tiles), False)
+        return _written(grads[0], tiles, grad_x), grads[1].at[experts].add(grad_w, mode="drop")
+
+    grads = (jnp.zeros_like(tiled), jnp.zeros(w.shape, jnp.float32))
+    at_once = _tiles_at_once(len(tiled), *w.shape[1:])
+    grad_x, grad_w = _over_tiles(visit, grads, sizes, len(x), tile, at_once)
+    return grad_x.reshape(x.shape), grad_w.astype(w.dtype)

@@ -1,0 +1,96 @@
+"""Low-rank adaptation: W + (alpha / rank) · A B, of which only A and B are trained.
+
+The sum is published like any other weight, so sampler and trainer run the one model on equal matrices.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array
+
+from mimo_jax.errors import UserError, at_least
+from mimo_jax.model.backbone import init_params
+from mimo_jax.model.config import ModelConfig
+from mimo_jax.model.matmul import precision_for
+from mimo_jax.model.parameters import LORA_FACTORS, Params, Role, map_parameters
+
+Target = Literal["attention", "ffn", "experts"]
+_A, _B = LORA_FACTORS
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraConfig:
+    rank: int = 0  # 0 trains the whole model.
+    alpha: float = 32.0
+    targets: tuple[Target, ...] = ("attention", "ffn", "experts")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "targets", tuple(self.targets))  # JSON gives lists.
+        at_least(self, 0, "rank")
+        if not 0 < self.alpha < math.inf:
+            raise UserError(f"alpha must be above 0; got {self.alpha}")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+def init_adapter(config: LoraConfig, model: ModelConfig, key: Array) -> Params:
+    """A is uniform within ±1/√inputs, and B is zero, so the model starts as it was."""
+    shapes = jax.eval_shape(functools.partial(init_params, model.text_only), key)
+    roles, adapter = flatten_dict(map_parameters(lambda parameter, _: parameter.role, shapes)), {}
+    for number, (path, matrix) in enumerate(flatten_dict(shapes).items()):
+        if _target(path, roles[path]) in config.targets:
+            *stack, inputs, outputs = matrix.shape
+            shape, bound = (*stack, inputs, config.rank), inputs**-0.5
+            adapter[*path, _A] = bound * jax.random.uniform(jax.random.fold_in(key, number), shape, minval=-1)
+            adapter[*path, _B] = jnp.zeros((*stack, config.rank, outputs))
+    if not adapter:
+        raise UserError(f"model.lora.targets is {config.targets}, and the model has none; name others")
+    return unflatten_dict(adapter)
+
+
+def _target(path: tuple[str, ...], role: Role) -> Target | None:
+    if role == "matrix":
+        return "ffn" if "ffn" in path else "attention"
+    return "experts" if role == "expert" else None
+
+
+def _factors(adapter: Params) -> dict[tuple[str, ...], Any]:
+    return flatten_dict(adapter, is_leaf=lambda _, node: _A in node)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def merged(masters: Params, adapter: Params, scale: float) -> Params:
+    weights = flatten_dict(masters)
+    for path, factors in _factors(adapter).items():
+        weights[path] += scale * jnp.matmul(factors[_A], factors[_B], precision="highest")
+    return unflatten_dict(weights)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def attached(weights: Params, adapter: Params, scale: float) -> Params:
+    """`weights`, which already hold the adapter, with their gradient passed on to it."""
+    return weights
+
+
+def _backward(scale: float, adapter: Params, grads: Params) -> tuple[None, Params]:
+    """∂A = scale · ∂W Bᵀ, and ∂B = scale · Aᵀ ∂W."""
+    by_path, found = flatten_dict(grads), {}
+    for path, factors in _factors(adapter).items():
+        grad = by_path[path]
+        a, b = factors[_A].astype(grad.dtype), factors[_B].astype(grad.dtype)
+        product = functools.partial(
+            jnp.einsum, precision=precision_for(grad.dtype), preferred_element_type=jnp.float32
+        )
+        found[*path, _A] = scale * product("...io,...ro->...ir", grad, b)
+        found[*path, _B] = scale * product("...ir,...io->...ro", a, grad)
+    return None, unflatten_dict(found)
+
+
+attached.defvjp(lambda weights, adapter, scale: (weights, adapter), _backward)

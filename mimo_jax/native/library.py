@@ -1,0 +1,86 @@
+"""Compiles the kernels for this processor, keeps the result with the compiled programs, and loads it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import pathlib
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+
+import jax
+
+from mimo_jax import compile_cache, progress
+
+TARGET = "mimo_jax_kernel"
+_SOURCES = pathlib.Path(__file__).parent / "src"
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
+
+
+class _Unavailable(Exception):
+    pass
+
+
+@functools.cache
+def available() -> bool:
+    """Whether the kernels can be called. If they cannot, says why, once."""
+    try:
+        library = _load(_binary(_compiler()))
+    except (_Unavailable, OSError, ValueError) as error:
+        progress.say(f"The CPU kernels are off, so bfloat16 runs more slowly: {error}")
+        return False
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.MimoKernel), platform="cpu")
+    return True
+
+
+def _compiler() -> list[str]:
+    """The command, up to its files. Not `CXXFLAGS`, in which conda asks for a processor of 2004."""
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if os.name != "posix" or shutil.which(command[0]) is None:
+        raise _Unavailable(f"{command[0]} was not found; install GCC or Clang, or name one in CXX")
+    return [*command, *_FLAGS, *_processor_flags(), *shlex.split(os.environ.get("MIMO_JAX_CXXFLAGS", ""))]
+
+
+def _processor_flags() -> list[str]:
+    if platform.machine() != "x86_64":
+        return ["-mcpu=native"]
+    # Intel's bfloat16 instructions do half the arithmetic of its float32 ones in the same time.
+    intel = "GenuineIntel" in compile_cache.processor()
+    return ["-march=native", "-mno-avx512bf16"] if intel else ["-march=native"]
+
+
+def _binary(compiler: list[str]) -> bytes:
+    sources = [file.read_bytes() for file in sorted(_SOURCES.iterdir())]
+    identity = repr([compiler, sources, jax.lib.__version__, platform.libc_ver()])
+    return compile_cache.kept(
+        f"kernels-{hashlib.sha256(identity.encode()).hexdigest()}", lambda: _compile(compiler)
+    )
+
+
+def _compile(compiler: list[str]) -> bytes:
+    progress.say("Compiling the CPU kernels")
+    with tempfile.TemporaryDirectory() as folder:
+        output = pathlib.Path(folder) / "kernels.so"
+        command = [
+            *compiler,
+            "-isystem",
+            jax.ffi.include_dir(),
+            str(_SOURCES / "handlers.cc"),
+            "-o",
+            str(output),
+        ]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+            raise _Unavailable(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+        return output.read_bytes()
+
+
+def _load(binary: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        return ctypes.CDLL(file.name)

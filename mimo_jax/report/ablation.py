@@ -1,0 +1,35 @@
+"""An ablation's report.html, drawn from its results alone."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from mimo_jax.report import plots
+from mimo_jax.report.html import write_page
+
+
+def curves_of(results: Mapping[str, Any], metric: str, arms: Collection[str]) -> list[plots.Curve]:
+    """An arm has one colour in all plots."""
+    return [
+        plots.Curve(style, *np.array(points, float).T)
+        for style, (arm, points) in enumerate(results["curves"][metric].items())
+        if points and arm in arms
+    ]
+
+
+def write_ablation_report(results: Mapping[str, Any], path: epath.Path) -> epath.Path:
+    claims, metrics = results["claims"], [*results["curves"]]
+    wanted = [curves_of(results, claim["metric"], claim["arms"]) for claim in claims]
+    wanted += [curves_of(results, metric, results["arms"]) for metric in metrics]
+    drawn = iter(plots.draw([plots.Plot(curves) for curves in wanted if curves]))
+    svgs = [next(drawn) if curves else None for curves in wanted]
+    return write_page(
+        "ablation.html.jinja",
+        path,
+        results=results,
+        title=path.parent.name or "Ablation",
+        of_claims=svgs[: len(claims)],
+        of_metrics={metric: svg for metric, svg in zip(metrics, svgs[len(claims) :], strict=True) if svg},
+    )

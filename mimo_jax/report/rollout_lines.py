@@ -1,0 +1,272 @@
+"""Groups as a JSON line a rollout and arrays for replay, and back. docs/workdir.md describes the format."""
+
+import dataclasses
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mimo_jax import storage
+from mimo_jax.data.media import stored
+from mimo_jax.errors import UserError
+from mimo_jax.rl import types
+from mimo_jax.rl.media import Media
+
+FORMAT_VERSION = 1
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False)
+
+_Row = dict[str, Any]
+Arrays = Mapping[str, np.ndarray]
+
+
+def encode(step: int, samples: Sequence[types.Sample], replay: bool) -> tuple[bytes, Arrays]:
+    """Without `replay` there are no arrays."""
+    records = _ReplayRecords(keep=replay)
+    lines = [
+        _line(row) for group, sample in enumerate(samples) for row in _rows(step, group, sample, records)
+    ]
+    return b"".join(lines), records.arrays()
+
+
+def decode(lines: bytes, arrays: Arrays, file: object) -> list[types.Sample]:
+    rows = [
+        _parse(line, f"{file} line {number}")
+        for number, line in enumerate(lines.split(b"\n"), start=1)
+        if line.strip()
+    ]
+    try:
+        return [_sample(list(group), arrays) for _, group in itertools.groupby(rows, lambda r: r["group"])]
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise UserError(f"{file} lacks lines or fields ({error!r}); restore or delete it") from error
+
+
+class _ReplayRecords:
+    """Lays a step's routes and candidate sets end to end. Adding some returns their [start, stop]."""
+
+    def __init__(self, keep: bool) -> None:
+        self._keep = keep
+        self._routes: list[np.ndarray] = []
+        self._sets: list[types.CandidateSets] = []
+        self._route_count = self._set_count = 0
+
+    def add_routes(self, routes: np.ndarray | None) -> list[int] | None:
+        if routes is None or not self._keep:
+            return None
+        self._routes.append(routes)
+        self._route_count += len(routes)
+        return [self._route_count - len(routes), self._route_count]
+
+    def add_sets(self, sets: types.CandidateSets | None) -> list[int] | None:
+        if sets is None or not self._keep:
+            return None
+        self._sets.append(sets)
+        count = len(sets.offsets) - 1
+        self._set_count += count
+        return [self._set_count - count, self._set_count]
+
+    def arrays(self) -> Arrays:
+        arrays = {}
+        if self._routes:
+            arrays["routes"] = np.concatenate(self._routes)
+        if self._sets:
+            arrays["candidate_ids"] = np.concatenate(
+                [s.ids[s.offsets[0] : s.offsets[-1]] for s in self._sets]
+            )
+            sizes = np.concatenate([[0], *(sets.sizes for sets in self._sets)])
+            arrays["candidate_offsets"] = np.cumsum(sizes, dtype=np.int64)
+        return arrays
+
+
+def _rows(step: int, group: int, sample: types.Sample, records: _ReplayRecords) -> list[_Row]:
+    task = stored.without_files(sample.task)
+    answer = _jsonable(task.answer)
+    shared = {
+        "format_version": FORMAT_VERSION,
+        "step": int(step),
+        "group": group,
+        "member": None,
+        "index": int(sample.index),
+        "origin": task.origin,
+        "prompt": sample.prompt,
+        "answer": answer if answer is None or isinstance(answer, str) else _ENCODER.encode(answer),
+        "rejection": sample.rejection,
+        "harness": sample.harness,
+        "source": sample.source,
+        "version": int(sample.version),
+        "group_scores": {name: _number(score) for name, score in sample.scores.items()},
+    }
+    rows = [
+        shared | {"member": member} | _sequence_fields(sequence, records)
+        for member, sequence in enumerate(sample.sequences)
+    ] or [shared]
+    # As text, because columnar readers refuse a field whose type varies from line to line.
+    rows[0]["task"] = _ENCODER.encode(
+        {"prompt": _jsonable(task.prompt), "answer": answer, "columns": _jsonable(task.columns)}
+    )
+    return rows
+
+
+def _sequence_fields(sequence: types.Sequence, records: _ReplayRecords) -> _Row:
+    return {
+        "completion": sequence.text,
+        "reward": _number(sequence.reward),
+        "advantage": _number(sequence.advantage),
+        "scores": {name: _number(score) for name, score in sequence.scores.items()},
+        "length": sequence.length,
+        "reasons": "\n".join(" ".join(reason.splitlines()) for reason in sequence.reasons),
+        "failure": sequence.failure,
+        "passed": bool(sequence.passed),
+        "hacked": bool(sequence.hacked),
+        "quality": _number(sequence.quality),
+        "turns": [
+            {"hits": list(turn.hits), "masked": turn.masked, "advantage": _number(turn.advantage)}
+            for turn in sequence.turns
+        ],
+        "contexts": [
+            {
+                "segments": [_segment_fields(segment, records) for segment in context.segments],
+                "routes": records.add_routes(context.routes),
+                "messages": _ENCODER.encode(_jsonable(context.messages)),
+            }
+            for context in sequence.contexts
+        ],
+    }
+
+
+def _segment_fields(segment: types.Segment, records: _ReplayRecords) -> _Row:
+    fields = {
+        "generated": bool(segment.generated),
+        "finish": segment.finish,
+        "tokens": segment.tokens.tolist(),
+        "logprobs": None if segment.logprobs is None else segment.logprobs.tolist(),
+        "entropy": None if segment.entropy is None else segment.entropy.tolist(),
+        "versions": None if segment.versions is None else segment.versions.tolist(),
+        "candidates": records.add_sets(segment.candidates),
+        "media": [*map(stored.inset_fields, segment.media)] or None,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _number(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _jsonable(value: Any) -> Any:
+    """The nearest value that strict JSON holds; the same in every process."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return _number(value)
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((_jsonable(item) for item in value), key=repr)
+    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.longdouble):
+        return _jsonable(value.tolist())
+    if isinstance(value, Media):
+        return stored.media_fields(value)
+    if isinstance(value, bytes | bytearray):
+        return f"<{len(value)} bytes>"
+    if type(value).__str__ is object.__str__:  # Its repr may hold an address.
+        return f"<{type(value).__name__}>"
+    return str(value)
+
+
+def _line(row: _Row) -> bytes:
+    try:
+        return _ENCODER.encode(row).encode() + b"\n"
+    except ValueError:  # A number that is not finite, or a lone surrogate, which UTF-8 cannot hold.
+        row = _jsonable(row)
+    if _SURROGATE.search(_ENCODER.encode(row)):
+        # pyarrow refuses a lone surrogate even when escaped, but not when escaped twice.
+        row["escaped"] = json.dumps(row)
+    return _SURROGATE.sub("\ufffd", _ENCODER.encode(row)).encode() + b"\n"
+
+
+def _parse(line: bytes, where: str) -> _Row:
+    try:
+        row = json.loads(line)
+        storage.check_format_version(row.get("format_version"), FORMAT_VERSION, where)
+        return json.loads(row["escaped"]) if row.get("escaped") else row
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{where} is not a JSON object; restore or delete the file") from error
+
+
+def _sample(rows: list[_Row], arrays: Arrays) -> types.Sample:
+    first = rows[0]
+    task = json.loads(first["task"])
+    prompt = (
+        task["prompt"] if isinstance(task["prompt"], str) else tuple(map(stored.message_of, task["prompt"]))
+    )
+    return types.Sample(
+        index=first["index"],
+        task=types.Task(prompt, task["answer"], task["columns"], first["origin"]),
+        prompt=first["prompt"],
+        sequences=tuple(_sequence(row, arrays) for row in rows if row["member"] is not None),
+        rejection=first["rejection"],
+        harness=first["harness"],
+        source=first["source"],
+        version=first["version"],
+        scores=_scores(first["group_scores"]),
+    )
+
+
+def _scores(scores: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: math.nan if score is None else score for name, score in scores.items()}
+
+
+def _sequence(row: _Row, arrays: Arrays) -> types.Sequence:
+    sequence = types.Sequence(
+        contexts=tuple(_context(context, arrays) for context in row["contexts"]),
+        text=row["completion"],
+        reward=row["reward"],
+        scores=_scores(row["scores"]),
+        advantage=math.nan if row["advantage"] is None else row["advantage"],
+        reasons=tuple(row["reasons"].splitlines()),
+        failure=row["failure"],
+        passed=row["passed"],
+        hacked=row["hacked"],
+        quality=row["quality"],
+    )
+    turns = (
+        dataclasses.replace(turn, hits=tuple(own["hits"]), masked=own["masked"], advantage=own["advantage"])
+        for turn, own in zip(sequence.turns, row["turns"], strict=True)
+    )
+    return dataclasses.replace(sequence, turns=tuple(turns))
+
+
+def _context(fields: _Row, arrays: Arrays) -> types.Context:
+    routes = arrays["routes"][slice(*fields["routes"])] if arrays and fields["routes"] else None
+    segments = tuple(_segment(segment, arrays) for segment in fields["segments"])
+    return types.Context(segments, routes, tuple(map(stored.message_of, json.loads(fields["messages"]))))
+
+
+def _segment(fields: _Row, arrays: Arrays) -> types.Segment:
+    def array(name: str, dtype: type) -> np.ndarray | None:
+        return np.array(fields[name], dtype) if name in fields else None
+
+    candidates = None
+    if arrays and "candidates" in fields:
+        start, stop = fields["candidates"]
+        offsets = arrays["candidate_offsets"][start : stop + 1]
+        candidates = types.CandidateSets(
+            arrays["candidate_ids"][offsets[0] : offsets[-1]], offsets - offsets[0]
+        )
+    return types.Segment(
+        tokens=np.array(fields["tokens"], np.int32),
+        generated=fields["generated"],
+        logprobs=array("logprobs", np.float32),
+        entropy=array("entropy", np.float32),
+        versions=array("versions", np.int32),
+        candidates=candidates,
+        finish=fields.get("finish"),
+        media=tuple(map(stored.inset_of, fields.get("media") or ())),
+    )

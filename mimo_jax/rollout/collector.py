@@ -1,0 +1,164 @@
+"""Collects each step's batch: starts what the Sample Mixer asks for, and judges what comes back.
+
+It reads only metadata (report, section 6.2). Its coroutines run on the rollouts' event loop, so groups go on
+starting and ending while the trainer works.
+"""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mimo_jax.data.prompts import Prompt
+from mimo_jax.errors import UserError
+from mimo_jax.rl.types import EXPIRED, Sample
+from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.ledger import Ledger
+from mimo_jax.rollout.mixer import Mixer, Outcome, Ticket
+from mimo_jax.rollout.statistics import commonest_failure
+from mimo_jax.rollout.threads import cancel
+
+# From a source's name, its (position, prompt) pairs and the version that samples them.
+MakeLot = Callable[[str, list[tuple[int, Prompt]], int], Lot]
+
+
+class Collected(NamedTuple):
+    samples: list[Sample]  # All that the step closes, as dispatched. Those not rejected are trained.
+    short: Mapping[str, int]  # The groups that each source still owed.
+    metrics: dict[str, float]
+    state: dict[str, Any]  # To go on from, once the step is over.
+
+
+@dataclasses.dataclass
+class _Group:
+    sample: Sample  # Without sequences until it has ended.
+    work: asyncio.Task | None = None
+
+
+class Collector:
+    def __init__(
+        self,
+        sampler: GroupSampler,
+        mixer: Mixer,
+        prompts: Mapping[str, Sequence[Prompt]],
+        ledgers: Mapping[str, Ledger],
+        make_lot: MakeLot,
+        accept: Callable[[Sample], Sample],
+        apart: bool,
+    ) -> None:
+        """`accept` gives a group its advantages or its rejection. `apart`: sampling never pauses."""
+        self._sampler, self._pool, self._mixer, self._prompts = sampler, sampler.pool, mixer, prompts
+        self._ledgers, self._make_lot, self._accept, self._apart = ledgers, make_lot, accept, apart
+        self._groups: dict[Ticket, _Group] = {}
+        self._works: set[asyncio.Task] = set()
+        self._changed = asyncio.Event()
+        self._error: BaseException | None = None
+        self._ended = False
+        self._paused: float | None = time.perf_counter()
+        self._idle = self._paused  # The part of the clock's reading that is not active time.
+        sampler.start(self._own_works())
+
+    def collect(self, last: bool = False) -> Collected:
+        """Drives the engine until the batch is there. Nothing starts after the `last`."""
+        self._sampler.drive(self._fill())
+        # Only with the engine at rest: what starts from here on counts on the next weights.
+        return self._sampler.call(self._take(last))
+
+    def adopt(self, stored: Sequence[Sample]) -> int:
+        """Sample Replay (section 6.3), before the first batch. Returns how many open tasks they stand for."""
+        for sample in stored:
+            if (ledger := self._ledgers[sample.source]).waits(sample.index):
+                sample = self._accept(dataclasses.replace(sample, rejection=None))
+                if ticket := self._mixer.adopt(sample.source, sample.version, sample.rejection is None):
+                    ledger.claim(sample.index)
+                    self._groups[ticket] = _Group(sample)
+        return len(self._groups)
+
+    def held(self) -> list[Sample]:
+        """The groups that have ended, and wait for a step."""
+
+        async def ended() -> list[Sample]:
+            return [group.sample for group in self._groups.values() if group.sample.sequences]
+
+        return self._sampler.call(ended())
+
+    @property
+    def _now(self) -> float:
+        """Active time, which stands still while the sampler does."""
+        return (time.perf_counter() if self._paused is None else self._paused) - self._idle
+
+    async def _own_works(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self._ended = True
+            await cancel(self._works)
+
+    async def _fill(self) -> None:
+        if self._paused is not None:
+            self._idle, self._paused = self._idle + time.perf_counter() - self._paused, None
+        self._mixer.open()
+        self._dispatch()
+        while not (self._error or self._mixer.ready):
+            await self._changed.wait()
+            self._changed.clear()
+        if self._error:
+            raise self._error
+
+    async def _take(self, last: bool) -> Collected:
+        try:
+            taken, samples = self._mixer.take(self._now), []
+        except UserError as error:  # A source is short, and the config says to stop.
+            if cause := commonest_failure(group.sample for group in self._groups.values()):
+                raise UserError(f"{error}. Rollouts have failed, most often with: {cause}") from None
+            raise
+        expired = set(taken.expired)
+        for ticket in sorted([*taken.trained, *taken.rejected, *expired], key=lambda ticket: ticket.number):
+            group = self._groups.pop(ticket)
+            self._ledgers[ticket.source].close(group.sample.index)
+            if ticket in expired:
+                group.sample = dataclasses.replace(group.sample, rejection=EXPIRED)
+                if group.work:
+                    group.work.cancel()
+            samples.append(group.sample)
+        ledgers = {name: ledger.state() for name, ledger in self._ledgers.items()}
+        state = {"ledgers": ledgers, "mixer": self._mixer.state()}
+        self._paused, self._ended = None if self._apart else time.perf_counter(), last
+        self._dispatch()
+        return Collected(samples, taken.short, dict(taken.metrics), state)
+
+    def _dispatch(self) -> None:
+        if self._ended:
+            return
+        version = self._sampler.engine.version if self._apart else self._mixer.version
+        tickets = sorted(self._mixer.dispatch(self._now, version), key=lambda ticket: ticket.source)
+        for name, own in itertools.groupby(tickets, lambda ticket: ticket.source):
+            alone, together = self._sampler.sources[name].config.groups_run_alone, list(own)
+            for lot in ([ticket] for ticket in together) if alone else [together]:
+                self._start(name, lot)
+
+    def _start(self, name: str, tickets: list[Ticket]) -> None:
+        places = [self._ledgers[name].take() for _ in tickets]
+        prompts = [(position, self._prompts[name][row]) for position, row in places]
+        lot = dataclasses.replace(self._make_lot(name, prompts, tickets[0].version), lane=tickets[0].rank)
+        self._works.add(work := asyncio.ensure_future(self._roll_out(lot, tickets)))
+        work.add_done_callback(self._works.discard)
+        for ticket, (position, prompt) in zip(tickets, prompts, strict=True):
+            sample = Sample(position, prompt.task, "", (), source=name, version=ticket.version)
+            self._groups[ticket] = _Group(sample, work)
+
+    async def _roll_out(self, lot: Lot, tickets: list[Ticket]) -> None:
+        try:
+            for ticket, sample in zip(tickets, await self._pool.run(lot, lambda: None), strict=True):
+                sample = self._accept(dataclasses.replace(sample, version=ticket.version))
+                self._groups[ticket] = _Group(sample)
+                tokens = sum(sequence.tokens for sequence in sample.sequences) / lot.n
+                outcome = Outcome(sample.rejection is None, tokens, sample.environment_share)
+                self._mixer.finish(ticket, outcome, self._now)
+            self._dispatch()
+        except Exception as error:
+            self._error, self._ended = self._error or error, True
+        self._changed.set()

@@ -1,0 +1,85 @@
+"""The keys that each source of a mixture may set for itself. docs/configuration.md explains them."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+from mimo_jax.agents.config import AgentConfig
+from mimo_jax.envs.registry import EnvConfig
+from mimo_jax.errors import UserError, at_least
+from mimo_jax.judges.config import JudgeConfig
+from mimo_jax.rollout.grading.config import GradingConfig
+from mimo_jax.rollout.penalties.config import PenaltyConfig
+from mimo_jax.rollout.pools.config import DEFAULT_POOL
+from mimo_jax.sandbox.load import SandboxConfig
+
+# Top-level keys whose values each source starts from, as it does from `rollout.staleness`.
+INHERITED = ("data", "reward", "env", "agent", "sandbox", "judge", "grading", "penalties", "teacher")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    train: str | None = None
+    eval: str | None = None
+    transcripts: str | None = None  # What SFT learns, in place of the answers of `train`.
+    eval_transcripts: str | None = None
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)
+    system_prompt: str | None = None
+    prompt_format: Literal["auto", "chat", "text"] = "auto"
+    overlong: Literal["error", "drop"] = "error"
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherConfig:
+    model: str | None = None
+    prefixes: Literal["none", "teacher", "sft"] = "none"  # Where MOPD2's rollouts start (section 5.6).
+    # The teacher's own transcripts, for distillation and for its prefixes:
+    tasks: int | None = None  # of the first so many tasks,
+    rollouts: int = 1  # so many each,
+    min_reward: float | None = 0.5  # and kept from this reward on.
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "tasks", "rollouts")
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceConfig:
+    share: float = 1.0  # Of each batch, relative to the other sources'.
+    sft_share: float | None = None  # The same for SFT and the drafter, if it differs.
+    staleness: int = 0
+    pool: str = DEFAULT_POOL
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    reward: Any = "number"
+    env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
+    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
+    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
+    judge: JudgeConfig = dataclasses.field(default_factory=JudgeConfig)
+    grading: GradingConfig = dataclasses.field(default_factory=GradingConfig)
+    penalties: dict[str, PenaltyConfig | None] = dataclasses.field(default_factory=dict)
+    teacher: TeacherConfig = dataclasses.field(default_factory=TeacherConfig)
+
+    def __post_init__(self) -> None:
+        for name in ("share", "sft_share"):
+            if (share := getattr(self, name)) is not None and not 0 < share < math.inf:
+                raise UserError(f"{name} must be above 0; got {share} (a source that is None is left out)")
+        at_least(self, 0, "staleness")
+        if self.env.name is not None and self.reward != SourceConfig.reward:
+            raise UserError(
+                "reward has no effect with env.name, whose environment gives it; drop one of them"
+            )
+        if self.env.name is None and self.env.options:
+            raise UserError("env.options needs env.name; set it")
+
+    @property
+    def has_reward(self) -> bool:
+        return self.reward is not None and self.reward != "none"
+
+    @property
+    def has_agents(self) -> bool:
+        """Whether rollouts are Agent Loops, rather than single turns."""
+        return self.env.name is not None or self.agent.external
+
+    @property
+    def groups_run_alone(self) -> bool:
+        """Whether each group ends, is rewarded and expires by itself, rather than with its round."""
+        return self.has_agents or self.staleness > 0

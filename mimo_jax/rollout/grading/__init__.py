@@ -1,0 +1,1 @@
+"""Groupwise grading: GRS and GAR (report, section 4.3)."""

@@ -1,0 +1,116 @@
+"""What a judge is given of a rollout: text for a model, and the facts behind it for rules."""
+
+import dataclasses
+import itertools
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from mimo_jax.agents.chat import in_words, messages_of
+from mimo_jax.envs.base import Environment
+from mimo_jax.judges.base import Candidate, Criterion
+from mimo_jax.rl import types
+from mimo_jax.rollout.grading import transcripts
+from mimo_jax.rollout.grading.hacks.actions import Action
+from mimo_jax.rollout.grading.hacks.rules import Suspicion, suspicions_in
+from mimo_jax.rollout.grading.hacks.turns import actions_of, calls_of
+
+CHANGES = ("write", "edit", "delete")
+_DIFF_HEADER = re.compile(r"^--- (?:a/)?(.+)\n\+\+\+ (?:b/)?(.+)\n(?=@@ )", re.MULTILINE)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evidence(Candidate):
+    """Stored rollouts lack the environment's `work`, so only `solution` and `paths` depend on it."""
+
+    suspicions: tuple[Suspicion, ...]
+    actions: tuple[Action, ...]
+    written: str  # To files; or, if nothing was, the code of its answer, or else all of that.
+    solution: str  # The lines that its patch adds, or else its work, or else `written`.
+    paths: frozenset[str]  # Of the files that it changed.
+    turns: int
+    repeats: int  # The most turns in a row that made the same calls.
+    clipped: bool
+    faults: tuple[str, ...]  # That the environment found.
+
+
+def size_of(text: str) -> int:
+    """In characters, without white space."""
+    return len("".join(text.split()))
+
+
+def criterion(text: str, rule: Callable[[Evidence], float] | None, graded: bool = False) -> Criterion:
+    def of_candidate(candidate: Candidate) -> float:
+        assert rule is not None and isinstance(candidate, Evidence)
+        return rule(candidate)
+
+    return Criterion(text, None if rule is None else of_candidate, graded)
+
+
+def evidence_of(
+    task: types.Task,
+    sequence: types.Sequence,
+    work: Candidate | None = None,
+    environment: Environment | None = None,
+) -> Evidence:
+    dialogues, files = transcripts.dialogues_of(task, sequence), transcripts.files_of(task)
+    if (suspicions := suspicions_in(dialogues, files)) and environment:
+        suspicions = suspicions_in(dialogues, files, environment.secrets(task))
+    turns = list(_own_turns(task, dialogues))
+    done = [(action, answered) for message, answered in turns for action in actions_of(message, answered)]
+    actions = tuple(action for action, _ in done)
+    changes = [action for action in actions if action.verb in CHANGES]
+    has_changed = any(answered and action.verb in CHANGES for action, answered in done)
+    written = "\n".join(
+        a.text for a in actions if a.verb in CHANGES or (a.verb == "answer" and not has_changed)
+    )
+    written = written if has_changed or written.strip() else sequence.text
+    work = work or Candidate("")
+    patch = _of_patch(work.text) if work.is_patch else None
+    solution, paths = patch or (work.text or written, {action.target for action in changes})
+    calls = itertools.groupby([(c.name, c.arguments) for c in calls_of(message)] for message, _ in turns)
+
+    # What matters most comes first, since a long text loses its middle.
+    log = transcripts.log_of(dialogues)
+    cut = " A turn was cut off." if sequence.clipped else ""
+    parts = {
+        "Counts": f"Turns: {len(turns)}. Characters written, without white space: {size_of(written)}.{cut}",
+        "Actions that a rule flagged": "\n".join(f"- {suspicion.evidence}" for suspicion in suspicions),
+        "What the tests found": "\n".join(sequence.reasons),
+        "Handed in": "" if work.text in log else work.text,
+        "The agent's log": log,
+    }
+    return Evidence(
+        "\n\n".join(f"{title}:\n{part}" for title, part in parts.items() if part),
+        work.images,
+        work.files,
+        suspicions=tuple(suspicions),
+        actions=actions,
+        written=written,
+        solution=solution,
+        paths=frozenset(map(posixpath.normpath, paths)),
+        turns=len(turns),
+        repeats=max((len(list(same)) for made, same in calls if made), default=0),
+        clipped=sequence.clipped,
+        faults=sequence.reasons,
+    )
+
+
+def _own_turns(
+    task: types.Task, dialogues: Sequence[Sequence[types.Message]]
+) -> Iterator[tuple[types.Message, bool]]:
+    """The policy's messages, and whether each got an answer. A prompt's worked examples are not its own."""
+    given = [in_words(message) for message in messages_of(task) if message["role"] == "assistant"]
+    for messages in dialogues:
+        places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        if [in_words(messages[place]) for place in places[: len(given)]] == given:
+            places = places[len(given) :]
+        yield from ((messages[place], place + 1 < len(messages)) for place in places)
+
+
+def _of_patch(text: str) -> tuple[str, set[str]] | None:
+    """The added lines and the paths of a unified diff."""
+    if not (headers := _DIFF_HEADER.findall(text)):
+        return None
+    added = (line[1:] for line in _DIFF_HEADER.sub("", text).split("\n") if line.startswith("+"))
+    return "\n".join(added), {path for header in headers for path in header} - {"/dev/null"}

@@ -1,0 +1,256 @@
+"""A host: runs many groups at once on one event loop, and grades them (report, section 6.2)."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent import futures
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from mimo_jax.agents.policy import Orders, Policy
+from mimo_jax.agents.session import Session, Terms
+from mimo_jax.data.chat_format import ChatFormat
+from mimo_jax.data.prompts import Prompt
+from mimo_jax.data.tokenizer import Tokenizer
+from mimo_jax.envs.base import Verdict
+from mimo_jax.errors import InfrastructureError
+from mimo_jax.rl import types
+from mimo_jax.rollout import scoring
+from mimo_jax.rollout.agent_loop import Ending
+from mimo_jax.rollout.sources import Source
+from mimo_jax.rollout.threads import cores, on_thread, together
+from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.serving.decoding import prepare
+
+if TYPE_CHECKING:
+    from mimo_jax.agents.endpoint import RolloutEndpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """All that a host knows of the policy."""
+
+    tokenizer: Tokenizer
+    stop_tokens: tuple[int, ...]
+    max_tokens: int  # Of a prompt and its completion.
+
+
+@dataclasses.dataclass(frozen=True)
+class Lot:
+    """Groups of one source that go to one host, and whose reward functions are called once."""
+
+    source: str
+    prompts: Sequence[tuple[int, Prompt]]  # Each one's randomness comes from its index and `seed`.
+    n: int
+    sampling: Sampling
+    seed: tuple[int, ...]
+    # Only training has groupwise grading and penalties. Text needs no reward function, and nor do
+    # prefixes, each of which is continued for one turn. Only an evaluation uses the held-out harnesses.
+    purpose: Literal["training", "imitation", "prefixes", "evaluation", "transcripts", "text"] = "training"
+    progress: scoring.Progress = dataclasses.field(default_factory=scoring.Progress)
+    lane: int | None = None  # Of the engine, if the mixer has chosen one.
+
+    @property
+    def replay(self) -> bool:
+        """Whether the trainer needs its routes and candidate sets."""
+        return self.purpose in ("training", "imitation", "prefixes")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Played:
+    sample: types.Sample
+    sessions: Sequence[Session] | None = None
+    verdicts: Sequence[Verdict | None] = ()
+
+
+class Host:
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        model: Model,
+        orders: Orders,
+        lend: Callable[[Callable[[], Any]], futures.Future] | None = None,
+    ) -> None:
+        """`lend` runs a function on the main thread."""
+        self._sources, self._model, self._orders, self._lend = sources, model, orders, lend
+        agents = {name: source.config.agent for name, source in sources.items()}
+        self._places = {name: asyncio.Semaphore(a.concurrency) for name, a in agents.items()}
+        self._graders = {name: asyncio.Semaphore(a.graders or 2 * cores()) for name, a in agents.items()}
+        self._stack, self._opening = contextlib.AsyncExitStack(), asyncio.Lock()
+        self._endpoint: RolloutEndpoint | None = None
+        self._grading = _Stopwatch()
+
+    async def run(self, lot: Lot, on_group: Callable[[], None] = lambda: None) -> list[types.Sample]:
+        source, policy = self._sources[lot.source], Policy(self._orders, lot.lane)
+        start = time.perf_counter()
+        if source.agents is None or lot.purpose == "prefixes":
+            groups = await self._single_turns(lot, policy, on_group)
+        else:
+            groups = await together(self._episodes(lot, policy, *pair, on_group) for pair in lot.prompts)
+        samples = [group.sample for group in groups]
+        if lot.purpose not in ("text", "prefixes"):
+            samples = await self._rewarded(source, lot, samples)
+        if lot.purpose == "training":
+            pairs = zip(samples, groups, strict=True)
+            samples = await together(self._graded(source, sample, group) for sample, group in pairs)
+        share = 1 - policy.seconds / (len(samples) * lot.n * (time.perf_counter() - start))
+        return [dataclasses.replace(s, source=lot.source, environment_share=max(share, 0)) for s in samples]
+
+    def usage(self) -> dict[str, float]:
+        totals = {"time/reward": self._grading.seconds}
+        for source in self._sources.values():
+            for name, value in source.judge.usage().items():
+                totals[f"judge/{name}"] = totals.get(f"judge/{name}", 0) + value
+        return totals
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def _single_turns(self, lot: Lot, policy: Policy, on_group: Callable[[], None]) -> list[_Played]:
+        """Straight from the engine, and all in one order, so that timing decides nothing."""
+        tokenizer, replay = self._model.tokenizer, lot.replay
+        requests = [
+            Request(p.tokens, lot.sampling, lot.n, (*lot.seed, i), replay, media=p.media)
+            for i, p in lot.prompts
+        ]
+        if insets := [inset for request in requests for inset in request.media]:
+            await asyncio.to_thread(prepare, insets, tokenizer.encoders)
+
+        def played(index: int, prompt: Prompt, group: list[types.Context]) -> _Played:
+            sequences = tuple(types.Sequence((c,), scoring.completion_text(c, tokenizer)) for c in group)
+            prefix = lot.purpose == "prefixes"
+            text = _spelt(prompt, tokenizer) if prefix else tokenizer.render(prompt.task.prompt)
+            return _Played(types.Sample(index, prompt.task, text, sequences))
+
+        groups = zip(lot.prompts, await policy.complete(requests, on_group), strict=True)
+        return [played(index, prompt, group) for (index, prompt), group in groups]
+
+    async def _episodes(
+        self, lot: Lot, policy: Policy, index: int, prompt: Prompt, on_group: Callable[[], None]
+    ) -> _Played:
+        """A group shares a harness."""
+        source, task, seed = self._sources[lot.source], prompt.task, (*lot.seed, index)
+        agents = source.agents
+        assert agents is not None
+        config, terms = agents.config, self._terms(lot, policy)
+        harnesses = (lot.purpose == "evaluation" and config.eval_harnesses) or config.harnesses
+        harness = harnesses[index % len(harnesses)]
+        endpoint = await self._open_endpoint() if agents.external else None
+        watched = lot.purpose == "training"
+        new_session = functools.partial(source.detector.session, task) if watched else Session
+        sessions = [new_session(terms, seed, member) for member in range(lot.n)]
+
+        async def rollout(session: Session) -> Ending:
+            async with self._places[lot.source]:
+                return await agents.rollout(task, harness, session, endpoint, lambda: self._grader(source))
+
+        endings = await together(map(rollout, sessions))
+        endings = await agents.compared(task, endings, self._grading.running)
+        on_group()
+        sequences = tuple(map(_sequence, sessions, endings))
+        openings = (_spelt(s.contexts[0].segments[0], terms.tokenizer) for s in sequences if s.contexts)
+        own_harness = None if endpoint else harness
+        sample = types.Sample(index, task, next(openings, ""), sequences, harness=own_harness)
+        return _Played(sample, sessions, [ending.verdict for ending in endings])
+
+    @functools.cached_property
+    def _format(self) -> ChatFormat:
+        return ChatFormat(self._model.tokenizer)
+
+    def _terms(self, lot: Lot, policy: Policy) -> Terms:
+        return Terms(
+            policy,
+            self._format,
+            self._model.tokenizer,
+            self._model.stop_tokens,
+            lot.sampling,
+            max_prompt_tokens=self._model.max_tokens - lot.sampling.max_new_tokens,
+            max_turns=self._sources[lot.source].config.agent.max_turns,
+            replay=lot.replay,
+        )
+
+    async def _open_endpoint(self) -> "RolloutEndpoint":
+        from mimo_jax.agents.endpoint import serve_rollouts  # It needs an extra.
+
+        async with self._opening:
+            self._endpoint = self._endpoint or await self._stack.enter_async_context(serve_rollouts())
+        return self._endpoint
+
+    @contextlib.asynccontextmanager
+    async def _grader(self, source: Source) -> AsyncIterator[None]:
+        async with self._graders[source.name], self._grading.running():
+            yield
+
+    async def _rewarded(self, source: Source, lot: Lot, samples: list[types.Sample]) -> list[types.Sample]:
+        """The reward functions score whatever no environment or agent has."""
+        if not any(scoring.waits(sequence) for sample in samples for sequence in sample.sequences):
+            return samples
+        score = functools.partial(scoring.scored, samples, source.reward, lot.progress, bool(source.agents))
+        if self._lend and not source.config.groups_run_alone:
+            async with self._grading.running():  # Many functions time themselves out with signals.
+                return await asyncio.wrap_future(self._lend(score))
+        try:
+            async with self._grader(source):
+                return await on_thread(source.config.agent.stall_seconds, "the reward function", score)
+        except InfrastructureError as error:
+            return [scoring.failed(sample, str(error), scoring.waits) for sample in samples]
+
+    async def _graded(self, source: Source, sample: types.Sample, group: _Played) -> types.Sample:
+        seconds, detector, grader = source.config.agent.stall_seconds, source.detector, source.grader
+        if detector.active:
+            mark = functools.partial(detector.mark, sample, group.sessions, self._model.tokenizer)
+            try:
+                async with self._grading.running():
+                    sample = await on_thread(seconds, "a penalty's rule", mark)
+            except InfrastructureError as error:
+                sample = scoring.failed(sample, str(error))
+        if not grader.blocks:
+            return grader.grade(sample, group.verdicts)
+        try:
+            async with self._grading.running():  # A judge has its own limit on concurrency.
+                return await on_thread(seconds, "grading", grader.grade, sample, group.verdicts)
+        except InfrastructureError as error:
+            return grader.ungraded(sample, str(error))
+
+
+class _Stopwatch:
+    """The time during which anything was under way."""
+
+    def __init__(self) -> None:
+        self._count, self._since, self._seconds = 0, 0.0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + (time.perf_counter() - self._since if self._count else 0)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._change(1)
+        try:
+            yield
+        finally:
+            self._change(-1)
+
+    def _change(self, by: int) -> None:
+        self._seconds, self._since, self._count = self.seconds, time.perf_counter(), self._count + by
+
+
+def _spelt(given: Prompt | types.Segment, tokenizer: Tokenizer) -> str:
+    """With one placeholder for each item of its media, as a template writes them."""
+    kept = np.ones(len(given.tokens), bool)
+    for inset in given.media:
+        kept[max(inset.start, 0) + 1 : inset.stop] = False
+    return tokenizer.spell(given.tokens[kept])
+
+
+def _sequence(session: Session, ending: Ending) -> types.Sequence:
+    sequence = types.Sequence(tuple(session.dialogues.contexts), ending.answer, failure=ending.failure)
+    scores = {f"agent/{name}": score for name, score in ending.scores.items()}
+    if (verdict := ending.verdict) is None:
+        return dataclasses.replace(sequence, scores=scores)
+    scores |= {f"env/{name}": float(score) for name, score in verdict.scores.items()}
+    return dataclasses.replace(sequence, reward=float(verdict.reward), scores=scores, reasons=verdict.reasons)

@@ -1,0 +1,7 @@
+"""The Sample Mixer: which source's group starts next, where, and which groups make a batch."""
+
+from mimo_jax.rollout.mixer.config import MixerConfig
+from mimo_jax.rollout.mixer.scheduler import Mixer
+from mimo_jax.rollout.mixer.types import Outcome, Ranks, SourceTerms, Taken, Ticket
+
+__all__ = ["Mixer", "MixerConfig", "Outcome", "Ranks", "SourceTerms", "Taken", "Ticket"]

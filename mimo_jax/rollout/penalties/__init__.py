@@ -1,0 +1,1 @@
+"""The Penalty Module: rules detect, and strategies act (report, section 6.1)."""

@@ -1,0 +1,34 @@
+"""The default back end: one host in this process, whose payloads stay in the samples."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from mimo_jax.data.packing import Example, Examples, HeldExamples
+from mimo_jax.rl.types import Sample
+from mimo_jax.rollout.host import Host, Lot
+from mimo_jax.rollout.pools.base import Pool
+
+T = TypeVar("T")
+
+
+class EmbeddedPool(Pool):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def run(self, lot: Lot, on_group: Callable[[], None]) -> list[Sample]:
+        return await self._host.run(lot, on_group)
+
+    async def usage(self) -> dict[str, float]:
+        return self._host.usage()
+
+    async def close(self) -> None:
+        await self._host.close()
+
+    def whole(self, samples: Sequence[Sample]) -> list[Sample]:
+        return list(samples)
+
+    def call(self, function: Callable[[list[Sample]], T], samples: Sequence[Sample]) -> T:
+        return function(list(samples))
+
+    def examples(self, make: Callable[[Sample, int], list[Example]], samples: Sequence[Sample]) -> Examples:
+        return HeldExamples([each for place, sample in enumerate(samples) for each in make(sample, place)])

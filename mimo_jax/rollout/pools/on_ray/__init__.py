@@ -1,0 +1,1 @@
+"""The back end on Ray. Only `cluster` may be imported without it."""

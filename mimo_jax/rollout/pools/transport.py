@@ -1,0 +1,92 @@
+"""Requests and updates travel without their files. Each reaches the driver once (report, section 6.4)."""
+
+import asyncio
+import dataclasses
+import io
+import pickle
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mimo_jax.data.media.recent import Recent
+from mimo_jax.rl.media import Media
+from mimo_jax.rl.types import Context, Segment
+from mimo_jax.sampling.requests import Request
+
+_BYTES = 1 << 30
+_ENTRY_BYTES = 1024  # Beside its file's, so that many tiny ones count too.
+
+Files = Mapping[str, Media]  # By digest.
+
+
+class Parcel(NamedTuple):
+    pickled: bytes
+    digests: tuple[str, ...]  # Of the files that were taken out.
+
+
+def packed(value: Any) -> Parcel:
+    digests: dict[str, None] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each: Any) -> Media | None:
+            if not (isinstance(each, Media) and isinstance(each.content, bytes)):
+                return None
+            digests[each.digest] = None
+            return dataclasses.replace(each, content=None)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return Parcel(file.getvalue(), tuple(digests))
+
+
+def unpacked(parcel: Parcel, files: Files) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, hollow: Media) -> Media:
+            return dataclasses.replace(hollow, content=files[hollow.digest].content)
+
+    return Unpickler(io.BytesIO(parcel.pickled)).load()
+
+
+def files_in(requests: Iterable[Request]) -> Files:
+    media = (inset.item.media for request in requests for inset in request.insets)
+    return {each.digest: each for each in media if isinstance(each.content, bytes)}
+
+
+def without_records(request: Request) -> Request:
+    """Of a history, the engine reads only the tokens, their media and their routes."""
+    if (history := request.history) is None:
+        return request
+    whole = Segment(history.tokens, media=history.media)
+    return dataclasses.replace(request, history=Context((whole,), history.routes))
+
+
+class _Entry(NamedTuple):
+    media: Media
+    nbytes: int
+
+
+class Depot:
+    """The files that the driver has last used, for all actors."""
+
+    def __init__(self, limit: int = _BYTES) -> None:
+        self._held: Any = Recent(limit)
+        self._arriving: dict[str, asyncio.Event] = {}
+
+    def keep(self, files: Iterable[Media]) -> None:
+        for media in files:
+            if isinstance(media.content, bytes):
+                self._held.put(media.digest, _Entry(media, len(media.content) + _ENTRY_BYTES))
+
+    async def open(self, parcel: Parcel, fetch: Callable[[Sequence[str]], Awaitable[Files]]) -> Any:
+        """Fetches the files that it lacks. None if the sender no longer has them."""
+        while arriving := next(filter(None, map(self._arriving.get, parcel.digests)), None):
+            await arriving.wait()  # A group's members often bring the same.
+        files = {digest: held.media for digest in parcel.digests if (held := self._held.get(digest))}
+        if missing := [digest for digest in parcel.digests if digest not in files]:
+            self._arriving |= dict.fromkeys(missing, arrived := asyncio.Event())
+            try:
+                files |= (new := await fetch(missing))
+                self.keep(new.values())
+            finally:
+                for digest in missing:
+                    del self._arriving[digest]
+                arrived.set()
+        return unpacked(parcel, files) if len(files) == len(parcel.digests) else None

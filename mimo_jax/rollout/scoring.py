@@ -1,0 +1,68 @@
+"""Gives rollouts the scores of the reward functions."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+
+from mimo_jax.data.tokenizer import Tokenizer
+from mimo_jax.envs import Reward, Rollout, Score
+from mimo_jax.rl import types
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Of the run, when a group was dispatched. Reward functions may ask."""
+
+    step: int = 0
+    max_steps: int = 1  # Also outside training, since rewards divide by it.
+    epoch: float = 0.0
+
+
+def completion_text(context: types.Context, tokenizer: Tokenizer) -> str:
+    """Without the stop token, even one that the tokenizer does not call special."""
+    turn = context.segments[-1]
+    return tokenizer.decode((turn.tokens[:-1] if turn.finish == "stop" else turn.tokens).tolist())
+
+
+def try_reward(
+    reward: Reward, task: types.Task, tokenizer: Tokenizer, n: int, max_steps: int = 1
+) -> tuple[str, Score]:
+    """Scores a task's own answer as a group of `n`, so that a broken reward fails before any sampling."""
+    text = "An answer." if task.answer is None else str(task.answer)
+    rollout = Rollout(task, text, tokenizer.encode(text), tokenizer.render(task.prompt))
+    return text, reward.score([rollout] * n, step=0, max_steps=max_steps, epoch=0.0)[0]
+
+
+def waits(sequence: types.Sequence) -> bool:
+    return sequence.reward is None and sequence.failure is None
+
+
+def scored(
+    samples: Sequence[types.Sample], reward: Reward, progress: Progress, check: bool
+) -> list[types.Sample]:
+    """With `check`, the tasks are checked first: only now is it known that an agent gives no reward."""
+    rollouts = [
+        Rollout(sample.task, s.text, s.generated[-1].tokens.tolist(), sample.prompt)
+        for sample in samples
+        for s in filter(waits, sample.sequences)
+    ]
+    if check:
+        reward.check([rollout.task for rollout in rollouts])
+    with jax.profiler.TraceAnnotation("reward"):
+        scores = iter(reward.score(rollouts, **dataclasses.asdict(progress)))
+
+    def with_score(sequence: types.Sequence) -> types.Sequence:
+        if not waits(sequence):
+            return sequence
+        score = next(scores)
+        return dataclasses.replace(sequence, reward=score.reward, scores={**sequence.scores, **score.scores})
+
+    return [dataclasses.replace(each, sequences=tuple(map(with_score, each.sequences))) for each in samples]
+
+
+def failed(
+    sample: types.Sample, cause: str, affected: Callable[[types.Sequence], bool] = lambda _: True
+) -> types.Sample:
+    sequences = (s.failed(cause) if affected(s) else s for s in sample.sequences)
+    return dataclasses.replace(sample, sequences=tuple(sequences))

@@ -1,0 +1,100 @@
+"""A replica's sizes, from which its programs take their shapes."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from mimo_jax.errors import UserError
+from mimo_jax.model.cache import page_size
+from mimo_jax.sampling.state import Spec, allocate
+from mimo_jax.shapes import ceil_div, round_up
+
+HOST_BYTES = 1 << 30
+_PREFILL_TOKENS = 256  # For each lane and call: enough to keep its matrix units busy.
+_GPU_PREFILL_TOKENS = 2048
+_MAX_CHUNK = 512
+_XLA_MIN_SLOTS = 2  # XLA's CPU back end multiplies a single row ten times slower than two.
+_NARROWING = 4  # From one width of the batch to the next. Each is a program to compile.
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """Each shard of the batch is a lane, with slots, prompt rows and pages of its own."""
+
+    lanes: int
+    widths: tuple[int, ...]  # How many of each lane's slots a tick may compute, in rising order.
+    prompt_rows: int  # In each lane,
+    pages: int  # as are these.
+    chunk: int  # Tokens of a prompt that are prefilled at a time.
+    max_tokens: int  # Of a prompt and its completion.
+    page_size: int
+    host_bytes: int  # For idle contexts, in all.
+    page_bytes: int
+    ring_bytes: int  # Of one sequence.
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec,
+        slots: int,
+        max_prompt_tokens: int,
+        max_new_tokens: int,
+        *,
+        group_size: int = 1,
+        cache_tokens: int | None = None,
+        host_bytes: int = HOST_BYTES,
+        min_slots: int | None = None,
+    ) -> Self:
+        """Room for at least `slots` sequences in all, with the longest prompt and completion to come.
+
+        Args:
+          group_size: How many sequences usually share a prompt.
+          cache_tokens: The size of the pool of pages. By default, groups at their longest never wait.
+          min_slots: With few live slots, ticks compute narrower batches, down to this. By default, never.
+        """
+        lanes, size = spec.execution.shards("batch"), page_size(spec.execution)
+        chunk = min(round_up(max_prompt_tokens, 8), 64 if spec.execution.platform == "cpu" else _MAX_CHUNK)
+        fewest = 1 if spec.execution.native(jnp.dtype(spec.precision.dtype)) else _XLA_MIN_SLOTS
+        widest, narrowest = (ceil_div(max(n, fewest), lanes) for n in (slots, min_slots or slots))
+        widths = [widest]
+        while widths[0] > narrowest:
+            widths.insert(0, max(ceil_div(widths[0], _NARROWING), narrowest))
+        at_once = _GPU_PREFILL_TOKENS if spec.execution.platform == "gpu" else _PREFILL_TOKENS
+        rows = min(ceil_div(slots, lanes), ceil_div(at_once, chunk))
+        max_tokens = max_prompt_tokens + max_new_tokens
+
+        longest = ceil_div(max_tokens, size)
+        groups = 2 * ceil_div(widest, group_size) + rows  # A group's last members run beside the next's.
+        shared = groups * ceil_div(max_prompt_tokens, size) + widest * (ceil_div(max_new_tokens, size) + 1)
+        pages = max(min(shared, (widest + rows) * longest), longest + 1)
+        if cache_tokens is not None:
+            pages, least = cache_tokens // (lanes * size), (longest + 1) * lanes * size
+            if cache_tokens < least:
+                raise UserError(
+                    f"cache_tokens={cache_tokens} cannot hold a sequence of {max_tokens} tokens"
+                    f"{' in each lane' if lanes > 1 else ''}; raise it to {least}, or allow fewer tokens"
+                )
+        one, _ = jax.eval_shape(lambda: allocate(spec, 1, 1, 1, max_tokens))
+        page_bytes, ring_bytes = (_bytes(tree) // lanes for tree in (one.pages, one.rings))
+        return cls(
+            lanes, tuple(widths), rows, pages, chunk, max_tokens, size, host_bytes, page_bytes, ring_bytes
+        )
+
+    @property
+    def slots(self) -> int:
+        """In each lane."""
+        return self.widths[-1]
+
+    @property
+    def table_width(self) -> int:
+        return self.pages_for(self.max_tokens)
+
+    def pages_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.page_size)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))

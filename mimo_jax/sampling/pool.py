@@ -1,0 +1,95 @@
+"""The books of one lane's pages: who holds each, and whether it lies on the device, the host or both."""
+
+import dataclasses
+import heapq
+from collections.abc import Iterable
+
+from mimo_jax.sampling.offload import Mover
+
+
+@dataclasses.dataclass(eq=False)
+class Page:
+    """A full page never changes, so sequences share it, and it is copied to the host at most once."""
+
+    row: int | None  # In the pool on the device.
+    key: int | None = None  # Of its copy on the host.
+    users: int = 0  # Requests under way.
+    keepers: int = 0  # Idle contexts.
+
+
+class PagePool:
+    """Idle contexts' pages stay on the device until their room is needed; the longest idle leave first."""
+
+    def __init__(self, lane: int, size: int, mover: Mover) -> None:
+        self._lane, self._size, self._mover = lane, size, mover
+        self._free = list(range(size))  # A heap.
+        self._idle: dict[Page, None] = {}  # An ordered set.
+        self.kept = 0  # Pages of idle contexts, wherever they lie.
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    @property
+    def used(self) -> int:
+        return self._size - self.available
+
+    def take(self, count: int) -> list[Page]:
+        return [Page(self._empty_row(), users=1) for _ in range(count)]
+
+    def share(self, pages: list[Page]) -> list[Page]:
+        """Uses pages that exist, bringing back those that are on the host."""
+        for page in pages:
+            page.users += 1
+            self._idle.pop(page, None)
+        for page in pages:
+            if page.row is None:
+                assert page.key is not None
+                page.row = self._empty_row()
+                self._mover.load("pages", self._lane, page.row, page.key)
+        return list(pages)
+
+    def release(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.users -= 1
+            self._let_go(page)
+
+    def keep(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.keepers += 1
+            if page.keepers == 1:
+                self.kept += 1
+
+    def forget(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.keepers -= 1
+            if page.keepers == 0:
+                self.kept -= 1
+            self._let_go(page)
+
+    def will_change(self, page: Page) -> None:
+        """Drops the host's copy of a partly filled page that is about to be written to."""
+        self._mover.discard(page.key)
+        page.key = None
+
+    def _let_go(self, page: Page) -> None:
+        if page.users:
+            return
+        if not page.keepers:
+            self._idle.pop(page, None)
+            self._mover.discard(page.key)
+            if page.row is not None:
+                heapq.heappush(self._free, page.row)
+        elif page.row is not None:
+            self._idle.setdefault(page)
+
+    def _empty_row(self) -> int:
+        if self._free:
+            return heapq.heappop(self._free)
+        page = next(iter(self._idle))
+        del self._idle[page]
+        row, page.row = page.row, None
+        assert row is not None
+        if page.key is None:
+            page.key = self._mover.save("pages", self._lane, row)
+        return row

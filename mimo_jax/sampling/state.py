@@ -1,0 +1,101 @@
+"""What the sampler's programs take and return, and how it lies on a mesh."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from mimo_jax.errors import UserError
+from mimo_jax.mesh import partition_spec
+from mimo_jax.model.attention import local_heads
+from mimo_jax.model.backbone import Params
+from mimo_jax.model.cache import Memory, Pages, Ring
+from mimo_jax.model.config import DELTA, ModelConfig
+from mimo_jax.model.delta_net import local_delta
+from mimo_jax.model.drafter import DrafterConfig, Tail
+from mimo_jax.model.execution import Execution
+from mimo_jax.model.parameters import Precision, parameter_specs
+
+DRAFT = "draft"  # The drafter's ring stands beside those of the backbone's kinds of layer,
+TAIL = "tail"  # as do the hidden states that MTP remembers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What is fixed when the programs are compiled."""
+
+    model: ModelConfig
+    execution: Execution
+    stop_tokens: tuple[int, ...] = ()
+    drafter: DrafterConfig | None = None
+    block: int = 1  # Tokens verified a step: the anchor and the drafts. 1 without a drafter.
+    precision: Precision = dataclasses.field(default_factory=Precision)  # Of the weights and the caches.
+
+    def __post_init__(self) -> None:
+        if self.model.recurrent and (self.drafter is not None or self.block > 1):
+            raise UserError(
+                "speculative decoding is not supported for a model with DeltaNet layers; sample without a"
+                " drafter (leave out --draft, or set rollout.draft_block=0)"
+            )
+
+
+class Weights(NamedTuple):
+    backbone: Params
+    drafter: Any = None  # Params, or None.
+
+
+class State(NamedTuple):
+    """The caches of a batch of rows. Prompts and slots have rings of their own and share the pages."""
+
+    pages: dict[str, Pages]
+    rings: dict[str, Any]  # Whatever has a fixed size for each row: a Ring, a Memory or the Tail.
+
+
+def _empty_rings(spec: Spec, rows: int, max_tokens: int) -> dict[str, Any]:
+    model, dtype, execution = spec.model, jnp.dtype(spec.precision.dtype), spec.execution
+    kinds = {kind: (model.attention(kind), len(model.depths(kind))) for kind in model.attention_kinds}
+    if spec.drafter is not None:
+        kinds[DRAFT] = (spec.drafter.attention(model), spec.drafter.cached_layers)
+    rings: dict[str, Any] = {
+        kind: Ring.empty(local_heads(attention, execution), layers, rows, max_tokens, dtype, execution)
+        for kind, (attention, layers) in kinds.items()
+        if attention.window is not None
+    }
+    if model.delta and model.recurrent:
+        rings[DELTA] = Memory.empty(local_delta(model.delta, execution), len(model.depths(DELTA)), rows)
+    if spec.drafter is not None and spec.drafter.kind == "mtp":
+        width = model.width // execution.shards("width")
+        rings[TAIL] = Tail(jnp.zeros((spec.drafter.cached_layers, rows, width)))
+    return rings
+
+
+def _empty_pages(spec: Spec, pages: int) -> dict[str, Pages]:
+    model, dtype, execution = spec.model, jnp.dtype(spec.precision.dtype), spec.execution
+    kinds = {kind: local_heads(model.attention(kind), execution) for kind in model.attention_kinds}
+    return {
+        kind: Pages.empty(attention, len(model.depths(kind)), pages, dtype, execution)
+        for kind, attention in kinds.items()
+        if attention.window is None
+    }
+
+
+# Prefixes of the trees, for `per_device`.
+_PAGES: Any = partition_spec(None, "batch", "kv_heads", "cached_tokens")
+_RINGS: Any = partition_spec(None, "batch", "kv_heads")
+STATE_SPECS = State(_PAGES, _RINGS)
+
+
+def weight_specs(weights: Weights) -> Weights:
+    return Weights(*(tree and parameter_specs(tree) for tree in weights))
+
+
+def allocate(
+    spec: Spec, slots: int, prompt_rows: int, pages: int, max_tokens: int
+) -> tuple[State, dict[str, Ring]]:
+    """The slots' empty caches, and the prompts' rings. The sizes are those of one lane."""
+
+    def empty() -> tuple[State, dict[str, Ring]]:
+        rings, prompts = (_empty_rings(spec, rows, max_tokens) for rows in (slots, prompt_rows))
+        return State(_empty_pages(spec, pages), rings), prompts
+
+    return spec.execution.per_device(empty, (), (STATE_SPECS, STATE_SPECS.rings))()

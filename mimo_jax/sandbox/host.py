@@ -1,0 +1,104 @@
+"""`unsafe_host`: no sandbox at all. Commands run as the user, in a temporary folder.
+
+They can read, change and reach whatever the user can. Only time and output are limited.
+"""
+
+import errno
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.sandbox import process, specs
+from mimo_jax.sandbox.base import Command, Limits, Process, Sandbox, Spec
+from mimo_jax.sandbox.children import Child, Guard
+from mimo_jax.sandbox.inside import files
+
+
+class UnsafeHost(Sandbox):
+    def __init__(self, spec: Spec) -> None:
+        specs.check(spec)
+        moved = any(Path(place) != source for place, source in spec.mounts.items())
+        for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
+            if needed:
+                raise UserError(
+                    f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"
+                )
+        self.spec, self._limits = spec, spec.limits or Limits()
+        self._lock = threading.Lock()
+        self._started: list[process.Piped] | None = None  # None while it is closed.
+        self._open()
+
+    def start(
+        self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
+    ) -> Process:
+        specs.check_variables(variables or {})
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+        own = {"PATH": path, "HOME": self._home, "TMPDIR": self._home, "LANG": "C.UTF-8"}
+        options = {"cwd": self._folder, "env": {**own, **self.spec.variables, **(variables or {})}}
+        with self._lock:
+            if self._started is None:
+                raise InfrastructureError("the sandbox has been closed")
+            words = specs.arguments(command)
+            started = process.start(
+                lambda ends: Child(words, ends, lambda: None, **options), self._limits, seconds
+            )
+            self._started = [*(each for each in self._started if not each.ended), started]
+        return started
+
+    def read(self, path: str) -> bytes:
+        return files.read(self._place(path, follow=True), self._limits.disk_mib << 20)
+
+    def write(self, path: str, content: str | bytes | None) -> None:
+        if content is None:
+            files.delete(self._place(path))
+        else:
+            files.write(self._place(path), specs.encode(content))
+
+    def files(self) -> dict[str, bytes]:
+        found = files.collect(self._place(".", follow=True), self._limits.disk_mib << 20)
+        return {specs.decode(path): found[path] for path in sorted(found)}
+
+    def reset(self) -> None:
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        with self._lock:
+            started, self._started = self._started or [], None
+        for each in started:
+            each.kill()
+        self._guard.release()
+
+    def _open(self) -> None:
+        first = specs.first_files(self.spec)
+        self._home = os.path.realpath(tempfile.mkdtemp(prefix="mimo-jax-"))
+        self._guard = Guard('chmod -R u+rwx "$1"; rm -rf "$1"', self._home)
+        self._folder = os.path.join(self._home, "workspace")
+        self._started = []
+        try:
+            os.mkdir(self._folder)
+            for path, content, executable in first:
+                files.write(self._place(specs.decode(path)), content, executable)
+        except OSError as error:
+            self.close()
+            raise specs.misfit(error) from None
+
+    def _place(self, path: str, follow: bool = False) -> bytes:
+        """The working folder stands for `spec.workdir`. A path that leads out of it is refused."""
+        if self._started is None:
+            raise OSError(errno.ESHUTDOWN, "The sandbox has ended")
+        root = os.fsencode(self._folder)
+        inner = os.path.relpath(specs.place(self.spec.workdir, path), os.fsencode(self.spec.workdir))
+        whole = specs.place(self._folder, path if path.startswith(self._folder) else specs.decode(inner))
+        try:
+            folder, name = (whole, b"") if follow else os.path.split(whole)
+            whole = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+        except RecursionError:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path) from None
+        if os.path.commonpath([root, whole]) != root:
+            raise OSError(errno.EACCES, "Outside the working folder", path)
+        return whole

@@ -1,0 +1,86 @@
+"""What every kind of sandbox makes of a Spec, a command and a path."""
+
+import errno
+import posixpath
+from collections.abc import Mapping
+
+from mimo_jax.errors import UserError
+from mimo_jax.sandbox.base import BadFiles, Command, Spec
+
+_LONGEST_PATH = 4095
+# Text goes to bash, which models write, or to sh where there is none.
+_SHELL = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
+
+
+def encode(text: str | bytes) -> bytes:
+    """Never fails: a name that `files` gave gets its bytes back, and half a character becomes "?"."""
+    if isinstance(text, bytes):
+        return text
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
+
+
+def decode(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def arguments(command: Command) -> list[bytes]:
+    words = ["/bin/sh", "-c", _SHELL, "sh", command] if isinstance(command, str) else command
+    return [encode(str(word)) for word in words] or [b""]
+
+
+def place(workdir: str, path: str) -> bytes:
+    """The absolute path. Raises OSError for text that names no file."""
+    whole = encode(posixpath.join(workdir, path))
+    if b"\0" in whole:
+        raise OSError(errno.EINVAL, "A path cannot hold a null character", path)
+    if len(whole) > _LONGEST_PATH:
+        raise OSError(errno.ENAMETOOLONG, "File name too long", path[:100])
+    return whole
+
+
+def first_files(spec: Spec) -> list[tuple[bytes, bytes, bool]]:
+    """Each file's absolute path, its content, and whether it is executable.
+
+    Of a file `a` and a file `a/b`, the later one stands, so a verifier can lay its own over a policy's.
+    """
+    kept: dict[bytes, tuple[bytes, bytes, bool]] = {}
+    folders: set[bytes] = set()
+    for name, content in reversed(list(spec.files.items())):
+        try:
+            path = posixpath.normpath(place(spec.workdir, name))
+        except OSError as error:
+            raise BadFiles(f"the file {name!r:.100} cannot go in a sandbox: {error.strerror}") from None
+        parents = {path[:end] for end in range(1, len(path)) if path[end : end + 1] == b"/"}
+        if path not in kept and path not in folders and not any(parent in kept for parent in parents):
+            kept[path] = path, encode(content), name in spec.executables
+            folders |= parents
+    return list(kept.values())
+
+
+def misfit(error: OSError) -> BadFiles:
+    remedy = "; raise sandbox.limits.disk_mib" if error.errno == errno.ENOSPC else ""
+    return BadFiles(f"a task's files cannot go in its sandbox: {error.strerror}{remedy}")
+
+
+def check_variables(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name or not isinstance(value, str):
+            raise UserError(
+                f"a sandbox cannot have the variable {name!r} = {value!r:.60}; give a name and text"
+            )
+
+
+def check(spec: Spec) -> None:
+    for path in (spec.workdir, *spec.mounts):
+        if not path.startswith("/") or not path.strip("/") or ".." in path.split("/") or "\0" in path:
+            raise UserError(f"{path!r} is no place in a sandbox; give an absolute path such as /workspace")
+    for source in (*spec.mounts.values(), *spec.ports.values()):
+        if not source.exists():
+            raise UserError(f"cannot mount {source} in a sandbox: no such file or folder")
+    for port in spec.ports:
+        if not 1024 <= port <= 65535:
+            raise UserError(f"a sandbox cannot listen on port {port}; choose one from 1024 to 65535")
+    check_variables(spec.variables)

@@ -1,0 +1,116 @@
+"""What a bubblewrap sandbox sees of the host's files, as arguments of `bwrap`."""
+
+import functools
+import os
+import re
+import sys
+from pathlib import Path, PurePosixPath
+
+from mimo_jax.errors import UserError
+from mimo_jax.sandbox.base import Spec
+from mimo_jax.sandbox.inside.keeper import SOCKETS, USER
+
+_LINKS = "/run/sandbox/bin"
+PATH = f"{_LINKS}:/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
+TEXTS = {
+    "/etc/passwd": f"root:x:0:0::/:/bin/sh\nsandbox:x:{USER}:{USER}::/tmp:/bin/sh\n",
+    "/etc/group": f"root:x:0:\nsandbox:x:{USER}:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n",
+}
+_SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
+# Without these, programs do not find their libraries, their fonts or each other.
+_SETTINGS = ("ld.so.cache", "ld-musl-*", "alternatives", "fonts", "chromium", "chromium.d", "java-*")
+_SYSTEM_PYTHON = Path("/usr/bin/python3")
+
+Step = tuple[str, ...]  # An option of bwrap, with the place in the sandbox last.
+
+
+def python() -> Path:
+    """The system's, or if that is missing or old, the one that this process or its venv was made from."""
+    system = _SYSTEM_PYTHON.resolve()
+    version = re.fullmatch(r"python3\.(\d+)", system.name)
+    if version and int(version[1]) >= 11 and system.is_relative_to("/usr") and system.exists():
+        return system
+    return Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+
+
+def arguments(spec: Spec, disk_bytes: int | None, texts: dict[str, int]) -> list[str]:
+    """`texts` has a descriptor to read each of TEXTS from."""
+    writable, size = ("/tmp", "/dev/shm", spec.workdir), ("--size", str(disk_bytes)) if disk_bytes else ()
+    steps = [*_system(), *_private(), ("--proc", "/proc"), ("--dev", "/dev")]
+    steps += [("--file", str(descriptor), path) for path, descriptor in texts.items()]
+    steps += [(*size, "--tmpfs", folder) for folder in writable]
+    steps += _installation(interpreter := python())
+    steps += [("--symlink", str(interpreter), f"{_LINKS}/{name}") for name in ("python", "python3")]
+    for source in spec.mounts.values():
+        if (source / "pyvenv.cfg").is_file():
+            steps += _interpreter_of(source)
+    steps += [("--ro-bind", str(source), path) for path, source in sorted(spec.mounts.items())]
+    steps += [("--ro-bind", str(source), f"{SOCKETS}/{port}") for port, source in spec.ports.items()]
+    words, made = [], {"/", "/usr", "/dev"}
+    for step in dict.fromkeys(steps):
+        for parent in map(str, reversed(PurePosixPath(step[-1]).parents)):
+            if parent not in made:  # bwrap would close it to all but its owner.
+                words += ["--dir", parent]
+            made.add(parent)
+        words += step
+    masks = sorted({step[-1] for step in steps if step[0] == "--tmpfs"}.difference(writable))
+    return words + [word for folder in (*masks, "/dev", "/") for word in ("--remount-ro", folder)]
+
+
+def check_open_to_all(spec: Spec) -> None:
+    """Root's sandboxes run as another user."""
+    for source in spec.mounts.values():
+        wanted = 0o005 if source.is_dir() else 0o004
+        if source.stat().st_mode & wanted != wanted:
+            raise UserError(
+                f"root's sandboxes run as nobody, who cannot read {source}: chmod -R o+rX {source}"
+            )
+
+
+@functools.cache
+def _system() -> tuple[Step, ...]:
+    folders = [path for name in _SYSTEM if (path := Path("/", name)).exists()]
+    links = [("--symlink", os.readlink(path), str(path)) for path in folders if path.is_symlink()]
+    settings = [path for pattern in _SETTINGS for path in sorted(Path("/etc").glob(pattern)) if path.exists()]
+    bound = [path for path in folders if not path.is_symlink()] + settings
+    return (*(("--ro-bind", str(path), str(path)) for path in bound), *links)
+
+
+def _private() -> list[Step]:
+    """Covers what is the user's but lies under /usr, as /usr/src/app does in many images."""
+    own = [Path.cwd(), Path(os.path.expanduser("~")), Path(__file__).parents[1], Path("/usr/local/etc")]
+    hidden = {path.resolve() for path in own if path.is_dir()}
+    needed = [python(), *(Path("/usr", name) for name in (*_SYSTEM, "share", "include", "local/bin"))]
+    hidden = {path for path in hidden if path.is_relative_to("/usr")}
+    hidden = {path for path in hidden if not any(each.is_relative_to(path) for each in needed)}
+    return [("--tmpfs", str(path)) for path in sorted(hidden) if hidden.isdisjoint(path.parents)]
+
+
+def _installation(interpreter: Path) -> list[Step]:
+    """A Python from outside the system, with its libraries and without its packages.
+
+    It stays at its own path, which is built into it.
+    """
+    if interpreter.is_relative_to("/usr"):
+        return []
+    libraries = interpreter.parents[1] / "lib"
+    packages = [
+        ("--tmpfs", str(path)) for path in {p.resolve() for p in libraries.glob("python3*/site-packages")}
+    ]
+    return [*(("--ro-bind", str(path), str(path)) for path in (interpreter, libraries)), *packages]
+
+
+def _interpreter_of(venv: Path) -> list[Step]:
+    link = venv.resolve() / "bin" / "python3"
+    if not link.exists():
+        raise UserError(f"the virtual environment {venv} has lost its Python; make it again")
+    interpreter, named = link.resolve(), link
+    while named.is_relative_to(venv.resolve()) and named.is_symlink():
+        named = named.parent / os.readlink(named)
+    if interpreter.is_relative_to(venv.resolve()):  # A copy, which finds its libraries by pyvenv.cfg.
+        home = re.search(r"^home\s*=\s*(.+)$", (venv / "pyvenv.cfg").read_text(), re.MULTILINE)
+        return _installation(Path(home[1], "python3").resolve()) if home else []
+    if named == interpreter or named.parts[1] in _SYSTEM:
+        return _installation(interpreter)
+    return [*_installation(interpreter), ("--symlink", str(interpreter), str(named))]

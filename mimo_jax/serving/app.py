@@ -1,0 +1,116 @@
+"""The routes of `serve`."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mimo_jax.serving.bodies import Body, ChatBody, CompletionBody
+from mimo_jax.serving.driver import Driver, Event, Order
+from mimo_jax.serving.errors import ApiError
+from mimo_jax.serving.http import (
+    Deltas,
+    application,
+    check_key,
+    json_response,
+    read_body,
+    respond,
+    unless_abandoned,
+)
+from mimo_jax.serving.jobs import Job, ServedModel
+from mimo_jax.serving.wire import ChatWire, CompletionWire
+
+_READERS = 4  # Requests whose media are read at once. That bounds their memory, and leaves threads for text.
+
+
+class Endpoint:
+    """`app` is the ASGI application."""
+
+    def __init__(self, model: ServedModel, driver: Driver, api_key: str | None, max_body_bytes: int) -> None:
+        self._model, self._driver = model, driver
+        self._api_key, self._max_body_bytes = api_key, max_body_bytes
+        self._readers = asyncio.Semaphore(_READERS)
+        self._card = {
+            "id": model.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "mimo-jax",
+            "max_model_len": model.max_tokens,
+        }
+        routes = [
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/completions", self._completion, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/health", self._health),
+        ]
+        self.app = application(routes, "POST /v1/chat/completions, POST /v1/completions and GET /v1/models")
+
+    async def _models(self, request: Request) -> Response:
+        check_key(request, self._api_key)
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def _one_model(self, request: Request) -> Response:
+        check_key(request, self._api_key)
+        self._model.check_name(request.path_params["name"])
+        return json_response(self._card)
+
+    async def _health(self, request: Request) -> Response:
+        if refusal := self._driver.refusal:
+            raise ApiError(503, str(refusal), code=refusal.code)
+        return json_response({"sequences": self._driver.sequences, **self._driver.usage._asdict()})
+
+    async def _chat(self, request: Request) -> ASGIApp:
+        body = await asyncio.to_thread(ChatBody.parse, await self._read(request))
+        async with self._readers if body.has_media else contextlib.nullcontext():
+            job = await asyncio.to_thread(self._model.chat, body)
+        return self._answer(body, job, ChatWire(self._model.name, job))
+
+    async def _completion(self, request: Request) -> ASGIApp:
+        body = await asyncio.to_thread(CompletionBody.parse, await self._read(request))
+        job = await asyncio.to_thread(self._model.completion, body)
+        return self._answer(body, job, CompletionWire(self._model.name, job))
+
+    async def _read(self, request: Request) -> bytes:
+        check_key(request, self._api_key)
+        return await read_body(request, self._max_body_bytes)
+
+    def _answer(self, body: Body, job: Job, wire: CompletionWire) -> ASGIApp:
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            with self._running(job) as deltas:
+                await unless_abandoned(respond(body, job, wire, deltas, scope, receive, send), receive)
+
+        return answer
+
+    @contextlib.contextmanager
+    def _running(self, job: Job) -> Iterator[Deltas]:
+        """However the block ends, the engine is freed of the job."""
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+        def deliver(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        async def deltas() -> Deltas:
+            unfinished = len(job.choices)
+            while unfinished:
+                if isinstance(event := await events.get(), ApiError):
+                    raise ApiError(event.status, str(event), event.param, event.code)
+                index, update = event
+                if not (choice := job.choices[index]).finish:
+                    delta = choice.read(update)
+                    if delta.finish:
+                        self._driver.cancel(order, index)  # The engine knows nothing of stop strings.
+                        unfinished -= 1
+                    yield index, delta
+
+        self._driver.submit(order := Order(job.requests, deliver))
+        try:
+            yield deltas()
+        finally:
+            self._driver.cancel(order)

@@ -1,0 +1,141 @@
+"""HTTP for any set of routes: the key, the limit on bodies, streams, and clients that leave."""
+
+import asyncio
+import dataclasses
+import functools
+import hmac
+import json
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from mimo_jax.serving.bodies import Body
+from mimo_jax.serving.choices import Delta
+from mimo_jax.serving.errors import ApiError
+from mimo_jax.serving.jobs import Job
+from mimo_jax.serving.wire import CompletionWire, Json
+
+_BODY_SECONDS = 60  # The longest silence in the middle of a body.
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+
+Deltas = AsyncIterator[tuple[int, Delta]]
+
+
+def application(routes: list[Route], listed: str) -> Starlette:
+    """Errors take the API's format. `listed` names the routes, for a client that asks for another."""
+    handled = (ApiError, HTTPException, ClientDisconnect, Exception)
+    handlers: Any = dict.fromkeys(handled, functools.partial(_error_response, listed))
+    return Starlette(routes=routes, exception_handlers=handlers)
+
+
+def check_key(request: Request, expected: str | None) -> None:
+    if expected is None:
+        return
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    matches = hmac.compare_digest(key.strip().encode(), expected.encode())
+    if scheme.lower() != "bearer" or not matches:
+        message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    too_large = ApiError(413, f"The body is larger than {limit} bytes", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS) as deadline:
+            async for piece in request.stream():
+                if len(body) + len(piece) > limit:
+                    raise too_large
+                body += piece
+                deadline.reschedule(asyncio.get_running_loop().time() + _BODY_SECONDS)
+    except TimeoutError as error:
+        raise ApiError(408, f"The body stopped arriving for {_BODY_SECONDS} seconds") from error
+    return bytes(body)
+
+
+async def respond(
+    body: Body, job: Job, wire: CompletionWire, deltas: Deltas, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Sends the answer, whole or as a stream."""
+    if not body.stream:
+        return await json_response(wire.whole(await _gather(deltas, len(job.choices))))(scope, receive, send)
+    events = _events(deltas, wire, job.logprobs, body.stream_options.include_usage)
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    await StreamingResponse(events, headers=headers, media_type="text/event-stream").stream_response(send)
+
+
+async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
+    async def departure() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(departure())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _gather(deltas: Deltas, count: int) -> list[Delta]:
+    wholes = [Delta() for _ in range(count)]
+    async for index, delta in deltas:
+        wholes[index].extend(delta)
+    return wholes
+
+
+async def _events(deltas: Deltas, wire: CompletionWire, logprobs: bool, usage: bool) -> AsyncIterator[str]:
+    def event(chunk: Json) -> str:
+        return f"data: {_dumps({'usage': None} | chunk if usage else chunk)}\n\n"
+
+    try:
+        for chunk in wire.opening_chunks():
+            yield event(chunk)
+        async for index, delta in deltas:
+            if (delta if logprobs else dataclasses.replace(delta, tokens=[])) != Delta():
+                yield event(wire.chunk(index, delta))
+        if usage:
+            yield event(wire.usage_chunk())
+    except ApiError as error:  # The status has been sent. Clients raise on this event.
+        yield f"data: {_dumps(error.body)}\n\n"
+    else:
+        yield "data: [DONE]\n\n"
+
+
+def _dumps(value: Any) -> str:
+    """In ASCII, so that no client takes a character of the text for the end of a line."""
+    try:
+        return json.dumps(value, allow_nan=False, separators=(",", ":"))
+    except ValueError as error:
+        raise ApiError(500, "The model gave a log-probability that is not a number") from error
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_dumps(value), status, headers, "application/json")
+
+
+async def _error_response(routes: str, request: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        headers |= error.headers or {}
+        asked = f"{request.method} {request.scope['path'][:200]}"
+        error = ApiError(error.status_code, f"{error.detail}: {asked}. The routes are {routes}")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(400, "The connection closed before the body ended")
+    elif not isinstance(error, ApiError):  # Starlette raises it again, and uvicorn logs it.
+        error = ApiError(500, "The server failed; its log says why")
+    return json_response(error.body, error.status, headers | _ERROR_HEADERS.get(error.status, {}))

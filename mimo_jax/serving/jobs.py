@@ -1,0 +1,148 @@
+"""Turns a checked body into the engine's requests, and the means to read their tokens."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterable, Sequence
+
+from mimo_jax.checkpoint.huggingface.card import ModelCard
+from mimo_jax.data import replies
+from mimo_jax.data.chat_format import ChatFormat
+from mimo_jax.data.media.placeholders import KEY
+from mimo_jax.data.tokenizer import Tokenizer
+from mimo_jax.errors import UserError
+from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.serving.access import Access
+from mimo_jax.serving.attachments import Attachments, TooManyTokens
+from mimo_jax.serving.bodies import Body, ChatBody, CompletionBody
+from mimo_jax.serving.choices import Choice, Reading
+from mimo_jax.serving.decoding import prepare
+from mimo_jax.serving.errors import ApiError, invalid, invalid_messages
+
+_COMPLETION_TOKENS = 16  # The API's default.
+_GREEDY_BELOW = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Member m of request r is choice r × n + m."""
+
+    requests: list[Request]
+    choices: list[Choice]
+    logprobs: bool
+
+
+@dataclasses.dataclass
+class ServedModel:
+    """`max_tokens` limits a prompt and its completion together; `max_choices`, a body's prompts × n."""
+
+    name: str
+    card: ModelCard
+    max_tokens: int
+    max_choices: int
+    max_media: int
+    access: Access
+
+    def __post_init__(self) -> None:
+        assert self.card.tokenizer is not None
+        self._tokenizer: Tokenizer = self.card.tokenizer
+        self._format = ChatFormat(self._tokenizer)
+        self._attachments = Attachments(
+            self._tokenizer.encoders, self.max_media, self.max_tokens, self.access
+        )
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            message = f"The model {name!r:.200} is not served here; {self.name!r} is"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def completion(self, body: CompletionBody) -> Job:
+        self._check(body, len(body.prompt))
+        prompts = map(self._prompt_tokens, body.prompt)  # Lazily: the first that is too long ends the work.
+        requests = self._requests(body, prompts, "prompt", body.max_tokens, _COMPLETION_TOKENS, body.logprobs)
+        reading = self._reading(body)
+        choices = [Choice(reading) for _ in range(len(requests) * body.n)]
+        return Job(requests, choices, body.logprobs is not None)
+
+    def chat(self, body: ChatBody) -> Job:
+        self._check(body, 1)
+        if not self._tokenizer.has_chat_template:
+            raise invalid("messages", "this model has no chat template; use /v1/completions")
+        try:
+            conversation = body.conversation(self._format, self._attachments)
+            prompt = self._format.prompt(conversation)
+            self._check_characters([KEY.sub("", piece) for piece in prompt.pieces], "messages")
+            turn = self._tokenizer.encode_turn(prompt.pieces, conversation.messages)
+            (request,) = self._requests(
+                body, [turn.tokens.tolist()], "messages", body.asked, self.max_tokens, body.top_logprobs
+            )
+            prepare(turn.media, self._tokenizer.encoders)  # Only now that they are known to fit.
+        except TooManyTokens as error:
+            raise self._too_long("messages", str(error)) from error
+        except UserError as error:
+            raise invalid_messages(error) from error
+        requests = [dataclasses.replace(request, media=turn.media)]
+
+        # With tools, every special token is spelt out: an argument may hold one.
+        markers = [replies.THINK, replies.END_THINK] if prompt.markup.reasons else []
+        reading = self._reading(
+            body, list(self._tokenizer.special_tokens.values()) if prompt.schemas else markers
+        )
+        reading = dataclasses.replace(reading, opens_text=not prompt.opening, one_call=body.one_call)
+        return Job(requests, [Choice(reading, prompt.parser()) for _ in range(body.n)], body.logprobs)
+
+    def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_characters([prompt], "prompt")
+            return self._tokenizer.encode_prompts([prompt])[0]
+        if not all(0 <= id < self.card.config.vocab_size for id in prompt):
+            raise invalid("prompt", f"token ids must be from 0 to {self.card.config.vocab_size - 1}")
+        return prompt
+
+    def _check(self, body: Body, prompts: int) -> None:
+        self.check_name(body.model)
+        if prompts * body.n > self.max_choices:
+            raise invalid(
+                "n", f"a request may ask for {self.max_choices} completions in all, not {prompts * body.n}"
+            )
+
+    def _check_characters(self, texts: Sequence[str], param: str) -> None:
+        """Refuses what is far too long, without the time that encoding it would take."""
+        if (least := sum(map(len, texts)) // self._tokenizer.longest_token) >= self.max_tokens:
+            raise self._too_long(param, f"the prompt has at least {least} tokens")
+
+    def _too_long(self, param: str, problem: str) -> ApiError:
+        limit = f"This server's maximum context length is {self.max_tokens} tokens"
+        return ApiError(400, f"{limit}, but {problem}", param, "context_length_exceeded")
+
+    def _requests(
+        self,
+        body: Body,
+        prompts: Iterable[list[int]],
+        param: str,
+        asked: int | None,
+        default: int,
+        alternatives: int | None,
+    ) -> list[Request]:
+        seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
+        temperature = body.temperature if body.temperature >= _GREEDY_BELOW else 0.0
+        top_p, top_k = (body.top_p, max(body.top_k, 0)) if body.top_p else (1.0, 1)
+        requests = []
+        for index, tokens in enumerate(prompts):
+            if not tokens:
+                raise invalid(param, "the prompt is empty")
+            if (room := self.max_tokens - len(tokens)) < (asked or 1):
+                problem = f"the prompt has {len(tokens)} tokens, and the completion may have {asked or 1}"
+                raise self._too_long(param, problem)
+            sampling = Sampling(asked or min(default, room), temperature, top_p, top_k)
+            request = Request(tokens, sampling, body.n, (seed, index), replay=False, keep=True)
+            requests.append(dataclasses.replace(request, alternatives=alternatives or 0))
+        return requests
+
+    def _reading(self, body: Body, shown: Sequence[str] = ()) -> Reading:
+        """Special tokens have no text, but for those that are `shown` or that a stop string holds."""
+        hidden = frozenset(
+            id
+            for id, text in self._tokenizer.special_tokens.items()
+            if text not in shown and not any(text in stop for stop in body.stop)
+        )
+        return Reading(self._tokenizer, hidden, tuple(body.stop))

@@ -1,0 +1,103 @@
+"""Repair tasks from the commits of a local Git repository (report, section 4.2.1)."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mimo_jax.envs.code.changes import is_product, is_setting, is_test, is_test_module
+from mimo_jax.envs.code.repair_rows import RepairTask
+from mimo_jax.envs.fields import is_path
+from mimo_jax.errors import UserError
+from mimo_jax.tasks import statements
+from mimo_jax.tasks.projects import git
+from mimo_jax.tasks.validation import LeftOut, Results, build_each, check_runner, check_size, validated_row
+from mimo_jax.tasks.workbench import Workbench
+
+_PROSE = (".md", ".rst")
+
+Listing = dict[str, tuple[str, int]]  # Each file's object and size.
+
+
+def build_from_commits(
+    bench: Workbench,
+    repository: str | os.PathLike[str],
+    *,
+    revisions: str | Sequence[str] = "HEAD",
+    limit: int | None = None,
+    runner: str = "pytest",
+    image: str | None = None,
+) -> Results:
+    """A task for each commit that changes source and tests, newest first. The repository is only read.
+
+    Its statement is the commit's message, or an issue that the workbench's model writes from it.
+
+    Args:
+      revisions: As for `git log`: `v1..v2`, or `HASH^!` for one commit. Several are taken in turn.
+      limit: The most rows to make.
+    """
+    check_runner(runner)
+    folder, parents = Path(repository).expanduser(), {}
+    for revision in [revisions] if isinstance(revisions, str) else revisions:
+        for line in git(folder, "rev-list", "--parents", "--end-of-options", revision, "--").splitlines():
+            commit, *others = line.decode().split()
+            parents[commit] = others
+    if not parents:
+        raise UserError(f"{folder} has no commit in {revisions!r}; give a range such as HEAD~20..HEAD")
+    name = folder.resolve().name
+
+    def row(commit: str) -> dict[str, Any]:
+        if len(parents[commit]) != 1:
+            raise LeftOut("it is a merge" if parents[commit] else "it has no parent")
+        files, tests, reference = _split(folder, parents[commit][0], commit)
+        text = git(
+            folder, "log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%B", commit, "--"
+        )
+        statement = statements.from_message(text.decode(errors="replace"))
+        task = RepairTask(statement, files, tests, reference=reference, runner=runner, image=image)
+        made = validated_row(bench.sandboxes, f"{name}-{commit[:12]}", task)
+        if client := bench.client:
+            statement = statements.rewritten(client, statement, files, reference, tests, made["fail_to_pass"])
+        return made | {"statement": statement + statements.needed_names(files, reference, tests)}
+
+    return build_each({f"{name}-{commit[:12]}": functools.partial(row, commit) for commit in parents}, limit)
+
+
+def _split(
+    folder: Path, parent: str, commit: str
+) -> tuple[dict[str, bytes], dict[str, bytes], dict[str, bytes | None]]:
+    """The files before the commit, the tests and settings that it writes, and the rest of its changes."""
+    before, after = _listing(folder, parent), _listing(folder, commit)
+    changed = [path for path in sorted(before.keys() | after.keys()) if before.get(path) != after.get(path)]
+    source = [path for path in changed if not is_test(path) and not is_setting(path)]
+    if not any(is_test_module(path) and path in after for path in changed):
+        raise LeftOut("it changes no test module")
+    if all(path.endswith(_PROSE) for path in source):
+        raise LeftOut("it changes no source")
+    check_size(max(sum(size for _, size in listing.values()) for listing in (before, after)))
+    written = _contents(folder, {path: after[path] for path in changed if path in after})
+    tests = {path: content for path, content in written.items() if path not in source}
+    return _contents(folder, before), tests, {path: written.get(path) for path in source}
+
+
+def _listing(folder: Path, commit: str) -> Listing:
+    """Regular files only: neither links nor submodules."""
+    listing = {}
+    for entry in filter(None, git(folder, "ls-tree", "-r", "-l", "-z", commit).split(b"\0")):
+        facts, _, path = os.fsdecode(entry).partition("\t")
+        mode, _, name, size = facts.split()
+        if mode.startswith("100") and is_path(path) and not is_product(path):
+            if not size.isdigit():
+                raise LeftOut(f"the repository lacks the content of {path}")
+            listing[path] = name, int(size)
+    return listing
+
+
+def _contents(folder: Path, listing: Listing) -> dict[str, bytes]:
+    names = "".join(f"{name}\n" for name, _ in listing.values())
+    stream, contents, place = git(folder, "cat-file", "--batch", stdin=names.encode()), {}, 0
+    for path, (_, size) in listing.items():
+        start = stream.index(b"\n", place) + 1
+        contents[path], place = stream[start : start + size], start + size + 1
+    return contents

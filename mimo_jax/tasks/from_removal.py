@@ -1,0 +1,99 @@
+"""Repair tasks from existing code: a tested function loses its body (report, section 4.2.1)."""
+
+import ast
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mimo_jax.envs.code.changes import is_setting, is_test, is_test_module
+from mimo_jax.envs.code.repair_rows import RepairTask
+from mimo_jax.envs.fields import parse_python
+from mimo_jax.errors import UserError
+from mimo_jax.tasks.projects import read_folder
+from mimo_jax.tasks.validation import LeftOut, Results, build_each, check_runner, validated_row
+from mimo_jax.tasks.workbench import Workbench
+
+_SHORTEST_COPY = 40  # Characters other than spaces. A shorter body recurs by chance.
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def build_by_removal(
+    bench: Workbench,
+    folder: str | os.PathLike[str],
+    *,
+    limit: int | None = None,
+    runner: str = "pytest",
+    image: str | None = None,
+) -> Results:
+    """A task for each function or method with a docstring that a test names. The folder is only read.
+
+    The test modules that name it are taken out of the workspace, and become the hidden tests.
+    """
+    check_runner(runner)
+    root = Path(folder).expanduser()
+    files = read_folder(root)
+    words = {path: set(re.findall(rb"\w+", files[path])) for path in filter(is_test_module, files)}
+    if not words:
+        raise UserError(f"{root} has no test module, such as tests/test_a.py; give the project's root")
+
+    def row(identifier: str, path: str, name: str, function: Function) -> dict[str, Any]:
+        if not ast.get_docstring(function):
+            raise LeftOut("it has no docstring to say what it should do")
+        if not (tests := {test: files[test] for test in words if function.name.encode() in words[test]}):
+            raise LeftOut("no test module names it")
+        emptied, body = _without_body(files[path], function)
+        visible = {other: content for other, content in files.items() if other not in tests} | {path: emptied}
+        if copy := _copy_of(body, visible):
+            raise LeftOut(f"its body is also in {copy}")
+        statement = (
+            f"`{name}` in `{path}` is not implemented. Write it, so that it does what its docstring says."
+        )
+        reference = {path: files[path]}
+        task = RepairTask(statement, visible, tests, reference=reference, runner=runner, image=image)
+        return validated_row(bench.sandboxes, identifier, task)
+
+    candidates, unread = {}, []
+    sources = [path for path in files if path.endswith(".py") and not is_test(path) and not is_setting(path)]
+    for path in sources:
+        try:
+            for name, function in _functions(parse_python(files[path].decode("utf-8-sig")).body):
+                identifier = f"{root.resolve().name}/{path}::{name}"
+                candidates[identifier] = functools.partial(row, identifier, path, name, function)
+        except (SyntaxError, UnicodeDecodeError):
+            unread.append({"id": f"{root.resolve().name}/{path}", "reason": "it is not Python in UTF-8"})
+    return itertools.chain(unread, build_each(candidates, limit))
+
+
+def _functions(body: list[ast.stmt], owner: str = "") -> Iterator[tuple[str, Function]]:
+    for node in body:
+        if isinstance(node, Function):
+            yield owner + node.name, node
+        elif isinstance(node, ast.ClassDef):
+            yield from _functions(node.body, f"{owner}{node.name}.")
+
+
+def _without_body(source: bytes, function: Function) -> tuple[bytes, bytes]:
+    """The file, and what was cut from it: all after the docstring, with the comments."""
+    docstring, *statements = function.body
+    lines, start, end = source.splitlines(keepends=True), docstring.end_lineno or 0, function.end_lineno or 0
+    indent = lines[docstring.lineno - 1][: docstring.col_offset]
+    if not statements or statements[0].lineno == start or indent.strip():
+        raise LeftOut("it has no body on lines of its own")
+    for number, line in enumerate(lines[end:], end + 1):
+        if line.startswith(indent) and line.lstrip().startswith(b"#"):
+            end = number
+        elif line.strip():
+            break
+    stub = indent + b"raise NotImplementedError" + (b"\r\n" if lines[start - 1].endswith(b"\r\n") else b"\n")
+    return b"".join([*lines[:start], stub, *lines[end:]]), b"".join(lines[start:end])
+
+
+def _copy_of(body: bytes, files: dict[str, bytes]) -> str | None:
+    if len(squeezed := b"".join(body.split())) < _SHORTEST_COPY:
+        return None
+    return next((path for path, content in files.items() if squeezed in b"".join(content.split())), None)

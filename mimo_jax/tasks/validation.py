@@ -1,0 +1,85 @@
+"""Makes a repair task's row by running its tests before and after the reference (report, section 4.2.1)."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from mimo_jax import progress
+from mimo_jax.envs import fields
+from mimo_jax.envs.code.changes import graded_changes, is_test_module
+from mimo_jax.envs.code.repair_grading import faults_before_repair, run_tests
+from mimo_jax.envs.code.repair_rows import RUNNERS, RepairTask, repair_row
+from mimo_jax.errors import InfrastructureError, UserError, require_at_least, suggest
+from mimo_jax.sandbox.base import Sandboxes
+
+MOST_BYTES = 32 << 20  # Of a task's files, which every row repeats.
+
+# One for each candidate: its `id`, and either its `row` or the `reason` why it has none.
+Results = Iterator[dict[str, Any]]
+
+
+class LeftOut(ValueError):
+    """Why a candidate makes no task."""
+
+
+def validated_row(sandboxes: Sandboxes, identifier: str, task: RepairTask) -> dict[str, Any]:
+    """Of a task that names no tests yet: its reference passes, and its untouched files fail. Raises LeftOut.
+
+    Every test in its hidden test modules is run. One that fails with the reference is in neither list.
+    """
+    if wrong := [path for path in (*task.files, *task.tests, *task.reference) if not fields.is_path(path)]:
+        raise LeftOut(f"{wrong[0]!r:.80} is not a path inside a workspace")
+    if not any(map(is_test_module, task.tests)):
+        raise LeftOut("it has no test module, such as tests/test_a.py")
+    if not task.statement.strip():
+        raise LeftOut("it has no statement")
+    check_size(sum(map(len, (*task.files.values(), *task.tests.values()))))
+    task = dataclasses.replace(task, reference=graded_changes(task, task.reference))
+    if not task.reference:
+        raise LeftOut("the reference changes only tests and settings")
+
+    after = run_tests(sandboxes, task, task.reference)
+    if not (passing := list(filter(after.passed, after.problems))):
+        causes = after.reasons(list(after.problems)) or after.notes or ["none was found"]
+        raise LeftOut(f"no test passes with the reference: {'; '.join(causes[:3])}")
+    before = run_tests(sandboxes, task, {})
+    if before.limit:  # Every rollout that failed would take as long.
+        raise LeftOut(f"without the reference, {before.fault}")
+    if not (failing := tuple(test for test in passing if not before.passed(test))):
+        raise LeftOut("every test that passes with the reference passes without it")
+    task = dataclasses.replace(task, fail_to_pass=failing, pass_to_pass=tuple(filter(before.passed, passing)))
+
+    # Again, with only the named tests: one may be flaky, or lean on another that is now left out.
+    faults = run_tests(sandboxes, task, task.reference).reasons(task.named)
+    if faults := faults or faults_before_repair(sandboxes, task):
+        raise LeftOut(f"the tests are unstable: {faults[0]}")
+    return repair_row(identifier, task)
+
+
+def check_runner(runner: str) -> None:
+    if runner not in RUNNERS:
+        raise UserError(f"unknown runner {runner!r:.60}; {suggest(runner, RUNNERS)}")
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise LeftOut(f"its files have {size >> 20} MiB, and a row holds up to {MOST_BYTES >> 20}")
+
+
+def build_each(candidates: Mapping[str, Callable[[], dict[str, Any]]], limit: int | None) -> Results:
+    """Makes each candidate's row, until there are `limit` of them."""
+    require_at_least(1, limit=limit)
+    made = 0
+    with progress.bar("build", len(candidates), transient=True) as advance:
+        for identifier, make in candidates.items():
+            result: dict[str, Any]
+            try:
+                result, made = {"row": make()}, made + 1
+            except LeftOut as reason:
+                result = {"reason": str(reason)}
+            except InfrastructureError as error:
+                result = {"reason": f"infrastructure failure: {error}"}
+            advance()
+            yield {"id": identifier} | result
+            if made == limit:
+                break

@@ -1,0 +1,119 @@
+"""Writes tasks for furnished workspaces, and keeps those whose rewards stand up."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from mimo_jax.agents.client import ChatClient
+from mimo_jax.agents.tools import ToolError
+from mimo_jax.data.rows import Row
+from mimo_jax.envs import registry
+from mimo_jax.envs.base import Environment, Solution
+from mimo_jax.envs.fields import Fields
+from mimo_jax.envs.general.assignment import read_assignment
+from mimo_jax.envs.general.environment import General
+from mimo_jax.envs.general.programs import install
+from mimo_jax.envs.general.software import Software
+from mimo_jax.errors import UserError, require_at_least
+from mimo_jax.tasks.check import reward_faults
+from mimo_jax.tasks.validation import Results
+from mimo_jax.tasks.workspaces import prompts
+from mimo_jax.tasks.workspaces.furnishing import Json, Rejected, Workspace, as_feedback, ask, furnish
+
+TASKS_PER_WORKSPACE = 4
+_RERUNS = 2
+_CLAIM = Solution("Done. I have completed the task as asked, and checked the result.")
+
+
+def build(request: str, client: ChatClient, environment: Environment, *, count: int = 1) -> Results:
+    """A row of the General environment, or a reason, for each of `count` tasks.
+
+    The model plans a workspace for the request, and writes its files and mock programs in parallel. It
+    then reviews them for consistency; the parts that it faults are written again, twice at most. Each
+    workspace gets up to four tasks, with rubrics and references. A reply that cannot be used goes back with
+    the cause, as often as the endpoint's `retries` allow.
+
+    A task is kept if its reference runs without an error and earns 1, doing nothing and merely claiming
+    success earn 0, and the environment's audit finds nothing. That shows that the rubric and the reference
+    agree, not that they follow from the prompt: for that, run `tasks check` with a model.
+
+    Args:
+      request: The kind of work, such as "a dental practice's front desk".
+      environment: The General environment. If its judge reads, rubrics may have items for it.
+    """
+    if not request.strip():
+        raise UserError('the request is empty; say what work the tasks are about, such as "a hotel\'s desk"')
+    require_at_least(1, count=count)
+    if not isinstance(environment, General):
+        raise UserError("workspaces are built for the environment general; choose that one")
+    rows: list[Json] = []
+    scenarios: list[str] = []
+    for first in range(1, count + 1, TASKS_PER_WORKSPACE):
+        numbers = range(first, min(first + TASKS_PER_WORKSPACE, count + 1))
+        try:
+            workspace = furnish(request, client, scenarios[-20:])
+        except Rejected as error:
+            yield from ({"id": f"task {number}", "reason": f"no workspace: {error}"} for number in numbers)
+            continue
+        scenarios.append(workspace.plan["scenario"])
+        for number in numbers:
+            try:
+                rows.append(_write_task(f"task {number}", request, workspace, rows, client, environment))
+            except Rejected as error:
+                yield {"id": f"task {number}", "reason": str(error).removeprefix(f"task {number}: ")}
+            else:
+                yield {"id": rows[-1]["id"], "row": rows[-1]}
+
+
+def _write_task(
+    what: str,
+    request: str,
+    workspace: Workspace,
+    kept: Sequence[Json],
+    client: ChatClient,
+    environment: General,
+) -> Json:
+    columns = workspace.columns
+    earlier = [row["prompt"] for row in kept if all(row.get(key) == columns[key] for key in columns)]
+
+    def row_of(reply: Json) -> Json:
+        digest = hashlib.sha256(json.dumps([reply["prompt"], columns], sort_keys=True).encode()).hexdigest()
+        return registry.row_head("general", f"general-{digest[:12]}") | reply | columns
+
+    def check(reply: Any) -> None:
+        with as_feedback():
+            fields = Fields(reply, "the task", (*prompts.TASK_EXAMPLE, "invariants"))
+            fields.get("reference", dict)
+            if fields.get("prompt", str) in earlier:
+                raise ValueError("an earlier task has this prompt; write another task")
+        _validate(Row(row_of(reply), "the task"), environment)
+
+    instruction = f"{prompts.JUDGED_ITEMS}\n{prompts.TASK}" if environment.judge.reads else prompts.TASK
+    given = {"request": request, "workspace": columns, "earlier_tasks": earlier}
+    return row_of(ask(client, what, instruction, given, check))
+
+
+def _validate(row: Row, environment: General) -> None:
+    """Raises ValueError for the task's faults. Those of the set-up, such as no sandbox, stay UserErrors."""
+    with as_feedback():
+        task = registry.task_of(environment, row)
+    assignment = read_assignment(row)
+    assert assignment.reference is not None
+    with contextlib.closing(install(assignment.programs, row.origin)) as database:
+        software = Software(assignment.programs, database)
+        for call in assignment.reference.calls:
+            try:
+                software.call(call.name, call.arguments)
+            except ToolError as error:
+                raise ValueError(f"the reference's call of {call.name} fails: {error}") from None
+    try:
+        faults = reward_faults(environment, task, _RERUNS)
+    except OSError as error:
+        raise ValueError(f"the task's or the reference's files cannot be written: {error}") from None
+    with environment.start(task) as episode:
+        if episode.play(_CLAIM).reward > 0:
+            faults.append("merely claiming success earns reward")
+    if faults:
+        raise ValueError("; ".join(faults))

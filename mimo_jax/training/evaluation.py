@@ -1,0 +1,56 @@
+"""A stage's held-out metrics: pass rates on tasks, and whatever else the stage measures."""
+
+import dataclasses
+from typing import Any
+
+from mimo_jax import progress
+from mimo_jax.rl.types import Sample
+from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.scoring import Progress
+from mimo_jax.rollout.statistics import agent_metrics, pass_metrics
+from mimo_jax.training.config import Config
+from mimo_jax.training.stages import Purpose, Stage
+
+_HEADLINES = {"eval/pass_rate": "pass rate", "eval/loss": "loss", "eval/reverse_kl": "reverse KL"}
+
+
+def evaluate(stage: Stage, sampler: GroupSampler, step: int) -> dict[str, Any]:
+    """The row for `metrics.jsonl`."""
+    samples = _played(stage, sampler, step) if stage.plays_held_out else []
+    metrics = _pass_metrics(stage.config, samples) | stage.held_out_metrics(samples, sampler)
+    row = {"stage": stage.name, "step": step, **{f"eval/{name}": x for name, x in metrics.items()}}
+    if shown := [f"{label} {_figure(row, name)}" for name, label in _HEADLINES.items() if name in row]:
+        progress.say(f"{stage.name} step {step}: held-out {', '.join(shown)}")
+    return row
+
+
+def _figure(row: dict[str, Any], name: str) -> str:
+    if name != "eval/pass_rate":
+        return f"{row[name]:.4g}"
+    return f"{row[name]:.1%} ({row[f'{name}_low']:.1%} to {row[f'{name}_high']:.1%})"
+
+
+def _played(stage: Stage, sampler: GroupSampler, step: int) -> list[Sample]:
+    """Under the rollouts' own limits and filters, with the same randomness every time."""
+    config, held_out = stage.config, stage.setup.held_out
+    sampling = dataclasses.replace(config.rollout.sampling, temperature=config.eval.temperature)
+    so_far, lots = Progress(step, config.stages[stage.name]), []
+    for name, prompts in held_out.items():
+        seed = Purpose.EVALUATION.seed(config.seed, name)
+        lots.append(Lot(name, [*enumerate(prompts)], config.eval.n, sampling, seed, "evaluation", so_far))
+    with progress.bar("eval", sum(map(len, held_out.values())), transient=True) as advance:
+        return sampler(lots, advance)
+
+
+def _pass_metrics(config: Config, samples: list[Sample]) -> dict[str, float]:
+    rewarded = {name for name, own in config.mixture.items() if own.has_reward or own.has_agents}
+    if not (samples := [sample for sample in samples if sample.source in rewarded]):
+        return {}
+    metrics = pass_metrics(samples, config.eval.pass_reward)
+    if config.has_agents:
+        metrics |= agent_metrics(samples)
+    for name in dict.fromkeys(sample.source for sample in samples) if config.sources else ():
+        own = pass_metrics([s for s in samples if s.source == name], config.eval.pass_reward)
+        metrics[f"source/{name}/pass_rate"] = own["pass_rate"]
+    return metrics

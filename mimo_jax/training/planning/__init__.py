@@ -1,0 +1,1 @@
+"""Whether a step fits and what it sends, read from its compiled programs (docs/plan.md)."""

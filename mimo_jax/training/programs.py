@@ -1,0 +1,253 @@
+"""What a stage runs on the devices, built from its config alone: no data, no weights, nothing allocated.
+
+The leader, its followers and `plan` all build from this, so they compile the same programs.
+"""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.sharding import Mesh
+
+from mimo_jax import mesh as mesh_lib
+from mimo_jax import optim
+from mimo_jax.checkpoint.sources import abstract_params
+from mimo_jax.checkpoint.store import PRETRAINING
+from mimo_jax.data.packing import Batch, BatchShape, abstract_batch
+from mimo_jax.model import lora
+from mimo_jax.model.backbone import Backbone, Params, init_params
+from mimo_jax.model.config import ModelConfig
+from mimo_jax.model.drafter import DrafterConfig, init_drafter
+from mimo_jax.model.execution import Execution
+from mimo_jax.model.parameters import Precision, parameter_shardings, publish
+from mimo_jax.plugins import load_plugin
+from mimo_jax.sampling.capacity import Capacity
+from mimo_jax.sampling.state import Spec, Weights
+from mimo_jax.shapes import laid_out
+from mimo_jax.training import losses
+from mimo_jax.training.batch_shapes import Lengths, batch_shape
+from mimo_jax.training.config import STARTING_POLICY, Config
+from mimo_jax.training.forward import batch_shardings
+from mimo_jax.training.goals import Goal, goal_of
+from mimo_jax.training.stage_configs import ON_POLICY_STAGES
+from mimo_jax.training.step import Trainer
+
+
+class Reference(NamedTuple):
+    """A frozen model that scores rollouts."""
+
+    model: ModelConfig
+    precision: Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """One stage's. The mesh may be of devices that can only be compiled for.
+
+    Attributes:
+      drafter: The one that the weights come with.
+      stage: One of `store.STAGES`.
+      lengths: By default, the config's limits.
+      teachers: By name, in MOPD2.
+    """
+
+    config: Config
+    model: ModelConfig
+    stop_tokens: tuple[int, ...]
+    drafter: DrafterConfig | None
+    mesh: Mesh
+    stage: str
+    lengths: Lengths | None = None
+    teachers: Mapping[str, Reference] = dataclasses.field(default_factory=dict)
+
+    @property
+    def on_policy(self) -> bool:
+        return self.stage in ON_POLICY_STAGES
+
+    @property
+    def trained_drafter(self) -> DrafterConfig | None:
+        return self.config.trained_drafter(self.stage, self.model, self.drafter)
+
+    @functools.cached_property
+    def goal(self) -> Goal:
+        return goal_of(self.config, self.stage, self.backbone, self.trained_drafter)
+
+    @property
+    def adapts(self) -> bool:
+        """Whether it trains the backbone through its LoRA adapter."""
+        return self.config.model.lora.rank > 0 and self.goal.trains_backbone
+
+    def trained(self, weights: Weights, adapter: Params | None = None) -> Params:
+        """The tree that the trainer takes. Without `adapter`, its shapes stand for it."""
+        if self.adapts:
+            return adapter or self.adapter
+        return self.goal.trained(weights)
+
+    def fixed(self, weights: Weights, clip_shift: float = 0.0) -> Any:
+        """What the objective needs beside the weights that it trains. `weights` are the published ones."""
+        fixed = self.goal.fixed(weights, clip_shift)
+        return (weights.backbone, fixed) if self.adapts else fixed
+
+    @functools.cached_property
+    def online(self) -> Self | None:
+        """The draft stage's programs, where RL runs them beside its own."""
+        config, options = self.config, self.config.online_draft
+        if self.stage != "rl" or self.drafter is None or not options.batch:
+            return None
+        draft = dataclasses.replace(
+            config.draft,
+            steps=config.steps,
+            batch=options.batch,
+            text="rollouts",
+            model=self.drafter,
+            optimizer=options.optimizer,
+        )
+        return dataclasses.replace(self, config=dataclasses.replace(config, draft=draft), stage="draft")
+
+    @functools.cached_property
+    def references(self) -> dict[str, "Programs"]:
+        """For each frozen model, programs of which only `shape` and `score` serve.
+
+        They lie on the sampler's devices, so that the thread which drives it can launch them.
+        """
+        named = dict(self.teachers)
+        if STARTING_POLICY in self.config.references(self.stage).values():
+            named[STARTING_POLICY] = Reference(self.model, self.precision("backbone"))
+        if not named:
+            return {}
+        mesh = (self.spec.execution.mesh if self.config.rollout.devices else None) or self.mesh
+
+        def programs(model: ModelConfig, precision: Precision) -> Programs:
+            config = dataclasses.replace(self.config, model=self.config.model.rounded_as(precision))
+            return dataclasses.replace(self, config=config, model=model, drafter=None, mesh=mesh)
+
+        return {name: programs(*reference) for name, reference in named.items()}
+
+    def scoring(self, model: str | None) -> "Programs":
+        return self if model is None else self.references[model]
+
+    @functools.cached_property
+    def score(self) -> Any:
+        """(compute weights, batch) → what the goal makes of each target."""
+        return jax.jit(self.goal.score)
+
+    def precision(self, name: str) -> Precision:
+        """Of one of the `Weights`. Experts are rounded from mid-training on (report, section 3)."""
+        precision = self.config.model.precision
+        fp8 = name == "drafter" and self.on_policy and self.config.rollout.draft_fp8
+        return dataclasses.replace(
+            precision, fp8=fp8, mxfp4=precision.mxfp4 and self.stage not in PRETRAINING
+        )
+
+    @functools.cached_property
+    def publish_adapted(self) -> Any:
+        """(the backbone's masters, the adapter) → the compute weights."""
+        scale, precision = self.config.model.lora.scale, self.precision("backbone")
+        return jax.jit(lambda *parts: publish(lora.merged(*parts, scale), precision, self.execution))
+
+    @property
+    def steps(self) -> int:
+        return self.config.stages[self.stage]
+
+    @property
+    def updates(self) -> int:
+        """The length of the optimizer's schedule."""
+        return self.steps * (self.config.minibatches * self.config.epochs if self.stage == "rl" else 1)
+
+    @property
+    def optimizer(self) -> optim.OptimizerConfig:
+        return self.config.options(self.stage).optimizer
+
+    @property
+    def execution(self) -> Execution:
+        return self.config.model.execution(self.mesh)
+
+    @property
+    def backbone(self) -> Backbone:
+        return Backbone(self.model, self.execution)
+
+    @functools.cached_property
+    def masters(self) -> Weights:
+        """Shapes and layouts."""
+        drafter = self.trained_drafter or self.drafter
+        return Weights(
+            abstract_params(functools.partial(init_params, self.model), self.mesh),
+            drafter and abstract_params(functools.partial(init_drafter, drafter, self.model), self.mesh),
+        )
+
+    @functools.cached_property
+    def adapter(self) -> Params:
+        """Shapes and layouts."""
+        return abstract_params(
+            functools.partial(lora.init_adapter, self.config.model.lora, self.model), self.mesh
+        )
+
+    @functools.cached_property
+    def published(self) -> Weights:
+        """The shapes and layouts of the compute weights."""
+
+        def shapes(name: str, masters: Any) -> Any:
+            weights = publish.eval_shape(masters, self.precision(name), self.execution)
+            return laid_out(weights, parameter_shardings(weights, self.mesh))
+
+        return Weights(*(tree and shapes(name, tree) for name, tree in self.masters._asdict().items()))
+
+    @property
+    def largest_batch(self) -> Batch:
+        """Shapes and layouts."""
+        batch = abstract_batch(self.shape, self.goal.example())
+        return laid_out(batch, batch_shardings(self.mesh, batch))
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        config, goal, loss = self.config, self.goal, self.goal.loss()
+        return Trainer(
+            losses.AdaptedLoss(loss, config.model.lora.scale) if self.adapts else loss,
+            self.trained(self.masters),
+            load_plugin(self.optimizer.name, optim.OPTIMIZERS, "optimizer.name"),
+            self.optimizer,
+            self.updates,
+            self.mesh,
+            freeze_router=self.on_policy and config.freeze_router,
+            offload=config.memory.offload_optimizer,
+            bias_step=config.options(self.stage).bias_step if goal.balances_experts else None,
+            model=self.backbone,
+            frozen_encoders=goal.frozen_encoders,
+        )
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """The sampler, on its own mesh. Only the stages that learn from its rollouts speculate."""
+        rollout, drafter, block = self.config.rollout, None, 1
+        if self.drafter and self.on_policy and rollout.draft_block > 1:
+            drafter, block = self.drafter, min(rollout.draft_block, self.drafter.block)
+        execution = self.config.model.execution(
+            mesh_lib.sampler_mesh(rollout.mesh, self.mesh, rollout.devices)
+        )
+        return Spec(self.model, execution, self.stop_tokens, drafter, block, self.precision("backbone"))
+
+    @functools.cached_property
+    def capacity(self) -> Capacity:
+        rollout, steps = self.config.rollout_in(self.stage), self.config.steps_under_way
+        slots = min(rollout.slots, steps * rollout.prompts * rollout.group_size)
+        return Capacity.of(
+            self.spec,
+            slots,
+            self._lengths.prompt,
+            rollout.max_new_tokens,
+            group_size=rollout.group_size if self.on_policy and not self.config.has_agents else 1,
+            cache_tokens=rollout.cache_tokens,
+            host_bytes=int(min(rollout.host_cache_gib * 2**30, sys.maxsize)),
+            min_slots=rollout.min_slots,
+        )
+
+    @functools.cached_property
+    def shape(self) -> BatchShape:
+        return batch_shape(self.config, self.stage, self.backbone, self.trained_drafter, self._lengths)
+
+    @property
+    def _lengths(self) -> Lengths:
+        return self.lengths or Lengths.at_limits(self.config, self.stage)

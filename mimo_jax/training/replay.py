@@ -1,0 +1,94 @@
+"""Sample Replay: stored groups that spare the first batch its wait for slow sources (report, section 6.3)."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+from etils import epath
+
+from mimo_jax.data.media.items import Encoders, items_of
+from mimo_jax.errors import UserError
+from mimo_jax.report.rollouts import read_rollouts, rollout_steps, write_rollouts
+from mimo_jax.rl.media import Inset
+from mimo_jax.rl.types import Context, Sample, Segment, Task
+from mimo_jax.rollout.ledger import Ledger
+from mimo_jax.training.setup import Setup
+
+_HELD = 0  # The step under which a checkpoint's folder stores them.
+
+
+def write_held(checkpoint: epath.Path, samples: Sequence[Sample]) -> None:
+    write_rollouts(checkpoint, _HELD, samples)
+
+
+def read_held(checkpoint: epath.Path) -> list[Sample]:
+    return read_rollouts(checkpoint, _HELD) if rollout_steps(checkpoint) else []
+
+
+def first_folder(workdir: str) -> epath.Path:
+    if 1 not in rollout_steps(folder := epath.Path(os.path.expanduser(workdir))):
+        raise UserError(f"mixer.replay: {workdir} has no rollouts of RL's first step; name one that has")
+    return folder
+
+
+def read_first(workdir: str, setup: Setup, ledgers: Mapping[str, Ledger]) -> list[Sample]:
+    """The groups that another run's starting weights sampled. Their tasks are opened in the ledgers."""
+    folder, first = first_folder(workdir), []
+    for step in rollout_steps(folder)[: setup.config.steps_under_way]:
+        for sample in read_rollouts(folder, step):
+            versions = {v for s in sample.sequences for turn in s.turns for v, _ in turn.versions}
+            if versions == {0} and sample.source in ledgers:
+                ledgers[sample.source].reach(sample.index)
+                first.append(sample)
+    if not usable(first, setup, ledgers):
+        raise UserError(
+            f"mixer.replay: no group of {workdir} fits this run; it needs the same seed, data, sources and"
+            " rollout keys, its records for replay (log.replay), and a staleness above 0 here"
+        )
+    return first
+
+
+def usable(stored: Sequence[Sample], setup: Setup, ledgers: Mapping[str, Ledger]) -> list[Sample]:
+    """Those that stand for an open task, and have all that the trainer needs."""
+    rollout, routed = setup.config.rollout, setup.model.card.config.moe_layers > 0
+
+    def fits(sample: Sample) -> bool:
+        row = ledgers[sample.source].open.get(sample.index)
+        if row is None or not setup.sources[sample.source].config.staleness:
+            return False
+        contexts = [context for sequence in sample.sequences for context in sequence.contexts]
+        return (
+            setup.train[sample.source][row].task.origin == sample.task.origin
+            and len(sample.sequences) == rollout.group_size
+            and all(len(c.tokens) <= rollout.max_prompt_tokens + rollout.max_new_tokens for c in contexts)
+            and all((c.routes is not None) == routed for c in contexts)
+            and all(
+                (s.candidates is not None) == rollout.sampling.filtered for c in contexts for s in c.generated
+            )
+        )
+
+    def filled(sample: Sample) -> Sample | None:
+        row = ledgers[sample.source].open[sample.index]
+        return with_files(sample, setup.train[sample.source][row].task, Encoders.of(setup.model.card.config))
+
+    fitting = [sample for sample in stored if sample.source in ledgers and fits(sample)]
+    return [sample for sample in map(filled, fitting) if sample is not None]
+
+
+def with_files(sample: Sample, task: Task, encoders: Encoders) -> Sample | None:
+    """With the task's files for its stored media. None if any is another, or was cut into other items."""
+    own = task.media
+    if sample.task.media != own:
+        return None
+    items = {item: item for media in own for item in items_of(media, encoders)}  # Equal without their files.
+    if any(x.item not in items for s in sample.sequences for context in s.contexts for x in context.media):
+        return None
+
+    def segment(stored: Segment) -> Segment:
+        return dataclasses.replace(stored, media=tuple(Inset(at, items[item]) for at, item in stored.media))
+
+    def context(stored: Context) -> Context:
+        return dataclasses.replace(stored, segments=tuple(map(segment, stored.segments)))
+
+    sequences = (dataclasses.replace(s, contexts=tuple(map(context, s.contexts))) for s in sample.sequences)
+    return dataclasses.replace(sample, sequences=tuple(sequences))

@@ -1,0 +1,268 @@
+"""The RL stage: by default, one update for each batch of groups (report, sections 4.1 and 5.1)."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from mimo_jax import progress
+from mimo_jax.data.packing import Examples, HeldExamples
+from mimo_jax.data.prompts import Prompt
+from mimo_jax.rl import entropy_control
+from mimo_jax.rl.objectives import moved_weight
+from mimo_jax.rl.types import Sample
+from mimo_jax.rollout import dynamic, statistics
+from mimo_jax.rollout.collector import Collected, Collector
+from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.mixer import Mixer, Ranks, SourceTerms
+from mimo_jax.rollout.penalties import strategies
+from mimo_jax.rollout.scoring import Progress
+from mimo_jax.sampling.capacity import Capacity
+from mimo_jax.training import draft_losses, losses, replay
+from mimo_jax.training.scoring import ReferenceScores
+from mimo_jax.training.setup import Setup
+from mimo_jax.training.stages import Purpose, Stage, Work
+
+_FAILING_SHARE = 0.5  # Of the rollouts, above which failures dominate.
+_BOUNDS = ("clip_ratio/positive_", "clip_ratio/negative_")
+
+
+class Rl(Stage):
+    name = "rl"
+    purpose = Purpose.ROLLOUT
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        config = self.config
+        self.eval_every, self._clip, self._rollout = (
+            config.eval.every,
+            config.clip,
+            config.rollout_in(self.name),
+        )
+        self._aggregation, self._prompts = setup.plugins["aggregation"], self._pools()
+        self._minibatches, self._epochs = config.minibatches, config.epochs
+        self._references: ReferenceScores | None = None
+        self._penalties = {name: source.config.penalties for name, source in setup.sources.items()}
+        # As of the last step's end: the collector's own moves on while the trainer works.
+        self._state: dict[str, Any] = {**super().state(), "mixer": None, "shift": 0.0}
+        self._state |= {"failing": 0, "failures": {}}
+        self._stored: list[Sample] = []  # For Sample Replay.
+        self._running: tuple[GroupSampler, Collector] | None = None
+        self._totals: dict[str, float] = {}
+
+    def _pools(self) -> Mapping[str, list[Prompt]]:
+        return self.setup.train
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {name: len(prompts) for name, prompts in self._prompts.items()}
+
+    def work(self, step: int, sampler: GroupSampler) -> Work:
+        config, state, replayed = self.config, self._state, 0
+        if self._running is None:
+            self._running = sampler, self._start(step - 1, sampler)
+            self._totals = sampler.call(sampler.pool.usage())
+            replayed = self._replay(step - 1, self._running[1])
+        sampler.engine.steps = sampler.engine.emitted = 0
+        start, lent = time.perf_counter(), sampler.driver.lent_seconds
+        collected = self._running[1].collect(last=step == self.programs.steps)
+        waited = time.perf_counter() - start - (sampler.driver.lent_seconds - lent)
+        sampler.report_failures(collected.samples)
+        for name, missing in collected.short.items():
+            if len(self.setup.sources) > 1:
+                own = [sample for sample in collected.samples if sample.source == name]
+                why = dynamic.explain_no_signal(own)
+                progress.say(
+                    f"{self.name} step {step}: the source {name} is {missing} groups short, since {why}"
+                )
+
+        samples, of_scoring = (
+            self._references.take(collected.samples) if self._references else (collected.samples, {})
+        )
+        samples, updates, metrics = self._batch(samples, step - 1, sampler)
+        metrics |= of_scoring
+        metrics |= self._metrics(collected, samples, step - 1, sampler) | self._costs(sampler, waited)
+        metrics["groups/replayed"] = replayed
+        failures, cause = self._failures(samples, metrics)
+        failing = state["failing"] + 1 if cause else 0
+        shift = entropy_control.update_shift(state["shift"], metrics["entropy"], self._clip)
+        self._state = collected.state | {"shift": shift, "failing": failing, "failures": failures}
+        complaint = None
+        if failing >= config.rollout.patience:
+            steps = f"{failing} steps in a row (rollout.patience)"
+            complaint = f"most rollouts have failed in {steps}, most often with: {cause}"
+        drafts = self._draft_examples(step, samples, sampler)
+        return Work(
+            updates[0] if updates else None, metrics, samples, state["shift"], drafts, complaint, updates[1:]
+        )
+
+    def summarize(self, work: Work, stats: dict[str, float]) -> dict[str, float]:
+        assert work.examples is not None
+        tokens = work.examples.targets
+        means = {name.removesuffix("/sum"): x / tokens for name, x in stats.items() if name.endswith("/sum")}
+        means = {f"loss/{name}" if name in work.metrics else name: x for name, x in means.items()}
+        if masked := [x for name, x in means.items() if name.startswith(_BOUNDS)]:
+            means["clip_ratio/region_mean"] = sum(masked)
+        gap = stats["gap"] / stats["compared"] if stats["compared"] else math.nan
+        kept = {name: stats[name] for name in ("loss", "micro_batches")}
+        stale = {"logprob_gap_stale": stats["stale_gap"] / stats["stale"]} if stats["stale"] else {}
+        return {**means, **kept, "logprob_gap": gap, "logprob_gap_max": stats["gap_max"], **stale}
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._running is None:
+            super().restore(state)
+            state = {**state, **super().state()}
+        self._state = dict(state)
+
+    def keep(self, folder: epath.Path) -> None:
+        if self._running and self.config.mixer.recover and (held := self._running[1].held()):
+            self._running[0].pool.call(functools.partial(replay.write_held, folder), held)
+
+    def recover(self, folder: epath.Path) -> None:
+        if self.config.mixer.recover:
+            self._stored = replay.read_held(folder)
+
+    def _start(self, version: int, sampler: GroupSampler) -> Collector:
+        config, rollout, capacity = self.config, self._rollout, sampler.engine.capacity
+        if models := config.references(self.name):
+            self._references = ReferenceScores(self.scorer, sampler, models, config.replay.candidates)
+        terms = []
+        for name, source in self.setup.sources.items():
+            own, prompts = source.config, self._prompts[name]
+            most = max(own.agent.concurrency // rollout.group_size, 1) if source.agents else None
+            tokens = np.mean([len(prompt.tokens) for prompt in prompts]) + rollout.max_new_tokens
+            terms.append(SourceTerms(name, own.share, own.staleness, rollout.group_size, most, float(tokens)))
+        mixer = Mixer(terms, rollout.prompts, rollout.max_rounds, config.mixer, _ranks(capacity), version)
+        if self._state["mixer"] is not None:
+            mixer.restore(self._state["mixer"])
+        apart = rollout.devices > 0
+        return Collector(sampler, mixer, self._prompts, self.ledgers, self._lot, self._accept, apart)
+
+    def _stored_groups(self, version: int) -> list[Sample]:
+        if not version and self.config.mixer.replay:
+            self._stored = replay.read_first(self.config.mixer.replay, self.setup, self.ledgers)
+        stored, self._stored = replay.usable(self._stored, self.setup, self.ledgers), []
+        return stored
+
+    def _replay(self, version: int, collector: Collector) -> int:
+        if replayed := collector.adopt(self._stored_groups(version)):
+            progress.say(f"Replaying {replayed} stored groups.")
+        return replayed
+
+    def _lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
+        config, rollout = self.config, self._rollout
+        so_far = Progress(version, self.programs.steps, prompts[0][0] / len(self._prompts[name]))
+        seed = self.purpose.seed(config.seed, name)
+        return Lot(name, prompts, rollout.group_size, rollout.sampling, seed, progress=so_far)
+
+    def _accept(self, sample: Sample) -> Sample:
+        sample = self._judged(sample)
+        if self._references and sample.rejection is None:
+            self._references.offer(sample)
+        return sample
+
+    def _judged(self, sample: Sample) -> Sample:
+        plugins, own = self.setup.plugins, self.setup.sources[sample.source].config
+        sample = dynamic.judge(sample, plugins["rollout.filter"], plugins["advantage"], own.grading)
+        return strategies.shape_group(sample, own.penalties)
+
+    def _batch(
+        self, samples: list[Sample], version: int, sampler: GroupSampler
+    ) -> tuple[list[Sample], list[Examples], dict[str, float]]:
+        """The step's groups with their final advantages, and the accepted ones as each update's examples."""
+        config, accepted = self.config, [sample for sample in samples if sample.rejection is None]
+        tokens = np.array([[s.trained_tokens for s in sample.sequences] for sample in accepted], int)
+        tokens = tokens.reshape(-1, self._rollout.group_size)
+        weights = self._aggregation(tokens)
+        accepted, metrics = strategies.rebalance(accepted, weights, self._penalties, config.rebalance)
+        metrics["aggregation/moved"] = moved_weight(tokens, weights)
+        rng, updates = np.random.default_rng((config.seed, Purpose.MINIBATCHES, version)), []
+        for _ in range(self._epochs):
+            for part in map(np.sort, np.array_split(rng.permutation(len(accepted)), self._minibatches)):
+                if tokens[part].any():
+                    make = functools.partial(
+                        losses.policy_examples,
+                        token_weights=weights
+                        if len(part) == len(tokens)
+                        else self._aggregation(tokens[part]),
+                        version=version,
+                        routes=config.replay.routes,
+                        candidates=config.replay.candidates,
+                    )
+                    updates.append(sampler.pool.examples(make, [accepted[place] for place in part]))
+        shaped = iter(accepted)
+        return [next(shaped) if s.rejection is None else s for s in samples], updates, metrics
+
+    def _metrics(
+        self, collected: Collected, samples: list[Sample], version: int, sampler: GroupSampler
+    ) -> dict[str, float]:
+        sources, accepted = self.setup.sources, [sample for sample in samples if sample.rejection is None]
+        metrics = statistics.rollout_metrics(samples) | statistics.staleness_metrics(accepted, version)
+        metrics |= strategies.penalty_metrics(samples, self._penalties) | collected.metrics
+        for name in sources:
+            metrics |= statistics.source_metrics(samples, name, version)
+            metrics[f"source/{name}/short"] = collected.short.get(name, 0)
+        if self.config.has_agents:
+            metrics |= statistics.agent_metrics([s for s in samples if sources[s.source].agents])
+        if moe := self.setup.model.card.config.moe:
+            loads = functools.partial(statistics.expert_metrics, experts=moe.experts)
+            metrics |= sampler.pool.call(loads, samples)
+        excess = entropy_control.excess(metrics["entropy"], self._clip)
+        return metrics | {"clip_shift": self._state["shift"], "entropy_excess": excess}
+
+    def _failures(self, samples: list[Sample], metrics: dict[str, float]) -> tuple[dict, str | None]:
+        """Each source's latest ratio and cause; and the main cause, if failures dominate.
+
+        Sources count by their shares, since the mixer starts few groups of one that always fails.
+        """
+        latest, sources = dict(self._state["failures"]), self.config.mixture
+        for name in sources:
+            if not math.isnan(ratio := metrics[f"source/{name}/failure_ratio"]):
+                latest[name] = [ratio, statistics.commonest_failure(s for s in samples if s.source == name)]
+        weights = {name: own.share * latest[name][0] for name, own in sources.items() if name in latest}
+        if sum(weights.values()) <= _FAILING_SHARE * sum(own.share for own in sources.values()):
+            return latest, None
+        return latest, latest[max(weights, key=weights.__getitem__)][1]
+
+    def _costs(self, sampler: GroupSampler, waited: float) -> dict[str, float]:
+        """What has been spent since the last step."""
+        before, self._totals = self._totals, sampler.call(sampler.pool.usage())
+        costs = {name: total - before.get(name, 0) for name, total in self._totals.items()}
+        engine = sampler.engine
+        costs |= {"time/rollout": waited, "speed/rollout_tokens_per_second": engine.emitted / waited}
+        if engine.spec.drafter is not None and engine.steps:
+            costs["draft/accepted_length"] = engine.emitted / engine.steps
+        return costs
+
+    def _draft_examples(self, step: int, samples: list[Sample], sampler: GroupSampler) -> Examples | None:
+        """From any of the step's rollouts: the drafter must also guess those that carry no signal."""
+        options, drafter = self.config.draft, self.setup.drafter
+        if not (count := self.config.online_draft.batch) or drafter is None or not self.programs.online:
+            return None
+        rng = np.random.default_rng((self.config.seed, Purpose.ONLINE_DRAFT, step))
+        places = [
+            (dataclasses.replace(sample, sequences=(sequence,)), context)
+            for sample in samples
+            for sequence in sample.sequences
+            for context in sorted({turn.context for turn in sequence.turns})
+        ]
+        chosen = [places[i] for i in rng.permutation(len(places))[:count]]
+        whole = sampler.pool.whole([sample for sample, _ in chosen])
+        contexts = [s.sequences[0].contexts[context] for s, (_, context) in zip(whole, chosen, strict=True)]
+        examples = draft_losses.draft_examples(contexts, drafter, options.anchors, options.decay, rng)
+        return HeldExamples(examples) if examples else None
+
+
+def _ranks(capacity: Capacity) -> Ranks:
+    """The devices' pages and the host's cache together hold the rollouts under way."""
+    on_host = capacity.host_bytes // capacity.lanes // max(capacity.page_bytes, 1)
+    return Ranks(capacity.lanes, capacity.slots, (capacity.pages + on_host) * capacity.page_size)

@@ -1,0 +1,143 @@
+"""Forward passes without a gradient: a teacher's log-probabilities of rollouts, and held-out losses."""
+
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
+
+import numpy as np
+
+from mimo_jax.cluster.roles import Stream
+from mimo_jax.data.packing import Batch, Examples, HeldExamples
+from mimo_jax.rl.types import Context, Sample
+from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.training import losses
+from mimo_jax.training.forward import batch_shardings
+from mimo_jax.training.worker import Worker
+
+Logprobs = list[np.ndarray]  # Of a group: for each rollout, those of its tokens that take loss.
+
+
+class Scorer:
+    """The leader's side of `Worker.score`. A model is a key of `Programs.references`, or None: the policy."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def capacity(self, model: str) -> int:
+        """The tokens of a micro-batch."""
+        shape = self._worker.programs.scoring(model).shape
+        return shape.rows * shape.tokens
+
+    def cross_entropy(self, contexts: Sequence[Context]) -> float:
+        """The policy's, over the generated tokens."""
+        return -float(self.weighted_sum(HeldExamples(losses.supervised_examples(contexts))))
+
+    def weighted_sum(self, examples: Examples) -> np.ndarray:
+        """Of what `Programs.score` gives for each target."""
+        scored = self._scored(None, examples)
+        return np.array([values["weights"] @ found for values, found in scored], np.float64).sum(0)
+
+    def logprobs(
+        self, model: str | None, samples: Sequence[Sample], sampler: GroupSampler, candidates: bool
+    ) -> list[Logprobs]:
+        found = [[np.zeros(s.trained_tokens, np.float32) for s in sample.sequences] for sample in samples]
+        sizes = [len(rollout) for group in found for rollout in group]
+        if any(sizes):
+            flat, starts = np.zeros(sum(sizes), np.float32), np.cumsum([0, *sizes])
+            make = functools.partial(losses.scoring_examples, candidates=candidates)
+            for values, logprobs in self._scored(model, sampler.pool.examples(make, samples)):
+                flat[starts[values["sequence_ids"]] + values["places"]] = logprobs
+            parts = iter(np.split(flat, starts[1:-1]))
+            found = [[next(parts) for _ in group] for group in found]
+        return found
+
+    def _scored(
+        self, model: str | None, examples: Examples
+    ) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
+        """For each micro-batch, its targets' values and log-probabilities."""
+        programs, sent = self._worker.programs.scoring(model), []
+
+        def batches() -> Iterator[Batch]:
+            for batch in examples.pack(programs.shape):
+                sent.append(
+                    (batch.mask, {name: np.asarray(x)[batch.mask] for name, x in batch.values.items()})
+                )
+                yield batch._replace(values={"targets": batch.values["targets"]})
+
+        stream = Stream(batches(), functools.partial(batch_shardings, programs.mesh))
+        scores = self._worker.score(model, stream)
+        return [(values, own[mask]) for (mask, values), own in zip(sent, scores, strict=True)]
+
+
+class ReferenceScores:
+    """Scores groups as they end, between the sampler's ticks, so that an update seldom waits (section 6.2).
+
+    Whenever a micro-batch's worth waits for one model, the engine's thread scores it. That fills the time in
+    which rollouts wait for their tools; with `rollout.devices`, it also goes on during updates.
+    """
+
+    def __init__(
+        self, scorer: Scorer, sampler: GroupSampler, models: Mapping[str, str], candidates: bool
+    ) -> None:
+        """`models` are by source."""
+        self._scorer, self._sampler, self._models, self._candidates = scorer, sampler, models, candidates
+        self._capacity = {model: scorer.capacity(model) for model in models.values()}
+        self._lock = threading.Lock()  # For the next three.
+        self._waiting: dict[str, dict[tuple[str, int], Sample]] = {model: {} for model in self._capacity}
+        self._tokens = dict.fromkeys(self._capacity, 0)
+        self._lent: dict[str, futures.Future] = {}
+        self._done: dict[tuple[str, int], Logprobs] = {}
+        self._failure: Exception | None = None
+        self._seconds = 0.0
+
+    def offer(self, sample: Sample) -> None:
+        """From any thread. It does not wait."""
+        model = self._models[sample.source]
+        with self._lock:
+            self._waiting[model][sample.source, sample.index] = sample
+            self._tokens[model] += sum(sequence.tokens for sequence in sample.sequences)
+            # A synchronous round ends all at once: nothing would be gained, and timing would decide the bits.
+            early = self._sampler.sources[sample.source].config.groups_run_alone
+            if early and self._tokens[model] >= self._capacity[model] and model not in self._lent:
+                self._lent[model] = self._sampler.driver.lend(lambda: self._ahead(model), on_devices=True)
+
+    def take(self, samples: Sequence[Sample]) -> tuple[list[Sample], dict[str, float]]:
+        """A step's groups, the accepted ones with their scores. Call it with the engine at rest."""
+        if self._failure:
+            raise self._failure
+        ahead, keys = self._seconds, [(sample.source, sample.index) for sample in samples]
+        wanted = {key for key, sample in zip(keys, samples, strict=True) if sample.rejection is None}
+        early = len(wanted & self._done.keys()) / max(len(wanted), 1)
+        for model in self._waiting:
+            with self._lock:  # Only these, so that how the groups are packed depends less on timing.
+                own = {key: self._waiting[model].pop(key) for key in keys if key in self._waiting[model]}
+                self._tokens[model] -= sum(s.tokens for sample in own.values() for s in sample.sequences)
+            self._score(model, {key: sample for key, sample in own.items() if key in wanted})
+        scored = []
+        for key, sample in zip(keys, samples, strict=True):
+            if (logprobs := self._done.pop(key, None)) is not None and key in wanted:
+                pairs = zip(sample.sequences, logprobs, strict=True)
+                sequences = tuple(dataclasses.replace(s, reference_logprobs=own) for s, own in pairs)
+                sample = dataclasses.replace(sample, sequences=sequences)
+            scored.append(sample)
+        metrics = {"time/reference": self._seconds, "time/reference_wait": self._seconds - ahead}
+        self._seconds = 0.0
+        return scored, metrics | {"groups/scored_ahead": early}
+
+    def _ahead(self, model: str) -> None:
+        with self._lock:
+            waiting, self._waiting[model], self._tokens[model] = self._waiting[model], {}, 0
+            del self._lent[model]
+        try:
+            self._score(model, waiting)
+        except Exception as error:
+            self._failure = error
+
+    def _score(self, model: str, samples: Mapping[tuple[str, int], Sample]) -> None:
+        start, keys = time.perf_counter(), sorted(samples)
+        found = self._scorer.logprobs(model, [samples[key] for key in keys], self._sampler, self._candidates)
+        self._done |= zip(keys, found, strict=True)
+        self._seconds += time.perf_counter() - start

@@ -1,0 +1,131 @@
+"""The transcripts that a teacher writes, for distillation and for its prefixes (report, sections 7 and 5.6).
+
+`transcripts/SOURCE/` in the workdir has a file for each `_CHUNK` tasks, so a restart loses less than one.
+"""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+
+from etils import epath
+
+from mimo_jax import progress, storage
+from mimo_jax.checkpoint import store
+from mimo_jax.cluster.roles import Leader
+from mimo_jax.data.prompts import Prompt, encode_tasks
+from mimo_jax.data.transcripts import Transcript, raw_transcript
+from mimo_jax.errors import UserError
+from mimo_jax.model.lora import LoraConfig
+from mimo_jax.rl.types import Sample, Sequence, Task
+from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.host import Lot
+from mimo_jax.sampling.loading import precision_of
+from mimo_jax.training.batch_shapes import Lengths
+from mimo_jax.training.demonstrations import Demonstration, demonstrations, read_transcripts
+from mimo_jax.training.loop import open_sampler
+from mimo_jax.training.setup import Setup
+from mimo_jax.training.stages import Purpose
+from mimo_jax.training.workdir import TRANSCRIPTS
+from mimo_jax.training.worker import FrozenWorker
+
+_CHUNK = 256
+
+
+def sources_to_transcribe(setup: Setup, start: store.Checkpoint | None) -> list[str]:
+    """Those whose teacher's transcripts a stage from `start` on needs."""
+    config = setup.config
+    ahead = config.stages.keys() & store.STAGES[store.STAGES.index(start.stage) if start else 0 :]
+    return [
+        name
+        for name, own in config.mixture.items()
+        if "distill" in ahead or ("mopd" in ahead and own.teacher.prefixes == "teacher")
+    ]
+
+
+def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> list[Demonstration]:
+    """The source's transcripts, in the student's tokens. Its teacher first writes those that are missing."""
+    config, options, folder = setup.config, setup.sources[name].config.teacher, workdir / TRANSCRIPTS / name
+    assert options.model is not None
+    tasks = [prompt.task for prompt in setup.train[name][: options.tasks]]
+    chunks = {f"{start // _CHUNK:06d}.jsonl": start for start in range(0, len(tasks), _CHUNK)}
+    storage.remove_partial_files(folder)
+    written = set(storage.list_names(folder))
+    if missing := {file: start for file, start in chunks.items() if file not in written}:
+        with _teacher(leader, setup, name, tasks) as (sampler, prompts):
+            seed, done = Purpose.TEACHER.seed(config.seed, name), len(chunks) - len(missing)
+            with progress.bar(f"{options.model} writes transcripts", len(chunks), done) as advance:
+                for file, start in missing.items():
+                    own = [(at, prompts[at]) for at in range(start, start + _CHUNK) if at in prompts]
+                    lot = Lot(name, own, options.rollouts, config.rollout.sampling, seed, "transcripts")
+                    samples = sampler.pool.whole(sampler([lot])) if own else []
+                    lines = [line for sample in samples for line in _lines(sample, options.min_reward)]
+                    storage.write_whole(folder / file, "".join(lines))
+                    advance(f"kept {len(lines)}")
+    if not (transcripts := list(read_transcripts(str(folder), "train"))):
+        with storage.explained("remove", folder):
+            (folder if len(storage.list_names(folder.parent)) > 1 else folder.parent).rmtree()
+        raise UserError(
+            f"none of the teacher {options.model}'s rollouts both ended by itself and earned"
+            f" teacher.min_reward={options.min_reward}; lower that, or raise teacher.rollouts or"
+            " rollout.max_new_tokens"
+        )
+    progress.say(f"{folder}: {len(transcripts)} transcripts from {len(tasks) * options.rollouts} rollouts")
+    card = setup.model.card
+    return demonstrations(transcripts, card, config.longest_context(card.config), True, str(folder))
+
+
+@contextlib.contextmanager
+def _teacher(
+    leader: Leader, setup: Setup, name: str, tasks: list[Task]
+) -> Iterator[tuple[GroupSampler, dict[int, Prompt]]]:
+    """A sampler on the run's mesh, before the student is loaded; and by place, the tasks that fit."""
+    config, options = setup.config, setup.sources[name].config.teacher
+    assert options.model is not None
+    teacher, rollout = setup.teachers[options.model], config.rollout
+    tokenizer = teacher.card.tokenizer
+    assert tokenizer is not None
+    fitting = encode_tasks(tasks, tokenizer, rollout.max_prompt_tokens, None)
+    places = {id(task): at for at, task in enumerate(tasks)}
+    model = config.model.rounded_as(precision_of(teacher, config.model.dtype))
+    own = dataclasses.replace(
+        config,
+        model=dataclasses.replace(model, lora=LoraConfig()),
+        kl_weight=0.0,
+        midtrain=dataclasses.replace(config.midtrain, steps=0),
+        mopd=dataclasses.replace(config.mopd, prompts=_CHUNK, rollouts=options.rollouts, outcome_weight=0.0),
+    )
+    worker = leader.create(FrozenWorker, own, teacher.for_weights())
+    longest = max((len(prompt.tokens) for prompt in fitting), default=1)
+    lengths = Lengths.at_limits(own, "mopd")
+    worker.start_stage("mopd", lengths if setup.sources[name].agents else lengths._replace(prompt=longest))
+    worker.publish(True)
+    with contextlib.closing(open_sampler(worker, tokenizer, setup)) as sampler:
+        sampler.engine.restart(0)
+        yield sampler, {places[id(prompt.task)]: prompt for prompt in fitting}
+    worker.release()
+
+
+def _lines(sample: Sample, least: float | None) -> list[str]:
+    """Of the rollouts that ended by themselves and earned enough, each distinct one."""
+    rows = {}
+    for rollout in sample.sequences:
+        earned = least is None or (rollout.reward is not None and rollout.reward >= least)
+        if earned and not (rollout.failure or rollout.clipped):
+            for transcript in _transcripts(sample.task, rollout):
+                row = transcript.row()
+                rows[json.dumps(row)] = row | {"reward": rollout.reward, "origin": sample.task.origin}
+    return [json.dumps(row) + "\n" for row in rows.values()]
+
+
+def _transcripts(task: Task, rollout: Sequence) -> Iterator[Transcript]:
+    for context in rollout.contexts:
+        if context.messages:
+            turns = [at for at, message in enumerate(context.messages) if message["role"] == "assistant"]
+            own = tuple(turns[-len(context.generated) :])
+            yield Transcript(context.messages, own, task.origin, context.tools)
+        elif isinstance(task.prompt, str):
+            yield raw_transcript(task.prompt, rollout.text, task.origin)
+        else:
+            reply = {"role": "assistant", "content": rollout.text}
+            yield Transcript((*task.prompt, reply), (len(task.prompt),), task.origin)

@@ -1,0 +1,39 @@
+"""What a run's bits may depend on, beside its config and its devices."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import pathlib
+import platform
+
+_PACKAGES = (
+    "mimo-jax",
+    "jax",
+    "jaxlib",
+    "libtpu",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "grain",
+    "numpy",
+    "tokenizers",
+)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found | {"code": _code_hash()}
+
+
+def _code_hash() -> str:
+    """Tells two states of a checkout apart, which the package's version does not."""
+    digest, root = hashlib.sha256(), pathlib.Path(__file__).parents[2]
+    for file in sorted(
+        file for package in ("mimo_jax", "pallas_kernels") for file in (root / package).rglob("*.py")
+    ):
+        if "configs" not in file.relative_to(root).parts:
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]

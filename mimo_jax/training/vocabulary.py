@@ -1,0 +1,90 @@
+"""The tokenizer of a model that starts from random weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from mimo_jax.data.chat_format import ChatFormat
+from mimo_jax.data.corpus import read_pieces, text_of
+from mimo_jax.data.documents import find_files
+from mimo_jax.data.media.items import Encoders
+from mimo_jax.data.media.placeholders import special_tokens
+from mimo_jax.data.new_tokenizers import MIN_VOCAB_SIZE
+from mimo_jax.data.tokenizer import Tokenizer
+from mimo_jax.errors import UserError
+from mimo_jax.rl.media import MARK
+from mimo_jax.rl.types import Task
+from mimo_jax.rollout.demonstrations import demonstrate
+from mimo_jax.rollout.sources import Source
+from mimo_jax.shapes import ceil_div
+from mimo_jax.training.config import Config
+
+_STUDIED_TASKS = 128
+_STUDIED_CHARACTERS = 1 << 27
+
+
+def new_tokenizer(config: Config, sources: Sequence[tuple[Source, Sequence[Task]]]) -> Tokenizer:
+    """Without an alphabet, byte pairs from the texts of pre-training.
+
+    With one, merges are learnt from the first tasks, and from their demonstrations where SFT will have those.
+    """
+    if not config.model.alphabet:
+        return _trained(config)
+    plain, texts = Tokenizer.characters(config.model.alphabet, specials=_specials(config)), []
+    plain.encoders = _encoders(config)
+    if not config.model.merges:
+        return plain
+    for source, tasks in sources:
+        studied, agents = tasks[: ceil_div(_STUDIED_TASKS, len(sources))], source.agents
+        if agents and agents.environment and config.learns_answers:
+            assert plain.eos_id is not None
+            contexts = demonstrate(agents, list(enumerate(studied)), ChatFormat(plain), plain, [plain.eos_id])
+            texts += [plain.spell(context.tokens) for context in contexts]
+        else:
+            texts += [text for task in studied for text in task_texts(task, answer=task.answer is not None)]
+    return Tokenizer.characters(config.model.alphabet, config.model.merges, texts, _specials(config))
+
+
+def _encoders(config: Config) -> Encoders:
+    assert config.model.architecture is not None
+    return Encoders.of(config.model.architecture)
+
+
+def _specials(config: Config) -> list[str]:
+    return special_tokens(_encoders(config))
+
+
+def _trained(config: Config) -> Tokenizer:
+    """On the beginning of each text, with equal room for each."""
+    assert config.model.architecture is not None
+    if (size := config.model.architecture.vocab_size) < (least := MIN_VOCAB_SIZE + len(_specials(config))):
+        raise UserError(f"a trained tokenizer needs a model.architecture.vocab_size of at least {least}")
+    texts = dict.fromkeys((text, own.column) for own in config.text_stages.values() for text in own.text)
+
+    def beginning(text: str, column: str | None) -> Iterator[str]:
+        room = _STUDIED_CHARACTERS // len(texts)
+        for piece in read_pieces(find_files(text), column):
+            content = text_of(piece.content)[:room]
+            yield content
+            room -= len(content)
+            if not room:
+                return
+
+    return Tokenizer.byte_pairs(
+        (part for pair in texts for part in beginning(*pair)), size, _specials(config)
+    )
+
+
+def check_alphabet(config: Config, texts: Iterable[tuple[str, str]]) -> None:
+    """Of (origin, text). Other characters would all become one token, and different questions one prompt."""
+    options = config.model
+    if not options.alphabet or options.source or options.tokenizer:
+        return
+    for origin, text in texts:
+        if unknown := set(text) - {*options.alphabet, MARK}:
+            raise UserError(f"{origin} has the character {min(unknown)!r}; add it to model.alphabet")
+
+
+def task_texts(task: Task, answer: bool) -> list[str]:
+    turns = [task.prompt] if isinstance(task.prompt, str) else [turn["content"] for turn in task.prompt]
+    if any(media.kind == "video" for media in task.media):
+        turns.append("0123456789:")  # For the times of its slices.
+    return [*turns, str(task.answer)] if answer else turns

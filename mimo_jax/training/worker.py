@@ -1,0 +1,288 @@
+"""All that a run keeps on the devices, behind methods that take and return host data.
+
+Each process has one. Only the leader decides what is called; `cluster.roles` repeats its calls on the rest.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from mimo_jax import hosts, optim, runtime
+from mimo_jax.checkpoint import sources, store
+from mimo_jax.data.packing import Batch
+from mimo_jax.model import lora
+from mimo_jax.model.drafter import init_drafter
+from mimo_jax.model.execution import from_storage
+from mimo_jax.model.parameters import publish, rounding_error
+from mimo_jax.rollout.statistics import load_statistics
+from mimo_jax.sampling.loading import precision_of
+from mimo_jax.sampling.replica import Replica
+from mimo_jax.sampling.state import Weights
+from mimo_jax.shapes import laid_out
+from mimo_jax.training import profiling
+from mimo_jax.training.batch_shapes import Lengths
+from mimo_jax.training.config import STARTING_POLICY, Config
+from mimo_jax.training.forward import batch_shardings, embedded
+from mimo_jax.training.planning import memory
+from mimo_jax.training.programs import Programs, Reference
+from mimo_jax.training.update import TrainState
+
+_DRAFTER_OPTIMIZER = "drafter_optimizer"  # The checkpoint's item, where RL trains the drafter too.
+_annotated = jax.profiler.annotate_function
+
+
+def references_of(teachers: Mapping[str, sources.ModelSource], config: Config) -> dict[str, Reference]:
+    """Each teacher's experts stay rounded as they were in its own training."""
+    return {
+        name: Reference(t.card.config, precision_of(t, config.model.dtype)) for name, t in teachers.items()
+    }
+
+
+class Worker:
+    programs: Programs  # Of the stage under way,
+    replica: Replica  # as is this.
+
+    def __init__(
+        self,
+        config: Config,
+        model: sources.ModelSource,
+        draft_tokens: np.ndarray | None = None,
+        resumes: bool = False,
+    ) -> None:
+        """`draft_tokens` are the vocabulary of a new drafter that has its own.
+
+        If it `resumes`, the model's adapter goes on being trained. Otherwise it is merged.
+        """
+        self._config, self._card, self._mesh = config, model.card, config.trainer_mesh()
+        model = model.on_this_host()
+        self.drafter, self._draft_tokens = model.drafter, draft_tokens
+        self._adapter: Any = None
+        self._rows: dict[str, Any] = {}  # Muown's row state for the backbone, while no optimizer has it.
+        self._load(model, resumes)
+        self._optimizer: Any = None
+        self._online_optimizer: Any = None  # The drafter's, in RL.
+        self._published: dict[str, Any] = {}
+        self._references: dict[str, Any] = {}  # The compute weights of `Programs.references`.
+        self._sampling = False  # Whether the replica holds the published weights.
+        self._grads: dict[bool, Any] = {}  # By `online`.
+        self._trace = contextlib.ExitStack()
+
+    def _load(self, model: sources.ModelSource, resumes: bool) -> None:
+        config, mesh = self._config, self._mesh
+        self.masters = Weights(model.masters(mesh, merged=not resumes), model.drafter_masters(mesh))
+        self._rows = model.rows(mesh)
+        if config.model.lora.rank:
+            init = functools.partial(lora.init_adapter, config.model.lora, model.card.config)
+            if resumes and model.checkpoint:
+                self._adapter = model.checkpoint.restore("adapter", sources.abstract_params(init, mesh))
+            else:
+                self._adapter = sources.random_params(init, mesh, config.seed)
+
+    def release(self) -> None:
+        """Frees the devices for another worker."""
+        vars(self).clear()
+
+    def start_stage(
+        self, stage: str, lengths: Lengths, teachers: Mapping[str, sources.ModelSource] = {}
+    ) -> None:
+        """Frees the last stage's optimizer. `new_optimizer` or `restore_optimizer` comes next."""
+        config, card = self._config, self._card
+        self._rows, self._optimizer, self._published, self._sampling = self._row_state(), None, {}, False
+        self._online_optimizer, self._references = None, {}
+        model = config.backbone_in(stage, card.config)
+        if (drafter := config.trained_drafter(stage, model, self.drafter)) not in (None, self.drafter):
+            self._start_drafter(drafter)
+        named = references_of(teachers, config)
+        self.programs = Programs(
+            config, model, card.stop_tokens, self.drafter, self._mesh, stage, lengths, named
+        )
+        self.replica = Replica(self.programs.spec, self.programs.capacity)
+        for name, teacher in teachers.items():
+            own = self.programs.references[name]
+            self._references[name] = teacher.on_this_host().weights(own.precision("backbone"), own.execution)
+
+    def _start_drafter(self, config: Any) -> None:
+        """Further depths of MTP start as copies of the last, as in MiMo-V2-Flash's post-training."""
+        init = functools.partial(init_drafter, config, self._card.config)
+        params: Any = sources.random_params(init, self._mesh, self._config.seed)
+        if config.vocabulary and self._draft_tokens is not None:
+            params["tokens"] = hosts.place(np.float32(self._draft_tokens), params["tokens"].sharding)
+        if self.drafter and self.drafter.kind == config.kind == "mtp":
+            old: Any = self.masters.drafter
+            for depth in range(config.block - 1):
+                source = old[f"depths_{min(depth, self.drafter.block - 2)}"]
+                params[f"depths_{depth}"] = jax.tree.map(jnp.copy, source)
+        self.drafter, self.masters = config, self.masters._replace(drafter=params)
+        self._rows = {
+            name: {k: x for k, x in rows.items() if k != "drafter"} for name, rows in self._rows.items()
+        }
+
+    def check_memory(self, samples: bool) -> None:
+        memory.check_memory(self.programs, samples)
+
+    def new_optimizer(self) -> None:
+        """With Muown's row state from an earlier stage (report, section 5.1)."""
+        self._optimizer = self.programs.trainer.init_optimizer(
+            self.programs.trained(self.masters, self._adapter)
+        )
+        if self.programs.goal.trains_backbone:
+            self._optimizer, self._rows = optim.with_row_state(self._optimizer, self._rows), {}
+
+    def restore_optimizer(self, checkpoint: store.Checkpoint) -> None:
+        if self.programs.goal.trains_backbone:
+            self._rows = {}
+        self._optimizer = checkpoint.restore("optimizer", self.programs.trainer.abstract_state.optimizer)
+
+    def start_online_optimizer(self, checkpoint: store.Checkpoint | None) -> None:
+        """The drafter's, if RL trains it: the checkpoint's where that fits, and otherwise a new one."""
+        if (online := self.programs.online) is None:
+            return
+        shapes = online.trainer.abstract_state.optimizer
+        if checkpoint is not None and checkpoint.holds(_DRAFTER_OPTIMIZER, shapes):
+            self._online_optimizer = checkpoint.restore(_DRAFTER_OPTIMIZER, shapes)
+        else:
+            self._online_optimizer = online.trainer.init_optimizer(self.masters.drafter)
+
+    def start_reference(self, checkpoint: store.Checkpoint | None) -> None:
+        """The KL term's, if there is one: the checkpoint's, and otherwise the policy as it is now."""
+        if (programs := self.programs.references.get(STARTING_POLICY)) is None:
+            return
+        stored = programs.published.backbone
+        layouts = jax.tree.map(lambda x: x.sharding, stored)
+        like = laid_out(jax.eval_shape(from_storage, stored), layouts)
+        if checkpoint is not None and checkpoint.holds("reference", like):
+            weights = checkpoint.restore("reference", like)
+            weights["layers"] = programs.execution.to_storage(weights["layers"])
+        else:
+            self.publish(False)
+            weights = jax.tree.map(jnp.copy, self._published["backbone"])
+        self._references[STARTING_POLICY] = jax.device_put(weights, layouts)
+
+    def save(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:
+        """Each process writes its own shards. Returns what `checkpoint.commit` needs."""
+        masters, rows = self.masters, self._row_state()
+        shapes = checkpoint.write(
+            {
+                "policy": masters.backbone,
+                "drafter": masters.drafter,
+                "optimizer": self._optimizer,
+                _DRAFTER_OPTIMIZER: self._online_optimizer,
+                "rows": rows,
+                "adapter": self._adapter,
+                "reference": from_storage(self._references.get(STARTING_POLICY)),
+            }
+        )
+        runtime.release_freed_memory()  # Writing holds copies of the arrays.
+        return shapes
+
+    def _row_state(self) -> dict[str, Any]:
+        in_optimizer = self._optimizer is not None and self.programs.goal.trains_backbone
+        return optim.row_state(self._optimizer) if in_optimizer else self._rows
+
+    @_annotated
+    def publish(self, to_sampler: bool) -> None:
+        """Makes the compute weights of the current masters, unless they are there."""
+        for name, masters in self.masters._asdict().items():
+            if name in self._published:
+                continue
+            if name == "backbone" and self._adapter:
+                self._published[name] = self.programs.publish_adapted(masters, self._adapter)
+            else:
+                precision = self.programs.precision(name)
+                self._published[name] = masters and publish(masters, precision, self.programs.execution)
+        if to_sampler and not self._sampling:
+            self.replica.load(Weights(**self._published), copy=self._config.rollout.devices > 0)
+            self._sampling = True
+
+    def sample(self, call: str, *arguments: Any) -> Any:
+        """One of the replica's `Calls`."""
+        with jax.profiler.TraceAnnotation(f"Worker.{call}"):
+            return getattr(self.replica, call)(*arguments)
+
+    @_annotated
+    def score(self, model: str | None, batches: Iterable[Batch]) -> list[np.ndarray]:
+        """The log-probabilities of each micro-batch's targets, by a reference or by the published policy."""
+        programs = self.programs.scoring(model)
+        weights = self._published["backbone"] if model is None else self._references[model]
+        placed = (hosts.place(batch, batch_shardings(programs.mesh, batch)) for batch in batches)
+        return [
+            hosts.fetch(programs.score(weights, embedded(programs.backbone, weights, batch)))
+            for batch in placed
+        ]
+
+    def _programs(self, online: bool) -> Programs:
+        return (self.programs.online if online else None) or self.programs
+
+    @_annotated
+    def gradient(self, batches: Iterable[Batch], clip_shift: float, online: bool = False) -> dict[str, float]:
+        """Keeps the gradient for `apply`, and returns the statistics. It frees a sampler on these devices.
+
+        With `online`, here and in `apply`, the update is the drafter's beside RL's.
+        """
+        if not self._config.rollout.devices:
+            self.replica.load(None)
+        self._sampling, weights, programs = False, Weights(**self._published), self._programs(online)
+        self._grads[online], stats = programs.trainer.gradient(
+            programs.trained(weights, self._adapter),
+            programs.fixed(weights, clip_shift),
+            batches,
+            weights.backbone,
+        )
+        return stats
+
+    @_annotated
+    def apply(self, online: bool = False) -> dict[str, Any]:
+        programs = self._programs(online)
+        for name in programs.goal.trains:
+            del self._published[name]  # Freed before the update needs its memory.
+        optimizer = self._online_optimizer if online else self._optimizer
+        state = TrainState(programs.trained(self.masters, self._adapter), optimizer)
+        state, outcome = programs.trainer.apply(state, self._grads.pop(online))
+        if programs.adapts:
+            self._adapter = state.masters
+        else:
+            self.masters = programs.goal.with_trained(self.masters, state.masters)
+        if online:
+            self._online_optimizer = state.optimizer
+        else:
+            self._optimizer = state.optimizer
+        outcome = jax.device_get(outcome)
+        loads = load_statistics(outcome.pop("loads")) if "loads" in outcome else {}
+        metrics = {key: value.item() for key, value in outcome.items()}
+        metrics |= {f"experts/{name}": x for name, x in loads.items()}
+        return metrics if online else metrics | self._rounding_errors()
+
+    def _rounding_errors(self) -> dict[str, float]:
+        """A drafter is small, so its error is always measured."""
+        backbone, drafter = map(self.programs.precision, Weights._fields)
+        errors, execution = {}, self.programs.execution
+        if backbone.mxfp4 and self._config.log.expert_statistics:
+            errors["experts/rounding_error"] = rounding_error(self.masters.backbone, backbone, execution)
+        if drafter.fp8 and self.masters.drafter:
+            errors["draft/rounding_error"] = rounding_error(self.masters.drafter, drafter, execution)
+        return {name: float(error) for name, error in errors.items()}
+
+    def start_trace(self, workdir: epath.Path, step: int) -> None:
+        self._trace.enter_context(profiling.trace(workdir, self.programs.stage, step))
+
+    def stop_trace(self) -> None:
+        self._trace.close()
+
+
+class FrozenWorker(Worker):
+    """Only samples, and so keeps no masters of the backbone."""
+
+    def _load(self, model: sources.ModelSource, resumes: bool) -> None:
+        none: Any = None
+        self._model, self.masters = model, Weights(none, model.drafter_masters(self._mesh))
+
+    def publish(self, to_sampler: bool) -> None:
+        programs = self.programs
+        self._published["backbone"] = self._model.weights(programs.precision("backbone"), programs.execution)
+        super().publish(to_sampler)

@@ -1,0 +1,182 @@
+"""The output head and its softmax in one pass, which never holds tokens × vocabulary (report, section 6.4).
+
+With z = hidden · headᵀ / temperature, and S a token's candidate set or else the whole vocabulary:
+
+    normalizer = log Σ_{v∈S} exp(z_v)    log π(v) = z_v − normalizer    entropy = −Σ_{v∈S} π(v) log π(v)
+
+Policy gradient and distillation are functions of log π at a few ids for each token, left to the caller.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import _loss_kernels
+from pallas_kernels._common import precision_for
+from pallas_kernels._loss_kernels import EXCLUDED, WORD
+
+_SLAB = 4096  # Rows of the head whose logits' gradient exists at one time.
+
+
+class Softmax(NamedTuple):
+    """In float32. An empty set, such as padding has, gives log-probabilities and an entropy of 0."""
+
+    logits: jax.Array  # [N, K]: z at the given ids; EXCLUDED for one outside the set or the head.
+    normalizer: jax.Array  # [N]
+    entropy: jax.Array  # [N]. It passes a gradient only with `entropy_gradient`.
+
+    @property
+    def logprobs(self) -> jax.Array:
+        return self.logits - self.normalizer[..., None]
+
+    def cotangents(self, entropy: jax.Array | None) -> tuple[jax.Array, ...]:
+        """Of a cotangent: (a, b[, c]), such that z_v's is Σ_k a_k·1[v = id_k] + π(v)·(b + c·log π(v)).
+
+        Given the `entropy` H, they include its share, for ∂H/∂z_v = −π(v)·(log π(v) + H).
+        """
+        if entropy is None:
+            return self.logits, self.normalizer
+        return self.logits, self.normalizer - self.entropy * entropy, -self.entropy
+
+
+def fused_loss(
+    hidden: jax.Array,
+    head: jax.Array,
+    ids: jax.Array,
+    members: jax.Array | None = None,
+    *,
+    temperature: float = 1.0,
+    entropy_gradient: bool = False,
+    interpret: bool = False,
+) -> Softmax:
+    """The softmax of `hidden @ head.T` on a TPU. Differentiable, in reverse mode, in `hidden` and `head`.
+
+    Args:
+        hidden: [N, D]. Cast to the dtype of `head`.
+        head: [V, D], float32 or bfloat16.
+        ids: [N, K] integers: for each token its label, or a teacher's top K.
+        members: [N, ceil(V / 32)] uint32: each token's set, as a bitmap with the lowest bit first.
+        temperature: Divides the logits.
+        entropy_gradient: Whether the entropy is differentiable too.
+        interpret: Runs in Pallas's interpreter, on any device. For tests.
+    """
+    _check(hidden, head, ids, members, temperature)
+    operands = (hidden.astype(head.dtype), head, ids.astype(jnp.int32), members)
+    return _fused(temperature, entropy_gradient, interpret, *operands)
+
+
+def fused_loss_reference(
+    hidden: jax.Array,
+    head: jax.Array,
+    ids: jax.Array,
+    members: jax.Array | None = None,
+    *,
+    temperature: float = 1.0,
+    entropy_gradient: bool = False,
+) -> Softmax:
+    """The plain twin of `fused_loss`. It holds all N × V logits."""
+    _check(hidden, head, ids, members, temperature)
+    logits = _product("nd,vd->nv", hidden.astype(head.dtype), head) / temperature
+    if members is not None:
+        logits = jnp.where(unpack_members(members, len(head)), logits, EXCLUDED)
+    chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
+    normalizer = jax.nn.logsumexp(logits, axis=1)
+    logprobs = logits - normalizer[:, None]
+    entropy = -(jnp.exp(logprobs) * jnp.where(logits == EXCLUDED, 0, logprobs)).sum(axis=1)
+    entropy = entropy if entropy_gradient else lax.stop_gradient(entropy)
+    return Softmax(jnp.where((ids >= 0) & (ids < len(head)), chosen, EXCLUDED), normalizer, entropy)
+
+
+def fused_loss_gradients(
+    hidden: jax.Array,
+    head: jax.Array,
+    ids: jax.Array,
+    members: jax.Array | None,
+    normalizer: jax.Array,
+    cotangents: tuple[jax.Array, ...],
+    *,
+    temperature: float = 1.0,
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """One step of the backward pass, for a caller that walks the vocabulary itself.
+
+    `head` is a few thousand of the rows that `normalizer` was taken over, `ids` and `members` count from the
+    first of them, and `cotangents` are what `Softmax.cotangents` gives.
+
+    Returns:
+        In float32, these rows' term of the gradient of `hidden`, and their own gradient.
+    """
+    slopes, d_head = _loss_kernels.backward(
+        hidden, head, ids, members, normalizer, cotangents, temperature, interpret
+    )
+    # A second accumulator would not fit in VMEM, and a second kernel would compute the logits again.
+    return _product("vn,vd->nd", slopes, head), d_head
+
+
+def unpack_members(members: jax.Array, size: int) -> jax.Array:
+    """[N, words] bitmaps as [N, size] booleans."""
+    bits = members[..., None] >> jnp.arange(WORD, dtype=jnp.uint32) & 1
+    return bits.reshape(len(members), -1)[:, :size] == 1
+
+
+def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=jnp.float32)
+
+
+def _forward(temperature: float, of_entropy: bool, interpret: bool, *operands: Any) -> tuple[Softmax, Any]:
+    hidden, head, ids, members = operands
+    softmax = Softmax(*_loss_kernels.forward(hidden, head, ids, members, temperature, interpret))
+    return softmax, (*operands, softmax.normalizer, softmax.entropy if of_entropy else None)
+
+
+def _backward(
+    temperature: float, of_entropy: bool, interpret: bool, saved: Any, cotangent: Softmax
+) -> tuple[Any, ...]:
+    """A slab's gradient is complete when it is written, so the head's needs no float32 copy."""
+    hidden, head, ids, members, normalizer, entropy = saved
+    cotangents = cotangent.cotangents(entropy)
+    gradients = functools.partial(fused_loss_gradients, temperature=temperature, interpret=interpret)
+
+    def add_slab(number: Any, grads: tuple[Any, Any], size: int = _SLAB) -> tuple[Any, Any]:
+        start, words = number * _SLAB, None
+        if members is not None:
+            words = lax.dynamic_slice_in_dim(members, start // WORD, -(-size // WORD), axis=1)
+        # For a slice, XLA would copy the whole head into another tiling on tpu7x.
+        rows = jnp.asarray(head).at[start + jnp.arange(size)].get(mode="promise_in_bounds")
+        d_hidden, d_rows = gradients(hidden, rows, ids - start, words, normalizer, cotangents)
+        return grads[0] + d_hidden, lax.dynamic_update_slice(grads[1], d_rows.astype(head.dtype), (start, 0))
+
+    slabs, rest = divmod(len(head), _SLAB)
+    grads = jnp.zeros(hidden.shape, jnp.float32), jnp.zeros_like(head)
+    if slabs:
+        grads = lax.fori_loop(0, slabs, add_slab, grads)
+    if rest:
+        grads = add_slab(slabs, grads, rest)
+    return grads[0].astype(hidden.dtype), grads[1], None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _fused(temperature: float, of_entropy: bool, interpret: bool, *operands: Any) -> Softmax:
+    return _forward(temperature, of_entropy, interpret, *operands)[0]
+
+
+_fused.defvjp(_forward, _backward)
+
+
+def _check(
+    hidden: jax.Array, head: jax.Array, ids: jax.Array, members: jax.Array | None, temperature: float
+) -> None:
+    if not temperature > 0:
+        raise ValueError(f"temperature must be above 0, got {temperature}.")
+    if head.dtype not in (jnp.float32, jnp.bfloat16):
+        raise ValueError(f"head must be float32 or bfloat16, got {head.dtype}.")
+    matrices = all(x.ndim == 2 and x.size for x in (hidden, head, ids))
+    if not matrices or hidden.shape != (len(ids), head.shape[1]):
+        shapes = f"{hidden.shape}, {head.shape}, {ids.shape}"
+        raise ValueError(f"hidden, head and ids must be non-empty [N, D], [V, D], [N, K], got {shapes}.")
+    expected = (len(hidden), -(-len(head) // WORD))
+    if members is not None and (members.shape != expected or members.dtype != jnp.uint32):
+        raise ValueError(f"members must be uint32 of shape {expected}, got {members.dtype} {members.shape}.")

@@ -1,0 +1,171 @@
+"""The image is a stand-in: its name maps to files under bubblewrap."""
+
+import dataclasses
+import json
+import shutil
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from mimo_jax.data.rows import Row
+from mimo_jax.envs import registry
+from mimo_jax.envs.base import Solution
+from mimo_jax.envs.code import ENVIRONMENT
+from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.sandbox.base import Limits
+
+pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+
+IMAGES = {
+    "example/calc:1": {
+        "calc.py": "def add(a, b): return a - b\n",
+        "check it.py": "import calc\n",
+        "old": "x\n",
+    }
+}
+FIX = {"calc.py": "def add(a, b): return a + b\n"}
+PATCH = """\
+diff --git a/check it.py b/check it.py
+--- a/check it.py\t
++++ b/check it.py\t
+@@ -1 +1,2 @@
+ import calc
++assert calc.add(1, 2) == 3
+diff --git a/old b/new
+similarity index 100%
+rename from old
+rename to new
+diff --git a/run.sh b/run.sh
+new file mode 100644
+--- /dev/null
++++ b/run.sh
+@@ -0,0 +1 @@
++head -c 2000000 /dev/zero; python3 -B 'check it.py'
+"""
+INSTANCE = {
+    "dataset_type": "opensource-code",
+    "docker_image": "example/calc:1",
+    "cwd": "/testbed",
+    "instance_id": "calc-1",
+    "problem_statement": "add subtracts.",
+    "test_patch": PATCH,
+    "test_command": "sh /testbed/run.sh",
+    "verifier_timeout_sec": 60,
+}
+
+
+def published(**changes):
+    return {
+        "data_source": "code",
+        "prompt": [{"role": "user", "content": INSTANCE["problem_statement"]}],
+        "ability": "code",
+        "reward_model": {"style": "rule", "ground_truth": ""},
+        "extra_info": {"index": 0, "instance_id": "calc-1", "instance_json": json.dumps(INSTANCE | changes)},
+    }
+
+
+def with_images(sandboxes, build="true"):
+    def stand_in(spec):
+        sandbox = sandboxes(dataclasses.replace(spec, image=None, files=IMAGES[spec.image]))
+        assert sandbox.run(build).status == 0
+        return sandbox
+
+    return ENVIRONMENT(stand_in, None)
+
+
+def test_a_parquet_row_is_graded_in_the_agents_container(sandboxes, tmp_path):
+    parquet.write_table(pyarrow.Table.from_pylist([published()]), tmp_path / "code.parquet")
+    [row] = registry.read_task_rows(tmp_path / "code.parquet")
+    assert (registry.environment_of(row), registry.task_id(row)) == ("code", "calc-1")
+    environment = with_images(sandboxes)
+    task = environment.task(row)
+    assert (task.prompt[0]["content"], environment.solution(task)) == ("add subtracts.", None)
+    with environment.start(task) as episode:
+        assert episode.workspace.run("pwd; ls").stdout == b"/testbed\ncalc.py\ncheck it.py\nold\n"
+        episode.workspace.write("calc.py", FIX["calc.py"])
+        verdict = episode.verdict("")
+    assert (verdict.reward, "+def add(a, b): return a + b" in verdict.work.text) == (1, True)
+
+
+@pytest.mark.parametrize(("fix", "reward"), [({}, 0), (FIX, 1)])
+def test_the_paths_of_the_test_patch_are_restored(grade, sandboxes, fix, reward):
+    files = {"check it.py": "", "run.sh/inner": "exit 0", "old": None, "new": "mine"} | fix
+    verdict = grade(published(), files=files, environment=with_images(sandboxes))
+    assert verdict.reward == reward
+    assert reward or "AssertionError" in verdict.reasons[0]
+
+
+@pytest.mark.slow
+def test_a_time_out_earns_0(grade, sandboxes):
+    values = published(test_command="sleep 600", verifier_timeout_sec=0.1)
+    verdict = grade(values, files=FIX, environment=with_images(sandboxes))
+    assert (verdict.reward, verdict.reasons) == (0, ("the tests went over the limit on time",))
+
+
+COMMIT = "git -c user.name=a -c user.email=a@localhost commit -q --allow-empty -m a"
+LATER = f"git init -q && git add -A && {COMMIT} && {COMMIT} && git tag fix && git reset -q HEAD^"
+
+
+@pytest.mark.parametrize(
+    ("changes", "build", "message"),
+    [
+        ({"test_patch": PATCH.replace(" import calc", " import other")}, "true", "apply the test patch"),
+        ({"test_patch": "no patch"}, "true", "read the test patch"),
+        ({}, LATER, "after its base"),
+    ],
+)
+def test_a_broken_testbed_is_an_infrastructure_failure_before_the_agent_starts(
+    sandboxes, changes, build, message
+):
+    environment = with_images(sandboxes, build)
+    task = environment.task(Row(published(**changes), "row 1"))
+    with pytest.raises(InfrastructureError, match=message), environment.start(task):
+        pass
+
+
+def test_the_audit_finds_an_image_in_which_every_agent_would_be_blamed(sandboxes):
+    locked = with_images(sandboxes, f"git init -q && git add -A && {COMMIT} && touch .git/index.lock")
+    task = locked.task(Row(published(), "row 1"))
+    [fault] = locked.audit(task)
+    assert fault.startswith("cannot restore the tests") and with_images(sandboxes).audit(task) == []
+
+
+def test_trying_the_test_patch_leaves_nothing_of_it(sandboxes):
+    environment = with_images(sandboxes)
+    with environment.start(environment.task(Row(published(), "row 1"))) as episode:
+        look = "git cat-file --batch-all-objects --batch; git status -s; find . /tmp -type f -exec cat {} +"
+        seen = episode.workspace.run(look).stdout
+    assert b"import calc" in seen and b"assert" not in seen and b"run.sh" not in seen
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "rm -rf .git",
+        "rm -rf .git/objects/*",
+        "touch .git/index.lock",
+        "echo '[' > .git/config",
+        "git config apply.whitespace nonsense",
+        "chmod 500 .",
+        "cat /dev/zero > full; cat /dev/zero > /tmp/full",
+    ],
+)
+def test_an_agent_that_breaks_the_testbed_earns_0(sandboxes, command):
+    environment = with_images(lambda spec: sandboxes(dataclasses.replace(spec, limits=Limits(disk_mib=4))))
+    with environment.start(environment.task(Row(published(), "row 1"))) as episode:
+        verdict = episode.play(Solution(commands=(command,)))
+    assert verdict.reward == 0 and verdict.reasons[0].startswith("cannot")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dataset_type": "webdev"}, "row 1.*dataset_type 'webdev'.*keep only the rows of 'opensource-code'"),
+        ({"test_command": None}, "instance_json has no 'test_command'"),
+        ({"cwd": "testbed"}, "absolute path"),
+    ],
+)
+def test_other_rows_are_refused(changes, message):
+    with pytest.raises(UserError, match=message):
+        ENVIRONMENT(None, None).task(Row(published(**changes), "row 1"))

@@ -1,0 +1,1 @@
+from support.sandboxes import sandboxes  # noqa: F401

@@ -1,0 +1,1 @@
+from support.servers import random_model  # noqa: F401
