@@ -24,6 +24,11 @@ class Prompt:
     media: Insets = ()
 
 
+def render_task(task: Task, tokenizer: Tokenizer) -> str:
+    """The text that the model continues."""
+    return tokenizer.render(task.prompt)
+
+
 def _characters(task: Task) -> int:
     if isinstance(task.prompt, str):
         return len(task.prompt)

@@ -21,6 +21,7 @@ class Verdict:
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Averaged into the metrics.
     reasons: tuple[str, ...] = ()  # Why it is short of 1, for people. The policy never sees them.
     work: Candidate | None = None  # What was handed in, for groupwise grading and audits.
+    passed: bool | None = None  # Whether the task was done. None leaves that to `reward` and a threshold.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,6 +24,9 @@ class Task:
     answer: Any  # The reference that built-in rewards compare with; None if the row has none.
     columns: Mapping[str, Any]  # The row as it was read, for the user's reward functions.
     origin: str  # Such as "train.jsonl line 7", for messages.
+    tools: tuple[Mapping[str, Any], ...] = ()  # The row's schemas, which the chat template lists.
+    template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the chat template.
+    target: tuple[Message, ...] = ()  # The row's own turns after the prompt. SFT prefers them to `answer`.
 
     @property
     def media(self) -> tuple[Media, ...]:

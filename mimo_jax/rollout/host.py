@@ -14,7 +14,7 @@ import numpy as np
 from mimo_jax.agents.policy import Orders, Policy
 from mimo_jax.agents.session import Session, Terms
 from mimo_jax.data.chat_format import ChatFormat
-from mimo_jax.data.prompts import Prompt
+from mimo_jax.data.prompts import Prompt, render_task
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs.base import Verdict
 from mimo_jax.errors import InfrastructureError
@@ -123,7 +123,7 @@ class Host:
         def played(index: int, prompt: Prompt, group: list[types.Context]) -> _Played:
             sequences = tuple(types.Sequence((c,), scoring.completion_text(c, tokenizer)) for c in group)
             prefix = lot.purpose == "prefixes"
-            text = _spelt(prompt, tokenizer) if prefix else tokenizer.render(prompt.task.prompt)
+            text = _spelt(prompt, tokenizer) if prefix else render_task(prompt.task, tokenizer)
             return _Played(types.Sample(index, prompt.task, text, sequences))
 
         groups = zip(lot.prompts, await policy.complete(requests, on_group), strict=True)

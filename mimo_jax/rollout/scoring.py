@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from mimo_jax.data.prompts import render_task
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs import Reward, Rollout, Score
 from mimo_jax.rl import types
@@ -30,7 +31,7 @@ def try_reward(
 ) -> tuple[str, Score]:
     """Scores a task's own answer as a group of `n`, so that a broken reward fails before any sampling."""
     text = "An answer." if task.answer is None else str(task.answer)
-    rollout = Rollout(task, text, tokenizer.encode(text), tokenizer.render(task.prompt))
+    rollout = Rollout(task, text, tokenizer.encode(text), render_task(task, tokenizer))
     return text, reward.score([rollout] * n, step=0, max_steps=max_steps, epoch=0.0)[0]
 
 
