@@ -11,7 +11,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.judges.base import Candidate, Judge
-from mimo_jax.rl.types import Task
+from mimo_jax.rl.types import PASS_REWARD, Task
 from mimo_jax.sandbox.base import Sandbox, Sandboxes
 
 
@@ -22,6 +22,9 @@ class Verdict:
     reasons: tuple[str, ...] = ()  # Why it is short of 1, for people. The policy never sees them.
     work: Candidate | None = None  # What was handed in, for groupwise grading and audits.
     passed: bool | None = None  # Whether the task was done. None leaves that to `reward` and a threshold.
+
+    def passes(self, pass_reward: float = PASS_REWARD) -> bool:
+        return bool(self.reward >= pass_reward if self.passed is None else self.passed)
 
 
 @dataclasses.dataclass(frozen=True)

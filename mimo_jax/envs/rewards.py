@@ -1,19 +1,19 @@
-"""A weighted sum of reward functions."""
+"""A weighted sum of reward functions, and the one among them that decides a pass."""
 
 import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mimo_jax.envs.calls import Rollout, TrainerState
 from mimo_jax.envs.functions import RewardFunction
 from mimo_jax.envs.verifiers import VERIFIERS
-from mimo_jax.errors import UserError
+from mimo_jax.errors import UserError, suggest
 from mimo_jax.plugins import load_plugin, plugin_file
-from mimo_jax.rl.types import Task
+from mimo_jax.rl.types import PASS_REWARD, Task
 
 _Term = str | Callable[..., Any]
 RewardSpec = _Term | Sequence[_Term | tuple[_Term, float]]
@@ -23,6 +23,7 @@ RewardSpec = _Term | Sequence[_Term | tuple[_Term, float]]
 class Score:
     reward: float | None  # None when every function returned None.
     scores: dict[str, float]  # Each function's unweighted value under its name, and extras as "name/key".
+    passed: bool | None = None  # None when no function is the check.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Reward:
 
     functions: tuple[RewardFunction, ...]
     files: tuple[Path, ...]  # The user's source files that define them.
+    deciding: str | None = None  # The name of the score that checks the answer, if there is one,
+    pass_reward: float = PASS_REWARD  # and its least value that is a pass.
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises UserError for what can be known without a rollout: a missing column or a bad reference."""
@@ -62,14 +65,31 @@ class Reward:
                     terms.append(function.weight * value)
                     scores[function.name] = value
                 scores |= {f"{function.name}/{key}": extra for key, extra in extras.items()}
-            results.append(Score(math.fsum(terms) if terms else None, scores))
+            results.append(Score(math.fsum(terms) if terms else None, scores, self._passed(scores)))
         return results
 
+    def _passed(self, scores: Mapping[str, float]) -> bool | None:
+        if self.deciding is None:
+            return None
+        function, _, key = self.deciding.partition("/")
+        if function in scores and self.deciding not in scores:
+            raise UserError(f"check is {self.deciding!r}, but {function} returned no number under {key!r}")
+        return scores.get(self.deciding, -math.inf) >= self.pass_reward
 
-def load_reward(spec: RewardSpec = "number") -> Reward:
-    """From text like "number,fmt.py:style*0.2", a function, or a list of those or of (spec, weight)."""
+
+def load_reward(
+    spec: RewardSpec = "number", check: str | None = None, pass_reward: float = PASS_REWARD
+) -> Reward:
+    """Loads the functions of a reward.
+
+    Args:
+      spec: Text like "number,fmt.py:style*0.2", a function, or a list of those or of (spec, weight).
+      check: The function that decides a pass, or "name/key" for another number that it returns. By default
+        it is the only built-in verifier, or else the only function.
+      pass_reward: The least value that is a pass. A built-in verifier's 1 always is, and its 0 never.
+    """
     functions: list[RewardFunction] = []
-    files = []
+    files, verifiers = [], []
     for term, weight in _terms(spec):
         if isinstance(term, str):
             function = load_plugin(term, VERIFIERS, "reward")
@@ -84,9 +104,24 @@ def load_reward(spec: RewardSpec = "number") -> Reward:
             unique = f"{name}_{number}"
         functions.append(RewardFunction(function, unique, weight))
         files += [file] if file else []
+        verifiers += [unique] if isinstance(term, str) and term in VERIFIERS else []
     if not functions:
         raise UserError(f"reward is empty: give one of {', '.join(VERIFIERS)}, or file.py:name")
-    return Reward(tuple(functions), tuple(dict.fromkeys(files)))
+    deciding = _deciding(check, [function.name for function in functions], verifiers)
+    least = PASS_REWARD if deciding in verifiers else pass_reward
+    return Reward(tuple(functions), tuple(dict.fromkeys(files)), deciding, least)
+
+
+def _deciding(check: str | None, names: list[str], verifiers: list[str]) -> str | None:
+    if not check:
+        candidates = verifiers or names
+        return candidates[0] if len(candidates) == 1 else None
+    check = check.strip().rpartition(":")[2]  # It may be spelt as in `reward`, with its file.
+    if (function := check.partition("/")[0]) not in names:
+        raise UserError(
+            f"check is {check!r}, which is none of the reward's functions; {suggest(function, names)}"
+        )
+    return check
 
 
 def _terms(spec: Any) -> Iterator[tuple[_Term, float]]:

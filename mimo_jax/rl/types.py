@@ -14,6 +14,7 @@ from mimo_jax.rl.media import Insets, Media, media_in, shifted, within
 Message = Mapping[str, Any]
 ONLY_SOURCE = "main"  # The name of the one source of a config that lists none.
 EXPIRED = "expired"  # The rejection of a group that grew older than its source's staleness.
+PASS_REWARD = 0.5  # By default, the least value of a check that is a pass.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,14 +145,15 @@ class Sequence:
     """One rollout of a task. `contexts`, `text` and `reasons` are its payload, and the rest its metadata."""
 
     contexts: tuple[Context, ...]
-    text: str  # What the model answered, without special tokens.
+    text: str  # What the model wrote, without the tokens that mark turns.
     reward: float | None = None  # None: no reward applied, so it stays out of the group's statistics.
     # Each reward function's unweighted value under its name, and extras as "name/key".
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     advantage: float = 0.0
     reasons: tuple[str, ...] = ()  # What an environment found wrong.
     failure: str | None = None  # Of the infrastructure. Such a rollout has no reward, and takes no loss.
-    passed: bool = False  # Its tests, honestly. Rubrics may still lower its reward.
+    # Whether the check found it right, before weights, shaping and penalties. None: the reward has no check.
+    passed: bool | None = False
     hacked: bool = False  # Whether a grader has taken its pass away.
     quality: float | None = None  # GAR's factor f, if it was ranked.
     turns: tuple[Turn, ...] = ()  # One for each of `generated`. By default, made from the contexts,
@@ -187,7 +189,8 @@ class Sequence:
         return any(turn.finish == "length" for turn in self.turns)
 
     def failed(self, cause: str) -> Self:
-        return dataclasses.replace(self, reward=None, passed=False, failure=self.failure or cause)
+        passed = None if self.passed is None else False
+        return dataclasses.replace(self, reward=None, passed=passed, failure=self.failure or cause)
 
 
 @dataclasses.dataclass(frozen=True)

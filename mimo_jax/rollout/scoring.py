@@ -57,7 +57,8 @@ def scored(
         if not waits(sequence):
             return sequence
         score = next(scores)
-        return dataclasses.replace(sequence, reward=score.reward, scores={**sequence.scores, **score.scores})
+        own = {**sequence.scores, **score.scores}
+        return dataclasses.replace(sequence, reward=score.reward, scores=own, passed=score.passed)
 
     return [dataclasses.replace(each, sequences=tuple(map(with_score, each.sequences))) for each in samples]
 
