@@ -68,6 +68,11 @@ class Reward:
             results.append(Score(math.fsum(terms) if terms else None, scores, self._passed(scores)))
         return results
 
+    def how_to_check(self, flag: str) -> str:
+        """The end of a message about a reward that has no check."""
+        names = ", ".join(function.name for function in self.functions)
+        return f"none of the reward's functions ({names}) is named as the check; name it with {flag}=NAME"
+
     def _passed(self, scores: Mapping[str, float]) -> bool | None:
         if self.deciding is None:
             return None

@@ -20,7 +20,7 @@ from mimo_jax.model.parameters import Precision
 from mimo_jax.optim import OptimizerConfig
 from mimo_jax.rl.entropy_control import ClipConfig
 from mimo_jax.rl.ppo import PpoConfig
-from mimo_jax.rl.types import ONLY_SOURCE
+from mimo_jax.rl.types import ONLY_SOURCE, PASS_REWARD
 from mimo_jax.rollout.config import INHERITED, DataConfig, SourceConfig, TeacherConfig
 from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.mixer import MixerConfig
@@ -143,7 +143,7 @@ class EvalConfig:
     n: int = 1
     temperature: float = 1.0
     limit: int | None = None
-    pass_reward: float = 0.5
+    pass_reward: float = PASS_REWARD
 
     def __post_init__(self) -> None:
         at_least(self, 0, "every")
@@ -195,6 +195,7 @@ class Config:
     model: ModelOptions = dataclasses.field(default_factory=ModelOptions)
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     reward: Any = "number"
+    check: str | None = None  # The function of `reward` that decides a pass, where that is not plain.
     env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
     agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
     sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
@@ -371,6 +372,10 @@ class Config:
             return {name: source for name, source in self.sources.items() if source is not None}
         own = {key: getattr(self, key) for key in INHERITED}
         return {ONLY_SOURCE: SourceConfig(staleness=self.rollout.staleness, **own)}
+
+    def transcribes(self, source: SourceConfig) -> bool:
+        """Whether some stage needs the transcripts of the source's teacher."""
+        return bool(self.distill.steps or (self.mopd.steps and source.teacher.prefixes == "teacher"))
 
     @property
     def steps_under_way(self) -> int:
