@@ -1,6 +1,7 @@
 """Splits an assistant's turn into reasoning, content and tool calls, as its text arrives."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -8,6 +9,32 @@ from mimo_jax.data import tool_calls
 from mimo_jax.data.tool_calls import Schemas, ToolCall
 
 THINK, END_THINK = "<think>", "</think>"
+# Each maps an opening tag to its closing one.
+REASONING_TAGS = {
+    THINK: END_THINK,  # MiMo, Qwen, DeepSeek and most others.
+    "[THINK]": "[/THINK]",  # Mistral.
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",  # Kimi.
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Cohere.
+    "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThoughts.
+    "<thought>": "</thought>",
+    "<thinking>": "</thinking>",
+    "<reasoning>": "</reasoning>",
+}
+ANSWER_TAGS = {
+    "<answer>": "</answer>",
+    "<|START_RESPONSE|>": "<|END_RESPONSE|>",
+    "<|begin_of_solution|>": "<|end_of_solution|>",
+    "<|begin_of_box|>": "<|end_of_box|>",  # GLM.
+}
+# Decoding keeps these even where they are special tokens, since rewards read them.
+REPLY_TAGS = frozenset(tag for pair in (REASONING_TAGS | ANSWER_TAGS).items() for tag in pair)
+
+_TAG = "|".join(re.escape(tag) for pair in REASONING_TAGS.items() for tag in pair)
+_CODE_OR_TAG = re.compile(
+    rf"```.*?```|`[^`\n]*+`|(?P<quote>['\"])(?:{_TAG})(?P=quote)|(?P<tag>{_TAG})", re.DOTALL
+)
+_TURN_MARKER = re.compile(r"<[|｜]|</s>|<\w+_of_turn>|\[/INST\]|\n(?:Assistant|A):")
 _QUOTED_CLOSINGS = 256  # In one call's arguments. Each has the call read again from its start.
 
 
@@ -33,6 +60,46 @@ class Reply:
         self.reasoning += more.reasoning
         self.content += more.content
         self.calls += more.calls
+
+
+def final_answer(text: str, prompt: str = "") -> str:
+    """A reply without its reasoning: what verifiers, environments and judges grade.
+
+    Reasoning ends at its first closing tag, as in `ReplyParser`, so a second one cannot take back what a user
+    has been shown. A reply that ends inside reasoning has no answer. A tag that is quoted as code is text.
+
+    Args:
+      text: What the model wrote.
+      prompt: The rendered prompt, which shows whether the template opened the reasoning, or closed it too.
+    """
+    closing = _awaited_closing(prompt)
+    # A closing tag alone shows that the reply began inside reasoning, unless the template ruled that out.
+    may_be_inside = not prompt.rstrip().endswith(tuple(REASONING_TAGS.values()))
+    kept, start, position = [], 0, 0
+    while True:
+        if closing:
+            if (end := text.find(closing, position)) < 0:
+                return ""
+            start = position = end + len(closing)
+            closing, may_be_inside = None, False
+        if not (found := _CODE_OR_TAG.search(text, position)):
+            return "".join([*kept, text[start:]]).strip() if start else text
+        position = found.end()
+        if closing := REASONING_TAGS.get(found["tag"]):
+            kept.append(text[start : found.start()])
+        elif found["tag"] and may_be_inside:
+            start, may_be_inside = position, False
+
+
+def _awaited_closing(prompt: str) -> str | None:
+    """The tag that would close reasoning which the prompt's last turn leaves open."""
+    start, opening = max((prompt.rfind(tag), tag) for tag in REASONING_TAGS)
+    before, after = prompt[:start], prompt[start + len(opening) :]
+    if start < 0 or REASONING_TAGS[opening] in after:
+        return None
+    # Reasoning that a row has begun starts a turn's text, unlike the tag in "Reason in <think> tags".
+    begun = before.endswith(("\n", ">", "]", "Assistant: ")) and not _TURN_MARKER.search(after)
+    return REASONING_TAGS[opening] if begun or not after.strip() else None
 
 
 def split_at(text: str, markers: Iterable[str], final: bool = False) -> tuple[str, str | None, str]:
