@@ -24,6 +24,12 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(","
 _Row = dict[str, Any]
 Arrays = Mapping[str, np.ndarray]
 
+# Fields that a line of this format may lack, since the first release did not write them.
+_OPTIONAL: _Row = {
+    **{"harness": None, "source": types.ONLY_SOURCE, "group_scores": {}, "reasons": "", "failure": None},
+    **{"passed": None, "hacked": False, "quality": None},
+}
+
 
 def encode(step: int, samples: Sequence[types.Sample], replay: bool) -> tuple[bytes, Arrays]:
     """Without `replay` there are no arrays."""
@@ -106,9 +112,9 @@ def _rows(step: int, group: int, sample: types.Sample, records: _ReplayRecords) 
         for member, sequence in enumerate(sample.sequences)
     ] or [shared]
     # As text, because columnar readers refuse a field whose type varies from line to line.
-    rows[0]["task"] = _ENCODER.encode(
-        {"prompt": _jsonable(task.prompt), "answer": answer, "columns": _jsonable(task.columns)}
-    )
+    fields = {"prompt": task.prompt, "answer": answer, "columns": task.columns}
+    fields |= {name: value for name in ("tools", "template_kwargs") if (value := getattr(task, name))}
+    rows[0]["task"] = _ENCODER.encode(_jsonable(fields))
     return rows
 
 
@@ -121,7 +127,7 @@ def _sequence_fields(sequence: types.Sequence, records: _ReplayRecords) -> _Row:
         "length": sequence.length,
         "reasons": "\n".join(" ".join(reason.splitlines()) for reason in sequence.reasons),
         "failure": sequence.failure,
-        "passed": bool(sequence.passed),
+        "passed": None if sequence.passed is None else bool(sequence.passed),
         "hacked": bool(sequence.hacked),
         "quality": _number(sequence.quality),
         "turns": [
@@ -195,27 +201,34 @@ def _parse(line: bytes, where: str) -> _Row:
     try:
         row = json.loads(line)
         storage.check_format_version(row.get("format_version"), FORMAT_VERSION, where)
-        return json.loads(row["escaped"]) if row.get("escaped") else row
+        return _OPTIONAL | (json.loads(row["escaped"]) if row.get("escaped") else row)
     except (ValueError, AttributeError) as error:
         raise UserError(f"{where} is not a JSON object; restore or delete the file") from error
 
 
 def _sample(rows: list[_Row], arrays: Arrays) -> types.Sample:
     first = rows[0]
-    task = json.loads(first["task"])
-    prompt = (
-        task["prompt"] if isinstance(task["prompt"], str) else tuple(map(stored.message_of, task["prompt"]))
-    )
     return types.Sample(
         index=first["index"],
-        task=types.Task(prompt, task["answer"], task["columns"], first["origin"]),
+        task=_task(json.loads(first["task"]), first["origin"]),
         prompt=first["prompt"],
         sequences=tuple(_sequence(row, arrays) for row in rows if row["member"] is not None),
         rejection=first["rejection"],
         harness=first["harness"],
         source=first["source"],
-        version=first["version"],
+        version=first.get("version", first["step"] - 1),
         scores=_scores(first["group_scores"]),
+    )
+
+
+def _task(fields: _Row, origin: str) -> types.Task:
+    return types.Task(
+        prompt=fields["prompt"] if isinstance(fields["prompt"], str) else _messages(fields["prompt"]),
+        answer=fields["answer"],
+        columns=fields["columns"],
+        origin=origin,
+        tools=tuple(fields.get("tools", ())),
+        template_kwargs=fields.get("template_kwargs", {}),
     )
 
 
@@ -236,6 +249,8 @@ def _sequence(row: _Row, arrays: Arrays) -> types.Sequence:
         hacked=row["hacked"],
         quality=row["quality"],
     )
+    if "turns" not in row:
+        return sequence
     turns = (
         dataclasses.replace(turn, hits=tuple(own["hits"]), masked=own["masked"], advantage=own["advantage"])
         for turn, own in zip(sequence.turns, row["turns"], strict=True)
@@ -246,7 +261,11 @@ def _sequence(row: _Row, arrays: Arrays) -> types.Sequence:
 def _context(fields: _Row, arrays: Arrays) -> types.Context:
     routes = arrays["routes"][slice(*fields["routes"])] if arrays and fields["routes"] else None
     segments = tuple(_segment(segment, arrays) for segment in fields["segments"])
-    return types.Context(segments, routes, tuple(map(stored.message_of, json.loads(fields["messages"]))))
+    return types.Context(segments, routes, _messages(json.loads(fields.get("messages", "[]"))))
+
+
+def _messages(fields: list[_Row]) -> tuple[types.Message, ...]:
+    return tuple(map(stored.message_of, fields))
 
 
 def _segment(fields: _Row, arrays: Arrays) -> types.Segment:

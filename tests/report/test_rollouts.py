@@ -193,3 +193,11 @@ def test_damaged_and_newer_files_are_named(tmp_path, name, content, message):
     (tmp_path / "rollouts" / name).write_text(content)
     with pytest.raises(UserError, match=message):
         read_rollouts(tmp_path, 1)
+
+
+def test_a_tasks_tools_and_template_arguments_are_stored(tmp_path):
+    sample = random_samples(0)[1]
+    own = {"tools": ({"type": "function", "function": {"name": "f"}},), "template_kwargs": {"think": False}}
+    write_rollouts(tmp_path, 1, [dataclasses.replace(sample, task=dataclasses.replace(sample.task, **own))])
+    task = read_rollouts(tmp_path, 1)[0].task
+    assert {"tools": task.tools, "template_kwargs": task.template_kwargs} == own
