@@ -11,6 +11,7 @@ from mimo_jax.checkpoint.store import PRETRAINING, STAGES
 from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import UserError, above_zero, at_least, require_plain_names
 from mimo_jax.judges.config import JudgeConfig
+from mimo_jax.limits import check_config
 from mimo_jax.mesh import MeshConfig, SamplerMeshConfig, make_mesh, split_devices
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.drafter import DrafterConfig
@@ -241,6 +242,7 @@ class Config:
     def __post_init__(self) -> None:
         at_least(self, 0, "seed", "steps", "kl_weight", "entropy_bonus")
         at_least(self, 1, "minibatches", "epochs")
+        check_config(self)
         if self.rollout.group_size < 2:
             raise UserError(f"rollout.group_size must be at least 2; got {self.rollout.group_size}")
         if self.steps and self.minibatches > self.rollout.prompts:
