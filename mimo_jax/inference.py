@@ -21,6 +21,7 @@ from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, require_at_least
+from mimo_jax.limits import MAX_COMPLETIONS, require_counts, require_product
 from mimo_jax.mesh import make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.config import ModelConfig
@@ -53,8 +54,8 @@ def _setting(run: Mapping[str, Any], given: Any, section: str, name: str, defaul
 
 
 def _check_counts(n: int, seed: int) -> None:
-    if n < 1 or seed < 0:
-        raise UserError(f"n must be at least 1 and seed at least 0; got {n} and {seed}")
+    require_counts(1, n=n)
+    require_at_least(0, seed=seed)
 
 
 def _engine(
@@ -102,6 +103,7 @@ def sample(
     prompts = read_inputs(
         inputs, card.tokenizer, card.config.vocab_size, positions - 1, prompt_format, system_prompt
     )
+    require_product(MAX_COMPLETIONS, "completions", {"n": n, "the prompts": len(prompts)})
     requests = [
         Request(
             prompt.tokens,
@@ -187,6 +189,7 @@ def evaluate(
     config: ConfigSource | None = None,
     source: str | None = None,
     reward: RewardSpec | None = None,
+    check: str | None = None,
     pass_reward: float | None = None,
     temperature: float = 1.0,
     top_p: float | None = None,
@@ -214,6 +217,10 @@ def evaluate(
     card, given = opened.card, None if config is None else load_config(config)
     own, run = _settings(model, opened.run_config, given, source, reward)
     setting = functools.partial(_setting, run)
+    pass_reward = own.pass_reward if pass_reward is None else pass_reward
+    own = dataclasses.replace(
+        own, check=check or own.check, pass_reward=setting(pass_reward, "eval", "pass_reward", None)
+    )
     sampling = Sampling(
         setting(max_new_tokens, "rollout", "max_new_tokens", Sampling.max_new_tokens),
         temperature,
@@ -234,6 +241,7 @@ def evaluate(
             setting(prompt_format, "data", "prompt_format", "auto"),
         )
         tasks = read_tasks(data, "test", agents, *reading)[:limit]
+        require_product(MAX_COMPLETIONS, "completions", {"n": n, "the prompts": len(tasks)})
         remedy = "raise rollout.max_prompt_tokens" if agents else "shorten it, or lower --max_new_tokens"
         prompts = encode_tasks(tasks, card.tokenizer, room, remedy)
         if agents:
@@ -247,9 +255,13 @@ def evaluate(
         lot = Lot(ONLY_SOURCE, list(enumerate(prompts)), n, sampling, (seed,), "evaluation")
         with contextlib.closing(sampler), progress.bar("eval", len(prompts)) as advance:
             samples = sampler([lot], advance)
-    metrics = pass_metrics(samples, setting(pass_reward, "eval", "pass_reward", 0.5))
+    metrics = pass_metrics(samples)
     metrics |= agent_metrics(samples) if agents else {}
-    return {"tasks": len(prompts), "n": n, **metrics, f"average@{n}": metrics["pass_rate"]}
+    if "pass_rate" in metrics:
+        metrics[f"average@{n}"] = metrics["pass_rate"]
+    else:
+        progress.say(f"There is no pass rate, since {scorer.how_to_check('--check')}")
+    return {"tasks": len(prompts), "n": n, **metrics}
 
 
 def _settings(
@@ -262,11 +274,11 @@ def _settings(
     """What plays and rewards the tasks; and the config, as JSON, that the other settings default to."""
     if given is None:
         _refuse_stored_code(model, stored, reward)
-        own, run = SourceConfig(reward=stored.get("reward", "number")), stored
+        own, run = SourceConfig(reward=stored.get("reward", "number"), check=stored.get("check")), stored
     else:
         own = _source_config(given, source)
         run = {**to_json(given), "data": dataclasses.asdict(own.data)}
-    return (own if reward is None else dataclasses.replace(own, reward=reward)), run
+    return (own if reward is None else dataclasses.replace(own, reward=reward, check=None)), run
 
 
 def _source_config(config: Config, name: str | None) -> SourceConfig:

@@ -72,7 +72,8 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "carry": (_TEXT, "Where the source's unmodelled parts now are; none leaves them out."),
     "prompt_format": (_TEXT, "auto, chat or text (auto)."),
     "reward": (_TEXT, "number, exact, math or file.py:name (number)."),
-    "pass_reward": (_NUMBER, "The least reward that counts as a pass (0.5)."),
+    "check": (_TEXT, "The function of --reward that decides a pass (the built-in one, or the only one)."),
+    "pass_reward": (_NUMBER, "The least value of your own check that is a pass (0.5)."),
     "columns": (_TEXT, "Such as prompt=question,answer=solution."),
     "system_prompt": (_TEXT, "Opens each chat."),
     "limit": (_WHOLE, "Use only the first rows."),
@@ -273,7 +274,7 @@ COMMANDS = {
         _eval,
         "Measure the pass rate. A workdir or --config supplies limits, filters and the way of reading rows.",
         ("model", "data"),
-        (*_SAMPLING, "reward", "pass_reward", "columns", "limit", "config", "source"),
+        (*_SAMPLING, "reward", "check", "pass_reward", "columns", "limit", "config", "source"),
     ),
     "serve": Command(
         _serve,

@@ -14,7 +14,7 @@ from mimo_jax.rollout.pools.config import DEFAULT_POOL
 from mimo_jax.sandbox.load import SandboxConfig
 
 # Top-level keys whose values each source starts from, as it does from `rollout.staleness`.
-INHERITED = ("data", "reward", "env", "agent", "sandbox", "judge", "grading", "penalties", "teacher")
+INHERITED = ("data", "reward", "check", "env", "agent", "sandbox", "judge", "grading", "penalties", "teacher")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TeacherConfig:
     # The teacher's own transcripts, for distillation and for its prefixes:
     tasks: int | None = None  # of the first so many tasks,
     rollouts: int = 1  # so many each,
-    min_reward: float | None = 0.5  # and kept from this reward on.
+    keep: Literal["passed", "all"] = "passed"  # and which of them to learn from.
 
     def __post_init__(self) -> None:
         at_least(self, 1, "tasks", "rollouts")
@@ -50,6 +50,8 @@ class SourceConfig:
     pool: str = DEFAULT_POOL
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     reward: Any = "number"
+    check: str | None = None
+    pass_reward: float | None = None  # By default, eval.pass_reward.
     env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
     agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
     sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
@@ -63,9 +65,9 @@ class SourceConfig:
             if (share := getattr(self, name)) is not None and not 0 < share < math.inf:
                 raise UserError(f"{name} must be above 0; got {share} (a source that is None is left out)")
         at_least(self, 0, "staleness")
-        if self.env.name is not None and self.reward != SourceConfig.reward:
+        if self.env.name is not None and (self.reward != SourceConfig.reward or self.check):
             raise UserError(
-                "reward has no effect with env.name, whose environment gives it; drop one of them"
+                "reward and check have no effect with env.name, whose environment gives both; drop them, or it"
             )
         if self.env.name is None and self.env.options:
             raise UserError("env.options needs env.name; set it")

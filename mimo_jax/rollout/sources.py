@@ -11,7 +11,7 @@ from mimo_jax.envs import Reward, load_reward
 from mimo_jax.envs.registry import read_task_rows, task_of
 from mimo_jax.errors import UserError
 from mimo_jax.judges.load import load_judge
-from mimo_jax.rl.types import Task
+from mimo_jax.rl.types import PASS_REWARD, Task
 from mimo_jax.rollout.agent_loop import AgentLoop
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.grader import Grader
@@ -24,7 +24,12 @@ class Source:
 
     def __init__(self, name: str, config: SourceConfig) -> None:
         self.name, self.config = name, config
-        self.reward = load_reward(config.reward) if config.has_reward else Reward((), ())
+        self.pass_reward = PASS_REWARD if config.pass_reward is None else config.pass_reward
+        self.reward = (
+            load_reward(config.reward, config.check, self.pass_reward)
+            if config.has_reward
+            else Reward((), ())
+        )
         self.agents = None  # Without them, each rollout is one turn, straight from the engine.
         if config.has_agents:
             self.agents = AgentLoop(config.agent, config.env, config.sandbox, config.judge)

@@ -11,6 +11,7 @@ from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.pools.load import check_pool
 from mimo_jax.rollout.sources import Source, read_tasks
 from mimo_jax.training.config import Config
+from mimo_jax.training.passes import require_check
 
 
 def open_sources(config: Config) -> tuple[dict[str, Source], dict[str, dict[str, list[Task]]]]:
@@ -29,6 +30,7 @@ def open_sources(config: Config) -> tuple[dict[str, Source], dict[str, dict[str,
     for name, own in used.items():
         with about_source(config, name):
             sources[name] = Source(name, own)
+            require_check(config, sources[name], source_key(config, name, "check"))
             tasks[name] = _load_tasks(config, sources[name])
     return sources, tasks
 
@@ -66,14 +68,13 @@ def _check_source(config: Config, name: str, own: SourceConfig) -> None:
         require("data.transcripts", "FILE", own.data.transcripts, ", and SFT prefixes come from there")
     if _plays_tasks(config, own) or own.data.transcripts is None:
         require("data.train", "FILE", own.data.train)
-    transcribes = config.distill.steps or (config.mopd.steps and own.teacher.prefixes == "teacher")
     if not (own.has_reward or own.has_agents):
         outcomes = config.mopd.steps and config.mopd.outcome_weight and own.teacher.prefixes == "none"
         if config.steps or outcomes:
             require("reward", "REWARD", None, ", and this run learns from it")
-        if transcribes and own.teacher.min_reward is not None:
+        if config.transcribes(own) and own.teacher.keep == "passed":
             raise UserError(
-                f"{source_key(config, name, 'teacher.min_reward')} needs a reward; set it to None"
+                f"{source_key(config, name, 'teacher.keep')}=passed needs a reward; set it to all"
             )
 
 
