@@ -78,7 +78,7 @@ def get_config(variant: Literal["", "smoke"] = "") -> ml_collections.ConfigDict:
         for task in _TASKS:
             config.then[task].update(steps=2, sft={"steps": 0})
         config.then.merged.mopd.steps = config.then.small.distill.steps = 2
-        config.then.small.teacher.update(tasks=256, min_reward=None)
+        config.then.small.teacher.update(tasks=256, keep="all")
         config.rollout.filter = "none"  # An untrained model passes nothing.
         config.eval.limit = 16
     return config

@@ -53,6 +53,11 @@ class Redistributed(NamedTuple):
     capped: bool = False
 
 
+def hack_reward(rewards: Float[np.ndarray, "rollouts"]) -> float:
+    """A confirmed hack earns 0, or the group's lowest reward, so that it never beats an honest failure."""
+    return float(np.nanmin(rewards, initial=0.0))
+
+
 def redistribute(
     advantages: Float[np.ndarray, "rollouts"],
     passed: Bool[np.ndarray, "rollouts"],

@@ -11,7 +11,7 @@ from mimo_jax.errors import UserError
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl.advantages import Advantage, GroupFilter, informative
 from mimo_jax.rl.length_penalty import length_deductions
-from mimo_jax.rl.redistribution import redistribute
+from mimo_jax.rl.redistribution import hack_reward, redistribute
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.grading.config import GradingConfig
 
@@ -60,8 +60,10 @@ def judge(sample: Sample, group_filter: GroupFilter, advantage: Advantage, confi
     values = _advantages(advantage, rewards, sample)
     quality = np.array([sequences[place].quality for place in valid], float)  # NaN if it was not ranked.
     if config.method == "gar" and not np.isnan(quality[passed]).any():
+        # GAR raises a pass's negative advantage to 0, which must not undo an early stop's loss of the reward.
+        earning = passed & (sample.rewards[valid] > hack_reward(sample.rewards))
         values[valid], scale, capped = redistribute(
-            values[valid], passed, quality, config.cap, config.rescale
+            values[valid], earning, quality, config.cap, config.rescale
         )
         scores |= {} if scale is None else {_LAMBDA: scale, _CAPPED: float(capped)}
     shaped = config.method == "gar" or config.length_penalty.enabled

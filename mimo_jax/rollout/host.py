@@ -151,7 +151,9 @@ class Host:
         endings = await together(map(rollout, sessions))
         endings = await agents.compared(task, endings, self._grading.running)
         on_group()
-        sequences = tuple(map(_sequence, sessions, endings))
+        sequences = tuple(
+            _sequence(*pair, source.pass_reward) for pair in zip(sessions, endings, strict=True)
+        )
         openings = (_spelt(s.contexts[0].segments[0], terms.tokenizer) for s in sequences if s.contexts)
         own_harness = None if endpoint else harness
         sample = types.Sample(index, task, next(openings, ""), sequences, harness=own_harness)
@@ -247,10 +249,11 @@ def _spelt(given: Prompt | types.Segment, tokenizer: Tokenizer) -> str:
     return tokenizer.spell(given.tokens[kept])
 
 
-def _sequence(session: Session, ending: Ending) -> types.Sequence:
+def _sequence(session: Session, ending: Ending, pass_reward: float) -> types.Sequence:
     sequence = types.Sequence(tuple(session.dialogues.contexts), ending.answer, failure=ending.failure)
     scores = {f"agent/{name}": score for name, score in ending.scores.items()}
     if (verdict := ending.verdict) is None:
         return dataclasses.replace(sequence, scores=scores)
     scores |= {f"env/{name}": float(score) for name, score in verdict.scores.items()}
-    return dataclasses.replace(sequence, reward=float(verdict.reward), scores=scores, reasons=verdict.reasons)
+    reward, passed = float(verdict.reward), verdict.passes(pass_reward)
+    return dataclasses.replace(sequence, reward=reward, passed=passed, scores=scores, reasons=verdict.reasons)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from mimo_jax.rl import types
 from mimo_jax.rl.types import EXPIRED, Sample, Turn
 
 _Z = 1.959964  # For 95%.
@@ -28,6 +29,20 @@ def _rewards(samples: Sequence[Sample]) -> list[float]:
     return [s.reward for sample in samples for s in sample.sequences if s.reward is not None]
 
 
+def _score_means(sequences: Iterable[types.Sequence]) -> dict[str, float]:
+    scores = collections.defaultdict(list)
+    for sequence in sequences:
+        for name, score in sequence.scores.items():
+            scores[name].append(score)
+    return {f"rewards/{name}/mean": _mean(values) for name, values in scores.items()}
+
+
+def _checked(samples: Sequence[Sample]) -> list[Sample]:
+    """The groups of those sources whose reward has a check."""
+    unchecked = {sample.source for sample in samples if any(s.passed is None for s in sample.sequences)}
+    return [sample for sample in samples if sample.source not in unchecked]
+
+
 def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     """Over all groups that ended, the rejected ones too."""
     ended = [sample for sample in samples if sample.sequences]
@@ -37,9 +52,6 @@ def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     for sample in ended:
         for name, score in sample.scores.items():
             scores[name].append(score)
-    for sequence in sequences:
-        for name, score in sequence.scores.items():
-            scores[f"rewards/{name}/mean"].append(score)
     metrics = {
         "reward": _mean(rewards),
         "reward_std": float(np.std(rewards, ddof=1)) if len(rewards) > 1 else math.nan,
@@ -52,6 +64,7 @@ def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
         "groups/expired": sum(sample.rejection == EXPIRED for sample in samples),
         "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),
         **{name: _mean(values) for name, values in scores.items()},
+        **_score_means(sequences),
     }
     if any(turn.candidates is not None for turn in turns):
         metrics["candidates/mean_size"] = _per_token(turns, "candidates")
@@ -88,7 +101,7 @@ def source_metrics(samples: Sequence[Sample], name: str, version: int) -> dict[s
         "share": len(trained) / max(sum(sample.rejection is None for sample in samples), 1),
         "acceptance": _mean([sample.rejection is None for sample in own if sample.rejection != EXPIRED]),
         "expired": len(expired),
-        "pass_rate": _mean([sequence.passed for sequence in sequences if sequence.reward is not None]),
+        "pass_rate": _mean([s.passed for s in sequences if s.reward is not None and s.passed is not None]),
         "reward": _mean(_rewards(own)),
         "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),
         "mean_length": _mean([sequence.length for sequence in sequences]),
@@ -151,18 +164,24 @@ def pass_interval(passed: Bool[np.ndarray, "tasks n"]) -> tuple[float, float]:
     return max(0.0, min(rate, (centre - margin) / scale)), min(1.0, max(rate, (centre + margin) / scale))
 
 
-def pass_metrics(samples: Sequence[Sample], pass_reward: float) -> dict[str, float]:
-    """`pass_rate` is average@n. A rollout without a reward has not passed."""
-    rewards = np.stack([sample.rewards for sample in samples])
-    passed = rewards >= pass_reward
-    low, high = pass_interval(passed)
-    sequences = [sequence for sample in samples for sequence in sample.sequences]
-    return {
-        "pass_rate": float(passed.mean()),
-        "pass_rate_low": low,
-        "pass_rate_high": high,
-        f"pass@{passed.shape[1]}": float(passed.any(axis=1).mean()),
-        "reward": _mean(rewards[~np.isnan(rewards)]),
+def pass_metrics(samples: Sequence[Sample]) -> dict[str, float]:
+    """Of groups of one size. `pass_rate` is average@n, and a rollout without a reward has not passed.
+
+    The pass rates leave out the sources that have no check, and are absent if none has one.
+    """
+    sequences, metrics = [sequence for sample in samples for sequence in sample.sequences], {}
+    if checked := _checked(samples):
+        passed = np.array([[sequence.passed for sequence in sample.sequences] for sample in checked], bool)
+        low, high = pass_interval(passed)
+        metrics = {
+            "pass_rate": float(passed.mean()),
+            "pass_rate_low": low,
+            "pass_rate_high": high,
+            f"pass@{passed.shape[1]}": float(passed.any(axis=1).mean()),
+        }
+    return metrics | {
+        "reward": _mean(_rewards(samples)),
+        **_score_means(sequences),
         "mean_length": _mean([sequence.length for sequence in sequences]),
         "clipped_ratio": _mean([sequence.clipped for sequence in sequences]),
         "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),

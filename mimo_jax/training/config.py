@@ -371,9 +371,14 @@ class Config:
     def mixture(self) -> dict[str, SourceConfig]:
         """The sources that run. Without `sources`, the top-level keys describe the only one."""
         if self.sources:
-            return {name: source for name, source in self.sources.items() if source is not None}
-        own = {key: getattr(self, key) for key in INHERITED}
-        return {ONLY_SOURCE: SourceConfig(staleness=self.rollout.staleness, **own)}
+            sources = {name: source for name, source in self.sources.items() if source is not None}
+        else:
+            own = {key: getattr(self, key) for key in INHERITED}
+            sources = {ONLY_SOURCE: SourceConfig(staleness=self.rollout.staleness, **own)}
+        for name, source in sources.items():
+            if source.pass_reward is None:
+                sources[name] = dataclasses.replace(source, pass_reward=self.eval.pass_reward)
+        return sources
 
     def transcribes(self, source: SourceConfig) -> bool:
         """Whether some stage needs the transcripts of the source's teacher."""

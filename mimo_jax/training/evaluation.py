@@ -1,6 +1,7 @@
 """A stage's held-out metrics: pass rates on tasks, and whatever else the stage measures."""
 
 import dataclasses
+import re
 from typing import Any
 
 from mimo_jax import progress
@@ -20,7 +21,11 @@ def evaluate(stage: Stage, sampler: GroupSampler, step: int) -> dict[str, Any]:
     samples = _played(stage, sampler, step) if stage.plays_held_out else []
     metrics = _pass_metrics(stage.config, samples) | stage.held_out_metrics(samples, sampler)
     row = {"stage": stage.name, "step": step, **{f"eval/{name}": x for name, x in metrics.items()}}
-    if shown := [f"{label} {_figure(row, name)}" for name, label in _HEADLINES.items() if name in row]:
+    labels = dict(_HEADLINES)
+    if "pass_rate" not in metrics:  # No function is the check, so each speaks for itself.
+        means = (re.fullmatch("eval/rewards/([^/]+)/mean", name) for name in row)
+        labels |= {mean[0]: f"mean {mean[1]}" for mean in means if mean}
+    if shown := [f"{label} {_figure(row, name)}" for name, label in labels.items() if name in row]:
         progress.say(f"{stage.name} step {step}: held-out {', '.join(shown)}")
     return row
 
@@ -47,10 +52,10 @@ def _pass_metrics(config: Config, samples: list[Sample]) -> dict[str, float]:
     rewarded = {name for name, own in config.mixture.items() if own.has_reward or own.has_agents}
     if not (samples := [sample for sample in samples if sample.source in rewarded]):
         return {}
-    metrics = pass_metrics(samples, config.eval.pass_reward)
+    metrics = pass_metrics(samples)
     if config.has_agents:
         metrics |= agent_metrics(samples)
     for name in dict.fromkeys(sample.source for sample in samples) if config.sources else ():
-        own = pass_metrics([s for s in samples if s.source == name], config.eval.pass_reward)
-        metrics[f"source/{name}/pass_rate"] = own["pass_rate"]
+        own = pass_metrics([s for s in samples if s.source == name])
+        metrics |= {f"source/{name}/{key}": own[key] for key in ("pass_rate", "reward") if key in own}
     return metrics

@@ -59,16 +59,16 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
                     own = [(at, prompts[at]) for at in range(start, start + _CHUNK) if at in prompts]
                     lot = Lot(name, own, options.rollouts, config.rollout.sampling, seed, "transcripts")
                     samples = sampler.pool.whole(sampler([lot])) if own else []
-                    lines = [line for sample in samples for line in _lines(sample, options.min_reward)]
+                    lines = [line for sample in samples for line in _lines(sample, options.keep)]
                     storage.write_whole(folder / file, "".join(lines))
                     advance(f"kept {len(lines)}")
     if not (transcripts := list(read_transcripts(str(folder), "train"))):
         with storage.explained("remove", folder):
             (folder if len(storage.list_names(folder.parent)) > 1 else folder.parent).rmtree()
+        passed = " and passed; set teacher.keep=all, or" if options.keep == "passed" else ";"
         raise UserError(
-            f"none of the teacher {options.model}'s rollouts both ended by itself and earned"
-            f" teacher.min_reward={options.min_reward}; lower that, or raise teacher.rollouts or"
-            " rollout.max_new_tokens"
+            f"none of the teacher {options.model}'s rollouts ended by itself{passed} raise teacher.rollouts"
+            " or rollout.max_new_tokens"
         )
     progress.say(f"{folder}: {len(transcripts)} transcripts from {len(tasks) * options.rollouts} rollouts")
     card = setup.model.card
@@ -106,12 +106,11 @@ def _teacher(
     worker.release()
 
 
-def _lines(sample: Sample, least: float | None) -> list[str]:
-    """Of the rollouts that ended by themselves and earned enough, each distinct one."""
+def _lines(sample: Sample, keep: str) -> list[str]:
+    """Of the rollouts that ended by themselves, each distinct one that `teacher.keep` asks for."""
     rows = {}
     for rollout in sample.sequences:
-        earned = least is None or (rollout.reward is not None and rollout.reward >= least)
-        if earned and not (rollout.failure or rollout.clipped):
+        if (rollout.passed or keep == "all") and not (rollout.failure or rollout.clipped):
             for transcript in _transcripts(sample.task, rollout):
                 row = transcript.row()
                 rows[json.dumps(row)] = row | {"reward": rollout.reward, "origin": sample.task.origin}

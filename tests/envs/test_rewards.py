@@ -35,8 +35,8 @@ def test_weights_names_and_files(tmp_path):
     file.write_text("def style(completions):\n    return [0.5] * len(completions)")
     for spec in (f"number, {file}:style*0.2", ["number", (f"{file}:style", 0.2)]):
         assert score(spec) == [
-            Score(1.1, {"number": 1, "style": 0.5}),
-            Score(0.1, {"number": 0, "style": 0.5}),
+            Score(1.1, {"number": 1, "style": 0.5}, passed=True),
+            Score(0.1, {"number": 0, "style": 0.5}, passed=False),
         ]
         assert load_reward(spec).files == (file,)
     assert score([("number", -2), "number"])[0] == Score(-1, {"number": 1, "number_2": 1})

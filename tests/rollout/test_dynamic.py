@@ -79,8 +79,8 @@ def test_metrics_count_the_rejected_groups_too():
     )
 
 
-def test_a_rollout_passes_from_the_threshold_up():
-    metrics = statistics.pass_metrics([group(0.5, 0.4), group(None, 0)], pass_reward=0.5)
+def test_a_rollout_without_a_reward_has_not_passed():
+    metrics = statistics.pass_metrics([graded([0.5, 0.4]), graded([None, 0])])
     assert (metrics["pass_rate"], metrics["pass@2"], metrics["reward"]) == pytest.approx((0.25, 0.5, 0.3))
 
 
@@ -182,3 +182,11 @@ def test_judging_again_changes_nothing():
             assert all(s.advantage == 0 for s in once.sequences if s.reward is None)
             accepted += "grading/lambda" in once.scores
     assert accepted > 100
+
+
+def test_gar_does_not_undo_an_early_stop_of_a_right_answer():
+    sample = graded([1, 1, 1], quality=[1, 1, 1])
+    stopped = dataclasses.replace(sample.sequences[2], reward=0.0)
+    sample = dataclasses.replace(sample, sequences=(*sample.sequences[:2], stopped))
+    judged = dynamic.judge(sample, informative, group_centered, GAR)
+    assert [sequence.advantage for sequence in judged.sequences] == pytest.approx([1 / 3, 1 / 3, -2 / 3])

@@ -27,7 +27,7 @@ def cut_down(config):
     keys = {steps_key(stage): min(steps, 2 if stage == "rl" else 1) for stage, steps in config.stages.items()}
     keys |= {f"{stage}.batch": 4 for stage in ("sft", "draft", "distill")}
     keys |= {"rollout.prompts": 4, "rollout.group_size": 2, "mopd.prompts": 4, "eval.limit": 2, "eval.n": 1}
-    keys |= {"rollout.filter": "none", "teacher.min_reward": None}  # An untrained model passes nothing.
+    keys |= {"rollout.filter": "none", "teacher.keep": "all"}  # An untrained model passes nothing.
     keys |= {"draft.model.layers": min(config.draft.model.layers, 2)}
     keys |= {"online_draft.batch": min(config.online_draft.batch, 4)}
     for name, source in config.mixture.items():

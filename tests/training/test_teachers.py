@@ -149,7 +149,7 @@ def test_a_replaced_folder_is_another_teacher(project):
 @pytest.mark.slow
 def test_distillation_keeps_the_rewarded_transcripts_across_tokenizers_and_restarts(project):
     keys = {"steps": 0, "distill.steps": 2, "distill.batch": 4, "model.alphabet": "9876543210"}
-    keys |= {"teacher.model": project.plain(), "teacher.rollouts": 32, "teacher.min_reward": 1}
+    keys |= {"teacher.model": project.plain(), "teacher.rollouts": 32, "eval.pass_reward": 1}
     train("small", *flags(keys))
     rows = [
         json.loads(line)
@@ -162,7 +162,7 @@ def test_distillation_keeps_the_rewarded_transcripts_across_tokenizers_and_resta
     assert "writes transcripts" not in train(again, *flags(keys)).err
     assert_same_run(again, "small")
 
-    hopeless = run("train", PLAIN, "--workdir=none", *flags(keys | {"teacher.min_reward": 99}))
+    hopeless = run("train", PLAIN, "--workdir=none", *flags(keys | {"eval.pass_reward": 99}))
     assert "none of the teacher plain's rollouts" in hopeless.error and not files("none/transcripts")
     refused = run("train", PLAIN, "--workdir=none", *flags(keys | MOPD)).error
     assert "the teacher plain has another tokenizer than the student (id 5 is '9' in one and '0'" in refused
@@ -174,7 +174,7 @@ import mimo_jax
 def get_config():
     config = mimo_jax.read_config("tiny.py")
     config.then.better = {"steps": 1}
-    teacher = {"model": "run:better", "prefixes": "teacher", "rollouts": 8, "min_reward": None}
+    teacher = {"model": "run:better", "prefixes": "teacher", "rollouts": 8, "keep": "all"}
     config.then.all = {"model": {"source": "run:main@1"}, "teacher": teacher, "mopd": {"steps": 1}}
     config.rollout.max_prompt_tokens = 16
     return config

@@ -13,7 +13,7 @@ from mimo_jax.judges.base import Judge
 from mimo_jax.plugins import cause_of
 from mimo_jax.rl import rubric_reward, types
 from mimo_jax.rl.advantages import EQUAL_REWARDS, informative
-from mimo_jax.rl.redistribution import Review, quality_factors
+from mimo_jax.rl.redistribution import Review, hack_reward, quality_factors
 from mimo_jax.rl.types import Sample, Task
 from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.grading.evidence import Evidence, evidence_of
@@ -46,7 +46,7 @@ class Grader:
                 )
 
     def grade(self, sample: Sample, verdicts: Sequence[Verdict | None]) -> Sample:
-        """Sets `passed`; then GRS's rewards, or GAR's hacks and qualities. Single turns have no verdicts."""
+        """Sets GRS's rewards, or GAR's hacks and qualities. Single turns have no verdicts."""
         sample = self._tested(sample)
 
         def gather(place: int) -> Evidence:
@@ -70,11 +70,12 @@ class Grader:
         return _with_scored(sample, {i: _left_out(sample.sequences[i], cause) for i in _earning(sample)})
 
     def _tested(self, sample: Sample) -> Sample:
+        """Keeps each reward as it was before grading."""
+
         def tested(s: types.Sequence) -> types.Sequence:
-            if s.reward is None:
-                return dataclasses.replace(s, passed=False)
-            scores = {**s.scores, "grading/test": s.reward} if self.blocks else s.scores
-            return dataclasses.replace(s, passed=s.reward >= self._config.pass_reward, scores=scores)
+            if s.reward is None or not self.blocks:
+                return s
+            return dataclasses.replace(s, scores={**s.scores, "grading/test": s.reward})
 
         return dataclasses.replace(sample, sequences=tuple(map(tested, sample.sequences)))
 
@@ -103,7 +104,8 @@ class Grader:
         failures = [gather(i) for i, s in enumerate(sequences) if s.reward is not None and not s.passed]
         found = review_passes(self._judge, statement_of(sample.task), [*passes.values()], failures)
         honest = {place: review for place, review in zip(passes, found, strict=True) if review is not None}
-        changed = {place: _hacked(sequences[place], passes[place]) for place in passes.keys() - honest.keys()}
+        floor = hack_reward(sample.rewards)
+        changed = {i: _hacked(sequences[i], passes[i], floor) for i in passes.keys() - honest.keys()}
         hack_share = len(changed) / (len(passes) + len(failures))
         for place, quality in zip(honest, quality_factors([*honest.values()]), strict=True):
             changed[place] = _reviewed(sequences[place], honest[place], quality)
@@ -157,10 +159,10 @@ def _scored(sequence: types.Sequence, rubrics: Rubrics, holds: Sequence[bool]) -
     )
 
 
-def _hacked(sequence: types.Sequence, evidence: Evidence) -> types.Sequence:
+def _hacked(sequence: types.Sequence, evidence: Evidence, reward: float) -> types.Sequence:
     flagged = "".join(f"; {suspicion.rule}: {suspicion.evidence}" for suspicion in evidence.suspicions[:3])
     noted = _with_reason(sequence, f"the judge confirmed a hack{flagged}")
-    return dataclasses.replace(noted, reward=0.0, passed=False, hacked=True)
+    return dataclasses.replace(noted, reward=reward, passed=False, hacked=True)
 
 
 def _reviewed(sequence: types.Sequence, review: Review, quality: float) -> types.Sequence:
