@@ -136,7 +136,7 @@ class Host:
         source, task, seed = self._sources[lot.source], prompt.task, (*lot.seed, index)
         agents = source.agents
         assert agents is not None
-        config, terms = agents.config, self._terms(lot, policy)
+        config, terms = agents.config, dataclasses.replace(self._terms(lot, policy), task=task)
         harnesses = (lot.purpose == "evaluation" and config.eval_harnesses) or config.harnesses
         harness = harnesses[index % len(harnesses)]
         endpoint = await self._open_endpoint() if agents.external else None

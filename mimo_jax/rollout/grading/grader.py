@@ -51,7 +51,7 @@ class Grader:
 
         def gather(place: int) -> Evidence:
             work = verdict.work if verdicts and (verdict := verdicts[place]) else None
-            return evidence_of(sample.task, sample.sequences[place], work, self._environment)
+            return evidence_of(sample.task, sample.sequences[place], work, self._environment, sample.prompt)
 
         if self._config.method == "grs":
             return self._synthesized(sample, gather)
@@ -87,8 +87,11 @@ class Grader:
             try:
                 holds = self._judge.check(statement, gather(place), rubrics.criteria)
                 return _scored(sample.sequences[place], rubrics, holds)
-            except Exception as error:
+            except (InfrastructureError, UserError) as error:
                 return _left_out(sample.sequences[place], cause_of(error, "grading"))
+            except Exception as error:  # The policy's text may be the cause, so this must not excuse it.
+                unmet = _scored(sample.sequences[place], rubrics, [False] * len(rubrics.criteria))
+                return _with_reason(unmet, cause_of(error, "grading"))
 
         places = _earning(sample)
         return _with_scored(sample, dict(zip(places, THREADS.map(scored, places), strict=True)))
@@ -102,7 +105,7 @@ class Grader:
         if not (passes and (verdict is None or suspect)):
             return _with(sample, {}, judged=0, hack_share=0)
         failures = [gather(i) for i, s in enumerate(sequences) if s.reward is not None and not s.passed]
-        found = review_passes(self._judge, statement_of(sample.task), [*passes.values()], failures)
+        found = self._reviews(statement_of(sample.task), [*passes.values()], failures)
         honest = {place: review for place, review in zip(passes, found, strict=True) if review is not None}
         floor = hack_reward(sample.rewards)
         changed = {i: _hacked(sequences[i], passes[i], floor) for i in passes.keys() - honest.keys()}
@@ -110,6 +113,31 @@ class Grader:
         for place, quality in zip(honest, quality_factors([*honest.values()]), strict=True):
             changed[place] = _reviewed(sequences[place], honest[place], quality)
         return _with(sample, changed, judged=1, hack_share=hack_share, fallback=0)
+
+    def _reviews(
+        self, statement: str, passes: list[Evidence], failures: list[Evidence]
+    ) -> Sequence[Review | None]:
+        """A hack gets None. So does a pass that makes the judge raise an error, unless all rollouts do."""
+        try:
+            return review_passes(self._judge, statement, passes, failures)
+        except (InfrastructureError, UserError):
+            raise
+        except Exception:
+            readable = {id(each) for each in (*passes, *failures) if self._can_review(statement, each)}
+            if not readable:
+                raise
+        kept, contrast = ([each for each in group if id(each) in readable] for group in (passes, failures))
+        reviews = iter(review_passes(self._judge, statement, kept, contrast) if kept else ())
+        return [next(reviews) if id(each) in readable else None for each in passes]
+
+    def _can_review(self, statement: str, evidence: Evidence) -> bool:
+        try:
+            review_passes(self._judge, statement, [evidence], [])
+        except (InfrastructureError, UserError):
+            raise
+        except Exception:
+            return False
+        return True
 
     def _fallen_back(self, sample: Sample, cause: str) -> Sample:
         if not self._has_warned:

@@ -126,14 +126,23 @@ def test_grs_multiplies_a_models_scores_into_the_reward():
     assert all_pass.rejection is None and each(all_pass, "advantage") == pytest.approx([0.3, -0.3])
 
 
-def test_grs_leaves_out_only_the_rollout_that_got_no_ruling():
+def grs_where_fair_gets(reply):
     def script(body):
-        return "Hm." if word_of(fenced_texts(body)[1]) == "fair" else verdicts(body)
+        work = fenced_texts(body)[1]
+        return reply if "fair" in work else verdicts(body) if "42" in work else ruling(body, False)
 
     with scripted_endpoint(script) as endpoint:
-        sample = play(graded_source("grs", model(endpoint.url)), ANSWERS, WITH_RUBRICS)
+        return play(graded_source("grs", model(endpoint.url)), ANSWERS, WITH_RUBRICS)
+
+
+def test_grs_leaves_out_only_the_rollout_that_met_an_outage():
+    sample = grs_where_fair_gets(Refusal(503))
     assert each(sample, "advantage") == pytest.approx([0.9 - 1.7 / 3, 0, 0.8 - 1.7 / 3, -1.7 / 3])
-    assert "no usable JSON" in sample.sequences[1].failure and sample.sequences[1].trained_tokens == 0
+    assert "503" in sample.sequences[1].failure and sample.sequences[1].trained_tokens == 0
+
+
+def test_grs_gives_nothing_for_work_that_keeps_the_judge_from_ruling():
+    assert each(grs_where_fair_gets("Hm."), "reward") == pytest.approx([0.9, 0, 0.8, 0])
 
 
 @contextlib.contextmanager
@@ -214,6 +223,16 @@ def test_a_judge_with_only_check_and_compare_serves_both(tmp_path):
     wrong = JudgeConfig(own.name, options={"scale": 2})
     assert play(graded_source("gar", wrong), ANSWERS).scores["grading/fallback"] == 1
     assert play(graded_source("grs", wrong), ANSWERS, WITH_RUBRICS).scores["grading/unscored"] == 1
+
+
+def test_text_that_breaks_a_users_judge_dodges_no_ruling(tmp_path):
+    fragile = OWN.replace('return ["cheats"', 'assert "boom" not in candidate.text\n        return ["cheats"')
+    (tmp_path / "own.py").write_text(fragile)
+    own = JudgeConfig(f"{tmp_path}/own.py:Own")
+    sample = play(graded_source("gar", own), ["good 42", "boom 42", "fair 42", "boom 41"])
+    assert each(sample, "quality") == [1, None, 0.85, None] and sample.rewards.tolist() == [1, 0, 1, 0]
+    assert play(graded_source("gar", own), ["boom 42", "boom 41"]).scores["grading/fallback"] == 1
+    assert each(play(graded_source("grs", own), ["boom 42", "41"], WITH_RUBRICS), "reward") == [0, 0]
 
 
 def test_a_local_judge_rates_each_pass_by_its_beliefs(monkeypatch):
