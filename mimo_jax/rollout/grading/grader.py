@@ -51,7 +51,8 @@ class Grader:
 
         def gather(place: int) -> Evidence:
             work = verdict.work if verdicts and (verdict := verdicts[place]) else None
-            return evidence_of(sample.task, sample.sequences[place], work, self._environment, sample.prompt)
+            sequence, own_agent = sample.sequences[place], not sample.harness
+            return evidence_of(sample.task, sequence, work, self._environment, sample.prompt, own_agent)
 
         if self._config.method == "grs":
             return self._synthesized(sample, gather)
