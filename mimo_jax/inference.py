@@ -18,6 +18,7 @@ from mimo_jax.data.inputs import Inputs, read_inputs
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.data.prompts import encode_tasks
+from mimo_jax.data.row_options import RowOptions
 from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, require_at_least
@@ -235,12 +236,9 @@ def evaluate(
         room = max(card.config.max_positions - sampling.max_new_tokens, 0)
         if given and agents:
             room = min(room, given.rollout.max_prompt_tokens)
-        reading = (
-            setting(columns, "data", "columns", None),
-            setting(system_prompt, "data", "system_prompt", None),
-            setting(prompt_format, "data", "prompt_format", "auto"),
-        )
-        tasks = read_tasks(data, "test", agents, *reading)[:limit]
+        keys = {"columns": columns, "system_prompt": system_prompt, "prompt_format": prompt_format}
+        options = RowOptions.of(run.get("data", {}) | {k: x for k, x in keys.items() if x is not None})
+        tasks = read_tasks(data, "test", agents, options)[:limit]
         require_product(MAX_COMPLETIONS, "completions", {"n": n, "the prompts": len(tasks)})
         remedy = "raise rollout.max_prompt_tokens" if agents else "shorten it, or lower --max_new_tokens"
         prompts = encode_tasks(tasks, card.tokenizer, room, remedy)

@@ -15,6 +15,7 @@ from etils import epath
 from mimo_jax.data import hub, readers
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.media.parts import Supply, beside, marked, read_content
+from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.rows import Row
 from mimo_jax.data.transcripts import Transcript, is_transcript, transcript_of
 from mimo_jax.errors import UserError
@@ -77,6 +78,11 @@ def read_documents(name: str, path: epath.Path, column: str | None = None) -> It
             yield from _text_pieces(_as_text(file), name)
         for row in rows or ():
             yield from row_pieces(row.beside(path), column)
+
+
+def read_transcripts(source: str, split: str, options: RowOptions | None = None) -> Iterator[Transcript]:
+    for name, path in find_files(source, split).items():
+        yield from (transcript_of(row, options) for row in stream_rows(name, path))
 
 
 def stream_rows(name: str, path: epath.Path) -> Iterator[Row]:

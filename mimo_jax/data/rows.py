@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,15 +11,25 @@ from typing import Any
 
 from etils import epath
 
+from mimo_jax.errors import UserError
+
+MAX_DEPTH = 100  # Of lists and objects inside each other.
+MAX_SIZE = 1 << 27  # Of one row: its bytes in a file of lines, or else its characters and list entries.
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     values: dict[str, Any]
     origin: str  # Such as "train.jsonl line 7", for messages.
     folder: str | None = dataclasses.field(default=None, compare=False)  # Of its file, for relative paths.
+    padded: bool = dataclasses.field(default=False, compare=False)  # Whether it is from a Parquet file.
 
     def beside(self, file: epath.Path) -> "Row":
-        return Row(self.values, self.origin, os.fspath(file.parent))
+        return Row(self.values, self.origin, os.fspath(file.parent), self.padded)
+
+    def unpadded(self, value: Any) -> Any:
+        """Parquet gives each object the fields of all: each call would have every tool's arguments."""
+        return without_nulls(value) if self.padded else value
 
     def get(self, column: str) -> Any:
         """The value of a column, dotted if nested, in whatever case it is spelled; None if absent."""
@@ -59,3 +71,49 @@ def lookup(values: Any, column: str) -> Any:
     if not dot:
         raise KeyError(column)
     return lookup(lookup(values, outer), inner)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet spells an absent field as null."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def as_text(value: Any) -> str:
+    """A column in a prompt. Texts in a list are paragraphs, and what has more structure is JSON."""
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    is_nested = isinstance(value, list | tuple | Mapping)
+    return json.dumps(value, ensure_ascii=False, default=str) if is_nested else str(value)
+
+
+def check_value(value: Any, where: str) -> Any:
+    """Returns it, unless it is too large, or nested too deeply for the recursive code that will see it."""
+    level, size = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str | bytes):
+                size += len(item)
+            elif isinstance(item, list | tuple | dict):
+                below += item.values() if isinstance(item, dict) else item
+        if (size := size + len(below)) > MAX_SIZE:
+            raise too_large(where)
+        if not (level := below):
+            return value
+    raise too_deep(where)
+
+
+def too_large(where: str) -> UserError:
+    return UserError(f"{where} is over the limit of {MAX_SIZE >> 20} MiB for one row; split or remove it")
+
+
+def too_deep(where: str) -> UserError:
+    return UserError(f"{where} is nested over the limit of {MAX_DEPTH} levels; flatten or remove it")

@@ -5,6 +5,7 @@ import math
 from typing import Any, Literal
 
 from mimo_jax.agents.config import AgentConfig
+from mimo_jax.data.row_options import RowOptions
 from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import UserError, at_least
 from mimo_jax.judges.config import JudgeConfig
@@ -26,7 +27,17 @@ class DataConfig:
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
     system_prompt: str | None = None
     prompt_format: Literal["auto", "chat", "text"] = "auto"
+    prompt_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     overlong: Literal["error", "drop"] = "error"
+
+    def __post_init__(self) -> None:
+        # Flags spell false as text. The config that a workdir stores has what they mean.
+        object.__setattr__(self, "chat_template_kwargs", self.row_options.chat_template_kwargs)
+
+    @property
+    def row_options(self) -> RowOptions:
+        return RowOptions.of(vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +78,8 @@ class SourceConfig:
         at_least(self, 0, "staleness")
         if self.env.name is not None and (self.reward != SourceConfig.reward or self.check):
             raise UserError(
-                "reward and check have no effect with env.name, whose environment gives both; drop them, or it"
+                "reward and check have no effect with env.name, whose environment gives both;"
+                " drop them, or it"
             )
         if self.env.name is None and self.env.options:
             raise UserError("env.options needs env.name; set it")

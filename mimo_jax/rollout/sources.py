@@ -2,12 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 
+from mimo_jax.agents.chat import messages_of
+from mimo_jax.data.columns import Columns
 from mimo_jax.data.readers import read_rows
+from mimo_jax.data.row_options import RowOptions
+from mimo_jax.data.row_prompts import from_template, opened_with, system_of, template_kwargs_of
 from mimo_jax.data.rows import Row
-from mimo_jax.data.tasks import PromptFormat, has_prompt, load_tasks, task_from_row, with_system_prompt
+from mimo_jax.data.tasks import has_prompt, tasks_of, with_system_prompt
 from mimo_jax.envs import Reward, load_reward
+from mimo_jax.envs.base import Environment
 from mimo_jax.envs.registry import read_task_rows, task_of
 from mimo_jax.errors import UserError
 from mimo_jax.judges.load import load_judge
@@ -50,33 +54,47 @@ class Source:
 
 
 def read_tasks(
-    source: str | os.PathLike[str],
-    split: str,
-    agents: AgentLoop | None,
-    columns: Mapping[str, str] | None,
-    system_prompt: str | None,
-    prompt_format: PromptFormat,
+    source: str | os.PathLike[str], split: str, agents: AgentLoop | None, options: RowOptions
 ) -> list[Task]:
     if agents is None:
-        return load_tasks(
-            source, columns=columns, system_prompt=system_prompt, prompt_format=prompt_format, split=split
-        )
-    if prompt_format == "text":
+        return tasks_of(read_rows(source, split=split), options, source)
+    if options.prompt_format == "text":
         raise UserError('agents hold chats, so prompt_format cannot be "text"; leave it out')
+    options = dataclasses.replace(options, prompt_format="chat")
     if (environment := agents.environment) is None:
-        tasks = [_agents_own(row, columns) for row in read_rows(source, split=split)]
-    elif columns:
+        return _agents_own(read_rows(source, split=split), options)
+    if options.columns:
         raise UserError("an environment knows its own columns; leave out data.columns")
+    rows = read_task_rows(source, split, type(environment))
+    return [_environments_own(environment, row, options) for row in rows]
+
+
+def _agents_own(rows: list[Row], options: RowOptions) -> list[Task]:
+    """An agent that brings its own environment gets the whole row, and may make its prompt of any columns."""
+    if options.prompt_template or "prompt" in options.columns:
+        return tasks_of(rows, options)
+    named = [
+        row if has_prompt(row) else dataclasses.replace(row, values={**row.values, "prompt": row.origin})
+        for row in rows
+    ]
+    pairs = zip(tasks_of(named, options), rows, strict=True)
+    return [dataclasses.replace(task, columns=row.values) for task, row in pairs]
+
+
+def _environments_own(environment: Environment, row: Row, options: RowOptions) -> Task:
+    """The environment makes the prompt. System text and the chat template's variables are as for any row."""
+    if template := options.prompt_template:
+        text = from_template(Columns(row, row.values, {}), template)
+        task = task_of(environment, dataclasses.replace(row, values={**row.values, "prompt": text}))
+        if not any(text.strip() in message["content"] for message in messages_of(task)):
+            raise UserError(
+                f"{row.origin}: its environment reads no `prompt`; leave out data.prompt_template"
+            )
     else:
-        tasks = [task_of(environment, row) for row in read_task_rows(source, split, type(environment))]
-    return [with_system_prompt(task, system_prompt) for task in tasks]
-
-
-def _agents_own(row: Row, columns: Mapping[str, str] | None) -> Task:
-    """An agent that brings its own environment may make its prompt of any columns."""
-    if has_prompt(row) or (columns or {}).get("prompt"):
-        return task_from_row(row, columns=columns, prompt_format="chat")
-    named = Row({**row.values, "prompt": row.origin}, row.origin)
-    return dataclasses.replace(
-        task_from_row(named, columns=columns, prompt_format="chat"), columns=row.values
-    )
+        task = task_of(environment, row)
+    chat = [*map(dict, messages_of(task))]
+    if system := system_of(Columns(row, row.values, {})):
+        chat = opened_with(chat, system)
+    variables = {**template_kwargs_of(row, options), **task.template_kwargs}
+    task = dataclasses.replace(task, prompt=tuple(chat), template_kwargs=variables)
+    return with_system_prompt(task, options.system_prompt)

@@ -6,6 +6,7 @@ All of this comes before anything is compiled, or written to the workdir.
 import contextlib
 import dataclasses
 import datetime
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,8 +18,9 @@ from jax.sharding import Mesh
 
 from mimo_jax.checkpoint.sources import ModelSource
 from mimo_jax.data.corpus import Corpus
+from mimo_jax.data.documents import read_transcripts
+from mimo_jax.data.fingerprints import fingerprint, released_fingerprint
 from mimo_jax.data.prompts import Prompt
-from mimo_jax.data.tasks import fingerprint
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs import Score
 from mimo_jax.errors import UserError, about
@@ -36,7 +38,7 @@ from mimo_jax.shapes import ceil_div
 from mimo_jax.training import model_data, models
 from mimo_jax.training.config import Config
 from mimo_jax.training.config_plugins import load_plugins, plugin_specs
-from mimo_jax.training.demonstrations import Demonstration, read_transcripts
+from mimo_jax.training.demonstrations import Demonstration
 from mimo_jax.training.task_sources import about_source, open_sources, source_key
 
 _COUNTED_ROWS = 4096  # For a drafter's vocabulary.
@@ -60,6 +62,28 @@ class Setup:
     corpora: dict[str, list[Corpus]] = dataclasses.field(default_factory=dict)  # By stage.
     sounds: list[Media] = dataclasses.field(default_factory=list)  # For the audio tokenizer.
     hashes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the data and of the user's files.
+    _raw_transcripts: dict[str, set[bool]] = dataclasses.field(default_factory=dict)  # By source.
+    _released_hashes: dict[str, Callable[[], str | None]] = dataclasses.field(default_factory=dict)
+
+    def keep_hashes(self, stored: Mapping[str, str]) -> None:
+        """Takes over the hashes of a run that had the same rows, but whose release read less of them.
+
+        The run then passes the check of its data, and keeps its place in them.
+        """
+        for name, released in self._released_hashes.items():
+            if stored.get(name, self.hashes[name]) != self.hashes[name] and stored[name] == released():
+                say(f"{name} is unchanged, but more of each row is read than when this run began.")
+                self.hashes[name] = stored[name]
+
+    @property
+    def trained_formats(self) -> dict[str, str]:
+        """By source, "text" or "chat", if all that it trains on is of one kind."""
+        kinds = {name: set[bool]() for name in self.sources}
+        for name, prompts in self.train.items():
+            kinds[name] |= {isinstance(prompt.task.prompt, str) for prompt in prompts}
+        for name, raw in self._raw_transcripts.items():
+            kinds[name] = kinds[name] or raw
+        return {name: "text" if True in raw else "chat" for name, raw in kinds.items() if len(raw) == 1}
 
     def source_hashes(self, name: str) -> list[str]:
         keys = (source_key(self.config, name, f"data.{field}") for field in ("train", "transcripts"))
@@ -103,7 +127,8 @@ class Setup:
             return None
         counts, prompts = np.zeros(self.model.card.config.vocab_size), self.prompts
         for prompt in prompts[:: ceil_div(len(prompts), _COUNTED_ROWS) or 1]:
-            answer = [] if prompt.task.answer is None else self.tokenizer.encode(str(prompt.task.answer))
+            said = prompt.task.target[-1]["content"] if prompt.task.target else prompt.task.answer
+            answer = [] if said is None else self.tokenizer.encode(str(said))
             np.add.at(counts, [*prompt.tokens, *answer], 1)
         for own in self.transcripts.values():
             for shown in own[:: ceil_div(len(own), _COUNTED_ROWS)]:
@@ -185,7 +210,9 @@ def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> No
             setup.train[name] = prompts
         else:
             setup.held_out[name] = prompts[: config.eval.limit]
-        setup.hashes[source_key(config, name, key)] = fingerprint(rows)
+        key, options = source_key(config, name, key), source.config.data.row_options
+        setup.hashes[key] = fingerprint(rows)
+        setup._released_hashes[key] = functools.partial(released_fingerprint, rows, options)
 
 
 def _add_transcripts(setup: Setup, source: Source) -> None:
@@ -193,9 +220,14 @@ def _add_transcripts(setup: Setup, source: Source) -> None:
 
     def read(key: str, file: str, split: str) -> list[Demonstration]:
         with about_source(config, name):
-            transcripts = list(read_transcripts(file, split))
+            transcripts = list(read_transcripts(file, split, data.row_options))
             shown = model_data.demonstrations_of(config, source, transcripts, setup.model.card, file)
-        rows = (Task(t.messages, (t.learnt, t.raw), {"tools": t.tools}, "") for t in transcripts)
+        rows = (
+            Task(t.messages, (t.learnt, t.raw), {"tools": t.tools, **t.template_kwargs}, "")
+            for t in transcripts
+        )
+        if key == "data.transcripts":
+            setup._raw_transcripts[name] = {transcript.raw for transcript in transcripts}
         setup.hashes[source_key(config, name, key)] = fingerprint(rows)
         return shown
 

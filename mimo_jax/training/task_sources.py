@@ -82,7 +82,7 @@ def _load_tasks(config: Config, source: Source) -> dict[str, list[Task]]:
     data, agents, tasks = source.config.data, source.agents, {}
     for key, rows, split in (("data.train", data.train, "train"), ("data.eval", data.eval, "test")):
         if rows is not None:
-            tasks[key] = read_tasks(rows, split, agents, data.columns, data.system_prompt, data.prompt_format)
+            tasks[key] = read_tasks(rows, split, agents, data.row_options)
             if agents is None and (config.uses_rewards or key == "data.eval"):
                 source.reward.check(tasks[key])
     if config.steps:
@@ -94,7 +94,7 @@ def _load_tasks(config: Config, source: Source) -> dict[str, list[Task]]:
 
 def _check_answers(tasks: list[Task], learner: str) -> None:
     for task in tasks:
-        if task.answer is None:
+        if task.answer is None and not task.target:
             raise UserError(
                 f"{task.origin} has no answer for {learner} to learn; name its column in data.columns.answer,"
                 " or give whole chats as data.transcripts"

@@ -1,0 +1,90 @@
+"""The options of a multiple-choice row, labelled in the way that the file's answers name them."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from mimo_jax.data.messages import parsed
+from mimo_jax.data.rows import Row, as_text, is_blank
+from mimo_jax.errors import UserError
+
+Labelling = Literal["letters", "from 0", "from 1", "dashes"]
+_LETTERS = string.ascii_uppercase
+_ONE_EACH = re.compile(r"[A-J]|(?i:(option|choice)[ _-]?[a-j0-9])")
+_OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[.):]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    items: Sequence[Any]
+    columns: Sequence[str]
+    labels: Sequence[Any] | None = None  # The row's own.
+
+    def text(self, labelling: Labelling) -> str:
+        texts = [as_text(item) for item in self.items]
+        if self.labels is None and (len(texts) == 1 or _label_themselves(texts)):
+            return "\n".join(texts)
+        if self.labels is None and labelling == "dashes":
+            return "\n".join(f"- {text}" for text in texts)
+        labels = self.labels or _labels(labelling)
+        return "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False))
+
+
+def _labels(labelling: Labelling) -> Iterator[Any]:
+    if labelling != "letters":
+        return itertools.count(int(labelling == "from 1"))
+    return ("".join(each) for size in itertools.count(1) for each in itertools.product(_LETTERS, repeat=size))
+
+
+def _label_themselves(texts: Sequence[str]) -> bool:
+    found = [match[1].upper() if (match := _OWN_LABEL.match(text)) else None for text in texts]
+    return found == [*_LETTERS[: len(texts)]]
+
+
+def choices_in(value: Any, column: str) -> Choices | None:
+    """A list, an object by label, ARC's two lists, or text that lists them. None for anything else."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        # NumPy prints a list without commas, which Python would read as one long string.
+        with contextlib.suppress(UserError):
+            value = value if re.search(r"""['"]\s+['"]""", value) else parsed(value, column)
+    if isinstance(value, Mapping) and all(isinstance(value.get(key), list) for key in ("text", "label")):
+        return Choices(value["text"], [column], value["label"])
+    if isinstance(value, Mapping):
+        given = {key: item for key, item in value.items() if item is not None}
+        is_labelled = given and all(re.fullmatch(r"[A-Za-z]|\d+", str(key)) for key in given)
+        return Choices([*given.values()], [column], [*given]) if is_labelled else None
+    if isinstance(value, list | tuple) and value:
+        if all(isinstance(item, Mapping) and {"text", "label"} <= item.keys() for item in value):
+            return Choices([item["text"] for item in value], [column], [item["label"] for item in value])
+        return Choices(value, [column])
+    return Choices([value], [column]) if isinstance(value, str) and value.strip() else None
+
+
+def one_in_each_column(row: Row) -> Choices | None:
+    """From the columns A, B, C… or option_a, option_b…"""
+    columns = sorted(key for key, x in row.values.items() if _ONE_EACH.fullmatch(key) and not is_blank(x))
+    labels = [column[-1].upper() for column in columns]
+    # Two columns A and B are as likely the operands of a sum.
+    if len(columns) < (3 if columns[:1] == ["A"] else 2) or labels[0] not in "A01":
+        return None
+    return Choices([row.values[column] for column in columns], columns, labels if labels[0] != "A" else None)
+
+
+def labelling_of(rows: Iterable[tuple[Choices, Any]]) -> Labelling:
+    """From each row's choices and its answer, so that what the prompt invites is what the reward wants."""
+    rows = [(choices.items, answer) for choices, answer in rows if answer is not None]
+    if all(isinstance(answer, str) and answer.strip("() ") in [*_LETTERS] for _, answer in rows):
+        return "letters"
+    if all(answer in items for items, answer in rows):
+        return "dashes"
+    if all(re.fullmatch(r"[0-9]{1,3}(\.0)?", str(answer)) for _, answer in rows):
+        places = [(int(float(answer)), len(items)) for items, answer in rows]
+        if all(place < count for place, count in places):
+            return "from 0"
+        if all(0 < place <= count for place, count in places):
+            return "from 1"
+    return "dashes" if all(str(answer) in map(str, items) for items, answer in rows) else "letters"

@@ -1,0 +1,258 @@
+"""Puts a row's prompt together from all the columns that it needs: for tasks and transcripts alike."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mimo_jax.data import choices, prompt_template
+from mimo_jax.data.columns import USUAL, Columns
+from mimo_jax.data.media.files import SUFFIXES
+from mimo_jax.data.media.parts import Supply, marked, pieces_of, with_rest
+from mimo_jax.data.messages import (
+    CHAT_COLUMNS,
+    checked_text,
+    is_chat,
+    message_of,
+    parsed,
+    read_history,
+    read_messages,
+    read_tools,
+)
+from mimo_jax.data.row_options import NO_COLUMN, RowOptions, checked_variables
+from mimo_jax.data.rows import Row, as_text, fold
+from mimo_jax.errors import UserError
+
+Chat = list[dict[str, Any]]
+VARIABLES = "chat_template_kwargs"
+
+
+@dataclasses.dataclass(frozen=True)
+class RowPrompt:
+    prompt: str | Chat  # A chat has all the row's messages, a last one of the model's too.
+    column: str  # The main one that it came from.
+    tools: tuple[Mapping[str, Any], ...]
+    template_kwargs: Mapping[str, Any]
+    joined: tuple[str, ...] = ()  # The columns of context and choices that were added to it.
+
+
+def read_prompt(columns: Columns, options: RowOptions, labelling: choices.Labelling = "letters") -> RowPrompt:
+    """Raw text or a chat. `options.system_prompt` makes it a chat, but is for the caller to put in."""
+    row, supply = columns.row, _supply(columns)
+    if options.prompt_template:
+        column, value = "prompt_template", from_template(columns, options.prompt_template, labelling)
+    else:
+        column, value = _main_column(columns, options, has_media=bool(supply.columns))
+    where, tools, variables = columns.where(column), _tools(columns), template_kwargs_of(row, options)
+    system, history = system_of(columns), _history(columns, supply)
+    if not isinstance(value, str):
+        if options.prompt_format == "text":
+            raise UserError(f'{where} does not hold text, which prompt_format "text" needs; use "auto"')
+        chat = read_messages(row.unpadded(value), where, supply)
+        seen = "\n".join(message["content"] for message in chat)
+        history = [] if all(message["content"] in seen for message in history) else history
+    else:
+        chat, seen = [], value
+    before, after, joined = (
+        ([], [], []) if options.prompt_template else _rest(columns, column, seen, labelling)
+    )
+    if isinstance(value, str):
+        text = "\n\n".join([*before, value, *after])
+        needs = {"media": supply.columns, "history": history, "tools": tools}
+        if _is_raw(columns, column, options, needs, system):
+            text = "\n\n".join([system, text]) if system and system not in text else text
+            return RowPrompt(checked_text(text + "\n" * len(after), where), column, (), {}, tuple(joined))
+        chat = [message_of({"role": "user", "content": text}, where, supply)]
+    elif joined:
+        _surround(chat, before, after, where)
+    opening = int(chat[0]["role"] == "system")
+    chat = [*map(dict, with_rest(chat, supply, row.origin))]
+    chat[opening:opening] = history
+    if system:
+        chat = opened_with(chat, system)
+    return RowPrompt(chat, column, tools, variables, tuple(joined))
+
+
+def opened_with(chat: Chat, system: str) -> Chat:
+    """With a row's system text, before that of the chat's own system message."""
+    if chat[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *chat]
+    if system in chat[0]["content"]:
+        return chat
+    return [{**chat[0], **marked([f"{system}\n\n", *pieces_of(chat[0])])}, *chat[1:]]
+
+
+def _supply(columns: Columns) -> Supply:
+    for kind in columns.named.keys() & SUFFIXES.keys():
+        if columns.named[kind] != NO_COLUMN:
+            columns.require(columns.named[kind])
+    return Supply.of(columns.row, columns.named)
+
+
+def _main_column(columns: Columns, options: RowOptions, has_media: bool) -> tuple[str, Any]:
+    row, (column, value) = columns.row, columns.find("prompt")
+    if has_media and value is None:  # The picture or the sound is all of the question.
+        return column or "question", ""
+    if column is None:
+        raise UserError(
+            f"{row.origin} has no prompt column, only {row.names}: name it under columns.prompt,"
+            " or put several together with prompt_template"
+        )
+    if value is None or value == []:
+        raise UserError(f"{columns.where(column)} is empty; fill in the prompt or remove the row")
+    columns.mark_read(column)
+    if isinstance(value, str) and fold(column) in ("prompt", *CHAT_COLUMNS) and is_chat(value):
+        return column, parsed(value, columns.where(column))
+    if not isinstance(value, str):
+        return column, value
+    if "prompt" not in columns.named and options.prompt_format != "text":
+        # Many data sets repeat the question of a whole chat in a column of its own.
+        for other in (name for name in columns.candidates("prompt") if name in CHAT_COLUMNS):
+            if is_chat(chat := columns.get(other)) and _asks(chat := parsed(chat, row.origin), value):
+                columns.mark_read(other)
+                return other, chat
+    if fold(column) == "instruction" and (half := columns.get("input")) is not None:  # Alpaca's two halves.
+        columns.mark_read("input")
+        value = f"{value}\n\n{as_text(half)}"
+    return column, value
+
+
+def _asks(chat: Any, question: str) -> bool:
+    texts = (text for message in chat if isinstance(message, Mapping) for text in message.values())
+    return any(isinstance(text, str) and question.strip() in text for text in texts)
+
+
+def from_template(columns: Columns, template: str, labelling: choices.Labelling = "letters") -> str:
+    answer, _ = columns.find("answer")
+
+    def text_of(column: str) -> str:
+        escape = f"for the braces themselves, write {{{{{column}}}}}"
+        columns.require(column, f" (prompt_template names it; {escape})")
+        if answer and fold(column) == fold(answer):
+            raise UserError(
+                f"prompt_template would show the model its answer, the column {column!r}; {escape},"
+                " or name another column as columns.answer"
+            )
+        if isinstance(value := columns.get(column), list) and is_chat(value):
+            raise UserError(f"{columns.where(column)} holds a chat, and prompt_template takes text; drop one")
+        columns.mark_read(column)
+        is_choices = fold(column) in (*USUAL["choices"], fold(columns.named.get("choices", "")))
+        if is_choices and (found := choices.choices_in(value, column)):
+            return found.text(labelling)
+        return "" if value is None else as_text(value)
+
+    text, names = prompt_template.filled(template, text_of), prompt_template.columns_in(template)
+    if all(columns.get(name) is None for name in names):
+        raise UserError(f"{columns.where(names[0])} is empty; fill in the prompt or remove the row")
+    return text
+
+
+def choices_of(columns: Columns) -> choices.Choices | None:
+    column, value = columns.find("choices")
+    if column is not None and value is not None:
+        return choices.choices_in(value, column)
+    return None if "choices" in columns.named else choices.one_in_each_column(columns.row)
+
+
+def _rest(
+    columns: Columns, main: str, prompt: str, labelling: choices.Labelling
+) -> tuple[list[str], list[str], list[str]]:
+    """What goes before the prompt and after it, and the columns of both. Nothing that it holds already."""
+    before, after, joined, answer = [], [], [], fold(columns.named.get("answer", ""))
+
+    def holds(value: Any) -> bool:
+        parts = value if isinstance(value, list | tuple) else [value]
+        return all(" ".join(as_text(part).split()) in " ".join(prompt.split()) for part in parts)
+
+    for column in columns.candidates("context"):
+        if fold(column) not in (fold(main), answer) and (value := columns.get(column)) is not None:
+            columns.mark_read(column)
+            if not holds(value):
+                before.append(as_text(value))
+                joined.append(column)
+    if (found := choices_of(columns)) and fold(found.columns[0]) not in (fold(main), answer):
+        columns.mark_read(*found.columns)
+        # "A cat or a dog?" holds its choices, but not the labels by which its answer names one.
+        lettered = _letters_only(found.text("letters")) in _letters_only(prompt)
+        if not (lettered or (holds(found.items) and fold(main) in ("prompt", *CHAT_COLUMNS))):
+            after.append(found.text(labelling))
+            joined += found.columns
+    return before, after, joined
+
+
+def _letters_only(text: str) -> str:
+    return "".join(filter(str.isalnum, text))
+
+
+def _surround(chat: Chat, before: list[str], after: list[str], where: str) -> None:
+    """Context opens the user's first turn, and choices close the last."""
+    asked = [message for message in chat if message["role"] == "user"] or chat[:1]
+    opening, closing = "".join(f"{text}\n\n" for text in before), "".join(f"\n\n{text}" for text in after)
+    asked[0] |= marked([checked_text(opening, where), *pieces_of(asked[0])])
+    asked[-1] |= marked([*pieces_of(asked[-1]), checked_text(closing, where)])
+
+
+def _is_raw(
+    columns: Columns, column: str, options: RowOptions, needs: Mapping[str, Any], system: str | None
+) -> bool:
+    """`needs` are the row's parts that stand only in a chat."""
+    need = next((name for name, given in needs.items() if given), None)
+    if options.prompt_format == "text" and need:
+        raise UserError(
+            f'{columns.row.origin} has {need}, which stand only in a chat; use prompt_format "auto"'
+            + ("" if need == "media" else f", or columns.{need}={NO_COLUMN}")
+        )
+    if options.prompt_format != "auto":
+        return options.prompt_format == "text"
+    if need or options.system_prompt:
+        return False
+    if options.trained_format:
+        return options.trained_format == "text"
+    has_variables = options.chat_template_kwargs or columns.get(VARIABLES)
+    return fold(column) == "prompt" and not (system or has_variables)
+
+
+def system_of(columns: Columns) -> str | None:
+    column, value = columns.find("system")
+    if value is None or not (isinstance(value, str) or "system" in columns.named):
+        return None
+    columns.mark_read(column)
+    return checked_text(as_text(value), columns.where(column))
+
+
+def _is_list(value: Any) -> bool:
+    """Or one as text. Under a usual name, other text and lists of words are the user's own columns."""
+    if isinstance(value, str):
+        return "".join(value[:64].split()).startswith(("[[", "[(", "[{", '["{', "['{", "[]"))
+    return isinstance(value, list | tuple) and all(
+        isinstance(item, list | tuple | Mapping) or str(item).lstrip().startswith("{") for item in value
+    )
+
+
+def _history(columns: Columns, supply: Supply) -> Chat:
+    column, value = columns.find("history")
+    if value is None or not (_is_list(value) or "history" in columns.named):
+        return []
+    columns.mark_read(column)
+    try:
+        return read_history(columns.row.unpadded(value), columns.where(column), supply)
+    except UserError as error:
+        raise UserError(f"{error} (if it is not for the model, set columns.history={NO_COLUMN})") from error
+
+
+def _tools(columns: Columns) -> tuple[Mapping[str, Any], ...]:
+    column, value = columns.find("tools")
+    if value is None or not (_is_list(value) or "tools" in columns.named):
+        return ()
+    columns.mark_read(column)
+    try:
+        return read_tools(columns.row.unpadded(value), columns.where(column))
+    except UserError as error:
+        raise UserError(f"{error} (if it is not for the model, set columns.tools={NO_COLUMN})") from error
+
+
+def template_kwargs_of(row: Row, options: RowOptions) -> Mapping[str, Any]:
+    """The row's own, over those of the options."""
+    if not (own := Columns(row, {}, {}).get(VARIABLES)):
+        return options.chat_template_kwargs
+    where = f"{row.origin}: column {VARIABLES!r}"
+    return {**options.chat_template_kwargs, **checked_variables(parsed(row.unpadded(own), where), where)}
