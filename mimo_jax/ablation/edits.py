@@ -16,6 +16,8 @@ _OF_TASKS = (
     "data.columns",
     "data.system_prompt",
     "data.prompt_format",
+    "data.prompt_template",
+    "data.chat_template_kwargs",
     "env.",
     "agent.function",
     "agent.command",
