@@ -1,31 +1,29 @@
 """The documents of a corpus, a piece at a time, so that no file has to fit in memory."""
 
 import contextlib
+import functools
 import glob
-import gzip
 import io
 import os
 import re
-import zlib
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from etils import epath
 
-from mimo_jax.data import hub, readers
+from mimo_jax.data import hub, readers, unpacking
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.media.parts import Supply, beside, marked, read_content
+from mimo_jax.data.parquet import parquet_rows
 from mimo_jax.data.row_options import RowOptions
-from mimo_jax.data.rows import Row
+from mimo_jax.data.rows import MAX_SIZE, Row, too_large
 from mimo_jax.data.transcripts import Transcript, is_transcript, transcript_of
 from mimo_jax.errors import UserError
 from mimo_jax.rl.media import Media
 
 PIECE = 1 << 20  # Characters.
-MAX_LINE = 1 << 28  # Of a row of JSONL.
 _TEXT_COLUMNS = ("text", "content", "document")
 _PARQUET_ROWS = 256
-_HEAD = 4096
 
 
 class Piece(NamedTuple):
@@ -73,8 +71,9 @@ def _walk(folder: epath.Path) -> Iterator[epath.Path]:
 
 def read_documents(name: str, path: epath.Path, column: str | None = None) -> Iterator[Piece]:
     """A text file is one document. So is each row of any other, with text or with a chat."""
-    with readers.reading(path), _opened(path, name) as file:
+    with _opened(path, name) as file:
         if (rows := _rows(file, name, path)) is None:
+            _check_if_packed(path, name, has_rows=False)
             yield from _text_pieces(_as_text(file), name)
         for row in rows or ():
             yield from row_pieces(row.beside(path), column)
@@ -86,51 +85,40 @@ def read_transcripts(source: str, split: str, options: RowOptions | None = None)
 
 
 def stream_rows(name: str, path: epath.Path) -> Iterator[Row]:
-    with readers.reading(path), _opened(path, name) as file:
-        yield from (
-            row.beside(path) for row in _rows(file, name, path) or readers.parse_rows(file.read(), name)
-        )
-
-
-def _head(file: Any) -> bytes:
-    return file.peek(_HEAD)[:_HEAD]
+    with _opened(path, name) as file:
+        rows = _rows(file, name, path) or readers.whole_rows(lambda: path.open("rb"), name)
+        yield from (row.beside(path) for row in rows)
 
 
 def _as_text(file: IO[bytes]) -> IO[str]:
-    return io.TextIOWrapper(file, readers.encoding_of(_head(file)), "surrogateescape")
+    return io.TextIOWrapper(file, unpacking.encoding_of(unpacking.head_of(file)), "surrogateescape")
 
 
 def _rows(file: IO[bytes], name: str, path: epath.Path) -> Iterator[Row] | None:
     """None for plain text. Parquet, and JSON with an object on each line, are read as they are needed."""
-    head, suffix = _head(file), readers.suffix_of(re.sub(r"(\.\d+)+$", "", name))
+    head, suffix = unpacking.head_of(file), readers.suffix_of(re.sub(r"(\.\d+)+$", "", name))
     readers.refuse_other_files(head, name)
     if head.startswith(b"PAR1") or suffix == ".parquet":
         return _parquet_rows(path, name)
-    start = head.decode(readers.encoding_of(head), errors="ignore").lstrip("\ufeff \t\r\n")
+    start = head.decode(unpacking.encoding_of(head), errors="ignore").lstrip()
     is_json = suffix in readers.JSON_SUFFIXES or (suffix != ".txt" and readers.JSON_START.match(start))
-    if is_json and not re.match(r"\[|\{\s*\n", start):
+    if is_json and not re.match(r"\[|\{\s*[\r\n]", start):
+        _check_if_packed(path, name, has_rows=True)
         return _line_rows(_as_text(file), name)
-    return readers.parse_rows(file.read(), name) if is_json or suffix in (".csv", ".tsv") else None
+    is_whole = is_json or suffix in (".csv", ".tsv")
+    return readers.whole_rows(lambda: path.open("rb"), name) if is_whole else None
 
 
 @contextlib.contextmanager
 def _opened(path: epath.Path, name: str) -> Iterator[IO[bytes]]:
-    with path.open("rb") as raw:
-        file: Any = raw
-        magic = file.read(4)
-        file.seek(0)
-        if magic.startswith(b"\x1f\x8b"):
-            file = gzip.GzipFile(fileobj=file)
-        elif magic == b"\x28\xb5\x2f\xfd":
-            import pyarrow
+    with readers.reading(path), path.open("rb") as raw, unpacking.unpacked(raw, name) as file:
+        yield file
 
-            file = pyarrow.CompressedInputStream(file, "zstd")
-        try:
-            yield io.BufferedReader(file, _HEAD)
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
-            if file is raw and isinstance(error, OSError):
-                raise
-            raise UserError(f"{name} is damaged or cut off ({error}): copy it again") from None
+
+def _check_if_packed(path: epath.Path, name: str, has_rows: bool) -> None:
+    """A plain file is as large as it looks, and is not worth reading twice."""
+    if unpacking.is_packed(open_file := functools.partial(path.open, "rb")):
+        unpacking.check_sizes(open_file, name, has_rows)
 
 
 def _checked(text: str, name: str, line: int) -> str:
@@ -162,23 +150,15 @@ def _cut(text: str) -> list[str]:
 
 
 def _line_rows(file: IO[str], name: str) -> Iterator[Row]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-        if len(line) == MAX_LINE:
-            raise UserError(f"{name} line {number} is over {MAX_LINE} characters; split its document")
+    for number, line in enumerate(iter(lambda: file.readline(MAX_SIZE + 1), ""), 1):
+        if len(line) > MAX_SIZE:
+            raise too_large(f"{name} line {number}")
         yield from readers.json_rows(_checked(line, name, number).rstrip("\x1a"), name, number)
 
 
 def _parquet_rows(path: epath.Path, name: str) -> Iterator[Row]:
     with path.open("rb") as file:
-        for row in readers.parquet_rows(file, name, _PARQUET_ROWS):
-            yield Row({key: _without_nulls(value) for key, value in row.values.items()}, row.origin)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the fields of all: each call would have every tool's arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        yield from parquet_rows(file, name, _PARQUET_ROWS)
 
 
 def row_pieces(row: Row, column: str | None) -> Iterator[Piece]:

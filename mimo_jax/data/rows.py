@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,6 +93,14 @@ def as_text(value: Any) -> str:
         return "\n\n".join(value)
     is_nested = isinstance(value, list | tuple | Mapping)
     return json.dumps(value, ensure_ascii=False, default=str) if is_nested else str(value)
+
+
+def checked_row(value: Any, origin: str, padded: bool = False) -> Row:
+    if not isinstance(value, dict):
+        shown = reprlib.repr(value)
+        raise UserError(f'{origin} is {shown:.40}, not an object: write rows as {{"prompt": …, "answer": …}}')
+    stripped = {key.strip(): item for key, item in check_value(value, origin).items()}
+    return Row(stripped if len(stripped) == len(value) else value, origin, padded=padded)
 
 
 def check_value(value: Any, where: str) -> Any:

@@ -1,33 +1,70 @@
 """CSV and TSV as spreadsheets and people save them. Cells stay text, so "02134" keeps its zero."""
 
 import ast
+import contextlib
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from mimo_jax.data.rows import Row, fold
+from mimo_jax.data.columns import USUAL
+from mimo_jax.data.rows import Row, check_value, fold, too_deep
 from mimo_jax.errors import UserError
 
 _DELIMITERS = ",;\t|"
-MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_FILLED_LINE = re.compile(r"^[^\n]+", re.MULTILINE)
+_TOP_LINES = 20  # Among which the header is looked for.
+_USUAL_NAMES = {*itertools.chain(*USUAL.values()), "tokens", "text", "content", "env", "id", "task_id"}
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 _STRUCTURED_COLUMNS = (
     *("reward_model", "extra_info", "tokens", "instruction_id_list", "kwargs", "files"),
     *("images", "audios", "videos", "image_paths", "audio_paths", "video_paths"),
 )
 
 
-def table_rows(text: str, name: str, default_delimiter: str = ",") -> Iterator[Row]:
+def table_rows(text: str, name: str, default_delimiter: str = ",") -> list[Row]:
     """The rows under the header, without empty ones. An empty cell is None."""
+    delimiters = default_delimiter + _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter.
-        delimiter, text = declared[1], "\n" + text[declared.end() :]
-    else:
-        first_line = re.sub(r'"[^"]*"', "", text.lstrip().partition("\n")[0]).strip(" ")
-        delimiter = max(default_delimiter + _DELIMITERS, key=first_line.count)
-    records = _records(text, name, delimiter)
-    if not records:
+        delimiters, text = declared[1], "\n" + text[declared.end() :]
+    top = [_Line.of(line, delimiters) for line in itertools.islice(_FILLED_LINE.finditer(text), _TOP_LINES)]
+    if not (top := [line for line in top if line.cells]):
+        return []
+
+    def under(header: _Line) -> list[Row]:
+        rest = "\n" * text.count("\n", 0, header.start) + text[header.start :]
+        return [*_rows(rest, name, header.delimiter)]
+
+    # The lines above the header are a title. It is the first with usual names, unless a table began earlier.
+    wide = next((line for line in top if len(line.cells) > 1), top[0])
+    for line in top:
+        usual = sum(fold(cell) in _USUAL_NAMES for cell in line.cells)
+        if usual >= (1 if line.start <= wide.start or len(line.cells) > len(wide.cells) else 2):
+            return under(line)
+    if wide is not top[0]:
+        with contextlib.suppress(UserError):
+            if rows := under(wide):
+                return rows
+    return under(top[0])
+
+
+class _Line(NamedTuple):
+    start: int
+    delimiter: str  # The one that it has most of.
+    cells: list[str]  # Those that are filled.
+
+    @classmethod
+    def of(cls, line: re.Match[str], delimiters: str) -> "_Line":
+        bare = re.sub(r'"[^"]*"', lambda cell: re.sub(r"\W", " ", cell[0]), line[0]).strip(" ")
+        delimiter = max(delimiters, key=bare.count)
+        return cls(line.start(), delimiter, [cell for cell in bare.split(delimiter) if cell.strip()])
+
+
+def _rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
+    if not (records := _records(text, name, delimiter)):
         return
     header_line, header = records[0]
     width = max(index for index, column in enumerate(header, 1) if column)
@@ -46,9 +83,8 @@ def table_rows(text: str, name: str, default_delimiter: str = ",") -> Iterator[R
                 f"the column names first, fill every row, and quote cells with {delimiter!r} or a newline"
             )
         if cells[:width] != header:  # Joined files repeat their header.
-            yield Row(
-                {key: _value(cell, key, origin) for key, cell in zip(header, cells, strict=False)}, origin
-            )
+            values = {key: _value(cell, key, origin) for key, cell in zip(header, cells, strict=False)}
+            yield Row(check_value(values, origin), origin)
 
 
 def _records(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -76,11 +112,13 @@ def _records(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]
 
 def _value(cell: str, column: str, origin: str) -> Any:
     structured = fold(column) in _STRUCTURED_COLUMNS and cell.startswith(("[", "{"))
-    if not (structured or MESSAGES.match(cell)):
+    if not (structured or _MESSAGES.match(cell)):
         return cell or None
     for parse in (json.loads, ast.literal_eval):  # pandas writes lists as Python does.
         try:
             return parse(cell)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        except RecursionError:
+            raise too_deep(origin) from None
+        except (ValueError, TypeError, SyntaxError, MemoryError):
             continue
     raise UserError(f"{origin}: column {column!r} starts as JSON but is not valid JSON; mend the cell")

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mimo_jax.data.rows import Row
+from mimo_jax.data.rows import Row, check_value
+from mimo_jax.data.rows import without_nulls as without_nulls
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
 
@@ -23,13 +24,6 @@ _parsing = threading.Lock()  # The filters of warnings are global.
 
 def row_of(task: Task) -> Row:
     return Row(dict(task.columns), task.origin)
-
-
-def without_nulls(value: Any) -> Any:
-    """Parquet spells an absent field as null."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def check_text(value: Any, where: str) -> None:
@@ -124,14 +118,14 @@ def from_json(value: Any, where: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
+        return check_value(json.loads(value), where)
     except (ValueError, RecursionError) as error:
         problem = error
     with contextlib.suppress(SyntaxError, ValueError, TypeError, IndexError, RecursionError):
         tree = parse_python(value.strip()).body[0]
         # NumPy prints a list without commas, which Python would read as one long string.
         if isinstance(tree, ast.Expr) and ast.unparse(tree) == value.strip():
-            return ast.literal_eval(tree.value)
+            return check_value(ast.literal_eval(tree.value), where)
     raise UserError(f"{where} is text but not JSON ({problem}); mend it")
 
 

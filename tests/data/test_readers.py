@@ -9,7 +9,8 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from mimo_jax.data.readers import parquet_rows, read_rows
+from mimo_jax.data.parquet import parquet_rows
+from mimo_jax.data.readers import read_rows
 from mimo_jax.errors import UserError
 
 ROWS = [{"question": 'Café "A", B;\nC\u2028D?', "answer": "02134"}, {"question": "Two", "answer": "2"}]
@@ -142,7 +143,7 @@ def test_origins_count_the_lines_of_the_file(read):
         ("a.jsonl", '{"q": 1}\n[]\n', "a.jsonl line 2 is .*not an object"),
         ("a.jsonl", '{"q": 1, "q": 2}', "line 1 .*'q' occurs twice"),
         ("a.jsonl", b'{"q": 1}\n{"q": "caf\xe9"}', "line 2 is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b"{}" * 99)[:-6], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(b"{}" * 99)[:-6], "is damaged or cut off"),
         ("a.csv", "q,a\nx,1\nx, y,2\n", "a.csv line 3 has 3 cell"),
         ("a.csv", "q,a\nx\n", "a.csv line 2 has 1 cell"),
         ("a.csv", 'q,a\n"x,1\ny,2\n"z",3\n', "a.csv line 2 has a stray or unclosed quote"),
