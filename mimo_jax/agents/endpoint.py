@@ -28,7 +28,10 @@ from mimo_jax.serving.server import http_server, listen
 from mimo_jax.serving.wire import ChatWire
 
 _MAX_BODY_BYTES = 32 << 20
+_MAX_REQUESTS, _MAX_HELD_BYTES = 64, 128 << 20  # That one rollout has under way, and their bodies.
+_MAX_CONNECTIONS = 1 << 16
 _MAX_MEDIA = 1024
+_KEPT_REFUSALS = 16  # The latest of each rollout, which may cause any number.
 _CODES = {
     OutOfBudget: "turn_limit_exceeded",
     ContextFull: "context_length_exceeded",
@@ -40,6 +43,7 @@ _CODES = {
 class _Tenant:
     session: Session
     address: Address
+    intake: http.Intake
     requests: set[asyncio.Task] = dataclasses.field(default_factory=set)
 
 
@@ -60,7 +64,8 @@ class RolloutEndpoint:
         """Afterwards the key is void, and requests still under way are dropped."""
         id, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
         address = Address(f"http://127.0.0.1:{self.port}/rollouts/{id}/v1", key)
-        tenant = self._tenants[id] = _Tenant(session, address)
+        intake = http.Intake(_MAX_BODY_BYTES, _MAX_HELD_BYTES, _MAX_REQUESTS)
+        tenant = self._tenants[id] = _Tenant(session, address, intake)
         try:
             yield address
         finally:
@@ -80,23 +85,28 @@ class RolloutEndpoint:
         return http.json_response({"object": "list", "data": [card]})
 
     async def _chat(self, request: Request) -> ASGIApp:
-        self._tenant(request)
-        raw = await http.read_body(request, _MAX_BODY_BYTES)
+        tenant = self._tenant(request)
 
-        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        async def reply(raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
             body, job, deltas = await self._turn(request, raw)
             await http.respond(body, job, ChatWire(body.model or MODEL, job), deltas, scope, receive, send)
 
-        return lambda scope, receive, send: http.unless_abandoned(answer(scope, receive, send), receive)
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                async with tenant.intake.body(request) as raw:
+                    await http.unless_abandoned(reply(raw, scope, receive, send), receive)
+            except ApiError as error:
+                tenant.address.refusals.append(str(error))
+                del tenant.address.refusals[:-_KEPT_REFUSALS]
+                raise
+
+        return answer
 
     async def _turn(self, request: Request, raw: bytes) -> tuple[ChatBody, Job, http.Deltas]:
         tenant = self._tenant(request)
         tenant.requests.add(work := asyncio.ensure_future(_answered(tenant.session, raw)))
         try:
             return await work
-        except ApiError as error:
-            tenant.address.refusals.append(str(error))
-            raise
         except asyncio.CancelledError:
             self._tenant(request)  # If it is the rollout that has ended, the client is told.
             raise
@@ -141,7 +151,7 @@ async def serve_rollouts() -> AsyncIterator[RolloutEndpoint]:
         socket.create_server(f"{folder}/endpoint", family=socket.AF_UNIX, backlog=2048) as unix,
     ):
         endpoint = RolloutEndpoint(tcp.getsockname()[1], Path(folder, "endpoint"))
-        server = http_server(endpoint.app)
+        server = http_server(endpoint.app, _MAX_CONNECTIONS)
         serving = asyncio.ensure_future(server.serve([tcp, unix]))
         try:
             yield endpoint

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,10 +16,10 @@ from mimo_jax.serving.driver import Driver, Event, Order
 from mimo_jax.serving.errors import ApiError
 from mimo_jax.serving.http import (
     Deltas,
+    Intake,
     application,
     check_key,
     json_response,
-    read_body,
     respond,
     unless_abandoned,
 )
@@ -26,6 +27,9 @@ from mimo_jax.serving.jobs import Job, ServedModel
 from mimo_jax.serving.wire import ChatWire, CompletionWire
 
 _READERS = 4  # Requests whose media are read at once. That bounds their memory, and leaves threads for text.
+_HELD_BYTES = 1 << 30  # Of the bodies of all requests under way.
+
+_Prepared = tuple[Body, Job, CompletionWire]
 
 
 class Endpoint:
@@ -33,7 +37,7 @@ class Endpoint:
 
     def __init__(self, model: ServedModel, driver: Driver, api_key: str | None, max_body_bytes: int) -> None:
         self._model, self._driver = model, driver
-        self._api_key, self._max_body_bytes = api_key, max_body_bytes
+        self._api_key, self._intake = api_key, Intake(max_body_bytes, max(_HELD_BYTES, max_body_bytes))
         self._readers = asyncio.Semaphore(_READERS)
         self._card = {
             "id": model.name,
@@ -43,8 +47,8 @@ class Endpoint:
             "max_model_len": model.max_tokens,
         }
         routes = [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._completion, methods=["POST"]),
+            Route("/v1/chat/completions", functools.partial(self._answer, self._chat), methods=["POST"]),
+            Route("/v1/completions", functools.partial(self._answer, self._completion), methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
@@ -65,25 +69,25 @@ class Endpoint:
             raise ApiError(503, str(refusal), code=refusal.code)
         return json_response({"sequences": self._driver.sequences, **self._driver.usage._asdict()})
 
-    async def _chat(self, request: Request) -> ASGIApp:
-        body = await asyncio.to_thread(ChatBody.parse, await self._read(request))
+    async def _chat(self, raw: bytes) -> _Prepared:
+        body = await asyncio.to_thread(ChatBody.parse, raw)
         async with self._readers if body.has_media else contextlib.nullcontext():
             job = await asyncio.to_thread(self._model.chat, body)
-        return self._answer(body, job, ChatWire(self._model.name, job))
+        return body, job, ChatWire(self._model.name, job)
 
-    async def _completion(self, request: Request) -> ASGIApp:
-        body = await asyncio.to_thread(CompletionBody.parse, await self._read(request))
+    async def _completion(self, raw: bytes) -> _Prepared:
+        body = await asyncio.to_thread(CompletionBody.parse, raw)
         job = await asyncio.to_thread(self._model.completion, body)
-        return self._answer(body, job, CompletionWire(self._model.name, job))
+        return body, job, CompletionWire(self._model.name, job)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _answer(self, prepare: Callable[[bytes], Awaitable[_Prepared]], request: Request) -> ASGIApp:
         check_key(request, self._api_key)
-        return await read_body(request, self._max_body_bytes)
 
-    def _answer(self, body: Body, job: Job, wire: CompletionWire) -> ASGIApp:
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-            with self._running(job) as deltas:
-                await unless_abandoned(respond(body, job, wire, deltas, scope, receive, send), receive)
+            async with self._intake.body(request) as raw:
+                body, job, wire = await prepare(raw)
+                with self._running(job) as deltas:
+                    await unless_abandoned(respond(body, job, wire, deltas, scope, receive, send), receive)
 
         return answer
 

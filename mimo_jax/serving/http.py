@@ -1,10 +1,12 @@
-"""HTTP for any set of routes: the key, the limit on bodies, streams, and clients that leave."""
+"""HTTP for any set of routes: the key, the limits on bodies, streams, and clients that leave."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import hmac
 import json
+import math
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
@@ -21,6 +23,7 @@ from mimo_jax.serving.errors import ApiError
 from mimo_jax.serving.jobs import Job
 from mimo_jax.serving.wire import CompletionWire, Json
 
+LEAST_BYTES_A_SECOND = 8192  # At which a client must send a long body, or read a long answer.
 _BODY_SECONDS = 60  # The longest silence in the middle of a body.
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -48,21 +51,60 @@ def check_key(request: Request, expected: str | None) -> None:
         raise ApiError(401, message, code="invalid_api_key")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    too_large = ApiError(413, f"The body is larger than {limit} bytes", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    try:
-        async with asyncio.timeout(_BODY_SECONDS) as deadline:
-            async for piece in request.stream():
-                if len(body) + len(piece) > limit:
-                    raise too_large
-                body += piece
-                deadline.reschedule(asyncio.get_running_loop().time() + _BODY_SECONDS)
-    except TimeoutError as error:
-        raise ApiError(408, f"The body stopped arriving for {_BODY_SECONDS} seconds") from error
-    return bytes(body)
+@dataclasses.dataclass
+class Intake:
+    """Reads bodies, and limits the requests under way: each holds its body until it has been answered."""
+
+    max_body_bytes: int
+    max_held_bytes: int
+    max_requests: float = math.inf
+    _requests: int = 0
+    _held_bytes: int = 0
+
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[bytes]:
+        if self._requests >= self.max_requests:
+            raise _busy(f"{self.max_requests} requests are under way")
+        pieces: list[bytes] = []
+        self._requests += 1
+        try:
+            await self._read(request, pieces)
+            pieces = [b"".join(pieces)]
+            yield pieces[0]
+        finally:
+            self._requests -= 1
+            self._held_bytes -= sum(map(len, pieces))
+
+    async def _read(self, request: Request, pieces: list[bytes]) -> None:
+        limit, length, clock = self.max_body_bytes, 0, asyncio.get_running_loop().time
+        too_large = ApiError(413, f"The body is larger than {limit} bytes", code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        start = clock()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS) as deadline:
+                async for piece in request.stream():
+                    if (length := length + len(piece)) > limit:
+                        raise too_large
+                    if self._held_bytes + len(piece) > self.max_held_bytes:
+                        raise _busy(f"The requests under way would hold over {self.max_held_bytes} bytes")
+                    pieces.append(piece)
+                    self._held_bytes += len(piece)
+                    # Each byte earns a little time, so that a trickle cannot keep the connection for ever.
+                    deadline.reschedule(min(clock(), start + length / LEAST_BYTES_A_SECOND) + _BODY_SECONDS)
+        except TimeoutError as error:
+            raise ApiError(
+                408, f"The body stopped arriving, or fell {_BODY_SECONDS} seconds behind"
+            ) from error
+
+
+def _busy(cause: str) -> ApiError:
+    return ApiError(429, f"{cause}; wait for an answer, and try again", code="too_many_requests")
+
+
+def refusal(error: ApiError) -> Response:
+    """An application that gives any request this answer, and closes the connection."""
+    return json_response(error.body, error.status, {"Connection": "close", "Retry-After": "1"})
 
 
 async def respond(

@@ -1,21 +1,22 @@
 """A running server: one thread for HTTP and one for the engine."""
 
+import functools
 import ipaddress
 import socket
 import threading
-from typing import Self
+from typing import Any, Self
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from mimo_jax.errors import UserError
 from mimo_jax.serving.app import Endpoint
+from mimo_jax.serving.connections import IDLE_SECONDS, Connection, within_open_files
 from mimo_jax.serving.driver import Driver
 from mimo_jax.serving.errors import ApiError
 
 _BACKLOG = 2048
 _CLOSING_SECONDS = 5  # For clients to take their last bytes.
-_IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is reused.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -34,15 +35,17 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
+def http_server(app: ASGIApp, max_connections: int) -> uvicorn.Server:
+    protocol: Any = functools.partial(Connection, within_open_files(max_connections))
     config = uvicorn.Config(
         app,
+        http=protocol,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
         backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=_CLOSING_SECONDS,
     )
     return uvicorn.Server(config)
@@ -56,11 +59,13 @@ class Server:
       is_local: Whether only this machine can reach it.
     """
 
-    def __init__(self, endpoint: Endpoint, driver: Driver, listener: socket.socket) -> None:
+    def __init__(
+        self, endpoint: Endpoint, driver: Driver, listener: socket.socket, max_connections: int
+    ) -> None:
         host, self.port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
         self.is_local = ipaddress.ip_address(host).is_loopback
-        self._driver, self._http = driver, http_server(endpoint.app)
+        self._driver, self._http = driver, http_server(endpoint.app, max_connections)
         self._thread = threading.Thread(target=self._http.run, args=([listener],), name="http", daemon=True)
         driver.thread.start()
         self._thread.start()

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from mimo_jax import progress, runtime
 from mimo_jax.checkpoint.sources import open_model
+from mimo_jax.device_memory import REMEDIES
 from mimo_jax.errors import UserError, require_at_least
+from mimo_jax.limits import require_counts
 from mimo_jax.plugins import require_extra
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.loading import Draft, load_engine
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "MIMO_JAX_API_KEY"
 _CONTEXT_TOKENS = 4096
 _BODY_BYTES, _BODY_BYTES_WITH_MEDIA = 4 << 20, 32 << 20
+_SPARE_CONNECTIONS = 512  # Beyond one for each completion that may run or wait.
 _CACHED_CONTEXTS = 4  # How many of the longest the pool of pages holds by default.
 
 
@@ -64,8 +67,9 @@ def serve(
     from mimo_jax.serving.jobs import ServedModel
     from mimo_jax.serving.server import Server, listen
 
-    require_at_least(1, slots=slots, max_body_bytes=max_body_bytes)
-    require_at_least(0, max_queue=max_queue, max_media=max_media)
+    require_at_least(1, max_body_bytes=max_body_bytes)
+    require_counts(1, slots=slots, cache_tokens=cache_tokens)
+    require_counts(0, max_queue=max_queue, max_media=max_media)
     access = Access.of(media_folder, media_hosts)
     api_key = _checked_key(os.environ.get(KEY_VARIABLE) if api_key is None else api_key)
     runtime.start()
@@ -77,8 +81,9 @@ def serve(
         longest = _context_tokens(context_tokens, source.card.config.max_positions)
         if cache_tokens is None:
             cache_tokens = _CACHED_CONTEXTS * max(longest, _CONTEXT_TOKENS)
+        sizes = {"cache_tokens": cache_tokens, "min_slots": 1}
         engine = load_engine(
-            source, dtype, draft, slots, longest - 1, 1, draft_fp8, cache_tokens=cache_tokens, min_slots=1
+            source, dtype, draft, slots, longest - 1, 1, draft_fp8, REMEDIES["serve"], **sizes
         )
         _warm_up(engine)
         served = ServedModel(
@@ -87,7 +92,8 @@ def serve(
         if max_body_bytes is None:
             max_body_bytes = _BODY_BYTES_WITH_MEDIA if any(source.card.tokenizer.encoders) else _BODY_BYTES
         driver = Driver(engine, slots + max_queue)
-        server = Server(Endpoint(served, driver, api_key, max_body_bytes), driver, listener)
+        endpoint = Endpoint(served, driver, api_key, max_body_bytes)
+        server = Server(endpoint, driver, listener, slots + max_queue + _SPARE_CONNECTIONS)
         on_failure.pop_all()
     progress.say(f"Serving {served.name!r}, with contexts of up to {longest} tokens")
     if not (server.is_local or api_key):

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import http.client
 import json
 import random
@@ -18,6 +19,7 @@ from support.runs import project  # noqa: F401
 import mimo_jax
 from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.sampling.engine import Engine
+from mimo_jax.serving import connections, start
 
 pytestmark = servers.COMPLETIONS_ARE_DEPRECATED
 
@@ -119,6 +121,16 @@ def test_a_full_queue_refuses_until_a_client_leaves(random_model, stalled, strea
         assert client.completions.create(**LONG | {"max_tokens": 2}).choices[0].finish_reason == "length"
 
 
+def test_connections_are_limited_to_the_queue_and_some_to_spare(random_model, monkeypatch):
+    monkeypatch.setattr(start, "_SPARE_CONNECTIONS", 1)
+    monkeypatch.setattr(connections, "_GRACE_SECONDS", 600)
+    with servers.serving(random_model, max_queue=1) as (server, client), contextlib.ExitStack() as held:
+        for _ in range(2 + 1 + 1):
+            held.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        with pytest.raises(openai.InternalServerError, match="all its 4 connections"):
+            client.models.list()
+
+
 def test_a_body_of_unstated_length_is_limited_too(random_model):
     with servers.serving(random_model, max_body_bytes=100) as (server, _):
         connection = http.client.HTTPConnection("127.0.0.1", server.port)
@@ -175,6 +187,11 @@ def test_closing_ends_a_stream_with_an_error(random_model, stalled):
         ("--port=70000", "a port from 0"),
         ("--port={taken}", "choose another --port"),
         ("--slots=0", "slots must be at least 1"),
+        ("--slots=1000000000", "slots must be at most"),
+        ("--max_queue=1000000000", "max_queue must be at most"),
+        ("--max_media=1000000000", "max_media must be at most"),
+        ("--cache_tokens=1000000000000", "cache_tokens must be at most"),
+        ("--cache_tokens=60000000000", "of memory; lower --cache_tokens"),
         ("--api_key=", "not empty"),
         ("--context_tokens=513", "the model's 512 positions"),
         ("--cache_tokens=100", "raise it to"),
