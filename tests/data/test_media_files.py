@@ -8,6 +8,8 @@ import re
 import select
 import socket
 import struct
+import subprocess
+import sys
 import zlib
 from fractions import Fraction
 
@@ -360,6 +362,20 @@ def in_box(name, offset, *numbers, of="B-frames"):
     return patched(video(of), video(of).rindex(name) + 4 + offset, struct.pack(f">{len(numbers)}I", *numbers))
 
 
+def claiming_jpeg(side, **options):
+    small = saved(BLOCKS, "JPEG", subsampling=0, **options)
+    return patched(small, small.index(b"\xff\xc2") + 5, struct.pack(">2H", side, side)) + bytes(1 << 18)
+
+
+def blank_video(width, height, pixels):
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx264", 10, {"preset": "ultrafast"})
+        stream.width, stream.height, stream.pix_fmt, stream.thread_count = width, height, pixels, 1
+        frame = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), format="rgb24")
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
 JPEG = PICTURES["progressive"][0]
 BLANK = saved(Image.new("RGB", (8, 8)), "WEBP", lossless=True)
 BAD = {
@@ -378,6 +394,14 @@ BAD = {
     "huge PNG": ("image", lambda: raw_png(1 << 30, 1 << 30, 8, 0, []), "over 67,108,864 pixels"),
     "hollow PNG": ("image", lambda: raw_png(8192, 8192, 8, 0, [bytes(8192)]), "damaged"),
     "blank WebP": ("image", lambda: patched(BLANK, 21, struct.pack("<I", 8191 << 14 | 8191)), "unpacks"),
+    "padded WebP": (
+        "image",
+        lambda: patched(BLANK, 21, struct.pack("<I", 8191 << 14 | 8191)) + bytes(70_000),
+        "8192 × 8192 pixels would take over 512 MiB",
+    ),
+    "progressive JPEG": ("image", lambda: claiming_jpeg(8192, progressive=True), "would take over 512 MiB"),
+    "8K video": ("video", lambda: blank_video(7680, 4320, "yuv420p"), "7680 × 4320 pixels, and the limit"),
+    "deep video": ("video", lambda: blank_video(4096, 2160, "yuv444p10le"), "unpack to over 32 MiB"),
     "thread of a PNG": ("image", lambda: raw_png(1, 1 << 25, 8, 0, []), "65,535 a side"),
     "hollow JPEG": ("image", lambda: patched(JPEG, JPEG.index(b"\xff\xc2") + 5, b"\x1f\0\x1f\0"), "damaged"),
     "endless scans": (
@@ -420,6 +444,56 @@ def test_the_work_of_decoding_is_limited(limit, value, kind, message, monkeypatc
     monkeypatch.setattr(files, "_MEASURED", items.Recent(0))
     with pytest.raises(UserError, match=message):
         open_media(video("B-frames") if kind == "video" else recorded("WAV", channels=2), kind, "")
+
+
+@pytest.mark.parametrize(("mode", "lossless"), [("RGB", False), ("RGB", True), ("RGBA", False)])
+def test_each_kind_of_webp_is_measured_before_it_is_opened(mode, lossless, monkeypatch):
+    content = saved(Image.new(mode, (300, 70)), "WEBP", lossless=lossless)
+    monkeypatch.setattr(pictures, "MAX_DECODING_BYTES", 1000)
+    monkeypatch.setattr(Image, "open", None)
+    with pytest.raises(UserError, match="its 300 × 70 pixels"):
+        pictures.picture_size(content)
+
+
+def test_a_picture_is_the_same_in_strips(monkeypatch):
+    def prepared():
+        found = [pictures.read_picture(content) for content, *_ in PICTURES.values()]
+        return [*found, *(pictures.resized(found[0], *size) for size in ((7, 100), (100, 7)))]
+
+    whole = prepared()
+    monkeypatch.setattr(pictures, "_STRIP_PIXELS", 250)
+    assert all(map(np.array_equal, prepared(), whole))
+
+
+PEAK = """
+import re, sys
+from PIL import Image
+from mimo_jax.data.media import pictures
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+content, before = sys.stdin.buffer.read(), peak()
+pictures.picture_size(content)
+pictures.resized(pictures.read_picture(content), 2880, 2880)
+print(peak() - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak of memory from /proc")
+@pytest.mark.parametrize(
+    ("form", "mode", "side", "options"),
+    [
+        ("PNG", "RGBA", 8192, {"compress_level": 1}),
+        ("WEBP", "RGBA", 5181, {"method": 0}),
+        ("JPEG", "RGB", 7200, {"progressive": True, "subsampling": 0}),
+    ],
+)
+def test_the_largest_pictures_are_decoded_within_the_limit(form, mode, side, options):
+    content = saved(Image.new(mode, (side, side)), form, **options) + bytes(70_000)
+    done = subprocess.run([sys.executable, "-c", PEAK], input=content, capture_output=True, check=True)
+    assert side**2 * 3 < int(done.stdout) <= pictures.MAX_DECODING_BYTES
 
 
 def test_what_is_no_plain_file_or_too_large_is_never_read(tmp_path):

@@ -24,10 +24,14 @@ def log_mel(
     sound: Float[np.ndarray, "samples"], config: AudioTokenizerConfig
 ) -> Float[np.ndarray, "F bands"]:
     """ln of the bands' magnitudes, in 1 + samples // hop centred frames under a periodic Hann window."""
-    padded = np.pad(sound, (config.fft // 2, config.fft - config.fft // 2), "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(padded, config.fft)[:: config.hop]
-    window, mel = np.hanning(config.fft + 1)[:-1], np.empty((len(frames), config.bands), np.float32)
-    for start in range(0, len(frames), _FRAMES_AT_ONCE):
-        magnitudes = np.abs(np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * window))
-        mel[start : start + _FRAMES_AT_ONCE] = np.log(np.maximum(magnitudes @ _filters(config), _FLOOR))
+    count, last = 1 + len(sound) // config.hop, len(sound) - 1
+    window, mel = np.hanning(config.fft + 1)[:-1], np.empty((count, config.bands), np.float32)
+    for start in range(0, count, _FRAMES_AT_ONCE):
+        stop = min(start + _FRAMES_AT_ONCE, count)
+        places = np.arange(start * config.hop, (stop - 1) * config.hop + config.fft) - config.fft // 2
+        # The ends are mirrored by index, since a padded copy of an hour would take 330 MiB.
+        stretch = sound[last - np.abs(places % max(2 * last, 1) - last)]
+        frames = np.lib.stride_tricks.sliding_window_view(stretch, config.fft)[:: config.hop]
+        magnitudes = np.abs(np.fft.rfft(frames * window))
+        mel[start:stop] = np.log(np.maximum(magnitudes @ _filters(config), _FLOOR))
     return mel

@@ -10,18 +10,21 @@ import numpy as np
 from jaxtyping import Float
 
 from mimo_jax.data.media.containers import damaged, whole
-from mimo_jax.data.media.pictures import MAX_PIXELS, Pixels, check_size
+from mimo_jax.data.media.pictures import Pixels, check_size
 from mimo_jax.errors import UserError
 
 MAX_SECONDS = 3600
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2  # Of all channels together.
 RATES = (4000, 384_000)
 MAX_FPS = 1024
+MAX_FRAME_PIXELS = 1 << 24
+MAX_FRAME_BYTES = 1 << 25  # Unpacked. A decoder may keep 16 frames to refer to.
 MAX_PIXELS_A_SECOND = 1 << 31
 _LOUDEST = 2.0**32  # Some programs write floats on the scale of integers.
 _CHECKED_PIXELS = 1 << 26  # Decoded when a video is opened.
 _SOONER = 1e-3  # Seconds. WebM rounds its times to these.
-_LIMITS = {"max_pixels": str(2 * MAX_PIXELS), "max_samples": str(1 << 24)}  # Of a frame, with its padding.
+# Of a frame. They leave room for its padding, and for 8K video to be refused with its size.
+_LIMITS = {"max_pixels": str(2 * MAX_FRAME_PIXELS), "max_samples": str(1 << 24)}
 
 
 @contextlib.contextmanager
@@ -126,8 +129,25 @@ def _quarter_turns(frame: Any) -> int:
     return round(frame.rotation / 90)
 
 
+def _check_frame(codec: Any) -> None:
+    height, width = codec.height or 1, codec.width or 1
+    check_size(height, width, MAX_FRAME_PIXELS)
+    bits = codec.format.padded_bits_per_pixel if codec.format else 0
+    if height * width * bits > 8 * MAX_FRAME_BYTES and not codec.codec.intra_only:
+        raise UserError(
+            f"its frames of {width} × {height} pixels unpack to over {MAX_FRAME_BYTES >> 20} MiB each;"
+            " scale it down, or save it in 8 bits and 4:2:0"
+        )
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Each is checked, since their size may change on the way."""
+    for frame in container.decode(stream):
+        _check_frame(stream.codec_context)
+        yield frame
+
+
 def _shown(frame: Any) -> Pixels:
-    check_size(frame.height, frame.width)
     return np.rot90(frame.to_ndarray(format="rgb24", threads=1), _quarter_turns(frame))
 
 
@@ -154,10 +174,10 @@ def _video_seconds(container: Any, stream: Any) -> float:
 def video_size(content: bytes, form: str) -> tuple[int, int, float]:
     """Height and width as shown, and seconds. Every packet is read, and the first frames are decoded."""
     with _opened(content, form, "video") as (container, stream):
-        check_size(stream.codec_context.height or 1, stream.codec_context.width or 1)
+        _check_frame(stream.codec_context)
         seconds, stretch = _video_seconds(container, stream), stream.sample_aspect_ratio or 1
     with _opened(content, form, "video", strict=True) as (container, stream):
-        frames, pixels = container.decode(stream), 0
+        frames, pixels = _frames(container, stream), 0
         if (first := next(frames, None)) is None:
             raise damaged()
         _shown(first)
@@ -180,7 +200,7 @@ def read_frames(content: bytes, form: str, times: Sequence[float]) -> Iterator[P
             if early > 0:
                 container.seek(start + int(early / stream.time_base), stream=stream)
             timed = (
-                (float((x.pts - start) * stream.time_base) - _SOONER, x) for x in container.decode(stream)
+                (float((x.pts - start) * stream.time_base) - _SOONER, x) for x in _frames(container, stream)
             )
             coming = next(timed, None)
             if coming is None or (early > 0 and coming[0] > times[0]):
