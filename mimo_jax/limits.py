@@ -14,6 +14,7 @@ from mimo_jax.errors import UserError, require_at_least
 MAX_COMPLETIONS = 1 << 24  # That one command or one evaluation asks for.
 MAX_STEP_ROLLOUTS = 1 << 20
 MAX_STEP_TOKENS = 1 << 28  # Of a step on plain text.
+MAX_DEVICE_TOKENS = 1 << 21  # Of a micro-batch.
 MAX_INT32 = (1 << 31) - 1
 
 # A name means the same wherever it stands. One that is not here only caps or schedules something, and
@@ -23,18 +24,21 @@ _NAMES = {
     1 << 12: "layers heads kv_heads key_heads value_heads taps conv_taps block draft_block actors workers"
     " patch frames merge group bands",
     (1 << 15) - 1: "experts",  # Routes are stored in 16 bits.
-    1 << 16: "n group_size rollouts rows rank max_media qk_dim v_dim head_dim key_dim value_dim fft hop",
+    1 << 16: "n group_size rollouts rows rank max_media processes"
+    " qk_dim v_dim head_dim key_dim value_dim fft hop",
+    10**6: "seconds stall_seconds silent_seconds",  # Some of the system's timers overflow at 25 days.
     1 << 20: "prompts batch minibatches slots min_slots max_queue concurrency graders count"
     " width ffn_width decoder_width codebooks sample_rate segment max_frames",
     1 << 24: "tokens length max_new_tokens context_tokens anchors vocab_size vocabulary merges",
     MAX_INT32: "steps warmup top_k window max_prompt_tokens max_positions original_max_positions"
-    " mxfp4_exponent_span min_pixels max_pixels max_video_pixels",
+    " mxfp4_exponent_span min_pixels max_pixels max_video_pixels memory_mib disk_mib output_bytes",
     1 << 36: "cache_tokens",
 }
 MOST = {name: most for most, names in _NAMES.items() for name in names.split()}
+MAX_HOSTS = MOST["processes"]
 
 
-def require_at_most(most: int, name: str, value: int) -> None:
+def require_at_most(most: int, name: str, value: float) -> None:
     if value > most:
         raise UserError(f"{name} must be at most {most:,}; got {value}")
 
@@ -55,7 +59,7 @@ def require_product(most: int, what: str, factors: Mapping[str, int]) -> None:
 
 
 def check_sizes(section: Any, prefix: str = "") -> None:
-    """Holds the whole numbers of a config, and of all its sections, to the limits of their names."""
+    """Holds the numbers of a config, and of all its sections, to the limits of their names."""
     for field in dataclasses.fields(section):
         value, key, most = getattr(section, field.name), prefix + field.name, MOST.get(field.name)
         if dataclasses.is_dataclass(value) and not callable(value):  # A reward may be a dataclass too.
@@ -64,7 +68,7 @@ def check_sizes(section: Any, prefix: str = "") -> None:
             for name, own in value.items():
                 if own is not None:
                     check_sizes(own, f"{key}.{name}.")
-        elif most and isinstance(value, int):
+        elif most and isinstance(value, int | float):
             require_at_most(most, key, value)
         elif most and isinstance(value, tuple):  # The kinds of the layers, or the sizes of the codebooks.
             require_at_most(MOST["layers"], f"the length of {key}", len(value))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from mimo_jax.errors import UserError, at_least
+from mimo_jax.limits import MOST, require_at_most
 from mimo_jax.rl.media import Insets, shifted
 from mimo_jax.rl.types import Context
 from mimo_jax.sampling.slots import Alternatives
@@ -31,6 +32,7 @@ class Sampling:
             raise UserError(f"top_p must be above 0 and at most 1; got {self.top_p}")
         if self.top_k < 0:
             raise UserError(f"top_k must be 0 (off) or more; got {self.top_k}")
+        require_at_most(MOST["top_k"], "top_k", self.top_k)
 
     @property
     def filtered(self) -> bool:

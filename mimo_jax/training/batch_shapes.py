@@ -7,6 +7,7 @@ from mimo_jax import mesh as mesh_lib
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.packing import BatchShape
 from mimo_jax.errors import UserError
+from mimo_jax.limits import MAX_DEVICE_TOKENS
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.execution import Execution
@@ -40,6 +41,7 @@ def batch_shape(
     rows = config.micro_batch.rows * execution.shards("batch")
     pieces, parts = execution.shards("targets"), execution.shards("sequence")
     tokens = targets = _row_tokens(config, stage, execution, lengths, rows)
+    _check_device_tokens(config, tokens // parts)
     aligned = parts > 1 or stage == "audio_tokenizer"
     if drafter and stage == "draft" and not aligned:
         # Each anchor brings a block of rows, so there is room only for those of the usual contexts.
@@ -58,6 +60,15 @@ def batch_shape(
         encoders=Encoders.of(model.config),
         devices=execution.shards("devices"),
     )
+
+
+def _check_device_tokens(config: Config, of_a_row: int) -> None:
+    """Even compiling a larger step takes minutes, only to find that it does not fit."""
+    if (tokens := config.micro_batch.rows * of_a_row) > MAX_DEVICE_TOKENS:
+        raise UserError(
+            f"a micro-batch puts {tokens:,} tokens on each device, too many for its memory (the limit is"
+            f" {MAX_DEVICE_TOKENS:,}); lower micro_batch.tokens or micro_batch.rows, or raise mesh.context"
+        )
 
 
 def _needs_whole_contexts(model: Backbone, drafter: DrafterConfig | None, tokens: int) -> bool:

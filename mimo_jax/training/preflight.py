@@ -7,7 +7,9 @@ import jax
 
 from mimo_jax import optim, runtime
 from mimo_jax.checkpoint import huggingface, store
+from mimo_jax.data.prompts import render_task
 from mimo_jax.errors import UserError, about
+from mimo_jax.limits import MAX_COMPLETIONS, require_product
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl.types import ONLY_SOURCE
 from mimo_jax.training import replay
@@ -49,7 +51,7 @@ def _tried(setup: Setup, source: str) -> dict[str, Any]:
     first, (completion, score) = setup.train[source][0], setup.try_reward(source)
     return shown | {
         "rows": {"train": len(setup.train[source]), "eval": len(setup.held_out.get(source, ()))},
-        "prompt": setup.tokenizer.render(first.task.prompt),
+        "prompt": render_task(first.task, setup.tokenizer),
         "prompt_tokens": len(first.tokens),
         "completion": completion,
         "reward": score.reward,
@@ -69,6 +71,8 @@ def check_later_runs(config: Config) -> None:
 def check_stages(setup: Setup, start: store.Checkpoint | None = None) -> None:
     """Refuses the rows that a stage cannot pack, and the shapes that its mesh cannot split."""
     config, card, drafter = setup.config, setup.model.card, setup.model.drafter
+    held_out = sum(map(len, setup.held_out.values()))
+    require_product(MAX_COMPLETIONS, "completions", {"eval.n": config.eval.n, "the held-out tasks": held_out})
     for name in stages_ahead(start, config):
         model, lengths = config.backbone_in(name, card.config), STAGES[name](setup).lengths
         if (

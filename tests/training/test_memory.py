@@ -77,10 +77,33 @@ def test_virtual_devices_share_the_machine():
 
 
 def test_weights_that_cannot_fit_are_refused_before_anything_is_made(project):
-    huge = f"--config.model.architecture.ffn_width={2**34}"
-    result = runs.run("train", runs.PLAIN, "--workdir=out", huge)
+    huge = [f"--config.model.architecture.{key}={2**20}" for key in ("width", "ffn_width")]
+    result = runs.run("train", runs.PLAIN, "--workdir=out", *huge)
     assert "does not fit" in result.error and "memory.offload_optimizer=true" in result.error
     assert result.compiled == 0 and not os.path.exists("out")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"), [(4_000_000, "4,000,000 tokens on each device"), (2_000_000, "does not fit")]
+)
+def test_rows_that_cannot_fit_are_refused_without_compiling(project, monkeypatch, tokens, message):
+    monkeypatch.setattr(memory, "device_capacity", lambda mesh: 512 << 20)
+    monkeypatch.setattr(memory, "_compile", lambda *_: pytest.fail("it began to compile"))
+    result = runs.run("train", runs.PLAIN, "--workdir=out", f"--config.micro_batch.tokens={tokens}")
+    assert message in result.error and "lower micro_batch.tokens" in result.error
+    assert not os.path.exists("out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("remat", "rank"), [("full", 0), ("matmuls", 0), ("matmuls", 2), ("none", 0)])
+def test_the_quick_estimate_of_activations_is_below_the_compilers(project, remat, rank):
+    """The model is deep and its rows are short, so that little else is among the temporaries."""
+    keys = {"model.remat": remat, "model.lora.rank": rank, "micro_batch.rows": 64}
+    config = mimo_jax.load_config("tiny.py", keys | {"model.architecture.layers": ["global_dense"] * 48})
+    programs = Programs(config, config.model.architecture, (0,), None, make_mesh(), "rl")
+    step = [phase for phase in phases(programs, "train") if phase.name == "accumulate"]
+    compiled = memory.measure(step, capacity=1 << 60)[0].bytes["temporaries"]
+    assert compiled / 16 < memory.least_activations(programs) <= compiled
 
 
 def test_a_cache_that_cannot_fit_is_refused_and_the_remedy_runs_without_compiling_twice(project, monkeypatch):
@@ -108,7 +131,7 @@ def test_temporaries_count_and_the_check_can_be_turned_off(project, monkeypatch)
     config = mimo_jax.load_config("tiny.py")
     programs = Programs(config, config.model.architecture, (0,), None, make_mesh(), "rl")
     arrays = max(usage.total for usage in memory.measure(phases(programs, "train"), capacity=0))
-    monkeypatch.setattr(memory, "device_capacity", lambda mesh: arrays)
+    monkeypatch.setattr(memory, "device_capacity", lambda mesh: arrays + memory.least_activations(programs))
     memory.check_arrays(programs)
     with pytest.raises(mimo_jax.UserError, match=r"temporaries .* memory\.check=false"):
         memory.check_memory(programs, samples=False)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from mimo_jax.errors import UserError, suggest
+from mimo_jax.limits import MOST, require_at_most
 from mimo_jax.model.config import AttentionConfig
 
 CONFIG = "config.json"
@@ -33,7 +34,11 @@ class Fields:
         return value
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        return self._checked(key, default, (int,), f"a whole number from {least}", least)
+        value = self._checked(key, default, (int,), f"a whole number from {least}", least)
+        # A list is made of the layers before any tensor could show the number to be wrong.
+        if key == "num_hidden_layers":
+            require_at_most(MOST["layers"], key, value)
+        return value
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._checked(key, default, (int, float), "a number from 0"))

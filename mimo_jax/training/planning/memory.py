@@ -3,25 +3,22 @@
 import dataclasses
 import functools
 import math
-import os
-import pathlib
 import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+import jax.numpy as jnp
 
 from mimo_jax.chips import GIB
+from mimo_jax.device_memory import device_capacity
 from mimo_jax.errors import UserError
 from mimo_jax.training.planning.advice import advise
 from mimo_jax.training.planning.listings import Listing, compile_to_read
 from mimo_jax.training.planning.phases import Phase, phases
 from mimo_jax.training.programs import Programs
 from mimo_jax.training.update import HOST
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclasses.dataclass
@@ -77,9 +74,27 @@ def fits(usages: Sequence[Usage], capacity: int) -> bool:
 
 
 def check_arrays(programs: Programs) -> None:
-    """Refuses a stage whose trainer's arrays alone overflow the attached devices. It is quick."""
+    """Refuses a stage whose trainer's arrays alone overflow the attached devices. It compiles nothing."""
     if capacity := _capacity(programs):
-        _require_fit(programs, [_arrays(phase) for phase in phases(programs, "train")], capacity)
+        usages = {phase.name: _arrays(phase) for phase in phases(programs, "train")}
+        usages["accumulate"].bytes["temporaries"] = least_activations(programs)
+        _require_fit(programs, [*usages.values()], capacity)
+
+
+def least_activations(programs: Programs) -> int:
+    """The bytes that a device surely keeps for the backward pass. The compiler's count is a few times this.
+
+    They are each layer's input and, unless it is all computed again, its queries and dense SwiGLU's gates.
+    """
+    if not programs.goal.trains_backbone:
+        return 0
+    model, shape = programs.model, programs.shape
+    values = model.width * len(model.layers)  # For each token.
+    for kind in model.attention_kinds if programs.config.model.remat != "full" else ():
+        attention, gates = model.attention(kind), 2 * model.ffn_width if kind.endswith("dense") else 0
+        values += len(model.depths(kind)) * (attention.heads * attention.qk_dim + gates)
+    itemsize = jnp.dtype(programs.config.model.dtype).itemsize
+    return shape.rows * shape.tokens * values * itemsize // programs.mesh.size
 
 
 def check_memory(programs: Programs, samples: bool = True) -> None:
@@ -158,15 +173,3 @@ def _stored_bytes(arrays: tuple[jax.ShapeDtypeStruct, ...]) -> tuple[int, int]:
 
 def _capacity(programs: Programs) -> int | None:
     return device_capacity(programs.mesh) if programs.config.memory.check else None
-
-
-def device_capacity(mesh: Mesh) -> int | None:
-    """In bytes, if it is known. Virtual CPU devices share the machine's memory, or its container's."""
-    device = mesh.local_devices[0]
-    if device.platform != "cpu":
-        return (device.memory_stats() or {}).get("bytes_limit")
-    if not hasattr(os, "sysconf"):
-        return None
-    limits = [path.read_text().strip() for path in map(pathlib.Path, _CGROUP_LIMITS) if path.is_file()]
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([machine, *map(int, filter(str.isdecimal, limits))]) // len(mesh.local_devices)
