@@ -3,28 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mimo_jax.data.messages import CHAT_COLUMNS
+from mimo_jax.data.column_names import USUAL
 from mimo_jax.data.row_options import NO_COLUMN
 from mimo_jax.data.rows import Row, fold, is_blank, lookup
 from mimo_jax.errors import UserError, suggest
-
-# In order of preference. A short answer comes before a worked solution.
-USUAL = {
-    "prompt": ("prompt", "question", "problem", "query", "instruction", *CHAT_COLUMNS, "input"),
-    "answer": (
-        *("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "expected_answer"),
-        *("solution", "target", "label", "completion", "response", "output", "answerkey", "answer_key"),
-    ),
-    "system": ("system", "system_prompt", "system_message"),
-    "history": ("history", "chat_history"),
-    "tools": ("tools", "functions"),
-    "choices": ("choices", "options", "answer_choices", "endings"),
-    # Every one of these that a row fills is read, in this order.
-    "context": (
-        *("instruction", "context", "contexts", "passage", "passages", "paragraph", "article"),
-        *("document", "documents", "story", "body", "table"),
-    ),
-}
 
 
 class Columns:

@@ -12,7 +12,6 @@ from mimo_jax.data.rows import check_value, fold
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.media import media_in
 
-CHAT_COLUMNS = ("messages", "conversation", "conversations")
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.data import choices, prompt_template
-from mimo_jax.data.columns import USUAL, Columns
+from mimo_jax.data.column_names import CHAT_COLUMNS, USUAL
+from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.media.parts import Supply, marked, pieces_of, with_rest
 from mimo_jax.data.messages import (
-    CHAT_COLUMNS,
     checked_text,
     is_chat,
     message_of,

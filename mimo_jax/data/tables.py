@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mimo_jax.data.columns import USUAL
+from mimo_jax.data.column_names import USUAL
 from mimo_jax.data.rows import Row, check_value, fold, too_deep
 from mimo_jax.errors import UserError
 

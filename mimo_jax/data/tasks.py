@@ -8,7 +8,8 @@ from typing import Any
 
 from mimo_jax.data import generated
 from mimo_jax.data.choices import Labelling, labelling_of
-from mimo_jax.data.columns import USUAL, Columns
+from mimo_jax.data.column_names import USUAL
+from mimo_jax.data.columns import Columns
 from mimo_jax.data.fingerprints import fingerprint as fingerprint
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.messages import checked_text, is_chat, read_messages
