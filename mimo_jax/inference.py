@@ -18,7 +18,6 @@ from mimo_jax.data.inputs import Inputs, read_inputs
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.data.prompts import encode_tasks
-from mimo_jax.data.row_options import RowOptions
 from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, require_at_least
@@ -42,6 +41,7 @@ from mimo_jax.training.config import Config
 from mimo_jax.training.config_files import ConfigSource, load_config, to_json
 from mimo_jax.training.forward import embedded
 from mimo_jax.training.losses import target_logprobs
+from mimo_jax.training.prompting import as_trained, overridden
 
 Path = str | os.PathLike[str]
 _SLOTS = 32
@@ -79,8 +79,11 @@ def sample(
     draft: Draft = False,
     draft_fp8: bool = False,
     dtype: str = "float32",
+    source: str | None = None,
     system_prompt: str | None = None,
     prompt_format: str | None = None,
+    prompt_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yields `n` completions of each input, in order: `text`, `tokens`, `logprobs` and `finish`.
 
@@ -89,7 +92,8 @@ def sample(
       inputs: A file, or a list of rows with `prompt` or `tokens`.
       draft: Speculate with the model's drafter: True, the size of a block, or "auto" for the fastest.
       draft_fp8: Hold the drafter's matrices in FP8.
-      system_prompt: By default the run's, if `model` is a workdir. So is `prompt_format`.
+      source: Of a workdir's mixture, the source whose way of prompting to use.
+      system_prompt: By default the run's, if `model` is a workdir. So are the arguments after it.
 
     `logprobs` are those of the distribution sampled, after temperature and filters; at temperature 0,
     the model's own. A completion also ends where the model's positions do.
@@ -97,13 +101,16 @@ def sample(
     runtime.start()
     _check_counts(n, seed)
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
-    source = open_model(model)
-    card, positions = source.card, source.card.config.max_positions
-    prompt_format = _setting(source.run_config, prompt_format, "data", "prompt_format", "auto")
-    system_prompt = _setting(source.run_config, system_prompt, "data", "system_prompt", None)
-    prompts = read_inputs(
-        inputs, card.tokenizer, card.config.vocab_size, positions - 1, prompt_format, system_prompt
+    opened = open_model(model)
+    card, positions = opened.card, opened.card.config.max_positions
+    options = overridden(
+        as_trained(opened.checkpoint, source),
+        system_prompt=system_prompt,
+        prompt_format=prompt_format,
+        prompt_template=prompt_template,
+        chat_template_kwargs=chat_template_kwargs,
     )
+    prompts = read_inputs(inputs, card.tokenizer, card.config.vocab_size, positions - 1, options)
     require_product(MAX_COMPLETIONS, "completions", {"n": n, "the prompts": len(prompts)})
     requests = [
         Request(
@@ -118,7 +125,7 @@ def sample(
     ]
     longest = max(len(prompt.tokens) for prompt in prompts)
     new = max(request.sampling.max_new_tokens for request in requests)
-    engine = _engine(source, dtype, draft, n * len(prompts), longest, new, draft_fp8)
+    engine = _engine(opened, dtype, draft, n * len(prompts), longest, new, draft_fp8)
     with progress.bar("sample", len(requests)) as advance:
         for group in engine.generate(requests):
             advance()
@@ -133,13 +140,34 @@ def sample(
                 }
 
 
-def score(model: Path, inputs: Inputs, *, dtype: str = "float32") -> Iterator[dict[str, Any]]:
-    """Yields, for each row of `inputs`, the `logprobs` of all its `tokens` but the first."""
+def score(
+    model: Path,
+    inputs: Inputs,
+    *,
+    dtype: str = "float32",
+    source: str | None = None,
+    system_prompt: str | None = None,
+    prompt_format: str | None = None,
+    prompt_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Yields, for each row of `inputs`, the `logprobs` of all its `tokens` but the first.
+
+    A row without `tokens` is its prompt, made as for `sample`, and then its completion if it has one.
+    """
     runtime.start()
-    source = open_model(model)
-    config, precision, mesh = source.card.config, precision_of(source, dtype), make_mesh()
-    rows = read_inputs(inputs, source.card.tokenizer, config.vocab_size, config.max_positions)
-    weights = source.weights(precision, Execution(mesh))
+    opened = open_model(model)
+    config, precision, mesh = opened.card.config, precision_of(opened, dtype), make_mesh()
+    options = overridden(
+        as_trained(opened.checkpoint, source),
+        system_prompt=system_prompt,
+        prompt_format=prompt_format,
+        prompt_template=prompt_template,
+        chat_template_kwargs=chat_template_kwargs,
+    )
+    tokenizer = opened.card.tokenizer
+    rows = read_inputs(inputs, tokenizer, config.vocab_size, config.max_positions, options, with_replies=True)
+    weights = opened.weights(precision, Execution(mesh))
     backbone = Backbone(config, Execution(mesh))
     forward = jax.jit(functools.partial(target_logprobs, backbone))
 
@@ -199,6 +227,8 @@ def evaluate(
     columns: Mapping[str, str] | None = None,
     system_prompt: str | None = None,
     prompt_format: str | None = None,
+    prompt_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     limit: int | None = None,
     seed: int = 0,
     draft: Draft = False,
@@ -236,8 +266,14 @@ def evaluate(
         room = max(card.config.max_positions - sampling.max_new_tokens, 0)
         if given and agents:
             room = min(room, given.rollout.max_prompt_tokens)
-        keys = {"columns": columns, "system_prompt": system_prompt, "prompt_format": prompt_format}
-        options = RowOptions.of(run.get("data", {}) | {k: x for k, x in keys.items() if x is not None})
+        options = overridden(
+            own.data.row_options if given else as_trained(opened.checkpoint, source),
+            columns=columns,
+            system_prompt=system_prompt,
+            prompt_format=prompt_format,
+            prompt_template=prompt_template,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         tasks = read_tasks(data, "test", agents, options)[:limit]
         require_product(MAX_COMPLETIONS, "completions", {"n": n, "the prompts": len(tasks)})
         remedy = "raise rollout.max_prompt_tokens" if agents else "shorten it, or lower --max_new_tokens"
@@ -274,8 +310,7 @@ def _settings(
         _refuse_stored_code(model, stored, reward)
         own, run = SourceConfig(reward=stored.get("reward", "number"), check=stored.get("check")), stored
     else:
-        own = _source_config(given, source)
-        run = {**to_json(given), "data": dataclasses.asdict(own.data)}
+        own, run = _source_config(given, source), to_json(given)
     return (own if reward is None else dataclasses.replace(own, reward=reward, check=None)), run
 
 

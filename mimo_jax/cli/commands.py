@@ -44,7 +44,7 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
         _TEXT,
         "A shipped config or file.py, with an optional :variant. Set keys with --config.a.b=value.",
     ),
-    "source": (_TEXT, "Of the config's mixture, the source whose environment or reward to use."),
+    "source": (_TEXT, "Of a mixture, the source whose prompts, environment or reward to use."),
     "workdir": (_TEXT, "Where the run is kept. If it holds one, that run resumes."),
     "from": (_TEXT, "DIR@STEP of another run, whose full state this one starts from."),
     "dry_run": (flags.DEFINE_boolean, "Check everything; show the config, a rendered prompt and its reward."),
@@ -52,7 +52,7 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "only": (_TEXT, "train leaves out the sampler; decode gives it the whole slice."),
     "json": (flags.DEFINE_boolean, "Print one JSON object."),
     "model": (_TEXT, "A hub id, a Hugging Face folder, a workdir or DIR@STEP."),
-    "prompt": (_TEXT, "One prompt: a user's turn, if the model has a chat template."),
+    "prompt": (_TEXT, "One prompt: a user's turn, or raw text for a model that knows only that."),
     "image": (flags.DEFINE_multi_string, "A picture to put before --prompt. It may be repeated,"),
     "video": (flags.DEFINE_multi_string, "as may a video,"),
     "audio": (flags.DEFINE_multi_string, "and a sound."),
@@ -76,6 +76,11 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "pass_reward": (_NUMBER, "The least value of your own check that is a pass (0.5)."),
     "columns": (_TEXT, "Such as prompt=question,answer=solution."),
     "system_prompt": (_TEXT, "Opens each chat."),
+    "prompt_template": (_TEXT, "The prompt, in which {name} stands for a column."),
+    "chat_template_kwargs": (
+        _TEXT,
+        "For the chat template, such as enable_thinking=false, or a JSON object.",
+    ),
     "limit": (_WHOLE, "Use only the first rows."),
     "host": (_TEXT, "The address to listen on (127.0.0.1: this machine only)."),
     "port": (_WHOLE, "0 takes any free one (8000)."),
@@ -180,8 +185,23 @@ def _plan(call: Invocation) -> None:
         print(describe_plan(plan))
 
 
+def _with_mappings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the flags that hold names and values."""
+
+    def mapping(flag: str, text: str) -> Any:
+        pairs = [item.partition("=") for item in text.split(",") if item]
+        with contextlib.suppress(ValueError, RecursionError):
+            if text.lstrip().startswith("{"):
+                return json.loads(text)
+            if all(equals for _, equals, _ in pairs):
+                return {name.strip(): value.strip() for name, _, value in pairs}
+        raise UserError(f"--{flag} is {text!r:.60}; write it as a=b,c=d, or as a JSON object")
+
+    return {k: mapping(k, x) if k in ("columns", "chat_template_kwargs") else x for k, x in given.items()}
+
+
 def _sample(call: Invocation) -> None:
-    given = dict(call.flags)
+    given = _with_mappings(call.flags)
     prompt, file = given.pop("prompt", None), given.pop("input", None)
     media = [{"type": kind, "path": path} for kind in _MEDIA for path in given.pop(kind, ())]
     if media and file is not None:
@@ -197,14 +217,12 @@ def _sample(call: Invocation) -> None:
 
 
 def _score(call: Invocation) -> None:
-    given = dict(call.flags)
+    given = _with_mappings(call.flags)
     _print_rows(mimo_jax.score(inputs=given.pop("input"), **given))
 
 
 def _eval(call: Invocation) -> None:
-    given = dict(call.flags)
-    if "columns" in given:
-        given["columns"] = dict(item.partition("=")[::2] for item in given["columns"].split(",") if item)
+    given = _with_mappings(call.flags)
     if "config" in given:
         given["config"] = _aside(mimo_jax.load_config, given["config"], call.overrides)
     elif call.overrides:
@@ -231,6 +249,7 @@ def _report(call: Invocation) -> None:
     print(mimo_jax.write_report(call.operands, os.path.expanduser(out) if out else None))
 
 
+_PROMPTING = ("source", "system_prompt", "prompt_format", "prompt_template", "chat_template_kwargs")
 _SAMPLING = (
     "n",
     "temperature",
@@ -241,8 +260,7 @@ _SAMPLING = (
     "draft",
     "draft_fp8",
     "dtype",
-    "system_prompt",
-    "prompt_format",
+    *_PROMPTING,
 )
 _LIMITS = ("slots", "max_queue", "max_body_bytes", "max_media", "context_tokens", "cache_tokens")
 COMMANDS = {
@@ -269,12 +287,14 @@ COMMANDS = {
         ("only", "json"),
     ),
     "sample": Command(_sample, "Sample completions.", ("model",), ("prompt", *_MEDIA, "input", *_SAMPLING)),
-    "score": Command(_score, "Print the log-probabilities of given tokens.", ("model", "input"), ("dtype",)),
+    "score": Command(
+        _score, "Print the log-probabilities of given tokens.", ("model", "input"), ("dtype", *_PROMPTING)
+    ),
     "eval": Command(
         _eval,
         "Measure the pass rate. A workdir or --config supplies limits, filters and the way of reading rows.",
         ("model", "data"),
-        (*_SAMPLING, "reward", "check", "pass_reward", "columns", "limit", "config", "source"),
+        (*_SAMPLING, "reward", "check", "pass_reward", "columns", "limit", "config"),
     ),
     "serve": Command(
         _serve,

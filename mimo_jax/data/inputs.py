@@ -1,6 +1,7 @@
 """The rows that `sample` and `score` take: each holds `tokens`, or a prompt to tokenize."""
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,15 @@ import numpy as np
 from jaxtyping import Int
 
 from mimo_jax.data.media.parts import Supply
+from mimo_jax.data.prompt_template import columns_in, filled
 from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.readers import read_rows
-from mimo_jax.data.rows import Row
-from mimo_jax.data.tasks import task_from_row
+from mimo_jax.data.row_options import NO_COLUMN, RowOptions
+from mimo_jax.data.rows import Row, check_value
+from mimo_jax.data.tasks import tasks_of
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Segment
+from mimo_jax.rl.types import Segment, Task
 
 Inputs = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 _TOO_LONG = "shorten it to fit the model's positions"
@@ -27,50 +30,92 @@ def read_inputs(
     tokenizer: Tokenizer | None,
     vocab_size: int,
     limit: int,
-    prompt_format: Any = "auto",
-    system_prompt: str | None = None,
+    options: RowOptions | None = None,
+    with_replies: bool = False,
 ) -> list[Segment]:
-    """Each row's tokens and media. Prompts are read as in training, except that a `question` for a model
-    without a chat template is plain text."""
+    """Each row's tokens and media. `with_replies` keeps a row's completion, or its model's last turn.
+
+    Prompts are read as in training, except that all text is raw for a model without a chat template.
+    """
+    file = inputs if isinstance(inputs, str | os.PathLike) else None
     if isinstance(inputs, str | os.PathLike):
         rows = read_rows(inputs)
     else:
         rows = [_row(values, f"input {number}") for number, values in enumerate(inputs, 1)]
     if not rows:
         raise UserError("there are no inputs")
-    encoded = []
-    for row in rows:
+    encoded = {}
+    for at, row in enumerate(rows):
         if row.get("tokens") not in (None, ""):
             if Supply.of(row).columns:
                 raise UserError(f"{row.origin} has media, which `tokens` have no place for; give a `prompt`")
-            encoded.append(Segment(_token_ids(row, vocab_size, limit)))
-            continue
+            encoded[at] = Segment(_token_ids(row, vocab_size, limit))
+    if places := [at for at in range(len(rows)) if at not in encoded]:
         if tokenizer is None:
-            raise UserError(f"{row.origin} has no `tokens`, and the model has no tokenizer.json to make them")
-        plain = (
-            prompt_format == "auto"
-            and not tokenizer.has_chat_template
-            and isinstance(row.get("question"), str)
+            origin = rows[places[0]].origin
+            raise UserError(f"{origin} has no `tokens`, and the model has no tokenizer.json to make them")
+        options = options or RowOptions()
+        if not tokenizer.has_chat_template:
+            options = dataclasses.replace(options, trained_format="text")
+        tasks = _tasks([rows[at] for at in places], options, file)
+        tasks = [*map(_with_reply, tasks)] if with_replies else tasks
+        for at, prompt in zip(places, encode_tasks(tasks, tokenizer, limit, _TOO_LONG), strict=True):
+            encoded[at] = Segment(prompt.tokens, media=prompt.media)
+    return [encoded[at] for at in range(len(rows))]
+
+
+def _tasks(rows: list[Row], options: RowOptions, file: str | os.PathLike[str] | None) -> list[Task]:
+    """The rows need not have the columns of those that the model was trained on."""
+
+    def have(column: str) -> bool:
+        return column == NO_COLUMN or any(row.has(column) for row in rows)
+
+    options = dataclasses.replace(options, columns={k: x for k, x in options.columns.items() if have(x)})
+    names = columns_in(template := options.prompt_template or "")
+    if all(map(have, names)):
+        return tasks_of(rows, options, file)
+    if len(names) > 1:
+        raise UserError(
+            f"the prompt template needs the columns {', '.join(names)}: give rows with them as --input,"
+            ' or do without it with --prompt_template=""'
         )
-        task = task_from_row(
-            row, system_prompt=system_prompt, prompt_format="text" if plain else prompt_format
-        )
-        (prompt,) = encode_tasks([task], tokenizer, limit, _TOO_LONG)
-        encoded.append(Segment(prompt.tokens, media=prompt.media))
-    return encoded
+    plain = tasks_of(rows, dataclasses.replace(options, prompt_template=None), file)
+    return [_in_template(task, template) for task in plain]
+
+
+def _in_template(task: Task, template: str) -> Task:
+    """The text, or the user's last turn, stands for the template's one column."""
+    if isinstance(prompt := task.prompt, str):
+        return dataclasses.replace(task, prompt=filled(template, lambda _: prompt))
+    at = max((at for at, message in enumerate(prompt) if message["role"] == "user"), default=0)
+    asked = {**prompt[at], "content": filled(template, lambda _: prompt[at]["content"])}
+    return dataclasses.replace(task, prompt=(*prompt[:at], asked, *prompt[at + 1 :]))
+
+
+def _with_reply(task: Task) -> Task:
+    turns = [*task.target]
+    if not turns and isinstance(text := Row(dict(task.columns), "").get("completion"), str):
+        turns = [{"role": "assistant", "content": text}]
+    if isinstance(task.prompt, str):
+        return dataclasses.replace(task, prompt=task.prompt + "".join(turn["content"] for turn in turns))
+    *earlier, last = task.prompt
+    if turns and last["role"] == turns[0]["role"] == "assistant":
+        last = {**last, **turns[0], "content": last["content"] + turns.pop(0)["content"]}
+    return dataclasses.replace(task, prompt=(*earlier, last, *turns))
 
 
 def _row(values: Any, origin: str) -> Row:
     if not isinstance(values, Mapping):
         raise UserError(f'{origin} is {values!r:.40}; write it as {{"prompt": …}} or {{"tokens": […]}}')
-    return Row({key: x.tolist() if hasattr(x, "tolist") else x for key, x in values.items()}, origin)
+    plain = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in values.items()}
+    return Row(check_value(plain, origin), origin)
 
 
 def _token_ids(row: Row, vocab_size: int, limit: int) -> Int[np.ndarray, "length"]:
     ids = row.get("tokens")
     if isinstance(ids, str):  # A CSV cell.
         with contextlib.suppress(ValueError, RecursionError):
-            ids = json.loads(ids)
+            ids = check_value(json.loads(ids), row.origin)
     if not isinstance(ids, list | tuple) or not ids:
         raise UserError(f"{row.origin}: `tokens` must be a list of one or more token ids")
     if len(ids) > limit:

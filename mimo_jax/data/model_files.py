@@ -1,6 +1,5 @@
 """The small files of a model folder, and the usual ways in which they arrive broken."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -10,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from mimo_jax import storage
+from mimo_jax.data.rows import check_value, too_deep
 from mimo_jax.errors import UserError
 
 
@@ -20,15 +20,24 @@ def refuse_lfs_pointer(start: bytes, path: epath.PathLike) -> None:
 
 
 def read_bytes(path: epath.Path) -> bytes:
-    """A file's content, without the byte-order mark that some editors add."""
+    """A text file's content in plain UTF-8, however an editor has saved it."""
     content = storage.read_bytes(path)
     refuse_lfs_pointer(content, path)
-    return content.removeprefix(codecs.BOM_UTF8)
+    if path.suffix == ".model":  # SentencePiece's is binary, and is only carried along.
+        return content
+    try:
+        return content.decode(json.detect_encoding(content)).encode()
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not UTF-8 text ({error}): save it as UTF-8, or download it again"
+        ) from None
 
 
 def parse_json(content: bytes, path: epath.PathLike) -> dict[str, Any]:
     try:
         value = json.loads(content)
+    except RecursionError:
+        raise too_deep(str(path)) from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}): mend it or download it again") from error
     if not isinstance(value, dict):
@@ -37,7 +46,7 @@ def parse_json(content: bytes, path: epath.PathLike) -> dict[str, Any]:
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
-    return parse_json(read_bytes(path), path)
+    return check_value(parse_json(read_bytes(path), path), str(path))
 
 
 def json_bytes(value: Any) -> bytes:

@@ -30,8 +30,9 @@ def read_mask(path: epath.Path, width: int) -> np.ndarray:
             raise UserError(f"{path}, the drafter's mask vector, is missing: download the model again")
         if path.stat().length > _MAX_BYTES:
             raise UserError(f"{path} is too large to be one vector: {remedy}")
+    model_files.refuse_lfs_pointer(content := storage.read_bytes(path), path)
     try:
-        with zipfile.ZipFile(io.BytesIO(model_files.read_bytes(path))) as archive:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
                 raise ValueError("it is too large")
             files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}

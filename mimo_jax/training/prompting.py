@@ -1,0 +1,88 @@
+"""How a run prompted its model, so that `sample`, `score` and `eval` prompt it in the same way."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from mimo_jax import storage
+from mimo_jax.checkpoint.store import Checkpoint
+from mimo_jax.data.documents import stream_rows
+from mimo_jax.data.row_options import RowOptions, checked_variables
+from mimo_jax.data.tasks import tasks_of
+from mimo_jax.errors import UserError, suggest
+from mimo_jax.progress import say
+from mimo_jax.report.rollouts import rollout_steps
+from mimo_jax.rl.types import ONLY_SOURCE
+
+_LINES_READ = 256
+
+
+def as_trained(checkpoint: Checkpoint | None, source: str | None = None) -> RowOptions:
+    """Those of the run's `source`. A mixture needs none named if all its sources agree."""
+    run = storage.read_run(checkpoint.workdir) if checkpoint else {"config": {}}
+    config = run["config"]
+    sources = {name: own for name, own in config.get("sources", {}).items() if own} or {ONLY_SOURCE: config}
+    if source is not None and source not in sources:
+        raise UserError(f"the model was not trained on a source {source!r}; {suggest(source, sources)}")
+    if checkpoint is None:
+        return RowOptions()
+    formats = _formats(checkpoint, run)
+    first, *others = (
+        RowOptions.of({**own.get("data", {}), "trained_format": formats.get(name)})
+        for name, own in sources.items()
+        if source in (None, name)
+    )
+    if all(other == first for other in others):
+        return first
+    say(f"The sources {', '.join(sources)} were prompted in different ways; choose one with --source.")
+    agreed = (key for key, x in vars(first).items() if all(getattr(other, key) == x for other in others))
+    return RowOptions.of({key: getattr(first, key) for key in agreed})
+
+
+def overridden(options: RowOptions, **given: Any) -> RowOptions:
+    """With the arguments that are not None. The chat template's variables go over the run's one by one."""
+    given = {key: value for key, value in given.items() if value is not None}
+    if "prompt_format" in given:
+        given["trained_format"] = None
+    if given.get("prompt_format") == "text":
+        given.setdefault("system_prompt", None)
+    variables = checked_variables(given.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+    return dataclasses.replace(
+        options, chat_template_kwargs={**options.chat_template_kwargs, **variables}, **given
+    )
+
+
+def _formats(checkpoint: Checkpoint, run: Mapping[str, Any]) -> Mapping[str, str | None]:
+    """By source, "text" or "chat"."""
+    config = run["config"]
+    if checkpoint.stage == "pretrain" and not config["model"]["source"]:  # It has seen only documents.
+        return dict.fromkeys(config.get("sources") or [ONLY_SOURCE], "text")
+    if "prompt_formats" in run:
+        return run["prompt_formats"]
+    # The first release did not store it. Its rollouts show it, and so do its rows if they are still there.
+    kinds = _raw_in_rollouts(checkpoint.workdir) or _raw_in_rows(config["data"])
+    return {ONLY_SOURCE: "text" if True in kinds else "chat"} if len(kinds) == 1 else {}
+
+
+def _raw_in_rollouts(workdir: epath.Path) -> set[bool]:
+    with contextlib.suppress(IndexError, OSError, ValueError):
+        with (workdir / "rollouts" / f"{rollout_steps(workdir)[0]:06d}.jsonl").open("rb") as file:
+            tasks = [json.loads(line).get("task") for line in itertools.islice(file, _LINES_READ)]
+        return {isinstance(json.loads(task)["prompt"], str) for task in tasks if task}
+    return set()
+
+
+def _raw_in_rows(data: Mapping[str, Any]) -> set[bool]:
+    """Only a local file is read, since opening a model should download no data set."""
+    if not os.path.isfile(file := os.path.expanduser(data.get("train") or "")):
+        return set()
+    with contextlib.suppress(UserError):
+        rows = [*itertools.islice(stream_rows(file, epath.Path(file)), _LINES_READ)]
+        return {isinstance(task.prompt, str) for task in tasks_of(rows, RowOptions.of(data))}
+    return set()
