@@ -26,8 +26,9 @@ _NAMES = {
     (1 << 15) - 1: "experts",  # Routes are stored in 16 bits.
     1 << 16: "n group_size rollouts rows rank max_media processes"
     " qk_dim v_dim head_dim key_dim value_dim fft hop",
+    1 << 18: "batch slots min_slots",
     10**6: "seconds stall_seconds silent_seconds",  # Some of the system's timers overflow at 25 days.
-    1 << 20: "prompts batch minibatches slots min_slots max_queue concurrency graders count"
+    1 << 20: "prompts minibatches max_queue concurrency graders count"
     " width ffn_width decoder_width codebooks sample_rate segment max_frames",
     1 << 24: "tokens length max_new_tokens context_tokens anchors vocab_size vocabulary merges",
     MAX_INT32: "steps warmup top_k window max_prompt_tokens max_positions original_max_positions"

@@ -112,7 +112,7 @@ def test_what_is_held_to_something_else_is_refused_too(project):  # noqa: F811
             r"\(50,000\) makes 2,500,000,000 rollouts",
         ),
         ({"mopd.prompts": 50_000, "mopd.rollouts": 50_000}, "mopd.prompts .* × mopd.rollouts"),
-        ({"midtrain.batch": 10**6, "midtrain.length": 10**6}, "midtrain.batch .* × midtrain.length"),
+        ({"midtrain.batch": 10**5, "midtrain.length": 10**6}, "midtrain.batch .* × midtrain.length"),
         ({"agent.stall_seconds": 1e18}, "^agent.stall_seconds must be at most"),
         ({"model.architecture.audio.tokenizer.codebooks": [2] * 5000}, "length of .*codebooks"),
         ({"steps": 10**9, "epochs": 10}, "10,000,000,000 updates"),

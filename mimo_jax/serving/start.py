@@ -68,7 +68,7 @@ def serve(
     from mimo_jax.serving.server import Server, listen
 
     require_at_least(1, max_body_bytes=max_body_bytes)
-    require_counts(1, slots=slots, cache_tokens=cache_tokens)
+    require_counts(1, slots=slots, context_tokens=context_tokens, cache_tokens=cache_tokens)
     require_counts(0, max_queue=max_queue, max_media=max_media)
     access = Access.of(media_folder, media_hosts)
     api_key = _checked_key(os.environ.get(KEY_VARIABLE) if api_key is None else api_key)

@@ -194,6 +194,7 @@ def test_closing_ends_a_stream_with_an_error(random_model, stalled):
         ("--cache_tokens=60000000000", "of memory; lower --cache_tokens"),
         ("--api_key=", "not empty"),
         ("--context_tokens=513", "the model's 512 positions"),
+        ("--context_tokens=1000000000", "context_tokens must be at most"),
         ("--cache_tokens=100", "raise it to"),
         ("--draft", "no drafter"),
     ],
