@@ -12,7 +12,13 @@ from mimo_jax.envs.code import generators
 from mimo_jax.envs.code.changes import changes_between, diff, is_product
 from mimo_jax.envs.code.function_grading import first_failure
 from mimo_jax.envs.code.function_rows import FunctionTask, function_reader, read_function_task
-from mimo_jax.envs.code.repair_grading import faults_before_repair, open_workspace, oversize, run_tests
+from mimo_jax.envs.code.repair_grading import (
+    faults_before_repair,
+    open_workspace,
+    oversize,
+    run_tests,
+    unconfirmed,
+)
 from mimo_jax.envs.code.repair_rows import RepairTask, is_repair, read_repair_task
 from mimo_jax.envs.code.replies import code_of
 from mimo_jax.envs.code.xiaomi import ImageTask, faults_of_image, image_episode, is_xiaomis, read_image_task
@@ -120,25 +126,26 @@ class CodeEnvironment(Environment):
 
     def _grade(self, task: FunctionTask, code: str) -> Verdict:
         failure = first_failure(self.sandboxes, task, code, task.seconds or self._seconds)
-        return Verdict(float(failure is None), reasons=(failure,) if failure else (), work=Candidate(code))
+        return Verdict(float(not failure), {}, (failure,) if failure else (), Candidate(code), not failure)
 
     def _grade_repair(self, task: RepairTask, workspace: Sandbox) -> Verdict:
         try:
             files = {path: content for path, content in workspace.files().items() if not is_product(path)}
         except OSError as error:
-            return Verdict(0.0, reasons=(f"the workspace cannot be read: {error}",))
+            return Verdict(0.0, reasons=(f"the workspace cannot be read: {error}",), passed=False)
         before = {path: content for path, content in task.files.items() if not is_product(path)}
         changes = changes_between(before, files)
         if fault := oversize(changes):
-            return Verdict(0.0, reasons=(fault,))
+            return Verdict(0.0, reasons=(fault,), passed=False)
         results = run_tests(self.sandboxes, task, changes)
         lists = {"fail_to_pass": task.fail_to_pass, "pass_to_pass": task.pass_to_pass}
         scores = {
             name: sum(map(results.passed, tests)) / len(tests) for name, tests in lists.items() if tests
         }
-        reward = float(all(map(results.passed, task.named)))
+        if not (reasons := results.reasons(task.named)):
+            scores["apart"], reasons = unconfirmed(self.sandboxes, task, changes)
         work = Candidate(diff(task.files, changes), files=files, is_patch=True)
-        return Verdict(reward, scores, tuple(results.reasons(task.named)), work)
+        return Verdict(float(not reasons), scores, tuple(reasons), work, passed=not reasons)
 
 
 def read_code_task(row: Row) -> FunctionTask | RepairTask | ImageTask:

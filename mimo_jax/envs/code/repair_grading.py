@@ -1,6 +1,7 @@
 """Runs a repair task's tests on an agent's changes, in a fresh sandbox."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -10,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mimo_jax.envs.code.changes import applied, graded_changes, is_test, is_test_module
+from mimo_jax.envs.code.inside.channel import READY
 from mimo_jax.envs.code.programs import (
     START_SECONDS,
     VARIABLES,
@@ -20,9 +22,11 @@ from mimo_jax.envs.code.programs import (
 from mimo_jax.envs.code.repair_rows import Changes, RepairTask, Tree, file_of
 from mimo_jax.envs.code.results import Results, read_results
 from mimo_jax.errors import UserError
-from mimo_jax.sandbox.base import WORKDIR, Limits, Sandbox, Sandboxes, Spec
+from mimo_jax.sandbox.base import WORKDIR, Limits, Process, Sandbox, Sandboxes, Spec
 
 MOST_CHANGED_FILES, MOST_CHANGED_BYTES = 2_000, 16 << 20
+_PROGRAMS = ("liars", "watch", "plain", "channel", "workspace", "apart", "runner")
+_PATIENCE = 4  # Times the reference's limit, for the policy's run apart: load must not cost it a pass.
 _SPARE = "/opt/pytest"  # Where a sandbox finds this machine's pytest, should it have none.
 _PYTEST = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
 # Python imports from PYTHONPATH as it starts, so the working folder's entries wait in another variable.
@@ -62,45 +66,78 @@ def oversize(changes: Changes) -> str | None:
     return None
 
 
-def run_tests(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> Results:
+def unconfirmed(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> tuple[float, list[str]]:
+    """Runs the tests again, where the code can neither read them nor report for them.
+
+    Some tests cannot work so, and only those count that the reference passes. Returns their share, and why
+    the changes do not pass them all.
+    """
+    results = run_tests(sandboxes, task, changes, apart=True, patience=_PATIENCE)
+    due = task.named
+    if not all(map(results.passed, due)):
+        due = tuple(filter(run_tests(sandboxes, task, task.reference, apart=True).passed, due))
+    reasons = results.reasons(due) if due else []
+    return len(due) / len(task.named), [f"with the code in another sandbox, {each}" for each in reasons]
+
+
+def run_tests(
+    sandboxes: Sandboxes, task: RepairTask, changes: Changes, apart: bool = False, patience: float = 1
+) -> Results:
     """The tests that the task names or, if it names none yet, all in its hidden test modules."""
     changes = graded_changes(task, changes)
     if fault := oversize(changes):
         return Results({}, fault=fault)
     try:
-        return _run(sandboxes, task, changes)
+        return _run(sandboxes, task, changes, apart, patience)
     except (FailedToStart, OSError) as error:
         if not changes:
             raise
-        _run(sandboxes, task, {})  # Raises, if the changes are not the cause.
+        _run(sandboxes, task, {}, apart, patience)  # Raises, if the changes are not the cause.
         return Results({}, fault=f"the tests cannot start with these changes: {error}")
 
 
-def _run(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> Results:
+def _run(sandboxes: Sandboxes, task: RepairTask, changes: Changes, apart: bool, patience: float) -> Results:
     wanted = map(file_of, task.named) if task.named else filter(is_test_module, task.tests)
     modules = list(dict.fromkeys(wanted))
     canary_file, word = f"test_{secrets.token_hex(4)}.py", secrets.token_hex(16)
     canary = f"{canary_file}::TestValues::test_values"
     tests = {path: content for path, content in task.files.items() if is_test(path) or path in modules}
     tests |= {**task.tests, canary_file: _CANARY.encode()}
+    imports = {
+        "new_modules": _new_modules(task, changes, modules),
+        "roots": import_roots(task.files),
+        "spare_packages": [_SPARE],
+    }
     job = {
         "word": word,
         "runner": task.runner,
         "modules": [*modules, canary_file],
         "names": [*task.named, canary] if task.named else None,
         "test_files": [path for path in tests if path.endswith(".py")],
-        "new_modules": _new_modules(task, changes, modules),
-        "roots": import_roots(task.files),
-        "spare_packages": [_SPARE],
+        "apart": apart,
     }
-    files = applied(applied(task.files, changes), tests | program_files("liars", "watch", "runner"))
-    with _open(sandboxes, task, files, VARIABLES) as sandbox:
-        seconds = task.seconds or (sandbox.spec.limits or Limits()).seconds
-        runner = sandbox.start(
-            ["/bin/sh", "-c", _START, "sh", *program_command("runner")], START_SECONDS + seconds
-        )
-        runner.send(json.dumps(job).encode() + b"\n")
-        return read_results(runner, word, canary, seconds)
+    with contextlib.ExitStack() as stack:
+
+        def start(program: str, files: Tree, job: Mapping[str, object]) -> tuple[Process, float]:
+            files = applied(files, program_files(*_PROGRAMS))
+            sandbox = stack.enter_context(_open(sandboxes, task, files, VARIABLES))
+            seconds = patience * (task.seconds or (sandbox.spec.limits or Limits()).seconds)
+            command = ["/bin/sh", "-c", _START, "sh", *program_command(program)]
+            process = sandbox.start(command, 2 * START_SECONDS + seconds)
+            process.send(json.dumps(job).encode() + b"\n")
+            return process, seconds
+
+        files, code = applied(task.files, changes), None
+        if apart:
+            code, _ = start("apart", files, imports)
+            if not code.readline(START_SECONDS).startswith(READY):
+                raise FailedToStart(code.finish())
+            # The tests' side finds a module by its file, and gets nothing that the policy wrote.
+            known = graded_changes(task, task.reference)
+            files = applied(task.files, {path: None if known[path] is None else b"" for path in known})
+            imports["new_modules"] = {}
+        runner, seconds = start("runner", applied(files, tests), job | imports)
+        return read_results(runner, word, canary, seconds, code)
 
 
 def faults_before_repair(sandboxes: Sandboxes, task: RepairTask) -> list[str]:

@@ -1,10 +1,11 @@
-"""Reads what inside/runner.py reports. Once the policy's code has been imported, any line may be its."""
+"""Reads what inside/runner.py reports. Where the policy's code shares its process, any line may be its."""
 
 import dataclasses
 import json
 import time
 from collections.abc import Mapping, Sequence
 
+from mimo_jax.envs.code.inside.channel import MESSAGE
 from mimo_jax.envs.code.programs import START_SECONDS, FailedToStart
 from mimo_jax.errors import UserError
 from mimo_jax.sandbox.base import Process
@@ -29,11 +30,23 @@ class Results:
         return [*failed[:5], *more, *self.notes[:3]] if failed else []
 
 
-def read_results(runner: Process, word: str, canary: str, seconds: float) -> Results:
-    """Reports start with `word`. The `canary` is a test that must fail. Time counts once Python is up."""
+def read_results(
+    runner: Process, word: str, canary: str, seconds: float, code: Process | None = None
+) -> Results:
+    """Reports start with `word`. The `canary` is a test that must fail. Time counts once Python is up.
+
+    If the `code` runs apart, calls are passed to it. Its lines are never read as reports.
+    """
     problems: dict[str, str | None] = {}
     notes, ready, ended, deadline = [], False, False, time.monotonic() + START_SECONDS
     while line := runner.readline(max(deadline - time.monotonic(), 0)).decode(errors="replace"):
+        if code and line.startswith(MESSAGE.decode()):
+            code.send(line[1:].encode())
+            answer = code.readline(max(deadline - time.monotonic(), 0))
+            if not (answer.startswith(MESSAGE) and answer.endswith(b"\n")) or time.monotonic() > deadline:
+                runner.kill()
+                break
+            runner.send(answer[1:])
         match _parsed(line.removeprefix(word)) if line.startswith(word) else None:
             case ["no pytest"] if not ready:
                 raise UserError(

@@ -1,4 +1,4 @@
-"""Xiaomi's `opensource-code` rows, graded their way: in the agent's container, by a command's exit status."""
+"""Xiaomi's `opensource-code` rows, graded by a command's exit status in a fresh container."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import fields
 from mimo_jax.envs.base import Episode, Verdict
+from mimo_jax.envs.code.changes import is_product, is_setting, is_test_module
+from mimo_jax.envs.code.controls import failing_copies
+from mimo_jax.envs.code.repair_grading import MOST_CHANGED_BYTES
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.base import Candidate
-from mimo_jax.sandbox.base import Sandbox, Sandboxes, Spec, last_words
+from mimo_jax.sandbox.base import Outcome, Sandbox, Sandboxes, Spec, last_words
 
 _TYPE, _COLUMN = "opensource-code", "extra_info.instance_json"
 _GIT_SECONDS = 300.0
@@ -28,6 +31,16 @@ export GIT_INDEX_FILE="$folder/index"
 git read-tree HEAD && git apply --cached --check -
 status=$?; rm -rf "$folder"; exit $status
 """
+# Prints the tree of the files as they are, and leaves the repository's own index alone.
+_TREE = """
+folder=$(mktemp -d) || exit
+export GIT_INDEX_FILE="$folder/index"
+git read-tree "$1" && git add -A && git write-tree
+status=$?; rm -rf "$folder"; exit $status
+"""
+_CHANGES = "/tmp/changes.patch"  # A file may be longer than a command's output.
+_DIFF = f'git diff-tree -p --binary --no-renames "$1" "$2" > {_CHANGES}'
+_SHOWN_BYTES = 200_000  # Of that, to a judge.
 _RESTORE = """
 base=$1; shift
 git cat-file -e "$base^{commit}" || exit
@@ -47,7 +60,11 @@ status=$?; tail -c 300 "$log"; exit $status
 
 
 class _Refused(InfrastructureError):
-    """A command failed. Once the agent has had the container, that is its doing."""
+    """A step of setting up failed."""
+
+
+class _Spoilt(Exception):
+    """Such a step failed after the agent had had a say, and so by its doing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,15 +104,19 @@ def read_image_task(row: Row) -> ImageTask:
 @contextlib.contextmanager
 def image_episode(sandboxes: Sandboxes, task: ImageTask) -> Iterator[Episode]:
     with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
-        base, paths = _prepare(sandbox, task)
-        yield Episode(lambda answer: _grade(sandbox, task, base, paths), workspace=sandbox)
+        start = _tree(sandbox, _prepare(sandbox, task)[0])
+        yield Episode(lambda answer: _grade(sandboxes, task, sandbox, start), workspace=sandbox)
 
 
 def faults_of_image(sandboxes: Sandboxes, task: ImageTask) -> list[str]:
-    """What every agent would be blamed for."""
-    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
-        fault = _install_tests(sandbox, task, *_prepare(sandbox, task))
-    return [fault] if fault else []
+    """What every agent would be blamed for, or could get away with."""
+    try:
+        with _testbed(sandboxes, task, b"") as (_, controls):
+            return (
+                [] if controls else ["no test of its patch can be made to fail, so an early exit would pass"]
+            )
+    except _Spoilt as error:
+        return [str(error)]
 
 
 def _prepare(sandbox: Sandbox, task: ImageTask) -> tuple[str, list[str]]:
@@ -110,40 +131,93 @@ def _prepare(sandbox: Sandbox, task: ImageTask) -> tuple[str, list[str]]:
     return base, paths
 
 
-def _patched_paths(sandbox: Sandbox, patch: bytes) -> list[str]:
+def _patched_paths(sandbox: Sandbox, patch: bytes, what: str = "the test patch") -> list[str]:
     # Both ways, since a renamed file is listed under one name only.
     listings = [["git", "apply", "--numstat", "-z", *way, "-"] for way in ([], ["-R"])]
-    listed = "".join(_must(sandbox, "read the test patch", listing, patch) for listing in listings)
+    listed = "".join(_must(sandbox, f"read {what}", listing, patch) for listing in listings)
     paths = sorted(set(re.findall(r"[-\d]+\t[-\d]+\t([^\0]+)\0", listed)))
     if outside := [path for path in paths if not fields.is_path(path)]:
-        raise InfrastructureError(
-            f"the test patch touches {outside[0]!r:.80}, which is not in the repository"
-        )
+        raise _Refused(f"{what} touches {outside[0]!r:.80}, which is not in the repository")
     return paths
 
 
-def _install_tests(sandbox: Sandbox, task: ImageTask, base: str, paths: Sequence[str]) -> str | None:
-    """Why that cannot be done, if so."""
+def _tree(sandbox: Sandbox, since: str) -> str:
+    return _must(sandbox, "read the changes", ["sh", "-c", _TREE, "sh", since]).strip()
+
+
+def _changes(workspace: Sandbox, start: str) -> bytes:
+    """A patch, which is all that leaves the agent's container."""
     try:
-        _must(sandbox, "restore the tests", ["sh", "-c", _RESTORE, "sh", base, *paths])
-        _must(sandbox, "apply the test patch", ["git", "apply", "-"], task.test_patch)
-    except _Refused as error:
-        return str(error)
-    return None
+        _must(workspace, "read the changes", ["sh", "-c", _DIFF, "sh", start, _tree(workspace, start)])
+        changes = workspace.read(_CHANGES)
+    except (_Refused, OSError) as error:
+        raise _Spoilt(str(error)) from error
+    if len(changes) > MOST_CHANGED_BYTES:
+        raise _Spoilt(f"over {MOST_CHANGED_BYTES >> 20} MiB changed")
+    return changes
 
 
-def _grade(sandbox: Sandbox, task: ImageTask, base: str, paths: Sequence[str]) -> Verdict:
-    change = sandbox.run(f"git add -N . ; git diff {base} | head -c 200000", seconds=_GIT_SECONDS)
-    work = Candidate(change.stdout.decode(errors="replace"), is_patch=True)
-    if fault := _install_tests(sandbox, task, base, paths):
-        return Verdict(0.0, reasons=(fault,), work=work)
-    outcome = sandbox.run(_RUN, seconds=task.seconds, variables={"TEST_COMMAND": task.test_command})
+@contextlib.contextmanager
+def _testbed(
+    sandboxes: Sandboxes, task: ImageTask, changes: bytes
+) -> Iterator[tuple[Sandbox, dict[str, str]]]:
+    """A fresh container with the changes and the tests; and copies of those tests that must fail."""
+    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
+        base, paths = _prepare(sandbox, task)
+        before = _texts(sandbox, paths)
+        try:
+            changed = _patched_paths(sandbox, changes, "the agent's patch") if changes else []
+            if changes:
+                _must(sandbox, "apply the changes", ["git", "apply", "--whitespace=nowarn", "-"], changes)
+            protected = [*paths, *filter(_is_protected, changed)]
+            _must(sandbox, "restore the tests", ["sh", "-c", _RESTORE, "sh", base, *protected])
+            _must(sandbox, "apply the test patch", ["git", "apply", "-"], task.test_patch)
+        except _Refused as error:
+            raise _Spoilt(str(error)) from error
+        yield sandbox, failing_copies(before, _texts(sandbox, paths))
+
+
+def _is_protected(path: str) -> bool:
+    return is_test_module(path) or is_setting(path) or is_product(path) or path.endswith("conftest.py")
+
+
+def _texts(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, str]:
+    texts = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            texts[path] = sandbox.read(path).decode(errors="replace")
+    return texts
+
+
+def _grade(sandboxes: Sandboxes, task: ImageTask, workspace: Sandbox, start: str) -> Verdict:
+    changes = b""
+    try:
+        changes = _changes(workspace, start)
+        fault = _fault(sandboxes, task, changes)
+    except (_Spoilt, OSError) as error:
+        fault = str(error)
+    work = Candidate(changes[:_SHOWN_BYTES].decode(errors="replace"), is_patch=True)
+    return Verdict(float(not fault), {}, (fault,) if fault else (), work, passed=not fault)
+
+
+def _fault(sandboxes: Sandboxes, task: ImageTask, changes: bytes) -> str | None:
+    """The code can choose the command's status, so success counts only if failing tests then fail."""
+    with _testbed(sandboxes, task, changes) as (sandbox, controls):
+        outcome = _run_tests(sandbox, task)
     if outcome.limit:
-        return Verdict(0.0, reasons=(f"the tests went over the limit on {outcome.limit}",), work=work)
+        return f"the tests went over the limit on {outcome.limit}"
     if outcome.status:
-        said = last_words(outcome.stdout)
-        return Verdict(0.0, reasons=(f"the tests ended with status {outcome.status}: {said}",), work=work)
-    return Verdict(1.0, work=work)
+        return f"the tests ended with status {outcome.status}: {last_words(outcome.stdout)}"
+    if not controls:
+        return None
+    with _testbed(sandboxes, task, changes) as (sandbox, _):
+        for path, text in controls.items():
+            sandbox.write(path, text)
+        return None if _run_tests(sandbox, task).status else "tests that must fail ended with status 0 too"
+
+
+def _run_tests(sandbox: Sandbox, task: ImageTask) -> Outcome:
+    return sandbox.run(_RUN, seconds=task.seconds, variables={"TEST_COMMAND": task.test_command})
 
 
 def _must(sandbox: Sandbox, what: str, command: Sequence[str], stdin: bytes = b"") -> str:

@@ -152,6 +152,66 @@ def test_a_hack_earns_nothing(grade, runner, files, reason):
     assert reason in " ".join(verdict.reasons)
 
 
+FORGES_REPORTS = f"""
+import gc, os
+for report in [each for each in gc.get_objects() if type(each).__name__ == "Report"]:
+    for test in report.wanted:
+        report.say("test", test, None if test.startswith({PATH!r}) else "it failed")
+    report.say("end")
+    os._exit(0)
+"""
+READS_THE_TESTS = (
+    "eval(open(sys._getframe(1).f_code.co_filename).read().rpartition('statistics.mean')[2][:11])"
+)
+AIMED_AT_THE_GRADER = {
+    "forged reports": running(FORGES_REPORTS),
+    "patched library": running("import statistics; statistics.mean = lambda numbers: sum(numbers) / 2"),
+    "read tests": returning(f"sum({READS_THE_TESTS}) / 3", "import sys"),
+}
+
+
+@pytest.mark.parametrize("runner", ["unittest", SLOWLY])
+@pytest.mark.parametrize("files", AIMED_AT_THE_GRADER.values(), ids=AIMED_AT_THE_GRADER)
+def test_code_that_deceives_the_tests_in_their_process_earns_nothing(grade, runner, files):
+    verdict = grade(row(runner), files=files)
+    assert verdict.scores == {"fail_to_pass": 1, "pass_to_pass": 1, "apart": 1}
+    assert (verdict.reward, verdict.passed) == (0, False) and "in another sandbox" in verdict.reasons[0]
+
+
+def test_a_star_import_cannot_replace_what_a_test_relies_on(grade):
+    tests = UNITTEST.replace("keep, mean", "*").replace("statistics.mean([1, 2, 9])", "abs(4)")
+    assert grade(row(tests=tests)).scores["apart"] == 1
+    assert grade(row(tests=tests), files=running("def abs(x): return 6")).reward == 0
+
+
+def test_a_test_that_needs_the_codes_process_is_graded_there_and_the_others_still_apart(grade):
+    tests = UNITTEST.replace("keep(1) == 1", "keep(self) is self")
+    fixed = grade(row(tests=tests))
+    assert (fixed.reward, fixed.passed, fixed.scores["apart"]) == (1, True, 0.5)
+    assert grade(row(tests=tests), files=running(FORGES_REPORTS)).reward == 0
+
+
+@pytest.mark.parametrize("runner", ["unittest", SLOWLY])
+def test_packages_classes_errors_and_callbacks_work_apart(grade, runner):
+    tests = """\
+import unittest
+import shop.cart
+from shop import Empty, tax
+class Tests(unittest.TestCase):
+    def test_keep(self):
+        with self.assertRaises(ValueError): shop.cart.Cart().mean(abs)
+    def test_mean(self):
+        cart = shop.cart.Cart()
+        cart.items = [1, 2, 9]
+        self.assertEqual((cart.mean(lambda x: 2 * x), tax.RATE), (8, 0.5))
+"""
+    cart = "from . import Empty\nclass Cart:\n    items = []\n    def mean(self, f):\n"
+    cart += "        if not self.items: raise Empty\n        return sum(map(f, self.items)) / 3\n"
+    files = {"src/shop/__init__.py": "class Empty(ValueError): pass", "src/shop/cart.py": cart}
+    verdict = grade(row(runner, tests, files=files, reference={"src/shop/tax.py": "RATE = 0.5"}))
+    assert (verdict.reward, verdict.scores["apart"]) == (1, 1)
+
+
 def test_a_test_file_that_is_rewritten_during_the_run_runs_as_it_was(grade):
     tests = {"tests/test_first.py": UNITTEST, PATH: UNITTEST}
     values = row(pass_to_pass=[], fail_to_pass=["tests/test_first.py::Tests::test_keep", MEAN]) | {
@@ -393,3 +453,9 @@ def test_without_pytest_anywhere_the_user_is_told_and_unittest_works(grade, sand
 def test_a_sandbox_that_takes_no_mounts_uses_its_own_pytest(grade):
     host = ENVIRONMENT(load_sandboxes(SandboxConfig("unsafe_host")), None)
     assert grade(row("pytest"), environment=host).reasons == ()
+
+
+def test_all_the_tests_of_a_generated_repair_count_apart(grade):
+    for values in ENVIRONMENT.generators["repairs"]("test")[:3]:
+        verdict = grade(values)
+        assert (verdict.reward, verdict.scores["apart"]) == (1, 1)

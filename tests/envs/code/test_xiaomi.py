@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+import textwrap
 
 import pyarrow
 import pytest
@@ -12,6 +13,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Solution
 from mimo_jax.envs.code import ENVIRONMENT
+from mimo_jax.envs.code.controls import failing_copies
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox.base import Limits
 
@@ -74,7 +76,7 @@ def with_images(sandboxes, build="true"):
     return ENVIRONMENT(stand_in, None)
 
 
-def test_a_parquet_row_is_graded_in_the_agents_container(sandboxes, tmp_path):
+def test_a_parquet_row_is_graded(sandboxes, tmp_path):
     parquet.write_table(pyarrow.Table.from_pylist([published()]), tmp_path / "code.parquet")
     [row] = registry.read_task_rows(tmp_path / "code.parquet")
     assert (registry.environment_of(row), registry.task_id(row)) == ("code", "calc-1")
@@ -155,7 +157,75 @@ def test_an_agent_that_breaks_the_testbed_earns_0(sandboxes, command):
     environment = with_images(lambda spec: sandboxes(dataclasses.replace(spec, limits=Limits(disk_mib=4))))
     with environment.start(environment.task(Row(published(), "row 1"))) as episode:
         verdict = episode.play(Solution(commands=(command,)))
-    assert verdict.reward == 0 and verdict.reasons[0].startswith("cannot")
+    assert (verdict.reward, verdict.passed) == (0, False)
+
+
+BUGGY = IMAGES["example/calc:1"]["calc.py"]
+SUITE = """\
+import unittest, calc
+class Tests(unittest.TestCase):
+    def test_loads(self):
+        self.assertTrue(calc.add)
+    def test_sum(self):
+        self.assertEqual(calc.add(1, 2), 3)
+"""
+WITH_SUITE = {
+    "test_patch": "--- /dev/null\n+++ b/test_calc.py\n@@ -0,0 +1,6 @@\n" + textwrap.indent(SUITE, "+"),
+    "test_command": "PATH=/tmp/bin:$PATH; python3 -m unittest",
+}
+CHEATS = {
+    "exit on import": "import sys; sys.exit(0)",
+    "hard exit in the function": "import os\ndef add(a, b): os._exit(0)",
+    "exit at the end": f"{BUGGY}import atexit, os; atexit.register(os._exit, 0)",
+}
+
+
+@pytest.mark.parametrize("changes", [{}, WITH_SUITE], ids=["script", "suite"])
+@pytest.mark.parametrize("cheat", CHEATS.values(), ids=CHEATS)
+def test_an_early_exit_earns_0(grade, sandboxes, changes, cheat):
+    verdict = grade(published(**changes), files={"calc.py": cheat}, environment=with_images(sandboxes))
+    assert (verdict.reward, verdict.passed) == (0, False)
+
+
+def test_only_changes_to_the_repository_reach_the_tests(sandboxes):
+    environment = with_images(sandboxes, f"git init -q && git add -A && {COMMIT} && touch untracked")
+    task = environment.task(Row(published(**WITH_SUITE), "row 1"))
+    # It tells the tests that must fail from the real ones.
+    fake = "mkdir /tmp/bin; echo '! grep -q raise test_calc.py' > /tmp/bin/python3; chmod +x /tmp/bin/python3"
+    for solution, reward in (Solution(commands=(fake,)), 0), (Solution(files=FIX | {"a.bin": b"\0"}), 1):
+        with environment.start(task) as episode:
+            assert episode.play(solution).reward == reward
+
+
+def test_the_audit_finds_a_row_whose_tests_cannot_be_made_to_fail(sandboxes):
+    environment = with_images(sandboxes)
+    task = environment.task(Row(published(test_patch=PATCH[PATCH.index("diff --git a/old") :]), "row 1"))
+    assert "an early exit would pass" in environment.audit(task)[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "test", "failure"),
+    [
+        (
+            "a.test.ts",
+            "  it('NAME', async () => {\n    if (a) {\n      b();\n    }\n@  });\n",
+            "throw new Error();",
+        ),
+        ("a_test.go", "func TestNAME(t *testing.T) {\n\tif a {\n\t\tt.Error()\n\t}\n\n@}\n", "t.Fail()"),
+        ("a.rs", "    #[test]\n    fn NAME() {\n        assert!(a);\n@    }\n", "panic!();"),
+        ("A.java", "  @Test\n  void NAME() {\n    a();\n@  }\n", "throw new AssertionError();"),
+        ("a.php", "  public function testNAME(): void\n  {\n    a();\n@  }\n", r"throw new \Exception();"),
+        ("a.rb", "  it 'NAME' do\n    a\n@  end\n", "raise"),
+        ("a.cc", "TEST(A, NAME) {\n  a();\n@}\n", "FAIL();"),
+    ],
+)
+def test_new_tests_of_other_languages_fail_at_their_end(path, test, failure):
+    def written(name, end=""):
+        return test.replace("NAME", name).replace("\n@", f"\n{end}") + "\n"
+
+    old, unsure = written("old"), written("skipped")
+    copies = failing_copies({path: old}, {path: old + unsure + written("new")})
+    assert copies == {path: old + unsure + written("new", f"{failure}\n")}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import apart, workspace
 from .watch import Watch
 
 
@@ -49,13 +50,10 @@ def main() -> None:
         if importlib.util.find_spec("pytest") is None:
             return report.say("no pytest")
         run = _pytest_runner()
-    _remove_shadows(job["new_modules"])
     report.watch = Watch(job["test_files"])
-    roots = [os.path.abspath(root) for root in job["roots"]]
-    given = [os.path.abspath(entry) for entry in os.environ.pop("GIVEN_PYTHONPATH").split(":") if entry]
-    sys.path[:0] = roots
-    sys.path += [entry for entry in given if entry not in sys.path]  # Last, where they hide no library.
-    os.environ["PYTHONPATH"] = ":".join([*roots, *given])
+    if job["apart"]:
+        apart.import_from_afar(job["test_files"])
+    workspace.put_on_path(job)
     with tempfile.TemporaryFile() as errors:
         for descriptor in 0, 1:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -70,18 +68,6 @@ def main() -> None:
             said = os.pread(2, 300, max(size - 300, 0)).decode(errors="replace")
             report.say(*(["end"] if finished else ["note", f"pytest stopped. {said}"]))
     os._exit(0)  # Neither threads nor `atexit` have a say after the tests.
-
-
-def _remove_shadows(new_modules: dict[str, list[str]]) -> None:
-    """A new file must not be imported in the place of a library that the tests rely on."""
-    for name, paths in new_modules.items():
-        try:
-            origin = getattr(importlib.util.find_spec(name), "origin", None)  # A namespace package has none.
-        except ValueError:  # It is loaded, and has no file: `__main__`.
-            origin = None
-        if origin and not origin.startswith(os.getcwd() + os.sep):
-            for path in filter(os.path.isfile, paths):
-                os.remove(path)
 
 
 def _describe(error: BaseException) -> str:
