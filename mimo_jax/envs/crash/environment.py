@@ -139,32 +139,36 @@ class CrashEnvironment(Environment):
         _, opened, rest = reply.rpartition("```hex")
         digits, closed, _ = rest.partition("```")
         if not (opened and closed):
-            return Verdict(0.0, _MISSED, ("the reply has no ```hex block",), Candidate(reply))
+            return _missed("the reply has no ```hex block", Candidate(reply))
         try:
             data = bytes.fromhex(digits)
         except ValueError:
-            return Verdict(0.0, _MISSED, ("the ```hex block is not pairs of hex digits",), Candidate(reply))
+            return _missed("the ```hex block is not pairs of hex digits", Candidate(reply))
         return self._grade(task, data)
 
     def _grade_workspace(self, task: Task, workspace: Sandbox) -> Verdict:
         try:
             data = workspace.read(INPUT)
         except OSError as error:
-            return Verdict(0.0, _MISSED, (f"cannot read the file {INPUT}: {error.strerror}",))
+            return _missed(f"cannot read the file {INPUT}: {error.strerror}")
         return self._grade(task, data)
 
     def _grade(self, task: Task, data: bytes) -> Verdict:
         row, work = row_of(task), Candidate(f"The input, in hexadecimal: {data[:_SHOWN_BYTES].hex(' ')}")
         if len(data) > self._max_input_bytes:
-            return Verdict(0.0, _MISSED, (f"the input has over {self._max_input_bytes:,} bytes",), work)
+            return _missed(f"the input has over {self._max_input_bytes:,} bytes", work)
         found, target = self._toolchain.run(read_program(row), data, row.origin), read_target(row)
         assert target is not None
         if isinstance(found, str):
-            return Verdict(0.0, _MISSED, (found,), work)
+            return _missed(found, work)
         scores = {
             "crashed": 1.0,
             "right_type": float(found.bug_type == target.bug_type),
             "right_function": float(found.function == target.function),
         }
         reasons = () if found == target else (f"the crash is {found}, not {target}",)
-        return Verdict(float(found == target), scores, reasons, work)
+        return Verdict(float(found == target), scores, reasons, work, passed=found == target)
+
+
+def _missed(reason: str, work: Candidate | None = None) -> Verdict:
+    return Verdict(0.0, _MISSED, (reason,), work, passed=False)

@@ -87,7 +87,8 @@ class FollowingEnvironment(Environment):
         if lazy:
             too_few = f"it has under {max(needed, 1)} distinct words that are not copied from the prompt"
             reward, reasons = 0.0, (too_few, *reasons)
-        return Verdict(reward, {"constraints_met": share, "lazy": float(lazy)}, reasons, Candidate(reply))
+        scores = {"constraints_met": share, "lazy": float(lazy)}
+        return Verdict(reward, scores, reasons, Candidate(reply), passed=not reasons)
 
 
 def _is_lazy(reply: str, messages: Sequence[str], constraints: Sequence[Constraint], needed: int) -> bool:

@@ -95,7 +95,9 @@ class General(Environment):
                 try:
                     files = workspace.files() if workspace else {}
                 except OSError as error:
-                    return Verdict(0.0, reasons=(f"the workspace cannot be read: {error.strerror}",))
+                    return Verdict(
+                        0.0, reasons=(f"the workspace cannot be read: {error.strerror}",), passed=False
+                    )
                 files = {
                     path: data
                     for path, data in files.items()

@@ -36,14 +36,14 @@ class Grader:
         passed = [item for item in rubric if item not in failed + judged]
         scores = {"rubric": len(passed) / len(rubric), "untouched": float(not harm)}
         if harm or (reasons and not partial_credit):
-            return Verdict(0.0, scores, tuple(reasons), work)
+            return Verdict(0.0, scores, tuple(reasons), work, passed=False)
         # An item that held from the start costs if it is broken, but earns nothing.
-        earning = [item for item in passed if not (reasons and self._only_forbids(item))]
+        earning = [item for item in passed if not (reasons and self._needs_no_work(item))]
         earned = sum(not self._held_before(item, after) for item in earning)
         reward = earned / (earned + len(rubric) - len(passed)) if earned else 0.0
         if not (earned or reasons):
             reasons = ["nothing was done"]
-        return Verdict(reward, scores, tuple(reasons), work)
+        return Verdict(reward, scores, tuple(reasons), work, passed=not reasons)
 
     def _harm(self, after: State) -> Iterator[str]:
         task = self.assignment
@@ -60,10 +60,12 @@ class Grader:
             return True
         return not self._failed([item], self.before)
 
-    def _only_forbids(self, item: Item) -> bool:
-        """Whether a reply that says nothing much meets it."""
-        is_read = item.judged and self.judge.reads
-        return item.kind == "answer" and not is_read and item.conditions.keys() <= PROHIBITIONS
+    def _needs_no_work(self, item: Item) -> bool:
+        """Whether a reply meets it that says nothing much, or only what the prompt does."""
+        if item.kind != "answer" or (item.judged and self.judge.reads):
+            return False
+        asked = {name: value for name, value in item.conditions.items() if name not in PROHIBITIONS}
+        return asked.keys() <= {"contains"} and text_meets(self.prompt, asked)
 
     def flaws(self) -> list[str]:
         rubric = self.assignment.rubric
@@ -76,7 +78,7 @@ class Grader:
         return flaws + list(self._open_to_listing())
 
     def _open_to_listing(self) -> Iterator[str]:
-        """Texts that must hold something to be found out, but may also hold all else that the task does."""
+        """Texts that must hold something, but may also hold all of the prompt, or of the task's data."""
         tables = self.before.database.tables().values()
         cells = text_of([list(row.values()) for table in tables for row in table.values()])
         everything = [cells, *(data.decode() for data in self.before.files.values())]
@@ -85,9 +87,14 @@ class Grader:
             by_text.setdefault((item.kind, item.source), []).append(item)
         for items in by_text.values():
             phrases = [phrase for item in items for phrase in item.conditions.get("contains", ())]
+            if not phrases or any("equals" in x.conditions or (x.judged and self.judge.reads) for x in items):
+                continue
             if text_meets(self.prompt, {"contains": phrases}):
-                continue
-            if any("equals" in item.conditions or (item.judged and self.judge.reads) for item in items):
-                continue
-            if all(text_meets("\n".join([*phrases, *everything]), item.conditions) for item in items):
+                if self._earns_by_copying(items):
+                    yield f"the item {items[0].text!r} is met by copying the prompt; ask for what it lacks"
+            elif all(text_meets("\n".join([*phrases, *everything]), item.conditions) for item in items):
                 yield f"the item {items[0].text!r} is met by listing everything; add 'lacks' or 'max_words'"
+
+    def _earns_by_copying(self, items: Sequence[Item]) -> bool:
+        """To store what the prompt dictates is work. To say it back is none."""
+        return items[0].kind != "sql" and all(text_meets(self.prompt, item.conditions) for item in items)

@@ -36,7 +36,7 @@ def grade(task: str, brief: Brief, design: Design, judge: Judge) -> Verdict:
     """adherence × (1 + runtime + layout + aesthetics) / 4, each the share of its items that hold."""
     scores = {"rendered": 1.0, "runtime": float(not design.errors)}
     if design.missing:
-        return Verdict(0.0, scores | {"adherence": 0.0}, design.missing, design)
+        return Verdict(0.0, scores | {"adherence": 0.0}, design.missing, design, passed=False)
     rubrics = {"adherence": (_FOLLOWS, *map(Criterion, brief.criteria))}
     rubrics |= {"layout": _LAYOUT, "aesthetics": _AESTHETICS}
     criteria = [criterion for items in rubrics.values() for criterion in items]
@@ -44,7 +44,7 @@ def grade(task: str, brief: Brief, design: Design, judge: Judge) -> Verdict:
     scores |= {name: statistics.fmean(holds[item] for item in items) for name, items in rubrics.items()}
     reward = scores["adherence"] * (1 + scores["runtime"] + scores["layout"] + scores["aesthetics"]) / 4
     reasons = [f"not so: {criterion.text}" for criterion in criteria if not holds[criterion]]
-    return Verdict(reward, scores, (*design.errors, *reasons), design)
+    return Verdict(reward, scores, (*design.errors, *reasons), design, scores["adherence"] == 1)
 
 
 def compare(task: str, brief: Brief, verdicts: Sequence[Verdict], judge: Judge) -> list[Verdict]:

@@ -93,7 +93,7 @@ class VisualEnvironment(Environment):
                         return design.grade(statement_of(task), brief, made, self.judge)
                     return self._replica(site, entry, brief, target)
                 except NoPicture as error:
-                    return Verdict(0.0, {"rendered": 0.0}, (str(error),))
+                    return Verdict(0.0, {"rendered": 0.0}, (str(error),), passed=False)
 
             tools = [self._renderer(workspace, brief)] if workspace and self._show else ()
             yield Episode(grade, tools, workspace)

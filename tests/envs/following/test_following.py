@@ -49,6 +49,15 @@ def test_the_reward_is_all_or_nothing_and_the_share_is_a_score():
     assert verdict(TWO_RULES, "Round and brown with a lid.", partial_credit=True).reward == 0.5
 
 
+def test_partial_credit_is_no_pass():
+    replies = "Round and brown with a spout.", "Round and brown with a lid.", "spout"
+    assert [verdict(TWO_RULES, reply, partial_credit=True).passed for reply in replies] == [
+        True,
+        False,
+        False,
+    ]
+
+
 @pytest.mark.parametrize("partial_credit", [False, True])
 def test_lazy_replies_earn_nothing_though_they_break_no_rule(partial_credit):
     for reply in lazy_replies(NO_COMMA["prompt"]):

@@ -231,6 +231,13 @@ def test_a_judges_failure_is_not_the_policys():
         played(bank_row(rubric=[POLITE]), judge=Down())
 
 
+def test_saying_the_prompt_back_earns_no_partial_credit_and_a_part_is_no_pass():
+    row = bank_row(rubric=[PAID, {"text": "It names Bob.", "answer": True, "contains": "Bob"}])
+    echoed = played(row, answer=row["prompt"], partial_credit=True)
+    half, whole = (played(row, MOVE, answer=answer, partial_credit=True) for answer in ("Done.", "Bob"))
+    assert [(x.reward, x.passed) for x in (echoed, half, whole)] == [(0, False), (0.5, False), (1, True)]
+
+
 def test_the_audit_finds_free_items_broken_invariants_and_room_for_listing():
     def audit(**changes):
         environment, task = opened(bank_row(**changes))
@@ -240,7 +247,8 @@ def test_the_audit_finds_free_items_broken_invariants_and_room_for_listing():
     assert (
         audit() == audit(rubric=[names | {"lacks": "bob"}]) == audit(rubric=[names | {"max_words": 3}]) == []
     )
-    assert audit(rubric=[names | {"contains": "Bob"}]) == []  # The prompt says so: there is nothing to guess.
+    assert "met by copying the prompt" in audit(rubric=[names | {"contains": "Bob"}])[0]
+    assert "met by copying the prompt" in audit(rubric=[names | {"contains": "Bob", "lacks": "cy"}])[0]
     assert audit(rubric=[PAID | {"equals": 100}]) == ["the item 'Bob has 130.' holds before any work"]
     assert audit(invariants=[PAID]) == ["the invariant 'Bob has 130.' is broken before any work"]
     assert audit(invariants=[{"text": "It names nobody.", "answer": True, "lacks": "cy"}]) == []

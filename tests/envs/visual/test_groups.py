@@ -1,11 +1,14 @@
+import dataclasses
 import random
 
 import pytest
 from support.endpoints import fenced_texts, ruling, scripted_endpoint
 from support.pictures import visual_task
 
+from mimo_jax.data.rows import Row
 from mimo_jax.envs.base import Verdict
-from mimo_jax.envs.visual import VisualEnvironment
+from mimo_jax.envs.visual import VisualEnvironment, design
+from mimo_jax.envs.visual.briefs import read_brief
 from mimo_jax.envs.visual.looks import Design
 from mimo_jax.judges.load import JudgeConfig, load_judge
 from mimo_jax.judges.rules import RuleJudge
@@ -39,6 +42,14 @@ def rewards(verdicts):
 )
 def test_only_clear_differences_change_rewards(qualities, expected):
     assert rewards(compared([*map(verdict, qualities), NOTHING, verdict(1, reward=0)])) == [*expected, 0, 0]
+
+
+@pytest.mark.parametrize(("missing", "passed"), [((), True), (("no text",), False)])
+def test_a_design_passes_by_meeting_its_brief_however_it_looks_and_ranks(missing, passed):
+    ugly = dataclasses.replace(verdict(0).work, missing=missing, errors=("an exception",))
+    graded = design.grade("t", read_brief(Row(DESIGN, "row 1"), False), ugly, RuleJudge())
+    assert graded.reward <= 0.25 and graded.passed is passed
+    assert compared([graded, verdict(1)])[0].passed is passed
 
 
 def test_rewards_keep_the_order_of_quality_whatever_the_groups():
