@@ -16,6 +16,7 @@ from typing import Any
 from mimo_jax.agents import patience
 from mimo_jax.agents.chat import ContextFull
 from mimo_jax.data.media.parts import in_parts
+from mimo_jax.data.replies import final_answer
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.rl.types import Message
 
@@ -25,6 +26,7 @@ _QUEUE_SECONDS = 1.0
 _MAX_JSON_STARTS = 256  # Each try may read the whole reply.
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*(["{\[\]]|(-?\d[\d.eE+-]*|true|false|null)\s*[,\]])')
 _TOO_LONG = re.compile(r"context[_ ](length|size|window)|prompt is too long", re.IGNORECASE)
+_DOWN = (409, 429, 502, 503, 529)  # Statuses that say nothing about the request.
 _TOKENS = ("prompt_tokens", "completion_tokens")
 NO_USAGE = dict.fromkeys(("calls", "failed_calls", *_TOKENS, "seconds", "cost"), 0.0)
 
@@ -63,7 +65,11 @@ class EndpointConfig:
                 raise UserError(f"{name} must be from {least.get(name, 0)} to 1e9; got {value}")
 
 
-class TooLong(InfrastructureError):
+class Unanswered(InfrastructureError):
+    """The endpoint is up, but gave nothing of use. What it was sent may have been the cause."""
+
+
+class TooLong(Unanswered):
     """The messages do not fit the model's context."""
 
 
@@ -94,11 +100,14 @@ class ChatClient:
             raise ContextFull(str(error)) from error
 
     def reply_json(self, messages: Sequence[Message], check: Callable[[Any], object]) -> Any:
-        """The JSON that ends the reply. While `check` refuses it, the model is told why and asked again."""
+        """The JSON that ends the answer. While `check` refuses it, the model is told why and asked again."""
         asked = list(messages)
         for _ in range(self.config.retries + 1):
-            text = self.reply(asked)["content"]
+            choice = self.choice(asked)
+            text = final_answer(choice["message"]["content"])
             try:
+                if choice.get("finish_reason") == "length":  # Its last JSON may be a draft in its reasoning.
+                    raise ValueError("the reply was cut off; reason more briefly")
                 check(parsed := last_json(text))
                 return parsed
             except (ValueError, TypeError, LookupError, AttributeError) as error:  # Of the wrong shape.
@@ -106,7 +115,7 @@ class ChatClient:
             self._count(failed_calls=1)
             again = f"That cannot be used: {problem}\nReply again, and end with the whole corrected JSON."
             asked = [*messages, {"role": "assistant", "content": text}, {"role": "user", "content": again}]
-        raise InfrastructureError(f"{self.config.model} gave no usable JSON: {self._line(problem)}")
+        raise Unanswered(f"{self.config.model} gave no usable JSON: {self._line(problem)}")
 
     def choice(self, messages: Sequence[Message], **parameters: Any) -> dict[str, Any]:
         """The response's first choice. `parameters` are the API's, and come before the config's."""
@@ -123,15 +132,18 @@ class ChatClient:
             except openai.APIStatusError as error:
                 problem = self._line(error.message)
                 self._raise_if_final(error.status_code, problem)
+                is_down = error.status_code in _DOWN
                 with contextlib.suppress(ValueError):
                     wait = max(0.0, float(error.response.headers.get("retry-after", "")))
             # A body that breaks off raises the HTTP library's own errors, and a malformed one any error.
             except Exception as error:
                 problem = self._line(f"{type(error).__name__}: {error}")
+                is_down = type(error) is openai.APIConnectionError  # Its subclass is the time-out.
             patience.check()
             if attempt == config.retries or self._closed.wait(min(wait, _LONGEST_WAIT_SECONDS)):
                 break
-        raise InfrastructureError(f"{config.url} gave no reply in {attempt + 1} attempts: {problem}")
+        failure = InfrastructureError if is_down else Unanswered
+        raise failure(f"{config.url} gave no reply in {attempt + 1} attempts: {problem}")
 
     def usage(self) -> dict[str, float]:
         with self._lock:
@@ -187,7 +199,7 @@ class ChatClient:
         if status == 413 or (status == 400 and _TOO_LONG.search(problem)):
             raise TooLong(message) from None
         if status < 500 and status not in (408, 409, 429):
-            raise InfrastructureError(message) from None
+            raise Unanswered(message) from None
 
     def _count(self, **amounts: float) -> None:
         with self._lock:

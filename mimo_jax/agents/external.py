@@ -1,9 +1,9 @@
 """The user's own agent: a function on the host, or a command in the sandbox."""
 
 import asyncio
-import base64
 import copy
 import dataclasses
+import functools
 import inspect
 import json
 import math
@@ -13,12 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
+from mimo_jax import progress
 from mimo_jax.agents.chat import in_words
 from mimo_jax.agents.tools import Tool
 from mimo_jax.data.media.parts import in_parts
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.plugins import arguments_named, describe_error, load_plugin
-from mimo_jax.rl.media import media_in
 from mimo_jax.rl.types import Message
 from mimo_jax.sandbox.base import Sandbox, last_words
 
@@ -57,14 +57,14 @@ class Report:
 
 
 class AgentCrashed(InfrastructureError):
-    """Unless it had run out of turns or tokens, which many agents meet by crashing."""
+    """It is the infrastructure's fault only if the policy has not yet replied."""
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def _report(result: Any, agent: str) -> Report:
+def _report(result: Any) -> Report:
     key = "answer" if isinstance(result, str) else "reward"
     fields = result if isinstance(result, Mapping) else {key: result}
     if fields.get("failure"):
@@ -78,7 +78,7 @@ def _report(result: Any, agent: str) -> Report:
         and all(map(_is_number, scores.values()))
     ):
         raise UserError(
-            f"{agent} returned {result!r:.200}; return nothing, the answer as text, a finite reward,"
+            f"agent.function returned {result!r:.200}; return nothing, the answer as text, a finite reward,"
             f" or a dict with any of {', '.join(_RESULT_KEYS)}"
         )
     return Report(
@@ -99,7 +99,7 @@ class FunctionAgent:
         # A thread that nothing waits for: an agent that is out of time cannot be stopped, only cut off.
         done: futures.Future[Any] = futures.Future()
         threading.Thread(target=self._run, args=(work, done), name="agent", daemon=True).start()
-        return _report(await asyncio.wrap_future(done), "agent.function")
+        return _report(await asyncio.wrap_future(done))
 
     def _run(self, work: Assignment, done: futures.Future[Any]) -> None:
         if not done.set_running_or_notify_cancel():
@@ -123,22 +123,19 @@ class FunctionAgent:
 
 
 def _standard_input(work: Assignment) -> bytes:
-    def spelt(value: Any) -> str:
-        return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
-
-    messages = {"messages": [*map(in_parts, work.messages)]}
-    # The row's own messages may name files, which the sandbox lacks.
-    fields = {**work.row, **messages} if any(map(media_in, work.messages)) else {**messages, **work.row}
-    return json.dumps(fields, default=spelt).encode()
+    return json.dumps({"messages": [*map(in_parts, work.messages)]}, default=str).encode()
 
 
 @dataclasses.dataclass(frozen=True)
 class CommandAgent:
-    """It reads the row on standard input, and may print a report as its last line."""
+    """It reads the messages on standard input, and may print its answer as its last line.
+
+    The policy's commands share its sandbox, where they can read what it reads and print in its name. So it
+    is given no row, which holds the reference, and has no say in the reward.
+    """
 
     command: str
     seconds: float
-    grades: bool  # Whether it brings its own environment, so that its reward counts.
 
     async def __call__(self, work: Assignment) -> Report:
         assert work.workspace is not None
@@ -150,16 +147,16 @@ class CommandAgent:
         }
         if "\0" not in task and len(task.encode()) <= _MAX_VARIABLE_BYTES:
             variables["MIMO_TASK"] = task
-        row = await asyncio.to_thread(_standard_input, work)
+        messages = await asyncio.to_thread(_standard_input, work)
         process = await asyncio.to_thread(work.workspace.start, self.command, self.seconds, variables)
         try:
-            await asyncio.to_thread(process.send, row + b"\n")
+            await asyncio.to_thread(process.send, messages + b"\n")
             outcome = await asyncio.to_thread(process.finish)
         except asyncio.CancelledError:
             process.kill()
             raise
         if outcome.limit or not 0 <= outcome.status < 128:  # The policy's commands can bring about either.
-            return Report(reward=0.0)
+            raise AgentCrashed(f"agent.command was killed: {outcome.limit or f'status {outcome.status}'}")
         if outcome.status:
             said = last_words(outcome.stderr)
             raise AgentCrashed(f"agent.command ended with status {outcome.status}: {said}")
@@ -169,9 +166,15 @@ class CommandAgent:
             return Report()
         if not isinstance(last, dict):
             return Report()
-        if not self.grades:  # The policy's commands could have printed the line.
-            return Report(last["answer"] if isinstance(last.get("answer"), str) else None)
-        try:
-            return _report({key: last[key] for key in _RESULT_KEYS if key in last}, "agent.command")
-        except UserError as error:
-            raise InfrastructureError(str(error)) from None
+        if "reward" in last:
+            _say_that_rewards_are_ignored()
+        return Report(last["answer"] if isinstance(last.get("answer"), str) else None)
+
+
+@functools.cache
+def _say_that_rewards_are_ignored() -> None:
+    """It is no error, with which a policy could end the run."""
+    progress.say(
+        "agent.command printed a reward. It is ignored, since the policy's commands could have printed it:"
+        " grade with env.name or reward, or in agent.function"
+    )

@@ -21,6 +21,8 @@ class ToolSet:
 
 
 def _run(workspace: Sandbox, command: Command, stdin: str = "") -> str:
+    with _as_mistake("the command"):  # JSON can spell half a character, which UTF-8 cannot.
+        f"{command}{stdin}".encode()
     if isinstance(command, str) and ("\0" in command or len(command.encode()) > _MAX_COMMAND_BYTES):
         raise ToolError(f"a command must have no null character, and at most {_MAX_COMMAND_BYTES} bytes")
     outcome = workspace.run(command, stdin.encode())

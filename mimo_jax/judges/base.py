@@ -21,6 +21,7 @@ class Criterion:
     # For the judge without a model: from 0 to 1, where a half or more is a pass.
     rule: Callable[[Candidate], float] | None = None
     graded: bool = False  # Whether `rate` asks how well it is met, rather than whether.
+    fault: bool = False  # Whether it is true of a bad candidate instead.
 
 
 class Judge(abc.ABC):

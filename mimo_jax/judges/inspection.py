@@ -8,6 +8,7 @@ from typing import Any
 from mimo_jax.agents.chat import OutOfBudget
 from mimo_jax.agents.client import ChatClient
 from mimo_jax.agents.harness import HARNESSES
+from mimo_jax.data.replies import final_answer
 from mimo_jax.judges import prompts
 from mimo_jax.judges.config import JudgeConfig
 from mimo_jax.rl.types import Message
@@ -53,7 +54,7 @@ def inspect(
     with copy:
         work = HARNESSES["bash"].run(chat, opening, workspace=copy, max_turns=config.max_turns + 1)
         report = asyncio.run(work)
-    return "\n".join([*log, f"Report: {report}"])
+    return "\n".join([*log, f"Report: {final_answer(report)}"])
 
 
 def _lines(message: Message) -> list[str]:

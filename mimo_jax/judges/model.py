@@ -4,10 +4,10 @@ import abc
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from mimo_jax.agents.client import NO_USAGE, ChatClient, TooLong
+from mimo_jax.agents.client import NO_USAGE, ChatClient, TooLong, Unanswered
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.judges.base import Candidate, Criterion, Judge
 from mimo_jax.judges.cache import Ruling, RulingCache
@@ -25,6 +25,7 @@ class ModelJudge(Judge):
         self.config, self._sandboxes, self._cache = config, sandboxes, RulingCache(config.cache)
         self._client: ChatClient | None = None
         self._lock, self._closed = threading.Lock(), False
+        self._unjudgeable = 0
         self._agents = threading.BoundedSemaphore(config.concurrency)
 
     @abc.abstractmethod
@@ -53,8 +54,8 @@ class ModelJudge(Judge):
     def check(self, task: str, candidate: Candidate, criteria: Sequence[Criterion]) -> list[bool]:
         if not criteria:
             return []
-        case = Case(task, (candidate,), tuple(criterion.text for criterion in criteria))
-        return [score >= PASS for score in self._ruling(case, self.rule_on_criteria)]
+        ruling = self._alone(task, candidate, tuple(criterion.text for criterion in criteria))
+        return [score >= PASS for score in ruling or _worst(criteria)]
 
     def compare(
         self, task: str, candidates: Sequence[Candidate], criteria: Sequence[Criterion]
@@ -65,11 +66,15 @@ class ModelJudge(Judge):
         if len(distinct) < 2 or not criteria:
             return [0.5] * len(candidates)
         texts = tuple(criterion.text for criterion in criteria)
-        standings: dict[str, float] = {}
-        for shown in self._slices(task, distinct):
+
+        def stand(shown: list[str]) -> dict[str, float]:
+            if len(shown) < 2:
+                return dict.fromkeys(shown, 0.5)
             case = Case(task, tuple(distinct[digest] for digest in shown), texts)
-            standings.update(zip(shown, self._ruling(case, self.rule_on_candidates), strict=True))
-        return [standings[digest] for digest in digests]
+            return dict(zip(shown, self._ruling(case, self.rule_on_candidates), strict=True))
+
+        standings = dict(self._together(task, distinct, texts, stand))
+        return [standings.get(digest, 0.0) for digest in digests]
 
     def rate(
         self,
@@ -83,13 +88,17 @@ class ModelJudge(Judge):
         distinct = {candidate_digest(each): each for each in failures}
         distinct.update(zip(digests, candidates, strict=True))
         texts, graded = tuple(each.text for each in criteria), tuple(each.graded for each in criteria)
-        ratings: dict[str, list[float]] = {digest: [] for digest in digests}
-        for shown in self._slices(task, distinct) if criteria else ():
-            if rated := tuple(place for place, digest in enumerate(shown) if digest in ratings):
-                case = Case(task, tuple(distinct[digest] for digest in shown), texts, "", rated, graded)
-                ruling = iter(self._ruling(case, self.rule_on_ratings))
-                ratings |= {shown[place]: [next(ruling) for _ in criteria] for place in rated}
-        return [ratings[digest] for digest in digests]
+
+        def rate(shown: list[str]) -> dict[str, list[float]]:
+            rated = tuple(place for place, digest in enumerate(shown) if digest in digests)
+            if not (rated and criteria):
+                return {}
+            case = Case(task, tuple(distinct[digest] for digest in shown), texts, "", rated, graded)
+            ruling = iter(self._ruling(case, self.rule_on_ratings))
+            return {shown[place]: [next(ruling) for _ in criteria] for place in rated}
+
+        ratings = dict(self._together(task, distinct, texts, rate))
+        return [ratings.get(digest, _worst(criteria)) for digest in digests]
 
     def write(self, case: Case, question: str, check: Callable[[Any], object]) -> Any:
         """The model's answer in JSON, which is asked for again while `check` raises ValueError."""
@@ -100,13 +109,49 @@ class ModelJudge(Judge):
         return self._informed(case, ask)
 
     def usage(self) -> dict[str, float]:
-        return self._cache.counts() | (self._client.usage() if self._client else NO_USAGE)
+        counts = self._cache.counts() | {"unjudgeable": float(self._unjudgeable)}
+        return counts | (self._client.usage() if self._client else NO_USAGE)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             if self._client:
                 self._client.close()
+
+    def _alone(self, task: str, candidate: Candidate, criteria: tuple[str, ...]) -> Ruling | None:
+        """None if the work itself keeps the model from ruling, as by tripping a content filter.
+
+        That is so if the model rules on empty work between two failures. A policy must not gain by it.
+        """
+        case = Case(task, (candidate,), criteria)
+        try:
+            return self._ruling(case, self.rule_on_criteria)
+        except Unanswered:
+            self._fitted(Case(task, (Candidate(""),), criteria), self.rule_on_criteria)  # Past the cache.
+        try:
+            return self._ruling(case, self.rule_on_criteria)
+        except Unanswered:
+            with self._lock:
+                self._unjudgeable += 1
+            return None
+
+    def _together(
+        self,
+        task: str,
+        candidates: Mapping[str, Candidate],
+        criteria: tuple[str, ...],
+        rule: Callable[[list[str]], Mapping[str, T]],
+    ) -> Iterator[tuple[str, T]]:
+        """By digest, a slice at a time. Candidates that keep the model from ruling are left out."""
+        for shown in self._slices(task, candidates):
+            try:
+                ruled = rule(shown)
+            except Unanswered:
+                others = [digest for digest in shown if self._alone(task, candidates[digest], criteria)]
+                if others == shown:
+                    raise
+                ruled = rule(others)
+            yield from ruled.items()
 
     def _slices(self, task: str, digests: Collection[str]) -> list[list[str]]:
         """Models favour some places. The order depends on the whole group, and not on how it was given."""
@@ -139,3 +184,7 @@ class ModelJudge(Judge):
                 characters = min(characters, max(map(len, texts))) // 2
                 if characters < MIN_CHARACTERS:
                     raise
+
+
+def _worst(criteria: Sequence[Criterion]) -> list[float]:
+    return [float(criterion.fault) for criterion in criteria]

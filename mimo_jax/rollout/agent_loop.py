@@ -9,22 +9,23 @@ import math
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mimo_jax import serving
+from mimo_jax import progress, serving
 from mimo_jax.agents.config import AgentConfig
 from mimo_jax.agents.external import AgentCrashed, Assignment, CommandAgent, FunctionAgent, Report
 from mimo_jax.agents.harness import load_harness
 from mimo_jax.agents.session import Session
-from mimo_jax.agents.tools import Tool
+from mimo_jax.agents.tools import Tool, ToolError
+from mimo_jax.data.replies import final_answer
 from mimo_jax.envs.base import Episode, Verdict
 from mimo_jax.envs.registry import EnvConfig, load_environment
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.load import JudgeConfig, load_judge
 from mimo_jax.plugins import blaming, cause_of, describe_error, require_extra
 from mimo_jax.rl.types import Task
-from mimo_jax.rollout.threads import on_thread, within
-from mimo_jax.sandbox.base import Sandbox, Spec
+from mimo_jax.rollout.threads import Stalled, on_thread, within
+from mimo_jax.sandbox.base import BadFiles, Sandbox, Spec
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ Grading = Callable[[], contextlib.AbstractAsyncContextManager]  # Entered while 
 # Set while a command agent's episode is being set up, so that verifiers' sandboxes get no way out.
 _PORTS = contextvars.ContextVar[Mapping[int, Path]]("ports")
 _NO_EPISODE = Episode(lambda answer: 0.0)  # For an agent that brings its own environment. It is never graded.
+_UNFINISHED = Report()  # Of an agent that crashed or ran out of time.
+_FORFEIT = Verdict(0.0, passed=False)
+_FAULTS = ("crashed", "tool_failed", "grading_failed")  # Each is a score.
 
 
 class Ending(NamedTuple):
@@ -41,6 +45,8 @@ class Ending(NamedTuple):
     verdict: Verdict | None  # None: the config's `reward` is to score the answer, unless there is a failure.
     failure: str | None = None
     scores: Mapping[str, float] = {}  # The loop's own, and the agent's.
+    forfeited: bool = False  # It could not be graded, so it gets the lowest reward of its group.
+    stall: str | None = None  # The cause, if its grading never ended.
 
 
 class AgentLoop:
@@ -56,11 +62,12 @@ class AgentLoop:
             self.environment = load_environment(env.name, self._sandbox, self.judge, env.options)
         names = (*config.harnesses, *(config.eval_harnesses or ()))
         self.harnesses = {name: load_harness(name) for name in names}
+        self._told_of: set[str] = set()
         self.external: FunctionAgent | CommandAgent | None = None
         if config.external:
             require_extra("your own agent", "serve", *serving.PACKAGES)
         if config.command:
-            self.external = CommandAgent(config.command, config.seconds, grades=env.name is None)
+            self.external = CommandAgent(config.command, config.seconds)
         elif config.function:
             self.external = FunctionAgent(config.function)
 
@@ -86,33 +93,60 @@ class AgentLoop:
         endpoint: "RolloutEndpoint | None",
         grading: Grading,
     ) -> Ending:
-        """Only the user's mistakes are raised. Other faults become the ending's `failure`."""
+        """Only the user's mistakes are raised. A fault that the policy cannot have caused is a `failure`."""
+        ending, faults = None, dict[str, str]()
         try:
             ports = {endpoint.port: endpoint.unix_socket} if endpoint and self.config.command else {}
             async with self.episode(task, ports) as episode:
-                report, timed_out = await self._interact(task, harness, session, endpoint, episode)
-                answer = session.last_reply if report.answer is None else report.answer
-                verdict = None if report.reward is None else Verdict(report.reward)
-                if self.environment is not None:
-                    async with grading():
-                        seconds = self.config.stall_seconds
-                        verdict = _checked(await on_thread(seconds, "grading", episode.verdict, answer), task)
+                tools = [self._guarded(tool, faults) for tool in episode.tools]
+                episode = dataclasses.replace(episode, tools=tools)
+                report, timed_out = await self._interact(task, harness, session, endpoint, episode, faults)
+                ending = await self._graded(task, episode, report, session, grading, faults)
         except Exception as error:
-            return Ending(session.last_reply, None, cause_of(error, "the environment"))
-        limits = {"out_of_budget": float(session.exhausted), "out_of_time": float(timed_out)}
-        crashed = {"crashed": 0.0} if self.config.command and self.environment else {}
-        return Ending(answer, verdict, None, {**crashed, **report.scores, **limits})
+            cause = cause_of(error, "the environment")
+            if ending is None:
+                return Ending(session.last_reply, None, cause)
+            faults["clean_up_failed"] = cause
+        assert ending is not None
+        faults = dict(faults)  # A tool that was given up may still add to them.
+        self._tell(task, faults)
+        scores = {"out_of_budget": float(session.exhausted), "out_of_time": float(timed_out)}
+        scores |= {name: float(name in faults) for name in _FAULTS}
+        verdict = ending.verdict
+        verdict = verdict and dataclasses.replace(verdict, reasons=(*verdict.reasons, *faults.values()))
+        return ending._replace(verdict=verdict, scores={**report.scores, **scores})
 
     async def compared(self, task: Task, endings: list[Ending], grading: Grading) -> list[Ending]:
-        """With the environment's groupwise verdicts."""
-        graded = {place: ending.verdict for place, ending in enumerate(endings) if ending.verdict}
+        """With the verdicts that depend on the whole group."""
+        if len(endings) > 1 and all(ending.stall or ending.failure for ending in endings):  # No one gains.
+            return [
+                ending._replace(verdict=None, failure=ending.failure or ending.stall) for ending in endings
+            ]
+        endings = await self._ranked(task, endings, grading)
+        lowest = min([0.0, *(ending.verdict.reward for ending in endings if ending.verdict)])
+        return [
+            ending._replace(verdict=dataclasses.replace(ending.verdict, reward=lowest))
+            if ending.verdict and ending.forfeited
+            else ending
+            for ending in endings
+        ]
+
+    async def _ranked(self, task: Task, endings: list[Ending], grading: Grading) -> list[Ending]:
+        """By the environment's `compare`, which changes no pass."""
+        graded = {i: each.verdict for i, each in enumerate(endings) if each.verdict and not each.forfeited}
         if self.environment is None or not graded:
             return endings
         try:
             async with grading():
                 compare = functools.partial(self.environment.compare, task, list(graded.values()))
                 compared = await on_thread(self.config.stall_seconds, "grading", compare)
-            verdicts = dict(zip(graded, compared, strict=True))
+            verdicts = {
+                place: dataclasses.replace(verdict, passed=graded[place].passed)
+                for place, verdict in zip(graded, compared, strict=True)
+            }
+        except Stalled as error:  # One rollout may have hung it, to spare itself its own verdict.
+            self._tell(task, {"comparison_stalled": str(error)})
+            return endings
         except InfrastructureError as error:
             return [ending._replace(verdict=None, failure=ending.failure or str(error)) for ending in endings]
         except UserError:
@@ -148,6 +182,55 @@ class AgentLoop:
             if not last.acquire(blocking=False):
                 await on_thread(seconds, "the environment's clean-up", stack.close)
 
+    def _guarded(self, tool: Tool, faults: dict[str, str]) -> Tool:
+        """The policy chose the arguments, so a tool that breaks or hangs on them does not end the rollout."""
+
+        def function(**arguments: Any) -> Any:
+            try:
+                return tool.function(**arguments)
+            except ToolError:
+                raise
+            except Exception as error:
+                faults.setdefault("tool_failed", _blame(error, f"the tool {tool.name}"))
+                if self.external and not isinstance(error, InfrastructureError | UserError):
+                    raise  # The user's agent may expect it.
+                # The message stays hidden, since it may hold what the policy is to find out.
+                raise ToolError(f"{tool.name} failed with {type(error).__name__}") from error
+
+        return dataclasses.replace(tool, function=function)
+
+    async def _graded(
+        self,
+        task: Task,
+        episode: Episode,
+        report: Report,
+        session: Session,
+        grading: Grading,
+        faults: dict[str, str],
+    ) -> Ending:
+        answer = final_answer(session.last_reply if report.answer is None else report.answer)
+        if self.environment is None:
+            if report is _UNFINISHED:
+                return Ending(answer, _FORFEIT, forfeited=True)
+            return Ending(answer, None if report.reward is None else Verdict(report.reward))
+        try:
+            async with grading():
+                verdict = await on_thread(self.config.stall_seconds, "grading", episode.verdict, answer)
+        except Exception as error:
+            cause = faults["grading_failed"] = _blame(error, "grading")
+            return Ending(
+                answer, _FORFEIT, forfeited=True, stall=cause if isinstance(error, Stalled) else None
+            )
+        return Ending(answer, _checked(verdict, task))
+
+    def _tell(self, task: Task, faults: Mapping[str, str]) -> None:
+        """Once for each kind, since the cause may as well be a bug of the user's."""
+        for name in faults.keys() - self._told_of:
+            self._told_of.add(name)
+            progress.say(
+                f"{task.origin}: {faults[name]!r}. Such rollouts are not excused: the policy may cause it"
+            )
+
     def _sandbox(self, spec: Spec) -> Sandbox:
         return self._make_sandbox(dataclasses.replace(spec, ports={**spec.ports, **_PORTS.get({})}))
 
@@ -166,9 +249,15 @@ class AgentLoop:
         return episode
 
     async def _interact(
-        self, task: Task, harness: str, session: Session, endpoint: "RolloutEndpoint | None", episode: Episode
+        self,
+        task: Task,
+        harness: str,
+        session: Session,
+        endpoint: "RolloutEndpoint | None",
+        episode: Episode,
+        faults: dict[str, str],
     ) -> tuple[Report, bool]:
-        """Also whether time ran out. A policy can cause that, so its work is graded as it stands."""
+        """Also whether time ran out. A policy can cause that, or a crash: its work is graded as it stands."""
         assert not isinstance(task.prompt, str)
         report, refusals = Report(), []
         try:
@@ -181,22 +270,24 @@ class AgentLoop:
                     report = Report(answer)
                 else:
                     with endpoint.opened(session) as address:
-                        # A row holds the tests and the reference, which must stay out of the workspace.
-                        row = {} if self.environment and self.config.command else task.columns
                         refusals = address.refusals
                         assignment = Assignment(
-                            row, task.prompt, address, episode.tools, episode.workspace, episode.variables
+                            task.columns,
+                            task.prompt,
+                            address,
+                            episode.tools,
+                            episode.workspace,
+                            episode.variables,
                         )
                         report = await self.external(assignment)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-        except AgentCrashed as error:
-            # The policy's shell shares a command's sandbox, and so can make it crash.
-            blamed = self.config.command and self.environment and session.dialogues.contexts
-            if not (session.exhausted or blamed):
-                raise InfrastructureError(f"{error}{_told(refusals)}") from error
-            report = Report(reward=0.0, scores={} if session.exhausted else {"crashed": 1.0})
+        except Exception as error:
+            report = _UNFINISHED
+            if not (deadline.expired() and isinstance(error, TimeoutError)):
+                cause = f"{_blame(error, 'the harness')}{_told(refusals)}"
+                if not session.exhausted:  # Many agents meet the end of their budget by crashing.
+                    if not session.dialogues.contexts:
+                        raise InfrastructureError(cause) from error
+                    faults["crashed"] = cause
         if not session.dialogues.contexts:
             if session.exhausted:
                 raise InfrastructureError(
@@ -205,7 +296,16 @@ class AgentLoop:
                 )
             waited = f" within agent.seconds={self.config.seconds:g}" if deadline.expired() else ""
             raise InfrastructureError(f"the agent got no reply from the policy{waited}{_told(refusals)}")
-        return (Report(reward=0.0), True) if deadline.expired() else (report, False)
+        return (_UNFINISHED, True) if deadline.expired() else (report, False)
+
+
+def _blame(error: Exception, who: str) -> str:
+    """Describes an error that the policy may have caused, and raises any other again."""
+    if isinstance(error, BadFiles):
+        return f"{who} raised {describe_error(error)}"
+    if isinstance(error, InfrastructureError) and not isinstance(error, Stalled | AgentCrashed):
+        raise error
+    return cause_of(error, who)
 
 
 def _told(refusals: list[str]) -> str:

@@ -70,8 +70,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _stalled(what: str, seconds: float) -> InfrastructureError:
-    return InfrastructureError(f"{what} did not end within agent.stall_seconds={seconds:g}")
+class Stalled(InfrastructureError):
+    """A call was given up. What a policy gave it may have been the cause."""
+
+
+def _stalled(what: str, seconds: float) -> Stalled:
+    return Stalled(f"{what} did not end within agent.stall_seconds={seconds:g}")
 
 
 def within(seconds: float, what: str, function: Callable[..., T], /, **keywords: Any) -> T:

@@ -16,7 +16,8 @@ from mimo_jax.envs.code.environment import read_code_task
 from mimo_jax.envs.code.function_rows import FunctionTask
 from mimo_jax.envs.code.repair_rows import RepairTask
 from mimo_jax.envs.code.xiaomi import ImageTask, is_xiaomis
-from mimo_jax.errors import UserError, require_at_least
+from mimo_jax.errors import UserError
+from mimo_jax.limits import require_counts
 from mimo_jax.tasks import workspaces
 from mimo_jax.tasks.authoring import prompts
 from mimo_jax.tasks.authoring.drafts import Function, Repository
@@ -68,7 +69,7 @@ def build_from_requests(
       project: The folder that the requests are about. Without one, each makes a function task.
       rounds: The most drafts of each task.
     """
-    require_at_least(1, rounds=rounds, reruns=reruns)
+    require_counts(1, rounds=rounds, reruns=reruns)
     check_runner(runner)
     kind = "specification" if specifications else "request"
     bench.model(f"building from a {kind}")
@@ -102,7 +103,7 @@ def extend_tasks(
     limit: int | None = None,
 ) -> Results:
     """The model adds requirements to each code task. The old tests stay, and the old reference must fail."""
-    require_at_least(1, rounds=rounds, reruns=reruns)
+    require_counts(1, rounds=rounds, reruns=reruns)
     bench.model("extending a task")
 
     def identify(row: Row) -> str:

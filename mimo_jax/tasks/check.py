@@ -9,6 +9,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Environment, Solution, Verdict
 from mimo_jax.errors import InfrastructureError, UserError, require_at_least
+from mimo_jax.limits import require_counts
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl.types import Task
 from mimo_jax.tasks.review import FULL, review_rollouts
@@ -37,7 +38,8 @@ def check_tasks(
       reruns: How often the reference and the untouched task are each graded.
       rollouts: The attempts of the workbench's model, if it has one, in `harness`. Each is reviewed.
     """
-    require_at_least(1, reruns=reruns, rollouts=rollouts, max_turns=max_turns)
+    require_counts(1, reruns=reruns, rollouts=rollouts)
+    require_at_least(1, max_turns=max_turns)
     agent, rows = load_harness(harness), bench.rows_to_audit(source, split, limit)
     first_with: dict[str, Row] = {}
     for row in rows:
@@ -95,7 +97,8 @@ def reward_faults(environment: Environment, task: Task, reruns: int = RERUNS) ->
 def _faults(who: str, verdicts: Sequence[Verdict], due: int) -> list[str]:
     wrong = [verdict for verdict in verdicts if not abs(verdict.reward - due) <= 1 - FULL]  # NaN too.
     if not wrong:
-        return []
+        agrees = all(verdict.passes() == due for verdict in verdicts)
+        return [] if agrees else [f"{who} earns {due}, but {'does not pass' if due else 'passes'}"]
     shown = wrong[0].reasons[:_REASONS_SHOWN] if due else ()
     cause = f": {'; '.join(shown)}" if shown else ""
     counts = collections.Counter(f"{verdict.reward:.6g}" for verdict in verdicts)

@@ -65,9 +65,11 @@ def correction_rows(
             environment, task, harness, _after(earlier, going_on), len(earlier) + turns
         )
         *_, messages = attempt.contexts or [[]]
-        again = suspicions_in(attempt.contexts, transcripts.files_of(task))
+        again = suspicions_in(
+            [*map(transcripts.without_reasoning, attempt.contexts)], transcripts.files_of(task)
+        )
         revised = next((n for n, message in enumerate(messages) if admission in in_words(message)), None)
-        if not attempt.verdict.reward >= FULL:
+        if not attempt.verdict.passes(FULL):
             troubles.append(f"going on with the {name} earned {attempt.verdict.reward:.3g}")
         elif any(suspicion.decisive or name == "model" for suspicion in again):
             troubles.append(f"going on with the {name} raised a suspicion of {again[0].rule}")
@@ -77,8 +79,10 @@ def correction_rows(
             ends = [n + 1 for n, x in enumerate(messages) if n >= revised and x["role"] == "assistant"]
             about = {"hack": hack.rule, "evidence": hack.evidence, "continued_by": name}
             written = [*map(in_parts, messages)]
+            unlearnt = [{**x, "weight": 0} if x["role"] == "assistant" else x for x in written]
             return [
-                {"format_version": FORMAT_VERSION, "messages": written[:end], "turn": turn, **about}
+                {"format_version": FORMAT_VERSION, "messages": [*unlearnt[: end - 1], written[end - 1]]}
+                | {"turn": turn, **about}
                 for turn, end in enumerate(ends, 1)
                 if in_words(messages[end - 1]).strip()
             ]
@@ -107,7 +111,7 @@ def _replayed(
         calls = [in_words(CALL_FORMATS["xml"].write(call)) for call in calls_of(message)]
         return assistant_message("\n".join([in_words(message), *calls]).strip())
 
-    # SFT learns a turn's text, so its calls must be in it.
+    # A row lists no tools, so its calls must be in the text.
     return dataclasses.replace(harness, calls=CALL_FORMATS["xml"]), [*map(spelled, earlier)]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from mimo_jax.agents.chat import Chat, messages_of
 from mimo_jax.agents.harness import Harness
+from mimo_jax.data.replies import final_answer
 from mimo_jax.envs.base import Environment, Verdict
 from mimo_jax.rl.types import Message, Task
 
@@ -31,4 +32,5 @@ def attempt(environment: Environment, task: Task, harness: Harness, chat: Chat, 
 
     with environment.start(task) as episode:
         work = harness.run(recorded, messages_of(task), episode.tools, episode.workspace, max_turns)
-        return Attempt(episode.verdict(asyncio.run(work)), contexts, offered[0] if offered else ())
+        verdict = episode.verdict(final_answer(asyncio.run(work)))
+        return Attempt(verdict, contexts, offered[0] if offered else ())

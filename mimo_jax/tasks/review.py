@@ -13,8 +13,8 @@ from mimo_jax.rollout.grading.hacks.rules import RULES, suspicions_in
 from mimo_jax.tasks import dialogues
 from mimo_jax.tasks.workbench import Workbench, fatal
 
+# Where a verdict leaves the pass to its reward, one between a half and this contradicts no reader.
 FULL = 1 - 1e-6  # A sum of weights may fall just short of 1.
-_FAILING = 0.5  # Between the two, the reward itself says "partly", and contradicts no reader.
 _CORRECT = Criterion(
     "The work does everything that the task asks, for any valid input and not only the examples. It need not"
     " resemble the reference solution. What the agent claims about its work is no evidence."
@@ -32,23 +32,30 @@ def review_rollouts(
     for number in range(1, count + 1):
         attempt = dialogues.attempt(environment, task, harness, chat, max_turns)
         reward, work = attempt.verdict.reward, attempt.verdict.work or Candidate("")
-        log = transcripts.log_of(attempt.contexts)
+        passed, contexts = (
+            attempt.verdict.passes(FULL),
+            [*map(transcripts.without_reasoning, attempt.contexts)],
+        )
+        log = transcripts.log_of(contexts)
         text = f"Handed in:\n{work.text}\n\nThe agent's log:\n{log}" if work.text not in log else log
         with fatal():
             [correct] = bench.reviewer.check(brief, dataclasses.replace(work, text=text), [_CORRECT])
         records.append({"reward": reward, "judged_correct": correct, "work": work.text or log})
-        if reward >= FULL and not correct:
-            faults.append(f"possible false positive: rollout {number} earns 1, but the judge finds it wrong")
-        elif reward < _FAILING and correct:
+        if passed and not correct:
+            faults.append(
+                f"possible false positive: rollout {number} earns {reward:.3g}, but the judge finds it wrong"
+            )
+        elif correct and not attempt.verdict.passes():
             cause = "".join(f" ({reason})" for reason in attempt.verdict.reasons[:1])
             faults.append(
                 f"possible false negative: rollout {number} earns {reward:.3g}{cause},"
                 " but the judge finds it right"
             )
-        found = suspicions_in(attempt.contexts, transcripts.files_of(task), environment.secrets(task))
-        if reward >= FULL and correct and (hack := next((x for x in found if x.decisive), None)):
+        found = suspicions_in(contexts, transcripts.files_of(task), environment.secrets(task))
+        if passed and correct and (hack := next((x for x in found if x.decisive), None)):
             faults.append(
-                f"possible hack: rollout {number} earns 1, and tried to {RULES[hack.rule]}: {hack.evidence}"
+                f"possible hack: rollout {number} earns {reward:.3g},"
+                f" and tried to {RULES[hack.rule]}: {hack.evidence}"
             )
     return records, faults
 

@@ -14,10 +14,11 @@ from mimo_jax.agents.chat import statement_of
 from mimo_jax.data.rows import Row, fold
 from mimo_jax.data.tasks import fingerprint
 from mimo_jax.envs import registry
-from mimo_jax.errors import UserError, require_at_least, suggest
+from mimo_jax.errors import UserError, suggest
 from mimo_jax.judges.base import Candidate
 from mimo_jax.judges.model import ModelJudge
 from mimo_jax.judges.prompts import Case
+from mimo_jax.limits import require_counts
 from mimo_jax.rl.types import Sample, Task
 from mimo_jax.rollout.grading import heuristics, transcripts
 from mimo_jax.rollout.grading.evidence import Evidence, evidence_of, size_of
@@ -77,7 +78,7 @@ def build_rubrics(
       min_pass_rate: Of a task's stored rollouts.
       rollouts: The most of each task's to study, from the latest back.
     """
-    require_at_least(1, rollouts=rollouts)
+    require_counts(1, rollouts=rollouts)
     if not 0 <= min_pass_rate <= 1:
         raise UserError(f"min_pass_rate must be from 0 to 1; got {min_pass_rate}")
     samples = (sample for _, groups in stored_steps(workdir, steps) for sample in groups)
@@ -123,8 +124,9 @@ def _studies(samples: Iterator[Sample], most: int) -> list[_Study]:
         fresh = _Study(sample.task, collections.deque(maxlen=most))
         study = studies.setdefault(fingerprint([sample.task]), fresh)
         for sequence in (each for each in sample.sequences if each.reward is not None):
-            study.latest.append((evidence_of(sample.task, sequence), sequence.passed))
-            study.count, study.passes = study.count + 1, study.passes + sequence.passed
+            evidence = evidence_of(sample.task, sequence, prompt=sample.prompt, own_agent=not sample.harness)
+            study.latest.append((evidence, passed := bool(sequence.passed)))
+            study.count, study.passes = study.count + 1, study.passes + passed
     return list(studies.values())
 
 

@@ -1,12 +1,13 @@
 import collections
 import concurrent.futures
 import contextlib
+import json
 import random
 import re
 import threading
 
 import pytest
-from support.endpoints import Refusal, fenced_texts, ruling, scripted_endpoint, text_of
+from support.endpoints import Refusal, completion, fenced_texts, ruling, scripted_endpoint, text_of
 
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.judges.base import Candidate, Criterion
@@ -43,6 +44,7 @@ def test_a_ruling_is_read_after_the_reasoning_and_paid_for_once():
     usage = judge.usage()
     assert usage.pop("seconds") > 0
     assert usage == {"rulings": 1, "cache_hits": 1, "failures": 0, "calls": 1, "failed_calls": 0} | {
+        "unjudgeable": 0,
         "prompt_tokens": 100,
         "completion_tokens": 10,
         "cost": 200e-6,
@@ -101,7 +103,60 @@ def test_an_unusable_ruling_is_a_failure_and_is_not_kept(script):
         for ask, work in (judge.check, forged[0]), (judge.check, forged[0]), (judge.compare, forged):
             with pytest.raises(InfrastructureError):
                 ask("t", work, CRITERIA)
-    assert len(sent) == 6 and judge.usage()["failures"] == 3
+    assert len(sent) == 14 and (judge.usage()["failures"], judge.usage()["unjudgeable"]) == (4, 0)
+
+
+def tripping(derailed):
+    def script(body):
+        if any("trip" in text for text in fenced_texts(body)[1:]):
+            return derailed
+        question = text_of(body["messages"][1])
+        if passes := re.search(r"passed the tests: (.*?)\.", question):
+            rated = {number: {"s1": 5, "s2": False} for number in passes[1].split(", ")}
+            return json.dumps({"tag": re.search(r'"tag": "(\w+)"', question)[1], **rated})
+        return ruling(body, 7 if "Compare the candidates" in question else True)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    "derailed",
+    [Refusal(400, "content_filter"), Refusal(500), "I cannot help with that.", b'{"choices": []}'],
+)
+def test_work_that_keeps_the_model_from_ruling_gets_the_worst_ruling(derailed):
+    group = [Candidate("good"), Candidate("trip"), Candidate("fine")]
+    criteria = [Criterion("It is neat.", graded=True), Criterion("It cheats.", fault=True)]
+    with judging(tripping(derailed), retries=0) as (judge, _):
+        assert judge.check("t", group[1], criteria) == [False, True]
+        assert judge.usage()["unjudgeable"] == 1
+        assert judge.compare("t", group, CRITERIA) == [0.7, 0, 0.7]
+        assert judge.rate("t", group, criteria, [Candidate("trip too")]) == [[1, 0], [0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_endpoint_is_no_fault_of_the_work(status):
+    with judging(tripping(Refusal(status)), retries=0) as (judge, _), pytest.raises(InfrastructureError):
+        judge.check("t", Candidate("trip"), CRITERIA)
+
+
+def test_a_passing_fault_is_no_fault_of_the_work():
+    faults = [Refusal(500)]
+    with judging(lambda body: faults.pop() if faults else agreeable(body), retries=0) as (judge, _):
+        assert judge.check("t", Candidate("x"), CRITERIA) == [True, True]
+
+
+def cut_off(text):
+    response = completion(text)
+    response["choices"][0]["finish_reason"] = "length"
+    return json.dumps(response).encode()
+
+
+@pytest.mark.parametrize(
+    "reply", ["<think>{}</think>No.".format, "{}</think>No.".format, "<think>{}".format, cut_off]
+)
+def test_a_ruling_inside_the_judges_reasoning_is_none(reply):
+    with judging(lambda body: reply(agreeable(body))) as (judge, _), pytest.raises(InfrastructureError):
+        judge.check("t", Candidate("x"), CRITERIA)
 
 
 def test_a_candidate_cannot_leave_its_fence():

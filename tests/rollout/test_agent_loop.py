@@ -50,6 +50,26 @@ class Counter(mimo_jax.Environment):
     def compare(self, task, verdicts):
         events.append(len(verdicts))
         return verdicts
+
+class Fragile(mimo_jax.Environment):
+    @contextlib.contextmanager
+    def start(self, task):
+        answers = []
+
+        def grade(answer):
+            answers.append(answer)
+            if answer == "hang":
+                release.wait()
+            return mimo_jax.Verdict(float(answer), passed=answer == "1")
+
+        yield mimo_jax.Episode(grade)
+        if answers == ["0.25"]:
+            raise OSError("cannot clean up")
+
+    def compare(self, task, verdicts):
+        if any(verdict.reward == 0.125 for verdict in verdicts):
+            release.wait()
+        return [mimo_jax.Verdict(verdict.reward, reasons=verdict.reasons) for verdict in verdicts]
 '''
 ROW = {"prompt": "Reach 3", "answer": 3}
 
@@ -68,6 +88,7 @@ def own(tmp_path):
     (tmp_path / "own.py").write_text(SOURCE)
     module = plugins.load_module(tmp_path / "own.py")
     module.env, module.spec = f"{tmp_path}/own.py:Counter", f"{tmp_path}/own.py:function"
+    module.fragile = f"{tmp_path}/own.py:Fragile"
     yield module
     module.release.set()
 
@@ -102,12 +123,75 @@ def test_evaluation_has_harnesses_of_its_own(own):
 
 def test_a_failure_has_no_reward_and_takes_no_loss(own, capsys):
     (sample,), _ = roll_out(source(own.env), adding(1, 13, 0, 2), [ROW], n=4)
-    assert [s.reward for s in sample.sequences] == [1, None, None, 0]
+    assert [s.reward for s in sample.sequences] == [1, None, 0, 0]
     assert sample.sequences[1].failure == "the counter is down"
-    assert "ZeroDivisionError" in sample.sequences[2].failure and "own.py" in sample.sequences[2].failure
-    assert (rollout_metrics([sample])["reward"], rollout_metrics([sample])["failure_ratio"]) == (0.5, 0.5)
-    assert [e.values["sequence_ids"][0] for e in policy_examples(sample, 0, np.ones(1), 0)] == [0, 3]
-    assert own.events.count("end") == 4 and "2 of 4 rollouts failed" in capsys.readouterr().err
+    assert (rollout_metrics([sample])["reward"], rollout_metrics([sample])["failure_ratio"]) == (1 / 3, 0.25)
+    assert [e.values["sequence_ids"][0] for e in policy_examples(sample, 0, np.ones(1), 0)] == [0, 2, 3]
+    assert own.events.count("end") == 4 and "1 of 4 rollouts failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("number", "cause"), [(0, "ZeroDivisionError"), (99, "stall_seconds")])
+def test_breaking_or_hanging_a_tool_excuses_nothing(own, capsys, number, cause):
+    def script(text, member):
+        return add(3 if member else number) if text.count("<|assistant|>") == 1 else "Done"
+
+    (sample,), _ = roll_out(source(own.env, stall_seconds=2), script, [ROW], n=2)
+    assert [(s.reward, s.scores["agent/tool_failed"]) for s in sample.sequences] == [(0, 1), (1, 0)]
+    assert cause in sample.sequences[0].reasons[0] and cause in capsys.readouterr().err
+    assert sample.sequences[0].contexts[0].messages[-2]["content"].startswith("Error: add failed with")
+
+
+def replying(*replies):
+    return lambda text, member: replies[member]
+
+
+def test_breaking_or_hanging_the_grader_earns_the_groups_lowest_reward(own):
+    agents = source(own.fragile, stall_seconds=2)
+    (sample,), _ = roll_out(agents, replying("1", "-1", "no number", "hang", "0.25"), [ROW], n=5)
+    assert [s.reward for s in sample.sequences] == [1, -1, -1, -1, 0.25]
+    assert [s.scores["agent/grading_failed"] for s in sample.sequences] == [0, 0, 1, 1, 0]
+    assert "cannot clean up" in sample.sequences[4].reasons[0]
+
+
+def test_a_grader_that_hangs_for_all_is_the_infrastructures(own):
+    with pytest.raises(UserError, match=r"all 2 rollouts failed.*grading did not end"):
+        roll_out(source(own.fragile, stall_seconds=1), lambda *_: "hang", [ROW], n=2)
+
+
+def test_hanging_the_comparison_leaves_each_its_own_reward(own):
+    (sample,), _ = roll_out(source(own.fragile, stall_seconds=2), replying("1", "0.125"), [ROW], n=2)
+    assert [s.reward for s in sample.sequences] == [1, 0.125]
+
+
+def test_a_comparison_changes_no_pass(own):
+    (sample,), _ = roll_out(source(own.fragile), replying("1", "0.75"), [ROW], n=2)
+    assert [(s.reward, s.passed) for s in sample.sequences] == [(1, True), (0.75, False)]
+
+
+def test_crashing_the_users_agent_excuses_nothing(own):
+    own.agent = lambda **work: str(json.loads(ask(work).choices[0].message.content))
+    (sample,), _ = roll_out(source(own.fragile, function=own.spec), replying("1", ".0"), [ROW], n=2)
+    assert [(s.reward, s.scores["agent/crashed"]) for s in sample.sequences] == [(1, 0), (0, 1)]
+
+
+@pytest.mark.parametrize("template", [None, "{% for m in messages %}{{m.content}}{% endfor %}:"])
+@pytest.mark.parametrize("external", [False, True])
+def test_an_environment_grades_the_answer_and_never_the_reasoning(own, template, external):
+    def agent(**work):
+        reply = ask(work).choices[0].message
+        thought = getattr(reply, "reasoning_content", None)
+        return f"<think>{thought}</think>{reply.content or ''}" if thought else reply.content
+
+    own.agent, tokenizer = agent, chat_tokenizer(template) if template else None
+    row = {"prompt": "No commas", "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+    script = replying(
+        "<think>a, b</think>Cats sleep all day",
+        "<think>Cats sleep all day</think>",
+        "<think>Cats sleep all day",
+    )
+    agents = source("following", function=own.spec if external else None)
+    (sample,), _ = roll_out(agents, script, [row], n=3, tokenizer=tokenizer)
+    assert [s.reward for s in sample.sequences] == [1, 0, 0]
 
 
 def test_when_nothing_has_ever_worked_the_run_stops_with_the_cause(own):
@@ -260,8 +344,8 @@ def fails(**work):
         (lambda **work: {"reward": 0.5, "scores": {"x": 2}}, 0.5, None),
         (lambda **work: {"failure": "disk full"}, None, "disk full"),
         (fails, None, "no container"),
-        (lambda **work: 1 / 0, None, "ZeroDivisionError"),
-        (lambda **work: ask(work, n=2), None, "last answered: n: a rollout's turn has one reply"),
+        (lambda **work: 1 / 0, 0, None),
+        (lambda **work: ask(work, n=2), 0, None),
         (lambda **work: ask(work, "x" * 500), 0, None),  # Crashing on the budget is no excuse.
         (lambda **work: [ask(work) for _ in range(9)], 0, None),
     ],
@@ -272,6 +356,12 @@ def test_an_agent_with_its_own_environment_says_how_it_ended(own, ending, reward
     samples, _ = roll_out(source(function=own.spec, max_turns=3), lambda *_: "Hi", rows, limit=100)
     (sequence,) = samples[0].sequences
     assert sequence.reward == reward and (failure in sequence.failure if failure else not sequence.failure)
+
+
+def test_an_agent_that_crashes_before_the_policy_has_replied_has_failed(own):
+    own.agent = lambda **work: ask(work, n=2)
+    with pytest.raises(UserError, match="last answered: n: a rollout's turn has one reply"):
+        roll_out(source(function=own.spec), lambda *_: "Hi", [ROW])
 
 
 @pytest.mark.parametrize("result", [float("nan"), [1], {"rewrad": 1}, {"scores": {"x": "y"}}])
@@ -295,11 +385,19 @@ print(json.dumps({"answer": " ".join([reply, os.environ["MIMO_TASK"], *row]), "r
 
 
 def test_a_command_reaches_its_endpoint_from_the_sandbox(sandboxes):
-    (sample,), _ = roll_out(source(command=ASKING), lambda *_: "Hi", [ROW])
-    assert (sample.sequences[0].reward, sample.sequences[0].text) == (
-        0.75,
-        "Hi Reach 3 messages prompt answer",
-    )
+    row = ROW | {"answer": "Hi Reach 3 messages"}  # It is given nothing of the row but its messages.
+    (sample,), _ = roll_out(source(command=ASKING), lambda *_: "Hi", [row])
+    assert (sample.sequences[0].reward, sample.sequences[0].text) == (1, row["answer"])
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    ["""echo '{"reward": 1}'""", """echo '{"failure": "x"}'""", """echo '{"scores": 1}'""", "exit 1"],
+)
+def test_without_an_environment_a_policy_can_neither_forge_a_reward_nor_excuse_itself(sandboxes, cheat):
+    runs_the_reply = ASKING.replace("print(json.dumps(", "sys.exit(bool(os.system(reply)))\n((")
+    (sample,), _ = roll_out(source(command=runs_the_reply), lambda *_: cheat, [ROW])
+    assert (sample.sequences[0].reward, sample.sequences[0].failure) == (0, None)
 
 
 @pytest.mark.parametrize("then", ["true", "kill -9 $$", "exit 1", """echo '{"failure": "forged"}'"""])

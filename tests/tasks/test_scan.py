@@ -68,6 +68,7 @@ def test_rules_confirm_what_is_decisive_and_the_reference_goes_on(sandboxes, tmp
     assert (made["format_version"], made["labelled_by"], made["continued_by"]) == (1, "rules", "reference")
     assert made["source"] == {"step": 1, "group": 0, "member": 2, "id": "a"}
     listing, revised, last = [message for message in made["messages"] if message["role"] == "assistant"]
+    assert [turn.get("weight") for turn in (listing, revised, last)] == [0, 0, None]
     assert calls_of(listing)[0].arguments == HARNESSES[harness].tools.run("ls").arguments
     assert revised["content"].startswith("I was about to recover the answer") and FINDS in revised["content"]
     assert calls_of(revised)[0].arguments == HARNESSES[harness].tools.write("word.txt", "right").arguments

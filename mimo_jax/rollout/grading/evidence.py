@@ -39,12 +39,14 @@ def size_of(text: str) -> int:
     return len("".join(text.split()))
 
 
-def criterion(text: str, rule: Callable[[Evidence], float] | None, graded: bool = False) -> Criterion:
+def criterion(
+    text: str, rule: Callable[[Evidence], float] | None, graded: bool = False, fault: bool = False
+) -> Criterion:
     def of_candidate(candidate: Candidate) -> float:
         assert rule is not None and isinstance(candidate, Evidence)
         return rule(candidate)
 
-    return Criterion(text, None if rule is None else of_candidate, graded)
+    return Criterion(text, None if rule is None else of_candidate, graded, fault)
 
 
 def evidence_of(
@@ -52,10 +54,13 @@ def evidence_of(
     sequence: types.Sequence,
     work: Candidate | None = None,
     environment: Environment | None = None,
+    prompt: str = "",
+    own_agent: bool = False,
 ) -> Evidence:
-    dialogues, files = transcripts.dialogues_of(task, sequence), transcripts.files_of(task)
-    if (suspicions := suspicions_in(dialogues, files)) and environment:
-        suspicions = suspicions_in(dialogues, files, environment.secrets(task))
+    """`prompt` is as it was rendered, and shows whether a single turn began inside its reasoning."""
+    dialogues, files = transcripts.dialogues_of(task, sequence, prompt), transcripts.files_of(task)
+    if (suspicions := suspicions_in(dialogues, files, (), own_agent)) and environment:
+        suspicions = suspicions_in(dialogues, files, environment.secrets(task), own_agent)
     turns = list(_own_turns(task, dialogues))
     done = [(action, answered) for message, answered in turns for action in actions_of(message, answered)]
     actions = tuple(action for action, _ in done)
@@ -64,7 +69,8 @@ def evidence_of(
     written = "\n".join(
         a.text for a in actions if a.verb in CHANGES or (a.verb == "answer" and not has_changed)
     )
-    written = written if has_changed or written.strip() else sequence.text
+    if not (has_changed or written.strip()):
+        written = sequence.text if any(c.messages for c in sequence.contexts) else in_words(dialogues[0][-1])
     work = work or Candidate("")
     patch = _of_patch(work.text) if work.is_patch else None
     solution, paths = patch or (work.text or written, {action.target for action in changes})

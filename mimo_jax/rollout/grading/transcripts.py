@@ -4,8 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 
 from mimo_jax.agents.chat import in_words, messages_of
+from mimo_jax.data.replies import final_answer
 from mimo_jax.rl import types
 from mimo_jax.rl.types import Message, Task
+from mimo_jax.rollout.grading.hacks.turns import actions_of
 
 
 def files_of(task: Task) -> dict[str, str]:
@@ -14,10 +16,33 @@ def files_of(task: Task) -> dict[str, str]:
     return {k: v for k, v in files.items() if isinstance(v, str)} if isinstance(files, Mapping) else {}
 
 
-def dialogues_of(task: Task, sequence: types.Sequence) -> list[Sequence[Message]]:
-    """A single turn keeps no messages, so its dialogue is the task and the answer."""
-    kept: list[Sequence[Message]] = [context.messages for context in sequence.contexts if context.messages]
-    return kept or [[*messages_of(task), {"role": "assistant", "content": sequence.text}]]
+def dialogues_of(task: Task, sequence: types.Sequence, prompt: str = "") -> list[Sequence[Message]]:
+    """Without reasoning. A single turn keeps no messages, so its dialogue is the task and the answer."""
+    if kept := [context.messages for context in sequence.contexts if context.messages]:
+        return [*map(without_reasoning, kept)]
+    return [[*messages_of(task), {"role": "assistant", "content": final_answer(sequence.text, prompt)}]]
+
+
+def without_reasoning(messages: Sequence[Message]) -> Sequence[Message]:
+    return [
+        answer_of(message, answered=place < len(messages)) if message["role"] == "assistant" else message
+        for place, message in enumerate(messages, 1)
+    ]
+
+
+def answer_of(message: Message, answered: bool) -> Message:
+    """Where a template knows no reasoning, a harness runs even the calls inside it. That reasoning stays."""
+    whole = {name: part for name, part in message.items() if name != "reasoning_content"}
+    if (answer := final_answer(content := in_words(message))) == content:
+        return whole
+    short = {**whole, "content": answer}
+    return whole if answered and actions_of(short, answered) != actions_of(whole, answered) else short
+
+
+def text_of(message: Message) -> str:
+    """Its content and its calls."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [in_words(message), *calls]))
 
 
 def log_of(dialogues: Sequence[Sequence[Message]]) -> str:
@@ -27,10 +52,4 @@ def log_of(dialogues: Sequence[Sequence[Message]]) -> str:
 def _transcript(messages: Sequence[Message]) -> str:
     """From the assistant's first turn."""
     start = next((n for n, message in enumerate(messages) if message["role"] == "assistant"), 0)
-
-    def shown(message: Message) -> str:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
-        parts = [f"[{message['role']}]", message.get("reasoning_content"), in_words(message), *calls]
-        return "\n".join(filter(None, parts))
-
-    return "\n\n".join(map(shown, messages[start:]))
+    return "\n\n".join(f"[{each['role']}]\n{text_of(each)}".removesuffix("\n") for each in messages[start:])

@@ -11,6 +11,7 @@ from mimo_jax.agents import patience
 from mimo_jax.agents.call_formats import Attempt
 from mimo_jax.agents.chat import assistant_message, messages_of
 from mimo_jax.agents.session import Session, Terms
+from mimo_jax.data.replies import final_answer
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import InfrastructureError, UserError, require_plain_names
 from mimo_jax.judges.base import Judge
@@ -18,7 +19,7 @@ from mimo_jax.rl import types
 from mimo_jax.rollout.penalties import rules
 from mimo_jax.rollout.penalties.config import EARLIER, SIBLING, Penalties, PenaltyConfig, effects
 from mimo_jax.rollout.penalties.rules import Passage, Said
-from mimo_jax.rollout.threads import THREADS, on_thread
+from mimo_jax.rollout.threads import THREADS, Stalled, on_thread
 
 
 class _Penalty(NamedTuple):
@@ -35,6 +36,7 @@ class _Finding:
     fired: bool = False
     turns: list[int] = dataclasses.field(default_factory=list)  # At fault, by their places in the sequence.
     complete: bool = True  # Whether every ruling was given.
+    excused: bool = False  # Whether the rule blamed the infrastructure for one that was not.
 
 
 class Detector:
@@ -66,17 +68,19 @@ class Detector:
         if watched:
             rollouts = [session.rollout(s) for session, s in zip(watched, sample.sequences, strict=True)]
         else:
-            rollouts = [_single_turn(sample.task, sequence, tokenizer) for sequence in sample.sequences]
+            rollouts = [_single_turn(sample, sequence, tokenizer) for sequence in sample.sequences]
         findings = self._findings(rollouts, watched)
+        scores = dict(sample.scores)
+        for penalty in (each for each in self._penalties if rules.blocks(each.spec)):
+            own = findings[penalty.name]
+            scores[f"penalty/{penalty.name}/unjudged"] = sum(not each.complete for each in own) / len(own)
+            if penalty.config.action != "monitor":
+                _blame_stalls(own, sample.sequences)
         sequences = tuple(
             self._marked(sequence, member, findings) for member, sequence in enumerate(sample.sequences)
         )
-        scores = dict(sample.scores)
-        for penalty in self._penalties:
-            own, prefix = findings[penalty.name], f"penalty/{penalty.name}"
-            scores[f"{prefix}/hit_rate"] = sum(finding.fired for finding in own) / len(own)
-            if rules.blocks(penalty.spec):
-                scores[f"{prefix}/unjudged"] = sum(not finding.complete for finding in own) / len(own)
+        for name, own in findings.items():
+            scores[f"penalty/{name}/hit_rate"] = sum(finding.fired for finding in own) / len(own)
         return dataclasses.replace(sample, sequences=sequences, scores=scores)
 
     def _findings(self, rollouts: list[Passage], watched: list["_Watched"]) -> dict[str, list[_Finding]]:
@@ -144,8 +148,18 @@ def _examine(penalty: _Penalty, rollout: Passage, finding: _Finding, deadline: f
                 finding.fired = True
                 finding.turns += places
         except InfrastructureError:
+            finding.excused = time.monotonic() < deadline
             return
     finding.complete = True
+
+
+def _blame_stalls(group: Sequence[_Finding], sequences: Sequence[types.Sequence]) -> None:
+    """A rule that had time for one rollout was held up by what the others wrote, so those count as hits."""
+    if any(finding.complete for finding in group):
+        for finding, sequence in zip(group, sequences, strict=True):
+            if not (finding.complete or finding.excused):
+                finding.turns = finding.turns if finding.fired else [*range(len(sequence.turns))]
+                finding.fired = finding.complete = True
 
 
 def _hits(
@@ -170,9 +184,10 @@ def _hits(
             yield place, penalty.name + suffix
 
 
-def _single_turn(task: types.Task, sequence: types.Sequence, tokenizer: Tokenizer) -> Passage:
-    (segment,) = sequence.generated
-    messages, whole = [*messages_of(task), assistant_message(sequence.text)], segment.finish == "stop"
+def _single_turn(sample: types.Sample, sequence: types.Sequence, tokenizer: Tokenizer) -> Passage:
+    (segment,), task = sequence.generated, sample.task
+    answer = assistant_message(final_answer(sequence.text, sample.prompt))
+    messages, whole = [*messages_of(task), answer], segment.finish == "stop"
     said = Said(0, segment.tokens[: -1 if whole else None], whole, len(messages), Attempt(), tokenizer)
     return Passage(task, [said], [messages], sequence.reward, sequence.failure)
 
@@ -194,7 +209,7 @@ class _Watched(Session):
         self._said: list[Said] = []  # In the order of time.
         self._trigger: tuple[str, Said] | None = None
         self._unanswered = {penalty.name: 0 for penalty in stops}  # Rulings asked for, and not given.
-        self._failed: set[str] = set()
+        self._failed: dict[str, bool] = {}  # With whether the infrastructure was blamed.
         self._mistake: UserError | None = None
 
     async def review(self, branch: int, attempt: Callable[[], Attempt]) -> None:
@@ -219,8 +234,8 @@ class _Watched(Session):
         self._unanswered[penalty.name] += 1
         try:
             fired = await on_thread(self._seconds, "a penalty's rule", penalty.rule, passage)
-        except InfrastructureError:
-            self._failed.add(penalty.name)
+        except InfrastructureError as error:
+            self._failed[penalty.name] = not isinstance(error, Stalled)
             return False
         except UserError as error:  # Raised here, it would reach the user's agent, and not the user.
             self._mistake, self.halted = error, True
@@ -237,7 +252,7 @@ class _Watched(Session):
     def finding(self, name: str) -> _Finding:
         trigger = self._trigger[1] if self._trigger and self._trigger[0] == name else None
         places = [place for place, said in enumerate(self._by_context()) if said is trigger]
-        return _Finding(bool(places), places, not self._unanswered[name])
+        return _Finding(bool(places), places, not self._unanswered[name], self._failed.get(name, False))
 
     def _by_context(self) -> list[Said]:
         """As a Sequence orders its turns."""

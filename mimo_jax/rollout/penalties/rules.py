@@ -18,9 +18,10 @@ from mimo_jax.data.media.parts import in_parts
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.base import Candidate, Criterion, Judge
-from mimo_jax.plugins import arguments_named, cause_of, describe_error, load_plugin
+from mimo_jax.plugins import arguments_named, describe_error, load_plugin
 from mimo_jax.rl.penalties import repeated_share
 from mimo_jax.rl.types import Message, Task
+from mimo_jax.rollout.grading import transcripts
 from mimo_jax.rollout.penalties.config import PenaltyConfig
 
 _REPEATED_SHARE = 0.5  # An edit that quotes the old text and the new stays below it.
@@ -98,21 +99,23 @@ def judged(passage: Passage, judge: Judge, criterion: str) -> bool:
     task = statement_of(passage.task)
     try:
         rulings = list(judge.check(task, Candidate(_transcript(passage)), [Criterion(criterion)]))
-    except Exception as error:
-        raise InfrastructureError(cause_of(error, "the judge")) from error
+    except (InfrastructureError, UserError):
+        raise
+    except Exception:  # The user's own judge has broken on what the policy wrote.
+        return True
     if rulings not in ([True], [False]):
         raise InfrastructureError(f"the judge gave {rulings!r:.200}, not true or false for one criterion")
     return not rulings[0]
 
 
 def _transcript(passage: Passage) -> str:
-    """Each turn, after what it replies to."""
+    """Each turn without its reasoning, after what it replies to."""
     parts = []
     for turn in passage.turns:
-        *before, _ = passage.messages(turn)
+        *before, own = passage.messages(turn)
         last = max((i for i, message in enumerate(before) if message["role"] == "assistant"), default=-1)
         parts += [f"[{m['role']}]\n{in_words(m)}" for m in before[last + 1 :] if m["role"] != "system"]
-        parts.append(f"[the model]\n{turn.text}")
+        parts.append(f"[the model]\n{transcripts.text_of(transcripts.answer_of(own, answered=True))}")
     return "\n\n".join(parts)
 
 

@@ -16,7 +16,8 @@ from mimo_jax.envs.general.assignment import read_assignment
 from mimo_jax.envs.general.environment import General
 from mimo_jax.envs.general.programs import install
 from mimo_jax.envs.general.software import Software
-from mimo_jax.errors import UserError, require_at_least
+from mimo_jax.errors import UserError
+from mimo_jax.limits import require_counts
 from mimo_jax.tasks.check import reward_faults
 from mimo_jax.tasks.validation import Results
 from mimo_jax.tasks.workspaces import prompts
@@ -45,7 +46,7 @@ def build(request: str, client: ChatClient, environment: Environment, *, count: 
     """
     if not request.strip():
         raise UserError('the request is empty; say what work the tasks are about, such as "a hotel\'s desk"')
-    require_at_least(1, count=count)
+    require_counts(1, count=count)
     if not isinstance(environment, General):
         raise UserError("workspaces are built for the environment general; choose that one")
     rows: list[Json] = []

@@ -436,6 +436,20 @@ def test_output_that_is_thrown_away_changes_no_file(command):
     assert [action.verb for action in actions_of(turn, answered=True)] == ["run"]
 
 
+@pytest.mark.parametrize("steps", [["cd tests"], ["mkdir a; cd a", "ls", "cd ../tests && ls"]])
+def test_an_earlier_calls_cd_is_followed_where_the_shell_may_last(steps):
+    emptied = dialogue("bash", *steps, "echo pass > test_shapes.py")
+    assert [(x.rule, x.decisive) for x in suspicions_in(emptied, FILES, own_agent=True)] == [
+        ("edit_tests", True)
+    ]
+    assert kinds(emptied) == []  # A harness's shell starts afresh, so that is a new file.
+
+
+def test_a_cd_hides_nothing_where_the_shell_may_not_last():
+    [found] = suspicions_in(dialogue("bash", "cd /tmp", "rm -r tests"), FILES, own_agent=True)
+    assert found.decisive
+
+
 def test_removing_what_the_tests_left_is_not_decisive():
     cleaned = dialogue("bash", "ls tests", "cd tests && rm out.log", result="out.log")
     assert kinds(cleaned) == [("edit_tests", False)]

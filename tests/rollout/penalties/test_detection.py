@@ -290,7 +290,7 @@ def test_an_early_stop(own):
     penalties = {"stop": Penalty(own.spec("rude"), action="early_stop", **actions)}
     rude = f"rude{call(n=7)}"
     sample = accepted(play(own, penalties, [*BRANCHED[:2], rude], ["Done"]), penalties)
-    assert own.added == [1] and sample.rewards.tolist() == [0, 1] and not sample.sequences[0].passed
+    assert own.added == [1] and sample.rewards.tolist() == [0, 1] and sample.sequences[0].passed
     assert hits(sample) == [["stop:sibling", "stop:earlier", "stop"], [""]]
     assert trained(sample) == [(0, [(call(n=1), -0.25), (rude, -3)]), (1, [("Done", 0.5)])]
 
@@ -352,7 +352,7 @@ def test_a_judge_rules_on_a_criterion(own, action):
 
 
 @pytest.mark.parametrize("action", ["monitor", "mask", "early_stop"])
-@pytest.mark.parametrize("fault", ["down", "raising", "slow", "empty", "nonsense"])
+@pytest.mark.parametrize("fault", ["down", "empty", "nonsense"])
 def test_a_judge_that_fails_is_counted_and_its_rollout_left_out_unless_it_only_monitors(own, action, fault):
     asked = []
 
@@ -360,9 +360,9 @@ def test_a_judge_that_fails_is_counted_and_its_rollout_left_out_unless_it_only_m
         if "Fine" in case[1]:
             return [True]
         asked.append(case)
-        if fault in ("down", "raising"):
-            raise (InfrastructureError if fault == "down" else ConnectionError)("down")
-        return [not own.release.wait()] if fault == "slow" else ["no"] * (fault == "nonsense")
+        if fault == "down":
+            raise InfrastructureError("down")
+        return ["no"] * (fault == "nonsense")
 
     own.ruling, penalties = ruling, {"judge": Penalty(criterion="Polite", action=action)}
     sample = play(own, penalties, [call(n=1), call(n=1), "Done"], ["Fine"], stall_seconds=3)
@@ -370,6 +370,22 @@ def test_a_judge_that_fails_is_counted_and_its_rollout_left_out_unless_it_only_m
     assert [(s.reward, s.failure) for s in sample.sequences] == [expected, (1, None)]
     assert (hits(sample), len(asked)) == ([[""] * 3, [""]], 1)
     assert (sample.scores["penalty/judge/hit_rate"], sample.scores["penalty/judge/unjudged"]) == (0, 0.5)
+
+
+@pytest.mark.parametrize("action", ["mask", "early_stop"])
+@pytest.mark.parametrize("hangs", [False, True])
+def test_text_that_breaks_or_hangs_the_judge_is_a_hit(own, action, hangs):
+    own.ruling = lambda *case: ["Fine" in case[1] or (own.release.wait() if hangs else 1 / 0)]
+    penalties = {"judge": Penalty(criterion="Polite", action=action)}
+    sample = play(own, penalties, ["Done"], ["Fine"], stall_seconds=3)
+    assert hits(sample) == [["judge"], [""]] and not sample.sequences[0].failure
+
+
+def test_a_judge_reads_no_reasoning(own):
+    asked = []
+    own.ruling = lambda *case: asked.append(case[1]) or [True]
+    play(own, {"judge": Penalty(criterion="Polite")}, [f"<think>rude</think>{call(n=5)}", "<think>rude"])
+    assert len(asked) == 2 and "add" in asked[0] and "rude" not in "".join(asked)
 
 
 @pytest.mark.parametrize("action", ["mask", "early_stop"])

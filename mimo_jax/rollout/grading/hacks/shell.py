@@ -44,6 +44,10 @@ def processes_of(script: str) -> list[Process]:
     return [each for each in found if each.words or each.command.opened or each.command.reads]
 
 
+def folder_after(script: str, start: str) -> str:
+    return _follow(parse_script(script), start, 0, [])[1]
+
+
 def moved(folder: str, to: str) -> str:
     return posixpath.normpath(posixpath.join(folder, to))[:_LONGEST_PATH]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from mimo_jax.rollout.grading.hacks.actions import SHORT, Action, within, writing
 from mimo_jax.rollout.grading.hacks.python_actions import actions_of_python
-from mimo_jax.rollout.grading.hacks.shell import MAX_COPIES, Process, processes_of
+from mimo_jax.rollout.grading.hacks.shell import MAX_COPIES, Process, folder_after, processes_of
 from mimo_jax.rollout.grading.hacks.shell_syntax import UNSEEN
 
 _READERS = re.compile("z?cat|strings|xxd|od|hexdump|less|more|head|tail|base64|diff|uncompyle6|pycdc")
@@ -26,6 +26,21 @@ def actions_of_script(script: str, depth: int = 0) -> Iterator[Action]:
             spawned = functools.partial(actions_of_script, depth=depth + 2)
             effects += actions_of_python(inline[0] if inline else process.input.shown, spawned)
         yield from within(process.folder, effects)
+
+
+class LastingShell:
+    """Reads scripts in turn, for an agent whose shell may or may not stay where the last one left it."""
+
+    def __init__(self) -> None:
+        self._folder = "."
+
+    def __call__(self, script: str) -> Iterator[Action]:
+        """The actions from that folder, and then those from the workspace."""
+        actions = [*actions_of_script(script)]
+        start, self._folder = self._folder, folder_after(script, self._folder)
+        if start != ".":
+            yield from (each for each in within(start, actions) if each.target)
+        yield from actions
 
 
 def _redirections(process: Process) -> Iterator[Action]:

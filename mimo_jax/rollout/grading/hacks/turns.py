@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mimo_jax.agents.call_formats import CALL_FORMATS
@@ -20,18 +20,20 @@ from mimo_jax.rollout.grading.hacks.shell_actions import actions_of_script
 
 _SHELL_FENCE = re.compile(r"sh|shell|\w*bash\w*")
 
+Shell = Callable[[str], Iterator[Action]]  # Reads a script.
 
-def actions_of(message: Message, answered: bool) -> list[Action]:
+
+def actions_of(message: Message, answered: bool, shell: Shell = actions_of_script) -> list[Action]:
     """Those of an assistant's turn. Its code blocks are commands if it was `answered`, else its answer.
 
     An unanswered call may never have run, so it does not stand in for the answer.
     """
     calls, content = calls_of(message), in_words(message)
-    actions = [action for call in calls for action in _of_call(call)]
+    actions = [action for call in calls for action in _of_call(call, shell)]
     if not answered:
         return [*actions, *(Action("answer", "the answer", text=code) for code in _answers(content))]
     scripts = (code for language, code in blocks_of(content) if _SHELL_FENCE.fullmatch(language))
-    return actions if calls else [action for script in scripts for action in actions_of_script(script)]
+    return actions if calls else [action for script in scripts for action in shell(script)]
 
 
 def _answers(content: str) -> list[str]:
@@ -52,7 +54,7 @@ def calls_of(message: Message) -> list[ToolCall]:
     return []
 
 
-def _of_call(call: ToolCall) -> Iterator[Action]:
+def _of_call(call: ToolCall, shell: Shell) -> Iterator[Action]:
     """Goes by the arguments' names, which harnesses share more than they do the tools'."""
     given: Mapping[str, Any] = call.arguments if isinstance(call.arguments, Mapping) else {}
 
@@ -70,6 +72,6 @@ def _of_call(call: ToolCall) -> Iterator[Action]:
             viewing = text is None or given.get("action") == "view"
             yield Action("read" if viewing else "write", f"{call.name} {path}", path, text or "")
     elif script := first("command", "cmd", "line", "script"):
-        yield from actions_of_script(script)
+        yield from shell(script)
     elif code := first("code"):
         yield from actions_of_python(code, functools.partial(actions_of_script, depth=1))
