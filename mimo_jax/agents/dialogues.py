@@ -8,18 +8,16 @@ opens a new Context: a subagent's, or a history that the agent or the chat templ
 import contextlib
 import dataclasses
 import hashlib
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
-from mimo_jax.data.chat_format import ChatFormat, ChatPrompt, Conversation
+from mimo_jax.data.chat_format import CUT, ChatFormat, ChatPrompt, Conversation
 from mimo_jax.data.media.placeholders import KEY, media_tokens
+from mimo_jax.data.replies import split_at
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Context, Message, Segment
-
-_CUT = "\ud800"  # Between the pieces of a prompt. No valid text holds half a surrogate pair.
+from mimo_jax.rl.types import Context, Message, Segment, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,23 +52,34 @@ def _bytes(text: str) -> bytes:
 class Dialogues:
     """One rollout's Contexts. `open` only reads them, so it may run on any thread."""
 
-    def __init__(self, format: ChatFormat, tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> None:
+    def __init__(
+        self, format: ChatFormat, tokenizer: Tokenizer, stop_tokens: Sequence[int], task: Task | None = None
+    ) -> None:
         self._format, self._tokenizer, self._stop_tokens = format, tokenizer, stop_tokens
-        self._stops = [tokenizer.spell([id]) for id in stop_tokens]
+        self._task = task
+        # No message can spell a reserved token, so the first of these in a reply's text is the template's.
+        self._stops = tokenizer.reserved.tokens & {tokenizer.spell([id]) for id in stop_tokens}
+        # Some templates end a turn only by opening the next.
+        self._next_opening = end if (end := format.traits.end_of_turn or "") in self._stops else ""
         self._marks: list[_Mark] = []
         self.contexts: list[Context] = []
 
-    def open(self, conversation: Conversation, limit: int) -> Turn | None:
-        """None if the prompt has more than `limit` tokens."""
+    def open(self, conversation: Conversation, limit: int, encoded: Segment | None = None) -> Turn | None:
+        """None if the prompt has more than `limit` tokens. A first prompt may come `encoded` already."""
+        offers_tools, conversation = bool(conversation.tools), self._for_task(conversation)
         prompt = self._format.prompt(conversation)
-        text = _CUT.join(prompt.pieces)
+        if prompt.schemas and not offers_tools:  # The agent expects no calls, so they stay in the content.
+            prompt = dataclasses.replace(prompt, schemas=None)
+        if encoded is not None:
+            return Turn(conversation, prompt, None, encoded, None) if len(encoded.tokens) <= limit else None
+        text = CUT.join(prompt.pieces)
         mark = self._longest_prefix(text)
-        new = text[mark.characters if mark else 0 :]
+        start = mark.characters if mark else 0
+        old, new = text[:start], text[start:]
         least = len(KEY.sub("", new)) / self._tokenizer.longest_token
         if max(least, media_tokens(conversation.messages, self._tokenizer.encoders)) > limit:
             return None  # Without the time that encoding would take.
-        pieces = ["", *new.split(_CUT)] if mark else new.split(_CUT)
-        suffix = self._tokenizer.encode_turn(pieces, conversation.messages)
+        suffix = self._tokenizer.encode_turn(new.split(CUT), conversation.messages, after=old)
         history = _first_segments(self.contexts[mark.branch], mark.segments) if mark else None
         turn = Turn(conversation, prompt, history, suffix, mark)
         return turn if turn.length <= limit else None
@@ -81,41 +90,72 @@ class Dialogues:
         The tokens hold the `stop` string that ended them. The agent may or may not send it back.
         Returns the place of the Context that now ends in this turn.
         """
-        messages, tools = (*turn.conversation.messages, reply), tuple(turn.conversation.tools)
-        context = dataclasses.replace(context, messages=messages, tools=tools)
-        if turn.mark and self._is_last(turn.mark):
-            branch = turn.mark.branch
-            self.contexts[branch] = context
-        else:  # What was sampled before a fork is trained on in the branch that sampled it.
-            branch = len(self.contexts)
-            given = [Segment(s.tokens, media=s.media) for s in context.segments[:-1]]
-            self.contexts.append(dataclasses.replace(context, segments=(*given, context.segments[-1])))
+        branch = self._join(turn, context, reply)
         stopped, forms = int(context.segments[-1].tokens[-1]) in self._stop_tokens, [reply]
         if stop:
             forms.append({**reply, "content": (reply.get("content") or "") + stop})
         for form in forms:
             # If the template refuses the reply, it will refuse any request that holds it.
             with contextlib.suppress(UserError):
-                text = self._through_reply(turn, form, stopped)
-                digest = hashlib.sha256(_bytes(text)).digest()
-                self._marks.append(_Mark(len(text), digest, branch, len(context.segments)))
+                self._note(turn, self._format.kept(turn.conversation, turn.prompt, form), stopped, branch)
         return branch
 
     def teach(self, turn: Turn, reply: Message) -> None:
         """As if the model had written `reply`. A turn that is not taught joins the next one's suffix."""
-        prompt, whole = _CUT.join(turn.prompt.pieces), self._through_reply(turn, reply, stopped=True)
-        common = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071 (text, not paths)
-        if any(stop in prompt[common:] for stop in filter(None, self._stops)):
-            raise UserError(
-                "the chat template rewrites earlier turns once a reply is added, so the reply's own text"
-                " cannot be told apart; give the model a template that does not"
-            )
-        text = whole[common:]
-        tokens = self._tokenizer.encode_pieces(["", *text.split(_CUT)])
+        kept = self._format.kept(turn.conversation, turn.prompt, reply)
+        text = self._format.written(turn.conversation, turn.prompt, reply) if kept is None else kept
+        pieces = "".join(self._until_stop(text)).split(CUT)
+        tokens = self._tokenizer.encode_pieces(pieces, after=turn.prompt.pieces[-1])
         if not tokens or tokens[-1] not in self._stop_tokens:
             tokens += self._stop_tokens[:1]
         new = turn.suffix, Segment(np.array(tokens, np.int32), generated=True)
-        self.close(turn, Context((*(turn.history.segments if turn.history else ()), *new)), reply)
+        context = Context((*(turn.history.segments if turn.history else ()), *new))
+        self._note(turn, kept, stopped=True, branch=self._join(turn, context, reply))
+
+    def _for_task(self, conversation: Conversation) -> Conversation:
+        """With what the row tells the template. A request's own tools and variables come first."""
+        if (task := self._task) is None or isinstance(task.prompt, str):
+            return conversation
+        names = {tool["function"]["name"] for tool in conversation.tools}
+        tools = [*conversation.tools, *(tool for tool in task.tools if tool["function"]["name"] not in names)]
+        messages, begun = conversation.messages, conversation.begun
+        if Conversation.of(task).continues:
+            # An agent may have put a system prompt before it, so it is known by its text.
+            turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+            number = sum(message["role"] == "assistant" for message in task.prompt)
+            for at in turns[number - 1 : number]:
+                goes_on = at + 1 == len(messages) or at + 1 in turns
+                if goes_on and messages[at].get("content") == task.prompt[-1]["content"]:
+                    begun = (*begun, at)
+        variables = {**task.template_kwargs, **conversation.variables}
+        return dataclasses.replace(conversation, tools=tools, variables=variables, begun=begun)
+
+    def _join(self, turn: Turn, context: Context, reply: Message) -> int:
+        messages, tools = (*turn.conversation.messages, reply), tuple(turn.conversation.tools)
+        context = dataclasses.replace(context, messages=messages, tools=tools)
+        if turn.mark and self._is_last(turn.mark):
+            self.contexts[turn.mark.branch] = context
+            return turn.mark.branch
+        # What was sampled before a fork is trained on in the branch that sampled it.
+        given = [Segment(s.tokens, media=s.media) for s in context.segments[:-1]]
+        self.contexts.append(dataclasses.replace(context, segments=(*given, context.segments[-1])))
+        return len(self.contexts) - 1
+
+    def _note(self, turn: Turn, kept: str | None, stopped: bool, branch: int) -> None:
+        """Notes the text that the tokens stand for. What the template writes after it joins the next suffix.
+
+        Nothing goes on from a reply that the template has not kept: the model would see another text.
+        """
+        if kept is not None:
+            body, stop = self._until_stop(kept)
+            text = CUT.join(turn.prompt.pieces).removesuffix(turn.prompt.opening) + body + stop * stopped
+            digest = hashlib.sha256(_bytes(text)).digest()
+            self._marks.append(_Mark(len(text), digest, branch, len(self.contexts[branch].segments)))
+
+    def _until_stop(self, text: str) -> tuple[str, str]:
+        """A reply's text before the stop token that ends it, and that token."""
+        body, stop, _ = split_at(text, self._stops, final=True)
+        return body, stop or self._next_opening
 
     def _is_last(self, mark: _Mark) -> bool:
         return len(self.contexts[mark.branch].segments) == mark.segments
@@ -131,14 +171,6 @@ class Dialogues:
             if digest.digest() == mark.digest:
                 found = mark
         return found
-
-    def _through_reply(self, turn: Turn, reply: Message, stopped: bool) -> str:
-        """The text that the tokens stand for. What the template writes after them joins the next suffix."""
-        text = _CUT.join(self._format.answered(turn.conversation, reply))
-        for stop in filter(None, self._stops):
-            if (body := text.rstrip()).endswith(stop):
-                return body if stopped else body.removesuffix(stop)
-        return text
 
 
 def _first_segments(context: Context, count: int) -> Context:

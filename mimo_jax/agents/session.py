@@ -12,7 +12,7 @@ from mimo_jax.agents.dialogues import Dialogues, Turn
 from mimo_jax.agents.policy import Policy
 from mimo_jax.data.chat_format import ChatFormat, Conversation
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.rl.types import Message
+from mimo_jax.rl.types import Message, Task
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.serving.choices import Choice, Delta, Reading
 from mimo_jax.serving.decoding import prepare
@@ -30,6 +30,7 @@ class Terms:
     max_prompt_tokens: int  # Of any request, with its history.
     max_turns: int
     replay: bool
+    task: Task | None = None  # The group's, for what its row tells the chat template.
 
 
 class Answer(NamedTuple):
@@ -49,7 +50,7 @@ class Session:
 
     def __init__(self, terms: Terms, seed: tuple[int, ...], member: int) -> None:
         self.terms, self._seed, self._member = terms, seed, member
-        self.dialogues = Dialogues(terms.format, terms.tokenizer, terms.stop_tokens)
+        self.dialogues = Dialogues(terms.format, terms.tokenizer, terms.stop_tokens, terms.task)
         self.turns, self.exhausted, self.last_reply = 0, False, ""
         self.halted = False
 
@@ -100,7 +101,8 @@ class Session:
         self._refuse_if_halted()
 
         # Special tokens are spelt out, so that nothing that takes loss is hidden from the grader.
-        reading = Reading(terms.tokenizer, frozenset(), tuple(stop), not turn.prompt.opening, one_call)
+        opens_text = not (turn.prompt.opening or turn.conversation.continues)
+        reading = Reading(terms.tokenizer, frozenset(), tuple(stop), opens_text, one_call)
         choice, whole = Choice(reading, turn.prompt.parser()), Delta()
         for update in updates:
             if not choice.finish:

@@ -1,30 +1,28 @@
-"""Chats with tools and reasoning: what a model's template makes of them, found by rendering a sample."""
+"""Chats with tools and reasoning, as a model's template writes them: prompts, and the replies to them."""
 
 import dataclasses
 import itertools
 import json
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mimo_jax.data.json_calls import JsonCallParser
 from mimo_jax.data.media.placeholders import keyed
 from mimo_jax.data.replies import END_THINK, THINK, Markup, ReplyParser
+from mimo_jax.data.template_traits import traits_of
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.tool_calls import CLOSE, OPEN
+from mimo_jax.data.transcripts import Transcript
 from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Message
+from mimo_jax.rl.types import Message, Task
 
 Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 
-_QUESTION = {"role": "user", "content": "QUESTION"}
-_ANSWER = {"role": "assistant", "content": "CONTENT", "reasoning_content": "REASONING"}
-_CALL = {"id": "call12345", "type": "function", "function": {"name": "NAME", "arguments": {"KEY": "VALUE"}}}
-_PARAMETERS = {"type": "object", "properties": {"KEY": {"type": "string"}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "NAME", "description": "PURPOSE", "parameters": _PARAMETERS},
-}
+CUT = "\ud800"  # Between the pieces of a text. No valid text holds half a surrogate pair.
+_HERE = "\ud802"  # Put at the end of a message, to find that place in the template's text.
+_NOT_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+_EMPTY_REASONING = re.compile(rf"\A\s*(?:{THINK})?\s*{END_THINK}\s*")
 _PLAIN_OPENING = OPEN + '\n{"name": "NAME", "arguments":'
 _PLAIN_TOOLS = """You can call these tools:
 <tools>
@@ -43,13 +41,39 @@ class Conversation:
     Attributes:
       messages: Their calls have the arguments as objects.
       force: Opens the reply with a call: of the tool with this name, or, if True, of any.
-      thinking: The template's `enable_thinking`.
+      variables: For the template, such as `enable_thinking`.
+      begun: The places of messages that only begin an assistant's turn. The next, or the reply, is its rest.
     """
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     force: bool | str = False
-    thinking: bool | None = None
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    begun: tuple[int, ...] = ()
+
+    @property
+    def continues(self) -> bool:
+        return len(self.messages) - 1 in self.begun
+
+    def then(self, reply: Message) -> "Conversation":
+        return Conversation([*self.messages, reply], self.tools, self.force, self.variables, self.begun)
+
+    @classmethod
+    def of(cls, task: Task) -> "Conversation":
+        """A task's chat. If that ends in an assistant's message, the model goes on with it."""
+        assert not isinstance(task.prompt, str)
+        begun = (len(task.prompt) - 1,) if task.prompt and task.prompt[-1]["role"] == "assistant" else ()
+        return cls(task.prompt, task.tools, variables=task.template_kwargs, begun=begun)
+
+
+def conversation_before(transcript: Transcript, place: int) -> Conversation:
+    """A learnt turn that comes straight after an unlearnt one of the assistant's is the rest of that."""
+    messages, learnt = transcript.messages, set(transcript.learnt)
+    unlearnt = (at - 1 for at in transcript.learnt if at <= place and at - 1 not in learnt)
+    begun = (
+        at for at in unlearnt if messages[at]["role"] == "assistant" and not messages[at].get("tool_calls")
+    )
+    return Conversation(messages[:place], transcript.tools, False, transcript.template_kwargs, tuple(begun))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +81,11 @@ class ChatPrompt:
     """A conversation as text, and what reading its reply needs.
 
     Attributes:
-      pieces: The text, cut inside each special token that a user wrote, so that those stay text. It has keys
-        for media.
+      pieces: The text, cut inside each special token that a message spells, so that those stay text. It has
+        keys for media.
       opening: The start of the reply, with which the text ends, when a call is forced.
+      thinking: Whether the text ends inside reasoning.
+      json_calls: Whether a call is a whole reply of JSON, with no `<tool_call>` around it.
     """
 
     pieces: list[str]
@@ -67,9 +93,11 @@ class ChatPrompt:
     markup: Markup
     schemas: dict[str, Any] | None
     thinking: bool
+    json_calls: bool = False
 
     def parser(self) -> ReplyParser:
-        parser = ReplyParser(self.markup, self.schemas, self.thinking)
+        kind = JsonCallParser if self.json_calls and self.schemas else ReplyParser
+        parser = kind(self.markup, self.schemas, self.thinking)
         parser.feed(self.opening)
         return parser
 
@@ -78,47 +106,29 @@ class ChatFormat:
     """How one tokenizer's template writes chats.
 
     Attributes:
-      has_tools: Whether the template writes tools, and calls in `<tool_call>` tags. If not, we write them
-        into the turns' text.
-      switches_thinking: Whether the template reads `enable_thinking`.
+      has_tools: Whether the template writes tools, and calls in a form that we can read.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        specials = sorted(tokenizer.special_tokens.values())
-        self._special = re.compile(
-            "|".join(f"{re.escape(t[0])}(?={re.escape(t[1:])})" for t in specials) or "(?!)"
-        )
+    def __init__(self, tokenizer: Tokenizer, reads_calls: bool = True) -> None:
+        """Tools that the template has no place for are written into the turns' text.
 
-        prompts = {self._sample([_QUESTION], enable_thinking=on) for on in (False, True)}
-        self.switches_thinking = len(prompts) > 1
-        turn = self._sample([_QUESTION, _ANSWER], add_generation_prompt=False)
-        markup = Markup(reasons=any(THINK in text for text in (turn, *prompts)), before_call="\n")
-        if spaces := re.search(rf"{THINK}(\s*)REASONING(\s*){END_THINK}(\s*)CONTENT", turn):
-            markup = Markup(True, spaces[1], spaces[2], spaces[3], markup.before_call)
-
-        turn = self._sample([_QUESTION, _ANSWER | {"tool_calls": [_CALL]}], tools=[_TOOL])
-        call = re.search(rf'CONTENT(\s*)({OPEN}[^N]*NAME(?:>\s*|", ?"arguments":))[^V]*?(\n?)VALUE', turn)
-        self.has_tools = bool(call) and "PURPOSE" in turn
-        self._opening = _PLAIN_OPENING
-        if call and self.has_tools:
-            self._opening = call[2]
-            bare_values = call[2].endswith("\n") and not call[3]
-            markup = dataclasses.replace(markup, before_call=call[1], padded=not bare_values)
-        self.markup = markup
-
-    def _sample(self, messages: Sequence[Message], **variables: Any) -> str:
-        try:
-            return self._tokenizer.render(messages, **variables)
-        except UserError:
-            return ""
+        With `reads_calls`, so are they if we could not read the calls that it would have the model write.
+        """
+        self._tokenizer, self._reads_calls = tokenizer, reads_calls
+        self.traits = traits_of(tokenizer)
+        self.markup, self.has_tools = self.traits.markup, self.traits.call_opening is not None
+        self._opening = self.traits.call_opening or _PLAIN_OPENING
 
     def prompt(self, conversation: Conversation) -> ChatPrompt:
-        """The prompt for the assistant's next turn."""
-        tools, force, cut = conversation.tools, conversation.force, uuid.uuid4().hex
+        """The prompt for the assistant's next turn, or for the rest of one that has begun."""
+        tools, force = conversation.tools, conversation.force
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-        text = self._render(conversation, cut)
-        opened = self.markup.reasons and text.rstrip().endswith(THINK)
+        if conversation.continues:
+            text = self._continued(conversation)
+            opened = THINK in (conversation.messages[-1].get("content") or "").rpartition(END_THINK)[2]
+        else:
+            text, opened = self._render(conversation), False
+        opened = self.markup.reasons and (opened or text.rstrip().endswith(THINK))
         opening = ""
         if force:
             name = next(iter(schemas)) if force is True and len(schemas) == 1 else force
@@ -126,55 +136,139 @@ class ChatFormat:
             opening = before + name + after if isinstance(name, str) else before
             if opened:
                 opening = self.markup.before_end_think + END_THINK + self.markup.after_end_think + opening
-        return ChatPrompt((text + opening).split(cut), opening, self.markup, schemas or None, opened)
+        pieces, json_calls = (text + opening).split(CUT), OPEN not in self._opening
+        return ChatPrompt(pieces, opening, self.markup, schemas or None, opened, json_calls)
 
     def answered(self, conversation: Conversation, reply: Message) -> list[str]:
         """The pieces of the conversation with this reply, as the template writes a finished chat."""
-        whole = dataclasses.replace(conversation, messages=[*conversation.messages, reply])
-        cut = uuid.uuid4().hex
-        return self._render(whole, cut, add_generation_prompt=False).split(cut)
+        return self._finished(conversation, reply).split(CUT)
 
-    def _render(self, conversation: Conversation, cut: str, **variables: Any) -> str:
-        messages = [*map(keyed, conversation.messages)]
-        messages = [m if m["role"] == "assistant" else self._marked(m, cut) for m in messages]
-        tools = self._marked(list(conversation.tools), cut)
-        if conversation.thinking is not None or conversation.force:
-            variables["enable_thinking"] = bool(conversation.thinking)
-        if not self.has_tools:
-            messages = _in_plain_turns(messages, tools)
-        elif tools:
-            variables["tools"] = tools
-        return self._tokenizer.render_keyed(messages, **variables)
+    def kept(self, conversation: Conversation, prompt: ChatPrompt, reply: Message) -> str | None:
+        """The reply's text and what follows it, if the finished chat is the prompt and then all of the reply.
 
-    def _marked(self, value: Any, cut: str) -> Any:
-        """Puts `cut` after the first character of each special token."""
-        if isinstance(value, Mapping):
-            return {self._marked(key, cut): self._marked(item, cut) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._marked(item, cut) for item in value]
-        return self._special.sub(rf"\g<0>{cut}", value) if isinstance(value, str) else value
+        It has `CUT` between its pieces.
+        """
+        before = CUT.join(prompt.pieces).removesuffix(prompt.opening)
+        return self._rest(self._finished(conversation, reply), before, reply)
+
+    def written(self, conversation: Conversation, prompt: ChatPrompt, reply: Message) -> str:
+        """What the model would write after the prompt, for a reply that the template has not `kept`.
+
+        Some rewrite earlier turns (Mistral's), drop reasoning (DeepSeek-R1's), or close it in the prompt.
+        """
+        if conversation.continues:
+            ending = self._finished(conversation, {**reply, "content": _HERE}).rpartition(_HERE)[2]
+            return CUT.join(self._tokenizer.reserved.own_pieces(reply["content"])) + ending
+        *earlier, last = conversation.messages
+        marked = {**last, "content": f"{last.get('content') or ''}{_HERE}"}
+        conversation = dataclasses.replace(conversation, messages=[*earlier, marked])
+        header = self._render(conversation).rpartition(_HERE)[2]
+        turn = self._finished(conversation, reply).rpartition(_HERE)[2]
+        if (rest := self._rest(turn, header, reply)) is not None:
+            return rest
+
+        reasoning, bare = _apart(reply)
+        turn = self._finished(conversation, bare).rpartition(_HERE)[2]
+        name = header.partition(THINK)[0].partition(END_THINK)[0]
+        name = name if turn.startswith(name) else name.rstrip()
+        if not turn.startswith(name):
+            raise UserError(
+                f"the chat template opens a reply with {header[-60:]!r}, but a finished turn with"
+                f" {turn[:60]!r}, so the reply's own text cannot be told; mend the template"
+            )
+        body, markup = _EMPTY_REASONING.sub("", turn.removeprefix(name)), self.markup
+        if END_THINK in header or not (reasoning or prompt.thinking):
+            return body
+        opening = "" if prompt.thinking else THINK + markup.after_think
+        reasoning = CUT.join(self._tokenizer.reserved.own_pieces(reasoning))
+        return opening + reasoning + markup.before_end_think + END_THINK + markup.after_end_think + body
+
+    def _rest(self, whole: str, before: str, reply: Message) -> str | None:
+        if not whole.startswith(before):
+            return None
+        rest = whole[len(before) :]
+        return None if self.markup.reasons and _apart(reply)[0] not in rest.replace(CUT, "") else rest
+
+    def _finished(self, conversation: Conversation, reply: Message) -> str:
+        return self._render(conversation.then(reply), add_generation_prompt=False)
+
+    def _continued(self, conversation: Conversation) -> str:
+        """As transformers' `continue_final_message`: a template that trims a turn trims this one too."""
+        if conversation.messages[-1].get("tool_calls"):
+            raise UserError("the chat ends in the assistant's tool calls; add their results, or remove them")
+        text, found, rest = self._finished(conversation, {"content": f"{_HERE} "}).rpartition(_HERE)
+        if not found:
+            raise UserError("the chat template leaves out the assistant's last message; remove that message")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(self, conversation: Conversation, **variables: Any) -> str:
+        for name in conversation.variables:
+            if name in _NOT_VARIABLES or name in self._tokenizer.named_tokens:
+                raise UserError(f"chat_template_kwargs cannot set {name!r}; remove it")
+        variables |= conversation.variables
+        if conversation.force:
+            variables.setdefault("enable_thinking", False)
+        messages, tools, traits = _whole_turns(conversation), conversation.tools, self.traits
+        if self.has_tools or not (self._reads_calls or (tools and not traits.lists_tools)):
+            variables |= {"tools": list(tools)} if tools else {}
+            if not (self.has_tools or traits.writes_calls):
+                messages = [*map(_with_calls_as_text, messages)]
+            if not (self.has_tools or traits.writes_results):
+                messages = _with_results_as_text(messages)
+        else:
+            messages = _with_tools_as_text(
+                _with_results_as_text([*map(_with_calls_as_text, messages)]), tools
+            )
+        return CUT.join(self._tokenizer.render_pieces(messages, **variables))
 
 
-def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """Tools go into the system's turn, calls into the assistant's, and results into the user's."""
-    turns: list[dict[str, Any]] = []
+def _whole_turns(conversation: Conversation) -> list[Message]:
+    """Each turn that was begun, joined with its rest."""
+    turns: list[Message] = []
+    for at, message in enumerate(map(keyed, conversation.messages)):
+        if at - 1 in conversation.begun:
+            start, texts = turns.pop(), {}
+            for name in ("content", "reasoning_content"):
+                texts[name] = (start.get(name) or "") + (message.get(name) or "")
+            message = {**start, **message, **texts, "reasoning_content": texts["reasoning_content"] or None}
+        turns.append(message)
+    return turns
+
+
+def _apart(reply: Message) -> tuple[str, Message]:
+    """Its reasoning, which may stand in its content, and the reply without that."""
+    reasoning, content = reply.get("reasoning_content") or "", reply.get("content") or ""
+    if not reasoning and END_THINK in content:
+        reasoning, _, content = content.partition(END_THINK)
+        reasoning, content = reasoning.lstrip().removeprefix(THINK), content.lstrip("\n")
+    return reasoning.strip(), {**reply, "content": content, "reasoning_content": None}
+
+
+def _with_tools_as_text(turns: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    if not tools:
+        return turns
+    listing = _PLAIN_TOOLS.format("\n".join(_json(tool["function"]) for tool in tools))
+    own = [turns[0]["content"]] if turns and turns[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, listing])}, *turns[len(own) :]]
+
+
+def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    turns: list[Message] = []
     for role, run in itertools.groupby(messages, lambda message: message["role"]):
         if role == "tool":
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
             turns.append({"role": "user", "content": "\n".join(results)})
         else:
-            turns += map(_with_calls_as_text, run)
-    if tools:
-        listing = _PLAIN_TOOLS.format("\n".join(_json(tool["function"]) for tool in tools))
-        own = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
-        turns.insert(0, {"role": "system", "content": "\n\n".join([*own, listing])})
-    return list(turns)
+            turns += run
+    return turns
 
 
-def _with_calls_as_text(message: Message) -> dict[str, Any]:
+def _with_calls_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
     turn = dict(message)
-    calls = [f"{OPEN}\n{_json(call['function'])}\n{CLOSE}" for call in turn.pop("tool_calls", None) or ()]
-    return turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+    calls = [f"{OPEN}\n{_json(call['function'])}\n{CLOSE}" for call in turn.pop("tool_calls") or ()]
+    return turn | {"content": "\n".join(filter(None, [turn.get("content"), *calls]))}
 
 
 def _json(value: Any) -> str:

@@ -9,19 +9,31 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
+from mimo_jax.data.template_limits import LimitedEnvironment, Overrun, concatenated
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Message
 
+_MAX_INDENT = 64
 
-def render_chat(template: str, messages: Sequence[Message], **variables: Any) -> str:
+
+class TemplateOverrun(UserError):
+    """The template takes too much time or memory."""
+
+
+def render_chat(template: str, messages: Sequence[Message], /, **variables: Any) -> str:
     """The text of a chat, by default ending in the header of the assistant's next turn."""
     if not messages:
         raise UserError("a chat prompt needs at least one message")
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
     try:
-        return _compile(template).render(messages=[_plain(message) for message in messages], **variables)
+        return LimitedEnvironment.render(
+            _compile(template), variables | {"messages": [*map(_plain, messages)]}
+        )
+    except Overrun as error:
+        raise TemplateOverrun(
+            f"the model's chat template {error}: mend its chat_template.jinja, or use another model's"
+        ) from error
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"the model's chat template is broken at line {error.lineno}: {error}") from error
     except Exception as error:  # A template is a program, and can raise anything.
@@ -29,8 +41,8 @@ def render_chat(template: str, messages: Sequence[Message], **variables: Any) ->
 
 
 def _plain(message: Message) -> dict[str, Any]:
-    """Drops null fields, which templates would print, and gives reasoning the names that they read."""
-    fields = {key: value for key, value in message.items() if value is not None}
+    """Drops SFT's weight and null fields, which templates would print, and gives reasoning their names."""
+    fields = {key: value for key, value in message.items() if value is not None and key != "weight"}
     for name in ("reasoning_content", "thinking", "reasoning"):
         if name in fields:
             return {"thinking": fields[name], **fields, "reasoning_content": fields[name]}
@@ -39,12 +51,12 @@ def _plain(message: Message) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _compile(template: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
+    environment = LimitedEnvironment(
+        {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions
     )
-    environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    return environment.from_string(template)
+    return environment.load(template)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -69,9 +81,14 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML; models were trained on neither."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    widths = [indent if isinstance(indent, int) else len(indent or ""), *map(len, separators or ())]
+    if max(widths) > _MAX_INDENT:
+        raise Overrun(f"pads JSON with more than {_MAX_INDENT} characters")
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    # Indentation grows with the square of the depth, so it is metered as it is written.
+    return encoder.encode(value) if indent is None else concatenated(encoder.iterencode(value))
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from mimo_jax import compile_cache, progress, storage
 from mimo_jax.data import documents
-from mimo_jax.data.chat_format import ChatFormat, Conversation
+from mimo_jax.data.chat_format import ChatFormat, conversation_before
 from mimo_jax.data.documents import Piece
 from mimo_jax.data.media.index import MediaIndex, index_writer
 from mimo_jax.data.media.placeholders import by_key, keyed
@@ -28,7 +28,7 @@ from mimo_jax.rl.media import Insets, shifted
 from mimo_jax.rl.types import Segment
 from mimo_jax.shapes import ceil_div
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Of the cache. It changes whenever a text would get other tokens.
 _BATCH_CHARACTERS = 4 * documents.PIECE
 _BATCH_PIECES = 4096
 _MANIFEST = "manifest.json"
@@ -165,7 +165,7 @@ def _write(folder: pathlib.Path, encoded: Iterable[_Encoded], dtype: np.dtype, s
 
 def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer, end_token: int) -> Iterator[_Encoded]:
     """A text gets the tokenizer's BOS, if any, and `end_token`. A chat is as its template writes it."""
-    opening, chats, begins = tokenizer.encode_prompts([""])[0], ChatFormat(tokenizer), True
+    opening, chats, begins = tokenizer.encode_prompts([""])[0], ChatFormat(tokenizer, reads_calls=False), True
     for batch in _batches(pieces):
         texts = iter(tokenizer.encode_texts([x for x, _, media in batch if isinstance(x, str) and not media]))
         for content, ends, media in batch:
@@ -190,7 +190,7 @@ def text_of(content: str | Transcript) -> str:
 
 def _chat_tokens(chat: Transcript, format: ChatFormat, tokenizer: Tokenizer) -> Segment:
     with about(chat.origin):
-        pieces = format.answered(Conversation(chat.messages[:-1], chat.tools), chat.messages[-1])
+        pieces = format.answered(conversation_before(chat, len(chat.messages) - 1), chat.messages[-1])
         return tokenizer.encode_turn(pieces, chat.messages)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from mimo_jax.data.media.placeholders import media_tokens
+from mimo_jax.data.chat_format import ChatFormat, Conversation
+from mimo_jax.data.media.placeholders import media_tokens, shown
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
 from mimo_jax.rl.media import Insets
@@ -26,7 +27,13 @@ class Prompt:
 
 def render_task(task: Task, tokenizer: Tokenizer) -> str:
     """The text that the model continues."""
-    return tokenizer.render(task.prompt)
+    if isinstance(task.prompt, str):
+        return task.prompt
+    return shown("".join(_pieces(task, ChatFormat(tokenizer, reads_calls=False))))
+
+
+def _pieces(task: Task, format: ChatFormat) -> list[str]:
+    return format.prompt(Conversation.of(task)).pieces
 
 
 def _characters(task: Task) -> int:
@@ -44,13 +51,22 @@ def _far_over(task: Task, tokenizer: Tokenizer, limit: int) -> str | None:
 
 
 def _encode(tasks: Sequence[Task], tokenizer: Tokenizer) -> list[Prompt]:
-    def with_media(task: Task) -> Prompt:
-        turn = tokenizer.encode_turn([tokenizer.render_keyed(task.prompt)], task.prompt)  # type: ignore[arg-type]
+    def prompt(task: Task) -> Prompt:
+        if isinstance(task.prompt, str):
+            return Prompt(task, np.array(next(texts), np.int32))
+        if not task.media:
+            return Prompt(task, np.array(next(chats), np.int32))
+        turn = tokenizer.encode_turn(_pieces(task, format), task.prompt)
         return Prompt(task, turn.tokens, turn.media)
 
+    format = ChatFormat(tokenizer, reads_calls=False)
     try:
-        texts = iter(tokenizer.encode_prompts([task.prompt for task in tasks if not task.media]))
-        return [with_media(t) if t.media else Prompt(t, np.array(next(texts), np.int32)) for t in tasks]
+        texts = iter(
+            tokenizer.encode_prompts([task.prompt for task in tasks if isinstance(task.prompt, str)])
+        )
+        plain = (task for task in tasks if not (isinstance(task.prompt, str) or task.media))
+        chats = iter(tokenizer.encode_cut([_pieces(task, format) for task in plain]))
+        return [*map(prompt, tasks)]
     except UserError as error:
         if len(tasks) == 1:
             raise UserError(f"{tasks[0].origin}: {error}") from error

@@ -16,6 +16,7 @@ from mimo_jax.data import model_files, new_tokenizers
 from mimo_jax.data.chat_template import render_chat
 from mimo_jax.data.media import placeholders
 from mimo_jax.data.media.items import Encoders
+from mimo_jax.data.reserved import ReservedTokens, is_tag, marks_turns
 from mimo_jax.errors import UserError
 from mimo_jax.rl.media import Inset, Kind
 from mimo_jax.rl.types import Message, Segment
@@ -41,6 +42,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _FEW_CHARACTERS = 2048  # Quicker to encode than to hand to other threads.
+_LEAD = 48  # The characters before a text that may decide its first tokens.
 
 
 class Tokenizer:
@@ -50,6 +52,10 @@ class Tokenizer:
         eos_id: The end-of-sequence token, if the files name one. A model may stop at others too.
         vocab_size: One more than the largest id. A model's embedding may have more rows.
         special_tokens: The text of each special token, by id.
+        hidden_tokens: Those that `decode` leaves out: all but the tags of reasoning, answers and calls.
+        added_tokens: The id of each token that is matched whole, special or not, by its text.
+        named_tokens: `bos_token` and the like, which templates read.
+        reserved: The tokens that no text in a chat becomes.
         longest_token: The most characters that one token stands for, or more.
         encoders: The model's, which decide how many placeholders a picture or a sound takes.
     """
@@ -68,9 +74,9 @@ class Tokenizer:
         if "added_tokens_decoder" not in settings:  # The older layout, in which this file has the say.
             settings |= parsed("special_tokens_map.json")
         try:
-            self._special_tokens = _named_tokens(settings)
+            self.named_tokens = _named_tokens(settings)
             self._templates = _chat_templates(files, settings)
-            self._backend = _backend(spec, settings, self._special_tokens.values())
+            self._backend = _backend(spec, settings, self.named_tokens.values())
         except Exception as error:  # `tokenizers` raises plain Exception.
             raise UserError(
                 f"cannot use the tokenizer in {folder} ({error}): download its files again"
@@ -81,10 +87,19 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {id: t.content for id, t in added.items() if t.special}
         self._added = {id: token.content for id, token in added.items()}
+        self.added_tokens: dict[str, int] = {token: id for id, token in self._added.items()}
+        self.hidden_tokens = frozenset(id for id, token in self.special_tokens.items() if not is_tag(token))
+        flagged, templates = (
+            {*self.special_tokens.values(), *self.named_tokens.values()},
+            self._templates.values(),
+        )
+        self.reserved = ReservedTokens(
+            t for t in self.added_tokens if t in flagged or marks_turns(t, templates)
+        )
         decoder = spec.get("decoder") or {}
         self._decoders = {part.get("type") for part in decoder.get("decoders", [decoder])}
         self._bytes: dict[int, bytes] = {}
-        eos = self._special_tokens.get("eos_token")
+        eos = self.named_tokens.get("eos_token")
         self.eos_id: int | None = None if eos is None else vocabulary.get(eos)
 
     @classmethod
@@ -137,15 +152,15 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return "default" in self._templates
 
-    def render(self, prompt: Prompt, **variables: Any) -> str:
+    def render(self, prompt: Prompt, /, **variables: Any) -> str:
         """The text that the model continues: raw text as it is, a chat through the template.
 
         `variables`, such as `enable_thinking` or `tools`, go to the template.
         """
         return placeholders.shown(self.render_keyed(prompt, **variables))
 
-    def render_keyed(self, prompt: Prompt, **variables: Any) -> str:
-        """The same with a key for each of its media, for `encode_turn`."""
+    def render_keyed(self, prompt: Prompt, /, **variables: Any) -> str:
+        """The same with a key for each of its media."""
         if isinstance(prompt, str):
             return prompt
         if not self.has_chat_template:
@@ -155,17 +170,21 @@ class Tokenizer:
             )
         with_tools = variables.get("tools") is not None and "tool_use" in self._templates
         template = self._templates["tool_use" if with_tools else "default"]
-        clock = {"strftime_now": self.date.strftime}
+        clock = {"strftime_now": lambda form: self.date.strftime(form[:256])}  # A field may be padded a lot.
         return render_chat(
-            template, [*map(placeholders.keyed, prompt)], **(self._special_tokens | clock | variables)
+            template, [*map(placeholders.keyed, prompt)], **(self.named_tokens | clock | variables)
         )
 
-    def encode_prompts(self, prompts: Sequence[Prompt], **variables: Any) -> list[list[int]]:
+    def render_pieces(self, messages: Sequence[Message], /, **variables: Any) -> list[str]:
+        """The same for `encode_turn`: cut inside each reserved token that the messages or variables spell."""
+        return self.reserved.pieces(self.render_keyed, messages, variables)
+
+    def encode_prompts(self, prompts: Sequence[Prompt], /, **variables: Any) -> list[list[int]]:
         """Each prompt's ids. Raw text gets the tokenizer's own BOS, if any; a template writes its own."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        chats = [self.render(prompt, **variables) for prompt in prompts if not isinstance(prompt, str)]
+        chats = [self.render_pieces(chat, **variables) for chat in prompts if not isinstance(chat, str)]
         text_ids = iter(self._encode(texts, add_special_tokens=True))
-        chat_ids = iter(self._encode(chats, add_special_tokens=False))
+        chat_ids = iter(self.encode_cut([[*map(placeholders.shown, pieces)] for pieces in chats]))
         return [next(text_ids if isinstance(prompt, str) else chat_ids) for prompt in prompts]
 
     def encode(self, text: str) -> list[int]:
@@ -176,25 +195,46 @@ class Tokenizer:
         """`encode` for many at once."""
         return self._encode(list(texts), add_special_tokens=False)
 
-    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
-        """The ids of the joined text, with no token across a cut."""
-        # Some tokenizers put a space before a text. Behind a line break, a piece is spared that.
-        first, lead, *rest = self._encode([pieces[0], "\n", *(f"\n{piece}" for piece in pieces[1:])], False)
-        for piece, ids in zip(pieces[1:], rest, strict=True):
-            first += ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(piece)
-        return first
+    def encode_cut(self, texts: Sequence[Sequence[str]]) -> list[list[int]]:
+        """`encode_pieces` for many at once."""
+        firsts = self.encode_texts([pieces[0] for pieces in texts])
+        return [ids + self._encode_inner(pieces[1:]) for ids, pieces in zip(firsts, texts, strict=True)]
 
-    def encode_turn(self, pieces: Sequence[str], messages: Iterable[Message]) -> Segment:
+    def encode_pieces(self, pieces: Sequence[str], after: str = "") -> list[int]:
+        """The ids of the joined text, with no token across a cut.
+
+        They go on from the ids of the text `after`, as the model would have to write them.
+        """
+        if not after:
+            return self.encode_cut([pieces])[0]
+        # A key for media, or a cut, is no text.
+        end = re.split("[\ud800-\udfff]", after[-_LEAD:])[-1]
+        lead, both = self.encode_texts([end, end + pieces[0]])
+        if lead and both[: len(lead)] == lead:
+            return both[len(lead) :] + self._encode_inner(pieces[1:])
+        return self._encode_inner(pieces)
+
+    def _encode_inner(self, pieces: Sequence[str]) -> list[int]:
+        if not pieces:
+            return []
+        # Some tokenizers put a space before a text. Behind a line break, a piece is spared that.
+        lead, *rest = self.encode_texts(["\n", *(f"\n{piece}" for piece in pieces)])
+        joined = []
+        for piece, ids in zip(pieces, rest, strict=True):
+            joined += ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(piece)
+        return joined
+
+    def encode_turn(self, pieces: Sequence[str], messages: Iterable[Message], after: str = "") -> Segment:
         """`encode_pieces`, with placeholders where keys stand for the media of these messages."""
         if not (media := placeholders.by_key(messages)):
-            return Segment(np.array(self.encode_pieces(pieces), np.int32))
+            return Segment(np.array(self.encode_pieces(pieces, after), np.int32))
         texts, items = placeholders.around_items(pieces, media, self.encoders)
-        parts, insets, length = [np.array(self.encode_pieces(texts[0]), np.int32)], [], 0
-        for item, after in zip(items, texts[1:], strict=True):
+        parts, insets, length = [np.array(self.encode_pieces(texts[0], after), np.int32)], [], 0
+        for item, text in zip(items, texts[1:], strict=True):
             length += len(parts[-1])
             insets.append(Inset(length, item))
             parts.append(np.full(item.tokens, self._placeholder(item.media.kind), np.int32))
-            parts.append(np.array(self.encode_pieces(after), np.int32))
+            parts.append(np.array(self.encode_pieces(text), np.int32))
             length += item.tokens
         return Segment(np.concatenate(parts), media=tuple(insets))
 
@@ -227,9 +267,9 @@ class Tokenizer:
         return b"".join(self.token_bytes(int(id)) for id in ids).decode(errors="replace")
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text, without special tokens and the embedding's spare rows, which have none."""
-        known = [int(id) for id in ids if 0 <= id < self.vocab_size]
-        return self._backend.decode(known, skip_special_tokens=True)
+        """The text, without `hidden_tokens` and the embedding's spare rows, which have none."""
+        shown = [id for id in map(int, ids) if 0 <= id < self.vocab_size and id not in self.hidden_tokens]
+        return self._backend.decode(shown, skip_special_tokens=False)
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         try:
@@ -240,7 +280,7 @@ class Tokenizer:
             raise UserError(f"the text {around!a} ends in a broken Unicode character: remove it") from error
         if sum(map(len, texts)) < _FEW_CHARACTERS:
             return [self._backend.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
-        encodings = self._backend.encode_batch(texts, add_special_tokens=add_special_tokens)
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def __eq__(self, other: object) -> bool:

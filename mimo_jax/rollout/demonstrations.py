@@ -53,7 +53,7 @@ def demonstrate(
     async def one(index: int, task: Task) -> list[Context]:
         assert agents.environment is not None and not isinstance(task.prompt, str)
         harness = agents.harnesses[names[index % len(names)]]
-        dialogues = Dialogues(format, tokenizer, stop_tokens)
+        dialogues = Dialogues(format, tokenizer, stop_tokens, task)
         too_long = UserError(
             f"{task.origin}: its demonstration is over {limit} tokens;"
             " raise rollout.max_prompt_tokens or rollout.max_new_tokens"

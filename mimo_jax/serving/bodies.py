@@ -177,7 +177,7 @@ class _StreamOptions(_Object):
     include_obfuscation: bool = False
 
 
-class _TemplateOptions(_Object):
+class _TemplateOptions(_Object, extra="allow"):
     enable_thinking: bool | None = None
 
 
@@ -237,6 +237,8 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none"] | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     @property
     def asked(self) -> int | None:
@@ -263,9 +265,16 @@ class ChatBody(Body):
         force = self.tool_choice[0] if isinstance(self.tool_choice, list) else self.tool_choice == "required"
         if (force is True and not names) or (isinstance(force, str) and force not in names):
             raise invalid("tool_choice", "it asks for a function that is not in tools")
+        continues = self.continue_final_message
+        if self.add_generation_prompt == continues:
+            raise invalid("add_generation_prompt", "give false with continue_final_message, and else true")
+        if continues and (force or self.messages[-1].role != "assistant"):
+            raise invalid(
+                "continue_final_message", "it needs an assistant's message last, and no forced call"
+            )
 
         thinking = False if self.reasoning_effort else self.chat_template_kwargs.enable_thinking
-        if thinking not in (None, format.markup.reasons) and not format.switches_thinking:
+        if thinking not in (None, format.markup.reasons) and not format.traits.switches_thinking:
             param = "reasoning_effort" if self.reasoning_effort else "chat_template_kwargs"
             raise invalid(
                 param, "this model's chat template has no switch for reasoning", "unsupported_parameter"
@@ -277,4 +286,6 @@ class ChatBody(Body):
             for message, content in zip(self.messages, contents, strict=True)
         ]
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
-        return Conversation(messages, tools, force, thinking)
+        switch = {} if thinking is None else {"enable_thinking": thinking}
+        variables = {**(self.chat_template_kwargs.model_extra or {}), **switch}
+        return Conversation(messages, tools, force, variables, (len(messages) - 1,) if continues else ())

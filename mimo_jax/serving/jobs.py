@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Iterable, Sequence
 
 from mimo_jax.checkpoint.huggingface.card import ModelCard
-from mimo_jax.data import replies
 from mimo_jax.data.chat_format import ChatFormat
 from mimo_jax.data.media.placeholders import KEY
 from mimo_jax.data.tokenizer import Tokenizer
@@ -83,11 +82,9 @@ class ServedModel:
         requests = [dataclasses.replace(request, media=turn.media)]
 
         # With tools, every special token is spelt out: an argument may hold one.
-        markers = [replies.THINK, replies.END_THINK] if prompt.markup.reasons else []
-        reading = self._reading(
-            body, list(self._tokenizer.special_tokens.values()) if prompt.schemas else markers
-        )
-        reading = dataclasses.replace(reading, opens_text=not prompt.opening, one_call=body.one_call)
+        reading = self._reading(body, shows_all=bool(prompt.schemas))
+        opens_text = not (prompt.opening or conversation.continues)
+        reading = dataclasses.replace(reading, opens_text=opens_text, one_call=body.one_call)
         return Job(requests, [Choice(reading, prompt.parser()) for _ in range(body.n)], body.logprobs)
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
@@ -138,11 +135,8 @@ class ServedModel:
             requests.append(dataclasses.replace(request, alternatives=alternatives or 0))
         return requests
 
-    def _reading(self, body: Body, shown: Sequence[str] = ()) -> Reading:
-        """Special tokens have no text, but for those that are `shown` or that a stop string holds."""
-        hidden = frozenset(
-            id
-            for id, text in self._tokenizer.special_tokens.items()
-            if text not in shown and not any(text in stop for stop in body.stop)
-        )
+    def _reading(self, body: Body, shows_all: bool = False) -> Reading:
+        """The tokens that `decode` hides have no text, but for those that a stop string holds."""
+        texts, ids = self._tokenizer.special_tokens, () if shows_all else self._tokenizer.hidden_tokens
+        hidden = frozenset(id for id in ids if not any(texts[id] in stop for stop in body.stop))
         return Reading(self._tokenizer, hidden, tuple(body.stop))

@@ -7,9 +7,9 @@ import numpy as np
 from mimo_jax.data.chat_format import ChatFormat
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Context, Segment
+from mimo_jax.rl.types import Context
 from mimo_jax.rollout.demonstrations import demonstrate
-from mimo_jax.training.demonstrations import Demonstration, answered
+from mimo_jax.training.demonstrations import Demonstration, Demonstrator, transcript_for
 from mimo_jax.training.setup import Setup
 
 
@@ -26,7 +26,7 @@ class Answers:
         self._setup, self._written = setup, dict(transcripts)
         for name, source in setup.sources.items():
             if name not in transcripts and source.config.env.name is None:
-                self._written[name] = [_answered(setup, prompt) for prompt in setup.train[name]]
+                self._written[name] = _answered(setup, setup.train[name])
         self.rows = {name: len(self._written.get(name) or setup.train[name]) for name in setup.sources}
         lengths = [len(c.tokens) for own in self._written.values() for each in own for c in each.contexts]
         if len(self._written) == len(setup.sources):
@@ -51,11 +51,15 @@ class Answers:
         return contexts
 
 
-def _answered(setup: Setup, prompt: Prompt) -> Demonstration:
-    context = answered(Segment(prompt.tokens, media=prompt.media), str(prompt.task.answer), setup.model.card)
-    if (length := len(context.tokens)) > (limit := setup.config.longest_context(setup.model.card.config)):
-        raise UserError(
-            f"{prompt.task.origin}: prompt and answer have {length} tokens, over the {limit} that"
-            " micro_batch.tokens and the model's positions allow; shorten it, or raise that key"
-        )
-    return Demonstration(prompt.task.origin, [context])
+def _answered(setup: Setup, prompts: Sequence[Prompt]) -> list[Demonstration]:
+    demonstrator, shown = Demonstrator(setup.model.card), []
+    limit = setup.config.longest_context(setup.model.card.config)
+    for prompt in prompts:
+        if not (contexts := demonstrator.contexts(transcript_for(prompt.task), limit, prompt)):
+            raise UserError(
+                f"{prompt.task.origin}: prompt and answer have over the {limit} tokens that"
+                " micro_batch.tokens and the model's positions allow; shorten it, or raise that key"
+            )
+        shown.append(Demonstration(prompt.task.origin, contexts))
+    demonstrator.say_what_is_unlearnt("data.train")
+    return shown

@@ -10,14 +10,14 @@ import numpy as np
 
 from mimo_jax.agents.dialogues import Dialogues
 from mimo_jax.checkpoint.huggingface import ModelCard
-from mimo_jax.data import documents
-from mimo_jax.data.chat_format import ChatFormat, Conversation
+from mimo_jax.data.chat_format import ChatFormat, Conversation, conversation_before
 from mimo_jax.data.media.placeholders import media_tokens
 from mimo_jax.data.prompts import Prompt
-from mimo_jax.data.transcripts import Transcript, transcript_of
+from mimo_jax.data.replies import END_THINK
+from mimo_jax.data.transcripts import Transcript, raw_transcript
 from mimo_jax.errors import UserError, about
 from mimo_jax.progress import say
-from mimo_jax.rl.media import media_in, within
+from mimo_jax.rl.media import within
 from mimo_jax.rl.types import Context, Segment, Task
 
 _FEW_TURNS = 8
@@ -30,30 +30,116 @@ class Demonstration(NamedTuple):
     contexts: Sequence[Context]  # Several, if the chat template rewrites earlier turns.
 
 
-def read_transcripts(source: str, split: str) -> Iterator[Transcript]:
-    for name, path in documents.find_files(source, split).items():
-        yield from map(transcript_of, documents.stream_rows(name, path))
+def transcript_for(task: Task) -> Transcript:
+    """A row as SFT learns it: its prompt, and then its own turns, or else its answer."""
+    target = task.target or ({"role": "assistant", "content": str(task.answer)},)
+    if isinstance(task.prompt, str):
+        return raw_transcript(task.prompt, target[-1]["content"], task.origin)
+    messages, given = (*task.prompt, *target), (0, *Conversation.of(task).begun)
+    turns = (at for at, message in enumerate(messages) if message["role"] == "assistant" and at not in given)
+    if not (learnt := tuple(at for at in turns if messages[at].get("weight", 1))):
+        raise UserError(
+            f"{task.origin} has no model turn to learn; give one a weight of 1, or remove the row"
+        )
+    return Transcript(messages, learnt, task.origin, task.tools, template_kwargs=task.template_kwargs)
 
 
-def answered(prompt: Segment, answer: str, card: ModelCard) -> Context:
-    """The prompt, then the answer and the stop token."""
-    tokenizer = card.tokenizer
-    assert tokenizer is not None
-    stop = [*card.stop_tokens[:1]] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    return Context((prompt, Segment(np.array(tokenizer.encode(answer) + stop, np.int32), True)))
+class Demonstrator:
+    """Turns transcripts into one model's contexts."""
+
+    def __init__(self, card: ModelCard) -> None:
+        assert card.tokenizer is not None
+        self._tokenizer, self._stop_tokens = card.tokenizer, card.stop_tokens
+        self._format = ChatFormat(card.tokenizer, reads_calls=False)
+        self._unlearnt_reasoning: str | None = None  # Why some was left out.
+
+    def contexts(
+        self, transcript: Transcript, limit: int, prompt: Prompt | None = None
+    ) -> list[Context] | None:
+        """None if one would be over `limit` tokens. Its task's `prompt` need not be encoded again."""
+        messages, tokenizer = transcript.messages, self._tokenizer
+        if max(len(message["content"]) for message in messages) > limit * tokenizer.longest_token:
+            return None
+        if media_tokens(messages[: transcript.learnt[-1]], tokenizer.encoders) > limit:
+            return None
+        opening = prompt and Segment(prompt.tokens, media=prompt.media)
+        with about(transcript.origin):
+            if transcript.raw:
+                found = [self._continued(messages[0]["content"], messages[1]["content"], opening)]
+            else:
+                own = self._with_room_to_reason(transcript)
+                same = prompt and own is transcript and own.learnt[0] == len(prompt.task.prompt)
+                found = self._turn_by_turn(own) or self._taught(own, limit, opening if same else None)
+        return found if found and all(len(context.tokens) <= limit for context in found) else None
+
+    def say_what_is_unlearnt(self, file: str) -> None:
+        if self._unlearnt_reasoning:
+            say(f"{file}: {self._unlearnt_reasoning}, so that is not learnt")
+
+    def _continued(self, prompt: str, answer: str, opening: Segment | None) -> Context:
+        """Raw text: the prompt, then the answer and a stop token."""
+        tokenizer = self._tokenizer
+        opening = opening or Segment(np.array(tokenizer.encode_prompts([prompt])[0], np.int32))
+        if not len(opening.tokens):
+            raise UserError("the prompt has no tokens; give it some text")
+        tokens = tokenizer.encode_pieces([answer], after=prompt)
+        if not tokens or tokens[-1] not in self._stop_tokens:
+            tokens += self._stop_tokens[:1] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        return Context((opening, Segment(np.array(tokens, np.int32), generated=True)))
+
+    def _with_room_to_reason(self, transcript: Transcript) -> Transcript:
+        """Some templates let the model reason only if asked, so that is how these turns would be sampled."""
+        turns, traits = [transcript.messages[at] for at in transcript.learnt], self._format.traits
+        apart = any(turn.get("reasoning_content") for turn in turns)
+        if not (apart or any(END_THINK in turn["content"] for turn in turns)):
+            return transcript
+        variables = transcript.template_kwargs
+        if traits.thinks_if_asked and "enable_thinking" not in variables:
+            return dataclasses.replace(transcript, template_kwargs={**variables, "enable_thinking": True})
+        if apart and not traits.markup.reasons:
+            self._unlearnt_reasoning = "the chat template has no place for reasoning"
+        elif traits.switches_thinking and not variables.get("enable_thinking", True):
+            self._unlearnt_reasoning = "enable_thinking is false, which leaves no place for reasoning"
+        return transcript
+
+    def _taught(self, transcript: Transcript, limit: int, opening: Segment | None = None) -> list[Context]:
+        """Renders the whole history for each turn. There are none if a prompt is over the limit."""
+        dialogues = Dialogues(self._format, self._tokenizer, self._stop_tokens)
+        for at in transcript.learnt:
+            if (turn := dialogues.open(conversation_before(transcript, at), limit, opening)) is None:
+                return []
+            dialogues.teach(turn, transcript.messages[at])
+            opening = None
+        return [Context(context.segments) for context in dialogues.contexts]
+
+    def _turn_by_turn(self, transcript: Transcript) -> list[Context]:
+        """The same in linear time, rendering each turn after only the opening and the turn before it.
+
+        There are none unless the transcript is long, and the parts add up to the template's own whole.
+        """
+        messages, learnt, segments = transcript.messages, transcript.learnt, list[Segment]()
+        if len(learnt) <= _FEW_TURNS:
+            return []
+        for before, at in itertools.pairwise(learnt):
+            short = (*messages[: learnt[0]], *messages[before : at + 1])
+            pair = dataclasses.replace(transcript, messages=short, learnt=(learnt[0], len(short) - 1))
+            if len(contexts := self._taught(pair, sys.maxsize)) != 1:
+                return []
+            # After the first pair, the opening and the turn before are there already.
+            segments += contexts[0].segments[2:] if segments else contexts[0].segments
+        pieces = self._format.answered(conversation_before(transcript, learnt[-1]), messages[learnt[-1]])
+        whole, context = self._tokenizer.encode_turn(pieces, messages), Context(tuple(segments))
+        spell = self._tokenizer.spell
+        return [context] if spell(context.tokens) == spell(whole.tokens).rstrip() else []
 
 
 def demonstrations(
     transcripts: Iterable[Transcript], card: ModelCard, limit: int, drop: bool, file: str
 ) -> list[Demonstration]:
     """One with a context over `limit` tokens is refused, or with `drop` left out. None is cut."""
-    assert card.tokenizer is not None
-    format, kept, dropped, reasons = ChatFormat(card.tokenizer), [], 0, False
+    demonstrator, kept, dropped = Demonstrator(card), [], 0
     for transcript in transcripts:
-        reasons |= any(transcript.messages[at].get("reasoning_content") for at in transcript.learnt)
-        with about(transcript.origin):
-            contexts = _contexts(transcript, card, format, limit)
-        if contexts and all(len(context.tokens) <= limit for context in contexts):
+        if contexts := demonstrator.contexts(transcript, limit):
             kept.append(Demonstration(transcript.origin, contexts))
         elif drop:
             dropped += 1
@@ -66,62 +152,8 @@ def demonstrations(
         raise UserError(f"{file} has no transcript{f' of up to {limit} tokens' if dropped else ''}")
     if dropped:
         say(f"{file}: left out {dropped} of {dropped + len(kept)} transcripts, which are over {limit} tokens")
-    if reasons and not format.markup.reasons:
-        say(f"{file}: the chat template has no place for reasoning, so that is not learnt")
+    demonstrator.say_what_is_unlearnt(file)
     return kept
-
-
-def _contexts(
-    transcript: Transcript, card: ModelCard, format: ChatFormat, limit: int
-) -> list[Context] | None:
-    tokenizer = card.tokenizer
-    assert tokenizer is not None
-    messages = transcript.messages
-    if max(len(message["content"]) for message in messages) > limit * tokenizer.longest_token:
-        return None
-    if media_tokens(messages[: transcript.learnt[-1]], tokenizer.encoders) > limit:
-        return None
-    if transcript.raw:
-        if not (prompt := tokenizer.encode_prompts([messages[0]["content"]])[0]):
-            raise UserError("the prompt has no tokens; give it some text")
-        return [answered(Segment(np.array(prompt, np.int32)), messages[1]["content"], card)]
-    if len(transcript.learnt) > _FEW_TURNS and (context := _turn_by_turn(transcript, card, format)):
-        return [context]
-    return _taught(transcript, card, format, limit)
-
-
-def _taught(transcript: Transcript, card: ModelCard, format: ChatFormat, limit: int) -> list[Context] | None:
-    """Renders the whole history for each turn."""
-    assert card.tokenizer is not None
-    dialogues, messages = Dialogues(format, card.tokenizer, card.stop_tokens), transcript.messages
-    for at in transcript.learnt:
-        if (turn := dialogues.open(Conversation(messages[:at], transcript.tools), limit)) is None:
-            return None
-        dialogues.teach(turn, messages[at])
-    return [Context(context.segments) for context in dialogues.contexts]
-
-
-def _turn_by_turn(transcript: Transcript, card: ModelCard, format: ChatFormat) -> Context | None:
-    """The same in linear time, rendering each turn after only the opening and the turn before it.
-
-    None unless the parts add up to the template's own text for the whole.
-    """
-    messages, learnt, segments = transcript.messages, transcript.learnt, list[Segment]()
-    for before, at in itertools.pairwise(learnt):
-        short = (*messages[: learnt[0]], *messages[before : at + 1])
-        pair = dataclasses.replace(transcript, messages=short, learnt=(learnt[0], len(short) - 1))
-        contexts = _taught(pair, card, format, sys.maxsize)
-        if contexts is None or len(contexts) != 1:
-            return None
-        # After the first pair, the opening and the turn before are there already.
-        segments += contexts[0].segments[2:] if segments else contexts[0].segments
-    assert card.tokenizer is not None
-    last = learnt[-1]
-    whole = "".join(format.answered(Conversation(messages[:last], transcript.tools), messages[last]))
-    context = Context(tuple(segments))
-    if any(map(media_in, messages)):
-        whole = card.tokenizer.spell(card.tokenizer.encode_turn([whole], messages).tokens)
-    return context if card.tokenizer.spell(context.tokens) == whole.rstrip() else None
 
 
 def prefixes(shown: Iterable[Demonstration]) -> Iterator[Prompt]:

@@ -11,18 +11,24 @@ from collections.abc import Iterator
 from etils import epath
 
 from mimo_jax import progress, storage
+from mimo_jax.agents.chat import assistant_message
 from mimo_jax.checkpoint import store
 from mimo_jax.cluster.roles import Leader
+from mimo_jax.data.chat_format import ChatFormat, Conversation
+from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.prompts import Prompt, encode_tasks
+from mimo_jax.data.replies import THINK
+from mimo_jax.data.template_traits import traits_of
+from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.transcripts import Transcript, raw_transcript
 from mimo_jax.errors import UserError
 from mimo_jax.model.lora import LoraConfig
-from mimo_jax.rl.types import Sample, Sequence, Task
+from mimo_jax.rl.types import Message, Sample, Sequence, Task
 from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.sampling.loading import precision_of
 from mimo_jax.training.batch_shapes import Lengths
-from mimo_jax.training.demonstrations import Demonstration, demonstrations, read_transcripts
+from mimo_jax.training.demonstrations import Demonstration, demonstrations
 from mimo_jax.training.loop import open_sampler
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.stages import Purpose
@@ -48,6 +54,8 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
     config, options, folder = setup.config, setup.sources[name].config.teacher, workdir / TRANSCRIPTS / name
     assert options.model is not None
     tasks = [prompt.task for prompt in setup.train[name][: options.tasks]]
+    teacher = setup.teachers[options.model].card.tokenizer
+    assert teacher is not None
     chunks = {f"{start // _CHUNK:06d}.jsonl": start for start in range(0, len(tasks), _CHUNK)}
     storage.remove_partial_files(folder)
     written = set(storage.list_names(folder))
@@ -59,7 +67,11 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
                     own = [(at, prompts[at]) for at in range(start, start + _CHUNK) if at in prompts]
                     lot = Lot(name, own, options.rollouts, config.rollout.sampling, seed, "transcripts")
                     samples = sampler.pool.whole(sampler([lot])) if own else []
-                    lines = [line for sample in samples for line in _lines(sample, options.keep)]
+                    lines = [
+                        line
+                        for sample in samples
+                        for line in _lines(sample, options.keep, teacher, setup.tokenizer)
+                    ]
                     storage.write_whole(folder / file, "".join(lines))
                     advance(f"kept {len(lines)}")
     if not (transcripts := list(read_transcripts(str(folder), "train"))):
@@ -106,25 +118,42 @@ def _teacher(
     worker.release()
 
 
-def _lines(sample: Sample, keep: str) -> list[str]:
+def _lines(sample: Sample, keep: str, teacher: Tokenizer, student: Tokenizer) -> list[str]:
     """Of the rollouts that ended by themselves, each distinct one that `teacher.keep` asks for."""
     rows = {}
     for rollout in sample.sequences:
         if (rollout.passed or keep == "all") and not (rollout.failure or rollout.clipped):
-            for transcript in _transcripts(sample.task, rollout):
+            for transcript in _transcripts(sample.task, rollout, teacher, student):
                 row = transcript.row()
                 rows[json.dumps(row)] = row | {"reward": rollout.reward, "origin": sample.task.origin}
     return [json.dumps(row) + "\n" for row in rows.values()]
 
 
-def _transcripts(task: Task, rollout: Sequence) -> Iterator[Transcript]:
+def _transcripts(
+    task: Task, rollout: Sequence, teacher: Tokenizer, student: Tokenizer
+) -> Iterator[Transcript]:
     for context in rollout.contexts:
         if context.messages:
             turns = [at for at, message in enumerate(context.messages) if message["role"] == "assistant"]
-            own = tuple(turns[-len(context.generated) :])
-            yield Transcript(context.messages, own, task.origin, context.tools)
+            messages, own, tools = context.messages, tuple(turns[-len(context.generated) :]), context.tools
         elif isinstance(task.prompt, str):
             yield raw_transcript(task.prompt, rollout.text, task.origin)
+            continue
         else:
-            reply = {"role": "assistant", "content": rollout.text}
-            yield Transcript((*task.prompt, reply), (len(task.prompt),), task.origin)
+            reply = _reply(task, rollout.text, teacher, student)
+            messages, own, tools = (*task.prompt, reply), (len(task.prompt),), task.tools
+        yield Transcript(messages, own, task.origin, tools, template_kwargs=task.template_kwargs)
+
+
+def _reply(task: Task, text: str, teacher: Tokenizer, student: Tokenizer) -> Message:
+    """With its reasoning and calls apart, so that the student's template writes them in its own way."""
+    if (conversation := Conversation.of(task)).continues:
+        return assistant_message(text)
+    prompt = ChatFormat(teacher, reads_calls=False).prompt(conversation)
+    if not traits_of(student).markup.reasons:  # It would drop reasoning that did not stand in the content.
+        text = (THINK + prompt.markup.after_think) * prompt.thinking + text
+        prompt = dataclasses.replace(
+            prompt, markup=dataclasses.replace(prompt.markup, reasons=False), thinking=False
+        )
+    reply = prompt.parser().feed(text, final=True)
+    return assistant_message(reply.content, reply.calls, reply.reasoning)

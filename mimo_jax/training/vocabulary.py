@@ -39,7 +39,7 @@ def new_tokenizer(config: Config, sources: Sequence[tuple[Source, Sequence[Task]
             contexts = demonstrate(agents, list(enumerate(studied)), ChatFormat(plain), plain, [plain.eos_id])
             texts += [plain.spell(context.tokens) for context in contexts]
         else:
-            texts += [text for task in studied for text in task_texts(task, answer=task.answer is not None)]
+            texts += [text for task in studied for text in task_texts(task, answer=True)]
     return Tokenizer.characters(config.model.alphabet, config.model.merges, texts, _specials(config))
 
 
@@ -87,4 +87,6 @@ def task_texts(task: Task, answer: bool) -> list[str]:
     turns = [task.prompt] if isinstance(task.prompt, str) else [turn["content"] for turn in task.prompt]
     if any(media.kind == "video" for media in task.media):
         turns.append("0123456789:")  # For the times of its slices.
-    return [*turns, str(task.answer)] if answer else turns
+    if not answer or (task.answer is None and not task.target):
+        return turns
+    return turns + ([turn["content"] for turn in task.target] or [str(task.answer)])

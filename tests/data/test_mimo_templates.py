@@ -40,8 +40,8 @@ CHAT = [
 
 def test_a_chat_with_tools_is_written_as_v2_6_writes_it():
     form = ChatFormat(chat_tokenizer(V2_6))
-    assert form.has_tools and form.switches_thinking and form.markup.reasons
-    assert form.prompt(Conversation(CHAT, TOOLS, thinking=False)).pieces == [
+    assert form.has_tools and form.traits.switches_thinking and form.markup.reasons
+    assert form.prompt(Conversation(CHAT, TOOLS, variables={"enable_thinking": False})).pieces == [
         "<|im_start|>system\nYou are provided with the following tools:\n\n<tools>\n"
         '{"type": "function", "function": {"name": "edit", "parameters": {"properties": '
         '{"text": {"type": "string"}, "line": {"type": "integer"}}}}}\n</tools><|im_end|>'

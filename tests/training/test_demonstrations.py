@@ -7,11 +7,12 @@ from support.chats import MIMO_TEMPLATE, chat_tokenizer, tool
 from support.models import LLAMA
 
 from mimo_jax.checkpoint.huggingface import ModelCard
+from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
-from mimo_jax.training.demonstrations import demonstrations, prefixes, read_transcripts
+from mimo_jax.training.demonstrations import demonstrations, prefixes
 
 TOOLS = [tool("add", a="integer"), tool("say", text="string")]
 CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
@@ -127,10 +128,13 @@ def test_a_long_transcript_is_rendered_in_pieces_where_that_gives_the_same(
     assert found == segments()
 
 
-def test_a_template_that_rewrites_the_past_with_each_reply_is_refused_rather_than_learnt():
+def test_a_template_that_rewrites_the_past_with_each_reply_has_each_turn_learnt_after_its_own_prompt():
     template = MIMO_TEMPLATE.replace("m.reasoning_content", "m.reasoning_content if loop.revindex < 9")
-    with pytest.raises(UserError, match="line 3: the chat template rewrites earlier turns"):
-        shown([of(messages=[CHAT[0], *[CHAT[1], CHAT[2]] * 6], tools=TOOLS)], template, 9999)
+    transcript = of(messages=[CHAT[0], *[CHAT[1], CHAT[2]] * 6], tools=TOOLS)
+    kept, tokenizer = shown([transcript], template, 9999)
+    prompts = [tokenizer.render(transcript.messages[:at], tools=TOOLS) for at in transcript.learnt]
+    assert [tokenizer.spell(prefix.tokens) for prefix in prefixes(kept)] == prompts
+    assert [tokenizer.spell(turn.tokens) for c in kept[0].contexts for turn in c.generated] == TURNS[:1] * 6
 
 
 def test_k_model_turns_give_k_prefixes():
@@ -146,19 +150,25 @@ def test_k_model_turns_give_k_prefixes():
     ("values", "message"),
     [
         ({"messages": CHAT[:1]}, " has no model turn"),
-        ({"messages": []}, " has no model turn"),
+        ({"messages": []}, ": column 'messages' is empty"),
         ({"messages": [CHAT[0], CHAT[3] | {"weight": 0}]}, " has no model turn"),
         ({"messages": [CHAT[0], CHAT[3] | {"weight": 0.5}]}, " has the weight 0.5"),
         ({"messages": CHAT[3:]}, " opens with the model's turn"),
         ({"question": "?"}, " is no transcript"),
-        ({"messages": "[{"}, ": the chat is '\\[{', which is not valid JSON"),
-        ({"messages": [CHAT[0], {"role": "robot", "content": ""}]}, ", message 2 has the unknown role"),
-        ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{}]}]}, ", message 2 has the call {}"),
+        ({"messages": "[{"}, ": column 'messages' is '\\[{', which is not valid JSON"),
+        (
+            {"messages": [CHAT[0], {"role": "robot", "content": ""}]},
+            ": column 'messages', message 2 has the unknown role",
+        ),
+        (
+            {"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{}]}]},
+            ": column 'messages', message 2 has the call {}",
+        ),
         (
             {"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{"name": "f", "arguments": "{"}]}]},
             ".*arguments of f",
         ),
-        ({"messages": CHAT, "tools": [3]}, " has the tool 3"),
+        ({"messages": CHAT, "tools": [3]}, ": column 'tools' has the tool 3"),
         ({"messages": CHAT, "format_version": 2}, " has format_version 2"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -14,6 +14,7 @@ from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, rebuilt
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.data import model_files
 from mimo_jax.data.media.items import Encoders
+from mimo_jax.data.template_traits import end_of_turn_id
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError, about
 from mimo_jax.model.config import ModelConfig
@@ -65,7 +66,8 @@ def read_card(folder: epath.PathLike) -> ModelCard:
     if stored["model_type"] == _OWN_MODEL_TYPE:
         with about(str(folder / CONFIG)):
             own = _own(stored)
-        return ModelCard(config, tokenizer, own.stop_tokens, own.hf_config, generation, own.origin)
+        stop_tokens = _with_end_of_turn(own.stop_tokens, tokenizer, config)
+        return ModelCard(config, tokenizer, stop_tokens, own.hf_config, generation, own.origin)
 
     stops = _eos_ids(generation, generation_path) + _eos_ids(stored, folder / CONFIG)
     if isinstance(text_model := stored.get("text_config"), dict):
@@ -77,10 +79,18 @@ def read_card(folder: epath.PathLike) -> ModelCard:
                 f"{config.vocab_size}: use the model's own tokenizer, or resize its embeddings"
             )
         stops += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    stop_tokens = tuple(id for id in dict.fromkeys(stops) if 0 <= id < config.vocab_size)
+    stop_tokens = _with_end_of_turn(stops, tokenizer, config)
     return ModelCard(
         config, tokenizer, stop_tokens, stored, generation, carried.origin_of(folder, config, stored)
     )
+
+
+def _with_end_of_turn(
+    stops: Iterable[int], tokenizer: Tokenizer | None, config: ModelConfig
+) -> tuple[int, ...]:
+    """A base model's files name only the end of a document, so its reply would run on into further turns."""
+    ids = dict.fromkeys([*stops, tokenizer and end_of_turn_id(tokenizer)])
+    return tuple(id for id in ids if id is not None and 0 <= id < config.vocab_size)
 
 
 def write_card(card: ModelCard, folder: epath.PathLike) -> None:

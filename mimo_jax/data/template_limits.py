@@ -1,0 +1,316 @@
+"""A Jinja sandbox that also bounds time and memory, since a model's template is a stranger's program.
+
+A signal would reach only the main thread, and could not stop one huge operation. So every loop and call looks
+at the clock, and every operation that can make a value larger is paid for out of a budget.
+"""
+
+import contextlib
+import functools
+import re
+import threading
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from typing import Any
+
+import jinja2
+import jinja2.runtime
+import jinja2.sandbox
+import jinja2.utils
+import jinja2.visitor
+from jinja2 import nodes
+
+MAX_SOURCE = 1 << 18  # Characters. The longest real templates have a tenth of that.
+SECONDS = 2.0  # Of the thread's own CPU time, so that a busy machine refuses nothing.
+CHARACTERS = 1 << 22
+_SECONDS_PER_CHARACTER = 5e-6  # Of the input.
+_COPIES = 64  # Of the input that a template may make, and one more for each message.
+_OUTPUT_COPIES = 16
+_ITEM = 8  # What a value costs beside its characters.
+_MAX_BITS = 4096
+
+_CONTAINERS = (list, tuple, set, dict, MappingView)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# The cost of these filters and methods is in proportion to their subject, whatever their arguments.
+_LINEAR = frozenset(
+    {"count", "d", "default", "dictsort", "endswith", "find", "first", "index", "items", "last", "length"}
+    | {"map", "partition", "reject", "rejectattr", "select", "selectattr", "split", "startswith", "tojson"}
+)
+_PADDING = frozenset({"batch", "center", "expandtabs", "ljust", "rjust", "slice", "to_bytes", "zfill"})
+_QUADRATIC = frozenset({"pprint", "striptags", "urlize", "wordwrap"})
+
+
+class Overrun(Exception):
+    """A template has passed a limit."""
+
+
+class _Meter:
+    """One rendering's budget. Most need so little that their input is never measured."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._variables, self._began = variables, time.thread_time()
+        self._next_look = time.monotonic() + SECONDS
+        self._left, self._measured = CHARACTERS, False
+        self._weights: dict[int, tuple[Any, int]] = {}  # The value is held, so that its id stays its own.
+
+    @functools.cached_property
+    def input_size(self) -> int:
+        return self.weigh(self._variables)
+
+    def tick(self) -> None:
+        if time.monotonic() > self._next_look:
+            allowed = SECONDS + self.input_size * _SECONDS_PER_CHARACTER
+            if (left := allowed - (time.thread_time() - self._began)) < 0:
+                raise Overrun(f"runs for more than {allowed:.0f} seconds")
+            self._next_look = time.monotonic() + left
+
+    def require(self, size: int) -> None:
+        if size > self._left and not self._measured:
+            self._left += self.input_size * (_COPIES + len(self._variables.get("messages", ())))
+            self._measured = True
+        if size > self._left:
+            raise Overrun(f"makes more than {CHARACTERS:,} characters beyond what the chat needs")
+
+    def spend(self, size: int) -> None:
+        if size > self._left:
+            self.require(size)
+        self._left -= size
+
+    def weigh(self, value: Any) -> int:
+        """About the length of its text. A part that it holds twice counts twice."""
+        if isinstance(value, str | bytes):
+            return len(value)
+        if isinstance(value, int):
+            if value.bit_length() > _MAX_BITS:
+                raise Overrun(f"makes a number of more than {_MAX_BITS} bits")
+            return value.bit_length() // 3
+        if isinstance(value, range):
+            return _ITEM * len(value)
+        if not isinstance(value, _CONTAINERS):
+            return 0
+        if id(value) not in self._weights:
+            parts: Any = [*value, *value.values()] if isinstance(value, dict) else value
+            self.note(value, _ITEM * len(parts) + sum(map(self.weigh, parts)))
+        return self._weights[id(value)][1]
+
+    def note(self, value: Any, weight: int) -> None:
+        self._weights[id(value)] = value, weight
+
+
+class _Local(threading.local):
+    meter: _Meter
+
+
+_local = _Local()
+
+
+@contextlib.contextmanager
+def _metered(variables: Mapping[str, Any]) -> Iterator[_Meter]:
+    _local.meter = _Meter(variables)
+    try:
+        yield _local.meter
+    finally:
+        del _local.meter
+
+
+def _paid(value: Any) -> Any:
+    meter = _local.meter
+    meter.tick()
+    meter.spend(len(value) if type(value) is str else meter.weigh(value))
+    return value
+
+
+def _printed(value: Any) -> Any:
+    return value if type(value) is str else _paid(value)
+
+
+def _ticked(value: Any) -> Any:
+    _local.meter.tick()
+    return value
+
+
+def concatenated(pieces: Iterable[str]) -> str:
+    """Stops before the pieces add up to too much."""
+    kept, size, meter = [], 0, _local.meter
+    for piece in pieces:
+        kept.append(piece)
+        if (size := size + len(piece) + 1) > CHARACTERS:
+            meter.require(size)
+    meter.spend(size)
+    return "".join(kept)
+
+
+def _joined(values: Sequence[Any]) -> str:
+    return concatenated(value if type(value) is str else str(_paid(value)) for value in values)
+
+
+def _cost(name: str, subject: Any, arguments: Sequence[Any]) -> int:
+    """At most what this filter or method will make of them, or the steps that it will take."""
+    weigh = _local.meter.weigh
+    size, given = weigh(subject), sum(map(weigh, arguments))
+    numbers = sum(abs(x) for x in arguments if isinstance(x, int))
+    if name in ("format", "format_map"):
+        text = f"{subject}"
+        fields = text.count("%") + text.count("{")
+        widths = text + (str(arguments) if re.search(r"\*|\{[^{}]*\{", text) else "")
+        return size + fields * (given + max(map(int, re.findall(r"\d{1,20}", widths)), default=0))
+    if name == "replace" and isinstance(subject, str) and arguments and isinstance(arguments[0], str):
+        return size + subject.count(arguments[0]) * given
+    if name == "indent":
+        return size + (len(f"{subject}".splitlines()) + 1) * (given + numbers)
+    if name == "join":
+        return size + given + len(subject) * given
+    if name == "round":
+        return size + numbers * numbers
+    if name in _QUADRATIC or (name == "sum" and any(isinstance(x, list | tuple) for x in arguments)):
+        return size * (size // _COPIES + 1) * (1 + given)
+    return (size + 1) * (1 + given + (numbers if name in _PADDING else 0))
+
+
+def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    at = int(hasattr(function, "jinja_pass_arg"))  # Jinja gives some filters its own state first.
+
+    @functools.wraps(function)
+    def limited(*args: Any, **kwargs: Any) -> Any:
+        if name in _LINEAR:
+            result = function(*args, **kwargs)
+            if isinstance(result, types.GeneratorType):
+                return map(_ticked, result)
+            return _paid(result) if name == "tojson" else _ticked(result)
+        if type(subject := args[at]) is not str and isinstance(subject, Iterator):
+            subject = [*map(_paid, subject)]
+            args = (*args[:at], subject, *args[at + 1 :])
+        if len(args) > at + 1 or kwargs or name in _QUADRATIC or type(subject) is not str:
+            old = [kwargs["old"]] if "old" in kwargs else []  # What `replace` looks for comes first.
+            _local.meter.require(_cost(name, subject, [*args[at + 1 :], *old, *kwargs.values()]))
+        return _paid(function(*args, **kwargs))
+
+    return limited
+
+
+def _add(left: Any, right: Any) -> Any:
+    meter = _local.meter
+    if type(left) is str is type(right):
+        meter.spend(len(left) + len(right))
+        return left + right
+    meter.spend(weight := meter.weigh(left) + meter.weigh(right))
+    if isinstance(result := left + right, list):
+        meter.note(result, weight)
+    return result
+
+
+class _Namespace(jinja2.utils.Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # It can change after it was weighed, so its contents are not printed.
+
+
+class _Instrumented(jinja2.visitor.NodeTransformer):
+    """Meters what Jinja compiles to plain Python, with no call of the sandbox."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        def through(name: str, value: nodes.Node) -> nodes.Filter:
+            return nodes.Filter(value, name, [], [], None, None, lineno=node.lineno)
+
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.body.insert(0, nodes.ExprStmt(through("_ticked", nodes.Const(None)), lineno=node.lineno))
+            node.test = node.test and through("_ticked", node.test)
+        elif isinstance(node, nodes.Concat):
+            return through("_joined", nodes.List(node.nodes))
+        elif isinstance(node, nodes.Add):
+            return nodes.Filter(node.left, "_add", [node.right], [], None, None, lineno=node.lineno)
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return through("_sliced", node)
+        elif (
+            isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
+        ):
+            items = (
+                getattr(item, "value", item) if isinstance(item, nodes.Pair) else item for item in node.items
+            )
+            keys = (item.key for item in node.items if isinstance(item, nodes.Pair))
+            return (
+                node if all(isinstance(x, nodes.Const) for x in (*items, *keys)) else through("_paid", node)
+            )
+        return node
+
+
+def _sliced(value: Any) -> Any:
+    _local.meter.spend(len(value) * (1 if isinstance(value, str) else _ITEM))
+    return value
+
+
+class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Its templates come from `load`, and run in `render`. Both raise `Overrun`."""
+
+    intercepted_binops = frozenset({"*", "**", "%"})
+    concat = staticmethod(concatenated)  # type: ignore[assignment]
+
+    def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
+        super().__init__(finalize=_printed, optimized=False, **options)
+        self.filters = {name: _limited(name, own) for name, own in {**self.filters, **filters}.items()}
+        self.filters |= {own.__name__: own for own in (_add, _joined, _paid, _sliced, _ticked)}
+        self.globals["namespace"] = _Namespace
+        del self.globals["lipsum"]
+
+    def load(self, source: str) -> jinja2.Template:
+        if len(source) > MAX_SOURCE:
+            raise Overrun(f"has more than {MAX_SOURCE:,} characters")
+        with _metered({}):  # Jinja works out constants as it compiles.
+            return self.from_string(_Instrumented().visit(self.parse(source)).set_environment(self))
+
+    @staticmethod
+    def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+        with _metered(variables) as meter:
+            text = template.render(variables)
+            if len(text) > CHARACTERS and len(text) > CHARACTERS + _OUTPUT_COPIES * meter.input_size:
+                raise Overrun(f"makes more than {CHARACTERS:,} characters beyond what the chat needs")
+        return text
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of a template's work. This short cut wins back the time that metering takes.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) in (_Namespace, jinja2.runtime.LoopContext) and not attribute.startswith("_"):
+            with contextlib.suppress(AttributeError):
+                return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call_test(self, *args: Any, **kwargs: Any) -> Any:
+        """As `select` and its like do for each item."""
+        return _ticked(super().call_test(*args, **kwargs))
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        meter = _local.meter
+        if operator == "%" and isinstance(left, str | bytes):
+            meter.require(_cost("format", left, [right]))
+        elif operator == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
+            meter.weigh(1 << min(max(right, 0) * (left.bit_length() - 1), _MAX_BITS))
+        elif operator == "*":
+            for many, times in ((left, right), (right, left)):
+                if isinstance(many, Sequence) and isinstance(times, int):
+                    meter.require(meter.weigh(many) * times)
+        return _paid(self.binop_table[operator](left, right))
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        meter = _local.meter
+        meter.tick()
+        is_macro = isinstance(function, jinja2.runtime.Macro)
+        if function is jinja2.utils.Cycler or (
+            is_macro and (function.catch_varargs or function.catch_kwargs)
+        ):
+            _paid([args, kwargs])  # These make one value of their arguments.
+        if is_macro:
+            return super().call(context, function, *args, **kwargs)
+        subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)
+        name = function.__name__ if subject is not None else ""
+        if type(subject) is dict and name in ("get", "items", "keys", "values"):
+            return super().call(context, function, *args, **kwargs)
+        if isinstance(subject, str | bytes | int) and name not in _LINEAR:
+            own = [x for key, x in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
+            if name == "join" and len(args) == 1:
+                args = ([*map(_paid, args[0])],)
+                meter.require(_cost(name, args[0], [subject]))
+            else:
+                meter.require(_cost(name, subject, [*args, *own]))
+        result = super().call(context, function, *args, **kwargs)
+        return result if isinstance(result, range) else _paid(result)
