@@ -9,8 +9,7 @@ import numpy as np
 from flax import traverse_util
 
 from mimo_jax import storage
-from mimo_jax.checkpoint.store import Checkpoint
-from mimo_jax.errors import UserError
+from mimo_jax.checkpoint.store import Checkpoint, cause_of
 from mimo_jax.model import lora
 
 
@@ -22,7 +21,8 @@ class _Item:
     """
 
     def __init__(self, checkpoint: Checkpoint, item: str) -> None:
-        self._folder = checkpoint.folder / item
+        checkpoint.check_files(item)
+        self._checkpoint, self._item, self._folder = checkpoint, item, checkpoint.folder / item
         self._arrays: dict[str, Any] = {}
         self._held: dict[str, tuple[tuple[slice, ...], np.ndarray]] = {}
 
@@ -30,8 +30,7 @@ class _Item:
         try:
             return self._read(name, index)
         except ValueError as error:  # TensorStore has no errors of its own.
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(f"cannot read {name} of {self._folder} ({cause}); restore it") from error
+            raise self._checkpoint.damaged(self._item, f"{name}: {cause_of(error)}") from error
 
     def _read(self, name: str, index: tuple[int, ...]) -> np.ndarray:
         if name not in self._arrays:
@@ -60,8 +59,9 @@ class _Item:
                 if local
                 else f"{folder}/{name}"
             )
+        driver = "zarr3" if self._checkpoint.checksummed else "zarr"
         # By default, a chunk that is missing would read as zeros.
-        spec = {"driver": "zarr", "kvstore": place, "fill_missing_data_reads": False}
+        spec = {"driver": driver, "kvstore": place, "fill_missing_data_reads": False}
         return tensorstore.open(spec, read=True).result()
 
 

@@ -1,32 +1,34 @@
 """A workdir's checkpoints: `checkpoints/<stage>/<step>/`, with one Orbax folder for each item.
 
 `state.json` is written last and removed first. A folder without it is no checkpoint, whatever a kill
-left in it, so nothing here relies on renaming.
+left in it, so nothing here relies on renaming. It holds a checksum of itself and of each small file; the
+arrays' chunks carry their own.
 """
 
 import contextlib
 import dataclasses
 import functools
 import json
-import logging
 import os
-import sys
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import flax.traverse_util
+import google_crc32c
 import jax
 from etils import epath
 
 from mimo_jax import storage
+from mimo_jax.checkpoint import migrations
 from mimo_jax.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PRETRAINING = ("audio_tokenizer", "pretrain", "omni")  # These neither round experts nor extend the context.
 STAGES = (*PRETRAINING, "midtrain", "sft", "distill", "draft", "rl", "mopd")  # In a recipe's order.
 _STATE = "state.json"
-# Replicas share the writing of a shard only in slices this large, since each slice costs a compile.
-_SHARED_WRITE_BYTES = 16 << 20
+# Folders whose files TensorStore checks as it reads them: OCDBT's nodes and values, and Zarr's chunks.
+_SELF_CHECKING = re.compile(r"[^/]+/(d|ocdbt\..+|[^/]+/c)")
 
 
 def _flat(tree: Any) -> dict[str, Any]:
@@ -35,45 +37,18 @@ def _flat(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-@functools.cache
-def _hush_echoes() -> None:
-    """Orbax raises a save's first failure, but its thread and each open transfer also print tracebacks."""
-    report = sys.unraisablehook
-
-    def is_news(record: logging.LogRecord) -> bool:
-        disk_is_full = record.exc_info and storage.lack_of_room(record.exc_info[1])
-        return not (disk_is_full or "_SignalingThread.run() raised" in str(record.msg))
-
-    def report_unless_abandoned(event: Any) -> None:
-        if not (event.object is None and str(event.exc_value) == "Event loop is closed"):
-            report(event)
-
-    for logger in ("absl", "asyncio"):
-        logging.getLogger(logger).addFilter(is_news)
-    sys.unraisablehook = report_unless_abandoned
+def cause_of(error: BaseException) -> str:
+    """TensorStore's own words, which Orbax wraps in pages of settings."""
+    while error.__cause__:
+        error = error.__cause__
+    words = " ".join(str(error).split())
+    if "Digest mismatch" in words and (chunk := re.search(r'"([^"]+)"', words)):
+        return f"the checksum of {chunk[1]} does not match"
+    return f"{type(error).__name__}: {words[:200]}"
 
 
-@functools.cache
-def _orbax(ocdbt: bool = True) -> tuple[Any, Any]:
-    import orbax.checkpoint as ocp  # Takes seconds, and sampling from a hub model does not need it.
-    from orbax.checkpoint._src.metadata import array_metadata_store  # As in its default handler.
-
-    _hush_echoes()
-    arrays = ocp.type_handlers.ArrayHandler(
-        min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
-        array_metadata_store=array_metadata_store.Store(),
-    )
-    handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=ocdbt,
-        # Float32 weights hardly compress, and trying makes a save several times slower.
-        use_compression=False,
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
-    )
-    return ocp, ocp.Checkpointer(handler)
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def _checksum(state: Mapping[str, Any]) -> int:
+    return google_crc32c.value(json.dumps(state).encode())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,19 +65,61 @@ class Checkpoint:
         return self.workdir / "checkpoints" / self.stage / str(self.step)
 
     @functools.cached_property
+    def _stored(self) -> dict[str, Any]:
+        try:
+            stored = dict(json.loads(storage.read_bytes(self.folder / _STATE)))
+        except (ValueError, TypeError) as error:
+            raise self.damaged(_STATE, "it is not valid JSON") from error
+        storage.check_format_version(stored.get("format_version"), FORMAT_VERSION, self.folder / _STATE)
+        if stored["format_version"] > 1 and stored.pop("crc32c", None) != _checksum(stored):
+            raise self.damaged(_STATE, "its checksum does not match")
+        if not all(isinstance(stored.get(key), dict) for key in ("items", "progress")):
+            raise self.damaged(_STATE, "it lacks items or progress")
+        return stored
+
+    @functools.cached_property
     def state(self) -> dict[str, Any]:
         """What is not an array: `items`, and the loop's `progress`."""
-        state = storage.read_json(self.folder / _STATE)
-        storage.check_format_version(state.get("format_version"), FORMAT_VERSION, self.folder / _STATE)
-        if not all(isinstance(state.get(key), dict) for key in ("items", "progress")):
-            raise self._damaged(_STATE, "it lacks items or progress")
-        return state
+        items, progress = self._stored["items"], self._stored["progress"]
+        return {
+            "items": items,
+            "progress": progress if self.checksummed else migrations.from_format_1(progress),
+        }
 
-    def _damaged(self, part: str, cause: str) -> UserError:
+    @property
+    def checksummed(self) -> bool:
+        return self._stored["format_version"] > 1
+
+    def damaged(self, part: str, cause: str) -> UserError:
         return UserError(
-            f"cannot read {self.folder / part} ({cause}); restore it, or remove {self.folder}"
-            " to go back to the checkpoint before"
+            f"the checkpoint {self} is damaged: cannot read {self.folder / part} ({cause}); restore it from a"
+            f" copy, or move {self.folder} elsewhere to go back to the checkpoint before"
         )
+
+    def check_files(self, part: str) -> None:
+        """Refuses a small file in the folder `part` that is not as it was saved."""
+        for name, checksum in self._stored.get("files", {}).items():
+            if name.startswith(f"{part}/"):
+                if (content := storage.read_optional(self.folder / name)) is None:
+                    raise self.damaged(name, "it is missing")
+                if google_crc32c.value(content) != checksum:
+                    raise self.damaged(name, "its checksum does not match")
+
+    def _file_checksums(self, part: str = "") -> dict[str, int]:
+        checksums = {}
+        for name in storage.list_names(self.folder / part):
+            name = f"{part}/{name}".lstrip("/")
+            if _SELF_CHECKING.fullmatch(name):
+                continue
+            if (self.folder / name).is_dir():
+                checksums |= self._file_checksums(name)
+            else:
+                checksums[name] = google_crc32c.value(storage.read_bytes(self.folder / name))
+        return checksums
+
+    def _write_state(self, stored: Mapping[str, Any]) -> None:
+        stored = json.loads(json.dumps(stored))  # As a reader will have it.
+        storage.write_whole(self.folder / _STATE, json.dumps(stored | {"crc32c": _checksum(stored)}))
 
     def holds(self, item: str, like: Any) -> bool:
         """Whether `item` has exactly the leaves and shapes of `like`."""
@@ -121,15 +138,18 @@ class Checkpoint:
         """An item, shaped and laid out as the `ShapeDtypeStruct`s of `like`, on whichever mesh."""
         if not self.holds(item, like):
             raise UserError(f"{self.folder}: its {item} does not have this run's shapes; check the config")
-        ocp, checkpointer = _orbax()
-        wanted = _flat(like)
-        if not wanted:
+        if not (wanted := _flat(like)):
             return like
-        layouts = ocp.checkpoint_utils.construct_restore_args(wanted)
+        from mimo_jax.checkpoint import arrays
+
+        if jax.process_index() == 0:  # There is a file for each process, so all should not read all.
+            self.check_files(item)
         try:
-            found = checkpointer.restore(self.folder / item, ocp.args.PyTreeRestore(wanted, layouts))
+            found = arrays.read(self.folder / item, wanted)
         except Exception as error:
-            raise self._damaged(item, _first_line(error)) from error
+            if isinstance(error, MemoryError | jax.errors.JaxRuntimeError):  # No fault of the files.
+                raise
+            raise self.damaged(item, cause_of(error)) from error
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
     def save(self, write: Callable[[Self], Mapping[str, Any]], progress: Mapping[str, Any]) -> None:
@@ -137,7 +157,8 @@ class Checkpoint:
         _remove(self.folder)
         try:
             state = {"format_version": FORMAT_VERSION, "progress": progress, "items": write(self)}
-            storage.write_whole(self.folder / _STATE, json.dumps(state))
+            with storage.explained("read", self.folder):
+                self._write_state(state | {"files": self._file_checksums()})
         except UserError:
             with contextlib.suppress(UserError):  # Writes may still be under way. `prune` takes the rest.
                 _remove(self.folder)
@@ -146,23 +167,22 @@ class Checkpoint:
     def amend(self, **progress: Any) -> None:
         """Changes some of `progress`. Unlike a second save, it leaves the checkpoint whole throughout."""
         self.state["progress"] |= progress
-        storage.write_whole(self.folder / _STATE, json.dumps(self.state))
+        self._write_state(self._stored | self.state)
 
     def write(self, items: Mapping[str, Any]) -> dict[str, Any]:
         """Writes this process's shards. Returns the items' shapes, once every process has written."""
-        # Orbax finds the parts of its OCDBT format with a pattern that it does not escape, and would
-        # silently write an unreadable checkpoint into a folder such as lr[1e-3].
-        _, checkpointer = _orbax(ocdbt=not set("[*?") & set(os.fspath(self.folder)))
+        from mimo_jax.checkpoint import arrays
+
         try:
             with storage.explained("write", self.folder):
                 for item, tree in items.items():
                     if leaves := _flat(tree):
-                        checkpointer.save(self.folder / item, leaves)
+                        arrays.write(self.folder / item, leaves)
         except UserError:
             raise
         except Exception as error:
             raise UserError(
-                f"cannot write {self.folder} ({_first_line(error)}); check the storage, and run again"
+                f"cannot write {self.folder} ({cause_of(error)}); check the storage, and run again"
             ) from error
         return {item: _shapes(tree) for item, tree in items.items()}
 

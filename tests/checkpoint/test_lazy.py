@@ -56,6 +56,6 @@ def test_an_adapter_is_merged(tmp_path):
 
 def test_a_missing_chunk_is_an_error_and_not_zeros(tmp_path):
     checkpoint, _, _ = saved(tmp_path / "lr[1e-3]")
-    (checkpoint.folder / "policy/embedding/0.0").unlink()
-    with pytest.raises(UserError, match="cannot read embedding of"):
+    (checkpoint.folder / "policy/embedding/c/0/0").unlink()
+    with pytest.raises(UserError, match=r"@rl:1 is damaged: cannot read .*policy \(embedding"):
         exported(checkpoint, tmp_path / "out")

@@ -143,7 +143,7 @@ def test_a_fork_that_cannot_do_as_asked_is_refused(project, flags, message):
 @pytest.mark.parametrize("file", ["config.json", "checkpoints/rl/2/state.json"])
 def test_a_newer_format_is_refused(project, file):
     path = project.plain() / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     assert "upgrade mimo-jax" in refusal("plain", "--config.steps=3")
 
 
