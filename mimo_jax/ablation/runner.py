@@ -14,6 +14,7 @@ from mimo_jax.ablation.cells import Cell, cells_of, find_cell, with_needs
 from mimo_jax.ablation.design import Ablation, read_ablation
 from mimo_jax.ablation.folder import Folder
 from mimo_jax.ablation.results import summarize
+from mimo_jax.cluster.preemption import Terminated
 from mimo_jax.errors import Diverged, UserError, about, is_caused_by
 from mimo_jax.report.ablation import write_ablation_report
 from mimo_jax.training.recipe import train
@@ -50,9 +51,8 @@ def ablate(
     try:
         for number, each in enumerate(pending, 1):
             progress.say(f"== {each.name} ({number} of {len(pending)})")
-            if not _run(each, folder):
-                break
-    except UserError:
+            _run(each, folder)
+    except (UserError, Terminated):
         with contextlib.suppress(UserError):  # The first error is the one to tell.
             _write(ablation, cells, folder)
         raise
@@ -66,10 +66,9 @@ def _write(ablation: Ablation, cells: Sequence[Cell], folder: Folder) -> dict[st
     return results
 
 
-def _run(cell: Cell, folder: Folder) -> bool:
-    """Returns whether it ended, rather than was told to stop."""
+def _run(cell: Cell, folder: Folder) -> None:
     if folder.ended(cell):  # One that waited for others has not been checked yet.
-        return True
+        return
     try:
         with about(cell.name):
             train(folder.config(cell), folder.path / cell.name, fork_from=folder.origin(cell))
@@ -78,7 +77,6 @@ def _run(cell: Cell, folder: Folder) -> bool:
             raise
         progress.say(f"{error}. It drops out of the tuning.")
         folder.note_divergence(cell, error)
-    return folder.ended(cell)
 
 
 def _results(ablation: Ablation, cells: Sequence[Cell], folder: Folder) -> dict[str, Any]:

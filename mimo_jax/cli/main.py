@@ -11,6 +11,8 @@ from absl import flags
 import mimo_jax
 from mimo_jax.cli import tasks, workbench_flags
 from mimo_jax.cli.commands import COMMANDS, FLAGS, Command, Invocation
+from mimo_jax.cluster.preemption import Terminated
+from mimo_jax.device_memory import naming_remedies
 from mimo_jax.errors import InfrastructureError, UserError, suggest
 
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
@@ -73,7 +75,7 @@ def _usage(name: str) -> str:
         )
     command = _COMMANDS[name]
     words = ["Usage: mimo-jax", name, *(f"--{flag}=…" for flag in command.required), command.operands]
-    lines = [f"  --{flag:<16}{help}" for flag, (_, help) in _flags_of(name).items()]
+    lines = [f"  --{flag:<15} {help}" for flag, (_, help) in _flags_of(name).items()]
     if command.workbench:
         sections = workbench_flags.describe_sections()
         lines += ["", "And as in a training config:", *(f"  {line}" for line in sections)]
@@ -136,10 +138,13 @@ def main(arguments: Sequence[str]) -> int:
             raise UserError(f"unknown command {unknown!r}; {suggest(rest[0], _under(name))}")
         call = _parse(name, _COMMANDS[name], rest)
         _connect(call.flags)
-        return _COMMANDS[name].run(call) or 0
+        with naming_remedies(name):
+            return _COMMANDS[name].run(call) or 0
     except (UserError, InfrastructureError) as error:
         print(f"mimo-jax: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
+    except Terminated:
+        return 0
     except KeyboardInterrupt:
         print(
             "Interrupted." + (" The same command resumes." if name in ("train", "ablate") else ""),

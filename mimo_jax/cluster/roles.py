@@ -84,16 +84,19 @@ class Leader:
 
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
-        """The followers' `run` ends with this, and raises if this does."""
+        """The followers' `run` ends with this, and raises if this does, or if a signal has come."""
         reason = None
         with preemption.watch():
             try:
                 yield
+            except preemption.Preempted:
+                pass
             except BaseException as error:
                 reason = f"process 0 stopped: {_describe(error)}"
                 raise
             finally:
-                self._send(encode(_END, reason))
+                cause = preemption.requested()
+                self._send(encode(_END, (reason, cause)))
                 with self._changed:
                     self._changed.wait_for(lambda: len(self._ended | self._gone) == len(self._links))
                     failure, self._failure, self._ended = self._failure, None, set()
@@ -101,6 +104,8 @@ class Leader:
                     failure[1].cancel()
         if failure:
             raise UserError(failure[0])
+        if cause:
+            raise preemption.ending(cause)
 
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:
         """`factory(*arguments)` on every process. Methods then run on all; attributes are this one's."""
@@ -148,7 +153,7 @@ class Leader:
         while (message := self._links[process].receive()) and not is_kind(message, _ABORT):
             with self._changed:
                 if is_kind(message, _SIGNAL):
-                    preemption.request()
+                    preemption.request(decode(message))
                 elif is_kind(message, _DONE):
                     self._answers += 1
                 elif is_kind(message, _FAILED):
@@ -189,7 +194,7 @@ class Follower:
         """Repeats the calls of one `Leader.run`."""
         self._end, failure = None, None
         # A signal handler must not wait for the link's lock, which the thread that it interrupts may hold.
-        with preemption.watch(functools.partial(_in_background, self._link.send, encode(_SIGNAL))):
+        with preemption.watch(lambda cause: _in_background(self._link.send, encode(_SIGNAL, cause))):
             try:
                 self._repeat()
             except BaseException as error:
@@ -204,8 +209,11 @@ class Follower:
             raise failure
         if is_kind(self._end, _BYE):
             raise UserError("process 0 has exited; its own output says why")
-        if reason := decode(self._end):
+        reason, cause = decode(self._end)
+        if reason:
             raise UserError(reason)
+        if cause:
+            raise preemption.ending(cause)
 
     def leave(self) -> None:
         self._link.send(encode(_BYE))
@@ -249,7 +257,7 @@ class Follower:
 
     def _listen(self) -> None:
         while (message := self._link.receive()) and not is_kind(message, _ABORT):
-            reason = is_kind(message, _END) and decode(message)
+            reason = is_kind(message, _END) and decode(message)[0]
             timer = _in_background(_abort, [self._link], reason, after=_GRACE_SECONDS) if reason else None
             self._inbox.put((message, timer))
             if is_kind(message, _BYE):

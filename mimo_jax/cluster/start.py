@@ -14,6 +14,7 @@ from mimo_jax import runtime
 from mimo_jax.cluster.link import SECRET_BYTES, Door, knock
 from mimo_jax.cluster.roles import Follower, Leader
 from mimo_jax.errors import UserError
+from mimo_jax.limits import MAX_HOSTS, require_at_most
 
 _INVITATION = struct.Struct(f"!H{SECRET_BYTES}s")  # The leader's port and secret.
 _FLAGS = "--coordinator=HOST:PORT, --processes=N and --process_id=I"
@@ -54,6 +55,7 @@ def _options(coordinator: str | None, processes: int | None, process_id: int | N
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise UserError(f"coordinator must be HOST:PORT, such as 10.0.0.1:8476; got {coordinator!r}")
+    require_at_most(MAX_HOSTS, "processes", processes)
     if not 0 <= process_id < processes:
         raise UserError(f"process_id must be from 0 to processes - 1; got {process_id} of {processes}")
     return {

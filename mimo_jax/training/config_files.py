@@ -1,6 +1,7 @@
 """From a config file and its overrides to a typed `Config`. `ml_collections` goes no further than here."""
 
 import ast
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -16,6 +17,7 @@ import ml_collections
 
 from mimo_jax.checkpoint.store import STAGES
 from mimo_jax.errors import UserError, suggest
+from mimo_jax.model.config import ModelConfig
 from mimo_jax.plugins import describe_error, load_module
 from mimo_jax.rollout.config import INHERITED
 from mimo_jax.training.config import FIRST_RUN, Config
@@ -34,7 +36,7 @@ def default_config() -> ml_collections.ConfigDict:
     """Every key at its default, locked against mistyped ones: where a config file starts."""
     config = ml_collections.ConfigDict(_nested(dataclasses.asdict(Config())), type_safe=False).lock()
     options = (config.data.columns, config.env.options, config.judge.options, config.sandbox.variables)
-    for names in (*options, config.penalties, config.sources, config.then):
+    for names in (*options, config.data.chat_template_kwargs, config.penalties, config.sources, config.then):
         names.unlock()
     return config
 
@@ -107,7 +109,20 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
             if not isinstance(section, dict):
                 raise UserError(f"unknown config key {key}: {name} is a value, and has no keys")
         section[last] = _Typed(value) if isinstance(value, str) else _plain(value)
-    return _convert(_with_inherited(_with_later_runs(values)), Config, "")
+    config = _convert(_with_inherited(_with_later_runs(values)), Config, "")
+    # It is no key: two configs are equal, and are stored alike, however their values were given.
+    object.__setattr__(config, "_overridden", overridden_keys(source) | set(overrides or ()))
+    return config
+
+
+def overridden_keys(config: ConfigSource) -> frozenset[str]:
+    """Those that flags, or the `overrides` of `load_config`, have set."""
+    return vars(config).get("_overridden", frozenset()) if isinstance(config, Config) else frozenset()
+
+
+def with_newer_fields(architecture: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored `model.architecture`, with the default of each field that it is older than."""
+    return to_json(_convert(_plain(architecture), ModelConfig, "model.architecture"))
 
 
 def _with_later_runs(values: dict[str, Any]) -> dict[str, Any]:
@@ -202,8 +217,9 @@ def _convert_scalar(value: Any, kind: type, key: str) -> Any:
         return value
     if kind is bool and value in (0, 1):
         return bool(value)
-    if number and (kind is float or (kind is int and float(value).is_integer())):
-        return kind(value)
+    if number and (kind is float or (kind is int and value % 1 == 0)):
+        with contextlib.suppress(OverflowError):
+            return kind(value)
     wanted = {str: "text", bool: "true or false", int: "a whole number", float: "a number", tuple: "a list"}
     raise UserError(f"{key} is {value!r}; give {wanted.get(kind, 'names and values, as a=b,c=d')}")
 
@@ -235,7 +251,7 @@ def _convert_section(values: Any, kind: Any, key: str) -> Any:
         raise UserError(f"{prefix}{error}") from error
 
 
-def to_json(config: Config) -> dict[str, Any]:
+def to_json(config: Config | ModelConfig) -> dict[str, Any]:
     """The config as a workdir stores it. A function given as a reward appears under its name."""
 
     def name(function: Any) -> str:

@@ -21,7 +21,7 @@ from mimo_jax.cluster import preemption
 from mimo_jax.cluster.roles import Stream
 from mimo_jax.data.packing import Batch, Examples
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.errors import Diverged, UserError
+from mimo_jax.errors import Diverged, InfrastructureError, UserError
 from mimo_jax.report.metrics import MetricsLog
 from mimo_jax.report.rollouts import prune_rollouts, write_rollouts
 from mimo_jax.rl.types import Sample
@@ -47,10 +47,6 @@ _SHOWN = (
     "draft/accepted_length",
     "seconds",
 )
-
-
-class _NoBatch(UserError):
-    """The rollouts have stopped the run, and the weights are as the last step left them."""
 
 
 class _Replica:
@@ -88,6 +84,7 @@ class Loop:
         self._unevaluated = False  # Whether this step's evaluation is due, and not done.
         self._saved = 0  # The step that a new start would go on from.
         self._pruned = False
+        self._harmless: Exception | None = None  # An error that left the weights as the last step did.
 
     @property
     def finished(self) -> bool:
@@ -122,6 +119,7 @@ class Loop:
             stage_state["ledgers"] = {name: stage_state["ledgers"][name] for name in same}
         self.stage.restore(stage_state)
         if not forked:  # A fork may grade otherwise.
+            checkpoint.check_files("rollouts")
             self.stage.recover(checkpoint.folder)
 
     def save(self, workdir: epath.Path) -> None:
@@ -151,13 +149,27 @@ class Loop:
         return shapes
 
     def run(self, workdir: epath.Path, log: MetricsLog) -> None:
-        """On SIGTERM, or if no batch can be had, drops the step under way, saves the last, and raises."""
+        """On a signal, or if rollouts fail, drops the step under way, saves the last, and raises."""
         try:
             self._run(workdir, log)
-        except (preemption.Preempted, _NoBatch):
-            if self.step > self._saved:
+        except BaseException as error:
+            if self._between_steps(error) and self.step > self._saved:
                 log.sync()
                 self.save(workdir)
+            raise
+
+    def _between_steps(self, error: BaseException) -> bool:
+        return isinstance(error, preemption.Preempted) or error is self._harmless
+
+    @contextlib.contextmanager
+    def _rolling_out(self) -> Iterator[None]:
+        """Around work that changes no weights, so that the run can be saved if it fails."""
+        try:
+            yield
+        except (UserError, InfrastructureError) as error:
+            if not self.sampler.driver.failure:  # Of the devices.
+                self._harmless = error
+                preemption.check()  # A signal to the process group also ends the processes of rewards.
             raise
 
     def _run(self, workdir: epath.Path, log: MetricsLog) -> None:
@@ -231,28 +243,22 @@ class Loop:
         metrics: dict[str, Any] = {"grad_norm": 0.0, "skipped": True}
         try:
             self._publish(stage.samples)
-            work = self._work()
+            with self._rolling_out():
+                work = stage.work(self.step + 1, self.sampler)
             if work.samples is not None:
                 metrics["logprob_gap"] = math.nan
             with self._beside_sampling(), self._drafters_update(work.draft_examples) as of_drafter:
                 if work.examples:
                     metrics = self._updates(work)
             metrics |= of_drafter
-        except (preemption.Preempted, _NoBatch):
-            stage.restore(before)
+        except BaseException as error:
+            if self._between_steps(error):
+                stage.restore(before)
             raise
         self.step, self.pass_rate = self.step + 1, None
         self.idle = self.idle + 1 if metrics["skipped"] else 0
         row = {"stage": stage.name, "step": self.step, "seconds": time.perf_counter() - start}
         return work, row | dict(work.metrics) | metrics | {"skipped": int(metrics["skipped"])}
-
-    def _work(self) -> Work:
-        try:
-            return self.stage.work(self.step + 1, self.sampler)
-        except UserError as error:
-            if self.sampler.driver.failure:  # Of the devices.
-                raise
-            raise _NoBatch(*error.args) from error
 
     def _beside_sampling(self) -> contextlib.AbstractContextManager:
         apart = self.config.rollout.devices and self.programs.on_policy
@@ -336,4 +342,5 @@ class Loop:
 
     def evaluate(self) -> dict[str, Any]:
         self._publish(self.stage.plays_held_out)
-        return evaluate(self.stage, self.sampler, self.step)
+        with self._rolling_out():
+            return evaluate(self.stage, self.sampler, self.step)

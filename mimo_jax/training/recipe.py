@@ -4,24 +4,25 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from etils import epath
 
 from mimo_jax import lock, progress, runtime, storage
 from mimo_jax.checkpoint import sources, store
-from mimo_jax.cluster.preemption import Preempted
+from mimo_jax.cluster import preemption
 from mimo_jax.cluster.roles import Follower, Leader
 from mimo_jax.cluster.start import role
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.html import write_report
 from mimo_jax.report.metrics import MetricsLog, read_metrics
 from mimo_jax.report.rollouts import drop_rollouts_after
-from mimo_jax.training import resume
+from mimo_jax.training import resume, retention
 from mimo_jax.training import workdir as workdir_lib
 from mimo_jax.training.config import Config, steps_key
-from mimo_jax.training.config_files import ConfigSource, load_config
+from mimo_jax.training.config_files import ConfigSource, load_config, overridden_keys
 from mimo_jax.training.config_plugins import check_device_code, device_code
 from mimo_jax.training.loop import Loop
 from mimo_jax.training.models import LATER_RUNS
@@ -52,8 +53,9 @@ def train(
 
     The runs under the config's `then` follow, each in a workdir `then/NAME` inside this one.
 
-    After `connect`, every process calls it; only process 0 uses the arguments and returns rows. On SIGTERM
-    it saves, and returns early.
+    After `connect`, every process calls it; only process 0 uses the arguments and returns rows.
+
+    On Ctrl-C it saves and raises `KeyboardInterrupt`, and on SIGTERM it saves and raises `SystemExit`.
 
     Args:
       config: What `load_config` returns, or anything that it takes.
@@ -68,25 +70,33 @@ def train(
     with mine.run():
         config, folder = load_config(config), epath.Path(os.path.expanduser(workdir))
         check_later_runs(config)
-        with contextlib.suppress(Preempted):
-            _lead(mine, dataclasses.replace(config, then={}), folder, fork_from)
-            for name, run in config.later_runs.items():
-                progress.say(f"Then {name}.")
-                with about(f"then.{name}"):
-                    _lead(mine, run, folder / LATER_RUNS / name, None, folder)
-        return read_metrics(folder)
+        named = overridden_keys(config)
+        _lead(mine, dataclasses.replace(config, then={}), named, folder, fork_from)
+        for name, run in config.later_runs.items():
+            progress.say(f"Then {name}.")
+            with about(f"then.{name}"):
+                own = retention.named_for_later_run(config, name, named)
+                _lead(mine, run, own, folder / LATER_RUNS / name, None, folder)
+    return read_metrics(folder)
 
 
 def _lead(
-    leader: Leader, config: Config, folder: epath.Path, fork_from: str | None, first: epath.Path | None = None
+    leader: Leader,
+    config: Config,
+    named: Collection[str],
+    folder: epath.Path,
+    fork_from: str | None,
+    first: epath.Path | None = None,
 ) -> None:
-    """One run. `first` is the workdir of the recipe's first."""
+    """One run. Overrides have set the keys in `named`. `first` is the workdir of the recipe's first run."""
     store.check_place(folder)
     # A new run is checked before its folder is made, and an old one only under the lock.
     plan = None if _taken(folder) else _plan(leader, config, folder, fork_from, first)
     with lock.exclusive(folder):
         leader.ask_followers(lock.check_shared, store.absolute(folder), lock.token(folder))
         if plan is None or _taken(folder):
+            if run := workdir_lib.read_started(folder):
+                config = retention.with_own_retention(config, run["config"], named)
             plan = _plan(leader, config, folder, fork_from, first)
         workdir_lib.write_run(folder, setup := plan.setup, plan.forked_from, plan.start)
         try:
@@ -97,19 +107,26 @@ def _lead(
                 for name in sources_to_transcribe(setup, plan.start):
                     setup.taught[name] = transcribe(leader, setup, folder, name)
                 _run_stages(plan, folder, log)
-        except Preempted:
+        except preemption.Preempted:
+            cause = "Ctrl-C" if preemption.requested() == signal.SIGINT else "SIGTERM"
             saved = store.list_checkpoints(folder)
             progress.say(
-                f"Stopped by SIGTERM. The same command goes on from {saved[-1] if saved else 'the start'}."
+                f"Stopped by {cause}. The same command goes on from {saved[-1] if saved else 'the start'}."
             )
+            if cause == "Ctrl-C":  # After SIGTERM, a kill is soon to come.
+                _report_so_far(folder)
             raise
-        except (UserError, KeyboardInterrupt):
-            with contextlib.suppress(UserError):  # Such as a full disk, which must not hide the first error.
-                if read_metrics(folder):
-                    write_report([folder])  # The rollouts so far usually show what went wrong.
+        except UserError:
+            _report_so_far(folder)  # The rollouts usually show what went wrong.
             raise
         plan.worker().release()
         progress.say(f"Report: {write_report([folder])}")
+
+
+def _report_so_far(folder: epath.Path) -> None:
+    with contextlib.suppress(UserError):  # Such as a full disk, which must not hide the first error.
+        if read_metrics(folder):
+            write_report([folder])
 
 
 def _taken(folder: epath.Path) -> bool:
@@ -134,12 +151,14 @@ def _plan(
     if start is not None:
         resume.check_steps(start, config)
     earlier = run or (storage.read_run(start.workdir) if start else {})
-    setup = prepare(config, sources.from_checkpoint(start) if start else None, earlier.get("date"), first)
-    if run is not None:
-        resume.check_hashes(folder, run, setup)
-    for name in setup.train:
-        if setup.sources[name].agents or (not own and (config.uses_rewards or setup.held_out)):
-            setup.try_reward(name)
+    with preemption.interruptible():  # Downloads and large files take long, and there is nothing to save yet.
+        setup = prepare(config, sources.from_checkpoint(start) if start else None, earlier.get("date"), first)
+        setup.keep_hashes(earlier.get("hashes", {}))
+        if run is not None:
+            resume.check_hashes(folder, run, setup)
+        for name in setup.train:
+            if setup.sources[name].agents or (not own and (config.uses_rewards or setup.held_out)):
+                setup.try_reward(name)
     check_stages(setup, start)  # Also on resume, which may be on a smaller mesh.
     check_replay(config, start)
     leader.ask_followers(check_device_code, config, device_code(config))

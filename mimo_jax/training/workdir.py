@@ -57,6 +57,7 @@ def write_run(
         "config": to_json(setup.config),
         "forked_from": forked_from,
         "hashes": setup.hashes,
+        "prompt_formats": setup.trained_formats,
         "versions": present,
         "earlier_versions": history,
         "restarts": restarts,

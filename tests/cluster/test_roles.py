@@ -182,3 +182,28 @@ def test_sigterm_waits_for_a_safe_point_but_cuts_host_work_short():
         threading.Timer(0.01, preemption.request).start()
         time.sleep(60)
     assert signal.getsignal(signal.SIGTERM) == before and not preemption.requested()
+
+
+def test_an_ignored_ctrl_c_stays_ignored_and_an_echo_is_no_second_one(monkeypatch):
+    monkeypatch.setattr(preemption, "_ECHO_SECONDS", 600)
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        for handler, expected in ((signal.SIG_IGN, 0), (signal.default_int_handler, signal.SIGINT)):
+            signal.signal(signal.SIGINT, handler)
+            with preemption.watch():
+                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
+                assert preemption.requested() == expected
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize(
+    ("cause", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_followers_signal_ends_every_run_alike(team, cause, error):
+    following = team.follow()
+    with pytest.raises(error), team.leader.run(), preemption.interruptible():
+        team.followers[0]._link.send(link.encode("signal", cause))
+        time.sleep(60)
+    assert all(isinstance(follower.exception(60), error) for follower in following)
