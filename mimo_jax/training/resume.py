@@ -10,13 +10,14 @@ from mimo_jax import storage
 from mimo_jax.checkpoint import store
 from mimo_jax.errors import UserError
 from mimo_jax.training.config import Config, steps_key, unsourced
-from mimo_jax.training.config_files import to_json
+from mimo_jax.training.config_files import to_json, with_newer_fields
 from mimo_jax.training.setup import Setup
 
 # Keys, and whole sections, that may change on resume: none of them contradicts the steps taken.
 _FREE = (
     "steps",  # Of the stage under way, and of later ones.
     "then",
+    "check",
     "mesh",
     "rollout.mesh",
     "memory",
@@ -46,6 +47,8 @@ def changed_keys(
     stored: Mapping[str, Any], config: Config, free: Sequence[str] = ()
 ) -> dict[str, tuple[Any, Any]]:
     """With their old and new values, apart from the keys and sections that are `free`."""
+    if architecture := stored.get("model", {}).get("architecture"):
+        stored = {**stored, "model": stored["model"] | {"architecture": with_newer_fields(architecture)}}
     trees = stored, to_json(config), to_json(Config())
     old, new, defaults = (flatten_dict(tree, sep=".") for tree in trees)
     # A key that is newer than the run had its default then, also where a source inherits it.
