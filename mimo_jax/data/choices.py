@@ -71,7 +71,7 @@ def one_in_each_column(row: Row) -> Choices | None:
     # Two columns A and B are as likely the operands of a sum.
     if len(columns) < (3 if columns[:1] == ["A"] else 2) or labels[0] not in "A01":
         return None
-    return Choices([row.values[column] for column in columns], columns, labels if labels[0] != "A" else None)
+    return Choices([row.values[column] for column in columns], columns, labels)
 
 
 def labelling_of(rows: Iterable[tuple[Choices, Any]]) -> Labelling:

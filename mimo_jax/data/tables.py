@@ -33,18 +33,26 @@ def table_rows(text: str, name: str, default_delimiter: str = ",") -> list[Row]:
     top = [_Line.of(line, delimiters) for line in itertools.islice(_FILLED_LINE.finditer(text), _TOP_LINES)]
     if not (top := [line for line in top if line.cells]):
         return []
+    if top[0].cells[0].startswith("```"):
+        raise UserError(f"{name} is inside a Markdown fence: remove the lines that begin with ```")
 
     def under(header: _Line) -> list[Row]:
         rest = "\n" * text.count("\n", 0, header.start) + text[header.start :]
-        return [*_rows(rest, name, header.delimiter)]
+        try:
+            return [*_rows(rest, name, header.delimiter)]
+        except UserError:
+            # Where spreadsheets write semicolons, a single column shows none, and its commas go unquoted.
+            if len(header.cells) > 1 or header.delimiter != "," or re.search(r",(?! )", rest):
+                raise
+            return [*_rows(rest, name, ";")]
 
     # The lines above the header are a title. It is the first with usual names, unless a table began earlier.
-    wide = next((line for line in top if len(line.cells) > 1), top[0])
+    wide = next((line for line in top if len(line.cells) > 1), top[-1])
     for line in top:
         usual = sum(fold(cell) in _USUAL_NAMES for cell in line.cells)
         if usual >= (1 if line.start <= wide.start or len(line.cells) > len(wide.cells) else 2):
             return under(line)
-    if wide is not top[0]:
+    if wide is not top[0] and len(wide.cells) > 1:
         with contextlib.suppress(UserError):
             if rows := under(wide):
                 return rows

@@ -65,7 +65,7 @@ def tasks_of(
         joined |= dict.fromkeys(read.joined)
         tasks.append(with_system_prompt(_task(columns, read), options.system_prompt))
     if source is not None and not (options.prompt_template or str(source).startswith(generated.PREFIX)):
-        _tell(source, [*joined], labelling, _unseen(table, [*blank]))
+        _tell(source, [*joined], labelling, _unseen(table, tasks, [*blank]))
     return tasks
 
 
@@ -125,16 +125,19 @@ def _reply(columns: Columns, answer: str | None) -> Chat:
     return []
 
 
-def _unseen(table: Sequence[Columns], names: Sequence[str]) -> list[str]:
+def _unseen(table: Sequence[Columns], tasks: Sequence[Task], names: Sequence[str]) -> list[str]:
     """The columns that some row fills in vain, and that might be a part of its task."""
     left_out = [role for role, column in table[0].named.items() if column == NO_COLUMN and role in USUAL]
     known = {*USUAL["answer"], *(column for role in left_out for column in USUAL[role])}
     names = [name for name in names if fold(name) not in known and not _ABOUT_THE_ROW.fullmatch(fold(name))]
-    return [
-        name
-        for name in names
-        if any(fold(name) not in each.read and each.get(name) not in (None, [], {}) for each in table)
-    ]
+
+    def is_unseen(name: str, columns: Columns, task: Task) -> bool:
+        if fold(name) in columns.read or (value := columns.get(name)) in (None, [], {}):
+            return False
+        texts = [task.prompt] if isinstance(task.prompt, str) else [x["content"] for x in task.prompt]
+        return not (isinstance(value, str) and any(value.strip() in text for text in texts))
+
+    return [name for name in names if any(is_unseen(name, *row) for row in zip(table, tasks, strict=True))]
 
 
 def _tell(source: Any, joined: Sequence[str], labelling: Labelling, unseen: Sequence[str]) -> None:

@@ -161,3 +161,43 @@ def test_broken_files_name_the_place(read, name, content, message):
 def test_deep_nesting_is_refused(read):
     with pytest.raises(UserError, match="line 1"):
         read("a.json", "[" * 200_000)
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Arithmetic\n",
+        "Arithmetic,\n\n",
+        "Sums, March 2024\n",
+        '"Sums; a, b"\n# Exported: today\n',
+        "Sums;;\n;;\n",
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_title_above_the_header_is_passed_over(read, title, delimiter):
+    rows = read("a.csv", title + table(ROWS, delimiter))
+    assert values(rows) == ROWS
+    assert rows[0].origin == f"a.csv line {title.count(chr(10)) + 2}"
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("Sums\nq;gold\nx, y;1\n", [{"q": "x, y", "gold": "1"}]),
+        ("Sums\nprompt\nx\n", [{"prompt": "x"}]),
+        ("prompt\nx, y\nz\n", [{"prompt": "x, y"}, {"prompt": "z"}]),
+        ("word\nx\ny\n", [{"word": "x"}, {"word": "y"}]),
+        ("word,gold\nquestion,Frage\n", [{"word": "question", "gold": "Frage"}]),
+        ("question\nprompt\n", [{"question": "prompt"}]),
+    ],
+)
+def test_the_header_is_found_and_no_row_is_taken_for_it(read, text, rows):
+    assert values(read("a.csv", text)) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("question\nx,1\n", "line 2 has 2 cell"), ("```\nprompt\nx\n```", "Markdown fence")]
+)
+def test_a_doubtful_table_is_refused(read, text, message):
+    with pytest.raises(UserError, match=message):
+        read("a.csv", text)
