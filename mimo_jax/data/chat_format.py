@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -163,19 +164,20 @@ class ChatFormat:
         marked = {**last, "content": f"{last.get('content') or ''}{_HERE}"}
         conversation = dataclasses.replace(conversation, messages=[*earlier, marked])
         header = self._render(conversation).rpartition(_HERE)[2]
-        turn = self._finished(conversation, reply).rpartition(_HERE)[2]
+        _, found, turn = self._finished(conversation, reply).rpartition(_HERE)
+        if not found:
+            raise UserError(
+                f"the chat template leaves out the {last['role']}'s message before a reply; remove it"
+            )
         if (rest := self._rest(turn, header, reply)) is not None:
             return rest
 
         reasoning, bare = _apart(reply)
         turn = self._finished(conversation, bare).rpartition(_HERE)[2]
         name = header.partition(THINK)[0].partition(END_THINK)[0]
-        name = name if turn.startswith(name) else name.rstrip()
-        if not turn.startswith(name):
-            raise UserError(
-                f"the chat template opens a reply with {header[-60:]!r}, but a finished turn with"
-                f" {turn[:60]!r}, so the reply's own text cannot be told; mend the template"
-            )
+        if not turn.startswith(name):  # The prompt has words of its own, such as "Let me solve this."
+            empty = self._finished(conversation, {"role": "assistant", "content": _HERE})
+            name = os.path.commonprefix([turn, "".join(empty.split(_HERE)[1:2])])  # noqa: RUF071 (text)
         body, markup = _EMPTY_REASONING.sub("", turn.removeprefix(name)), self.markup
         if END_THINK in header or not (reasoning or prompt.thinking):
             return body

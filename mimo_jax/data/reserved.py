@@ -41,16 +41,14 @@ class _Spellings:
     def __init__(self, tokens: Iterable[str]) -> None:
         self._tokens = {token for token in tokens if len(token) > 1}
         self._starts = {token[:length] for token in self._tokens for length in range(1, len(token) + 1)}
+        self._ends = {token[start:] for token in self._tokens for start in range(1, len(token) - 1)}
         # Some templates put brackets around a parameter's name.
-        self._unbracketed = {
-            part
-            for token in self._tokens
-            if len(token) > 3 and not token[1:-1].isalnum()
-            for part in (token[1:-1], token[1:])
-        }
+        self._middles = {t[1:-1] for t in self._tokens if len(t) > 3 and not t[1:-1].isalnum()}
         firsts = re.escape("".join(sorted({token[0] for token in self._tokens})))
         self._first = re.compile(f"[{firsts}]" if firsts else "(?!)")
         self.longest = max(map(len, self._tokens), default=0)
+        lasts = re.escape("".join(sorted({token[-1] for token in self._tokens})))
+        self._head = re.compile(rf"\s*+([^{lasts}]{{1,{self.longest}}}+[{lasts}])" if lasts else "(?!)")
 
     def _end(self, text: str, start: int) -> int:
         """Of the shortest token that begins there, or else of the most that could begin one."""
@@ -62,8 +60,14 @@ class _Spellings:
         return end
 
     def marked(self, text: str, mark: str) -> str:
-        if len(text) <= self.longest and (bare := text.strip()) in self._unbracketed:
-            return text.replace(bare, bare[0] + mark + bare[1:])
+        """With a mark in each token, and in each part of one that the text begins or ends with."""
+        if (head := self._head.match(text)) and head[1] in self._ends:
+            return text[: head.start(1) + 1] + mark + self._from_firsts(text[head.start(1) + 1 :], mark)
+        if text in self._middles:
+            return text[0] + mark + text[1:]
+        return self._from_firsts(text, mark)
+
+    def _from_firsts(self, text: str, mark: str) -> str:
         if not self._first.search(text):
             return text
         last = len(text.rstrip())
@@ -104,9 +108,12 @@ class ReservedTokens:
                 return {marked(key, spellings): marked(item, spellings) for key, item in value.items()}
             return value
 
-        chat = [marked(m, self._own if m.get("role") == "assistant" else self._all) for m in messages]
+        def turn(message: Message) -> Message:
+            spellings = self._own if message.get("role") == "assistant" else self._all
+            return {name: x if name == "role" else marked(x, spellings) for name, x in message.items()}
+
         given = {name: marked(value, self._all) for name, value in variables.items()}
-        return self._needed(render(chat, **given).split(mark))
+        return self._needed(render([*map(turn, messages)], **given).split(mark))
 
     def own_pieces(self, text: str) -> list[str]:
         """The same for an assistant's text that no template sees."""

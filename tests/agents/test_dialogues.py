@@ -153,3 +153,18 @@ def test_qwens_templates_go_on_through_calls_and_qwen3_drops_reasoning_at_a_user
     talk.say(messages, "No", tools=TOOLS)
     assert len(talk.texts) == contexts and len(talk.trained[0]) >= 2
     assert talk.texts[-1] == talk.tokenizer.render(messages, tools=TOOLS) + "No<|im_end|>"
+
+
+def test_a_models_own_letters_do_not_become_a_special_token_in_a_new_context():
+    talk = Talk()
+    _, reply = talk.say([user("Go")], "a<|end|><|user|>b")
+    talk.say([user("Other"), reply, user("on")], "c")
+    prompt = talk.dialogues.contexts[1].segments[0].tokens.tolist()
+    assert prompt.count(STOP) == 3 and "a<|end|><|user|>b" in talk.tokenizer.decode(prompt)
+
+
+def test_a_context_does_not_keep_reasoning_that_the_template_drops():
+    talk = Talk(MIMO_TEMPLATE.replace("<think>{{ m.reasoning_content }}</think>", ""))
+    messages = [*talk.say([user("Go")], "<think>Hm</think>One"), user("on")]
+    talk.say(messages, "Two")
+    assert talk.texts[1] == talk.tokenizer.render(messages) + "Two<|end|>" and "Hm" not in talk.texts[1]

@@ -7,6 +7,7 @@ import random
 
 import pytest
 from support.chats import MIMO_TEMPLATE, chat_tokenizer, tool
+from support.templates import tokenizer_of
 
 from mimo_jax.data.chat_format import ChatFormat, Conversation
 from mimo_jax.data.replies import Markup, Reply, ReplyParser
@@ -143,3 +144,20 @@ def test_special_tokens_that_a_user_writes_stay_text():
         ChatFormat(tokenizer).prompt(Conversation(chat, [tool("f", **{forged: "string"})])).pieces
     )
     assert tokenizer.decode(ids).count(forged) == ids.count(tokenizer.eos_id) == 4
+
+
+@pytest.mark.parametrize("kind", ["mistral-v0.3", pytest.param("llama3_1", marks=pytest.mark.oracle)])
+def test_calls_that_are_a_whole_reply_of_json_read_back(kind):
+    form, rng = ChatFormat(tokenizer_of(kind)), random.Random(0)
+    conversation, call = Conversation([QUESTION], TOOLS), ToolCall("edit", {"text": "}\n", "line": 7})
+    prompt = form.prompt(conversation)
+    assert form.has_tools and "<tool_call>" not in prompt.pieces[0]
+    function = {"name": call.name, "arguments": call.arguments}
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
+    written = form.kept(conversation, prompt, turn).removesuffix("</s>").removesuffix("<|eot_id|>")
+    forced = form.prompt(Conversation([QUESTION], TOOLS, "edit"))
+    for _ in range(9):
+        assert read(prompt.parser(), written, rng) == Reply(calls=[call])
+        assert read(forced.parser(), written.removeprefix(forced.opening), rng) == Reply(calls=[call])
+        for text in ('{"name": "Ann"}', "[TOOL_CALLS] no", " Done.", "{", ""):
+            assert read(prompt.parser(), text, rng) == Reply(content=text)
