@@ -12,7 +12,7 @@ import mimo_jax
 
 # Runs commands one after the other, as a notebook would, so that they share one start and its compiles.
 DRIVER = """
-import json, os, pathlib, random, sys, time
+import json, os, pathlib, random, signal, sys, time
 from mimo_jax.cli import main
 from mimo_jax.training.worker import Worker
 
@@ -25,6 +25,7 @@ def delayed(method):
 if "SLOW" in os.environ:
     for name in ("publish", "sample", "gradient", "apply", "save"):
         setattr(Worker, name, delayed(getattr(Worker, name)))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 main.flags.FLAGS.mark_as_parsed()
 for command in json.loads(sys.argv[1]):
     status = main.main(command)
@@ -94,7 +95,9 @@ def test_two_processes_train_nano_through_a_preemption_and_a_loss_and_on_another
     pathlib.Path("leader.py").write_text(REWARD)
     train = ["train", *NANO, "--workdir=run"]
     mistakes = [train, [*train, *FIRST, "--config.reward=missing.py:reward"]]
-    with launch(project, *mistakes, [*train, *FIRST], [*train, *FIRST], devices=2) as (leader, follower):
+    with launch(project, *mistakes, *[[*train, *FIRST]] * 3, devices=2) as (leader, follower):
+        await_reward(2, leader, follower)
+        follower.send_signal(signal.SIGINT)
         await_reward(3, leader, follower)
         follower.send_signal(signal.SIGTERM)
         await_reward(3, leader, follower)
@@ -102,12 +105,12 @@ def test_two_processes_train_nano_through_a_preemption_and_a_loss_and_on_another
         assert leader.wait(60) == 1
     said, heard = leader.log.read_text(), follower.log.read_text()
     for log in (said, heard):
-        assert [line for line in log.splitlines() if "Status" in line] == ["Status 1", "Status 1", "Status 0"]
+        assert [line.split()[1] for line in log.splitlines() if "Status" in line] == ["1", "1", "130", "0"]
         assert "Traceback" not in log
     assert "process 0 stopped: mesh has 1 of the 4 devices" in heard and "missing.py" in heard
     assert "Stopped by SIGTERM" in said and "run@rl:2\n" in said.partition("Resuming from")[2]
     assert said.splitlines()[-1].startswith("mimo-jax: error: process 1 was lost")
-    assert runs.checkpoints("run") == ["rl:2"]
+    assert "Stopped by Ctrl-C" in said and runs.checkpoints("run") == ["rl:1", "rl:2"]
     assert len(list(pathlib.Path("run/checkpoints/rl/2/optimizer").glob("ocdbt.process_*"))) == 2
 
     assert "run@rl:2" in runs.train("run", *NANO[1:], config=NANO[0]).err  # One process, and one device.
