@@ -10,6 +10,7 @@ from typing import Any
 from mimo_jax.data.media.parts import in_parts
 from mimo_jax.data.rows import fold
 from mimo_jax.envs.fields import row_of
+from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
 
@@ -19,9 +20,10 @@ class Rollout:
     """One answer to be scored."""
 
     task: Task
-    text: str  # Without special tokens.
+    text: str  # With its reasoning and answer tags, but without other special tokens.
     token_ids: Iterable[int] = ()  # The generated tokens, with the stop token.
     prompt_text: str = ""  # The prompt as it was rendered for the model.
+    without_reasoning: bool = False  # The text is an answer alone, even if the prompt opened a reasoning.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +102,7 @@ class Signature:
         self._named = [p.name for p in named]
         self._required = [p.name for p in named if p.default is p.empty]
         self._open = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._is_verifier = isinstance(function, tuple(map(type, VERIFIERS.values())))
         self.convention = self._recognise()
 
     def _recognise(self) -> Convention:
@@ -140,6 +143,8 @@ class Signature:
             names += [spelling for column in passed for spelling in (column, fold(column))]
         getters = {name: _ON_REQUEST[name] for name in self._required if name in _ON_REQUEST}
         getters |= {name: _column_getter(name) for name in names}
+        if self._is_verifier:  # A column of this name must not decide where reasoning ends.
+            getters["prompt_text"] = lambda rollout: "" if rollout.without_reasoning else rollout.prompt_text
         getters |= _STANDARD[self.convention]
         arguments: dict[str, Any] = {
             name: [getter(rollout) for rollout in rollouts]

@@ -1,6 +1,7 @@
 """The child process of the `math` reward: a JSON line [reference, answer] in, true or false out.
 
-With a null answer, it says whether the reference can be parsed. Past its time limit it exits with status 1.
+Each is a list of LaTeX expressions. With a null answer, it says whether the reference can be parsed. Past its
+time limit it exits with status 1.
 """
 
 import faulthandler
@@ -9,35 +10,130 @@ import json
 import os
 import re
 import sys
+from typing import Any
+
+_MEMORY_BYTES = 2**30
+_SIDE_EFFECTS = re.compile(r"(?:os|subprocess|socket|ctypes|shutil)\.(?!listdir|scandir)")
+_SPELLINGS = (
+    (r"\s++", " "),
+    (r"(?<!\\)\\[()\[\]]|(?<!\\)\$|\*\*(?![\w(])|(?<![\w)])\*\*|\. ?$", ""),
+    (r"\*\*", "^"),
+    (r"(?<=\d)[eE]([-+]?\d{1,3})$", r"\\times 10^{\1}"),
+    # math-verify would drop these as units, and with them a second guess or a variable.
+    (r"\\text\w*+ ?\{[^{}]{0,20}?\b(?:or|maybe|perhaps)\b([^{}]*+)\}", r", \1"),
+    (r"(?<=[\d}])(ab|bc|[cdot])$", r"{\1}"),
+)
 
 
-def _delimit(reference: str) -> str:
-    r"""math-verify looks for delimited LaTeX, and would read a bare `2\sqrt{3}` as 2."""
-    reference = reference.rpartition("####")[2].strip()
-    delimited = re.search(r"(?<!\\)\$.*\$|\\boxed|(?<!\\)\\[(\[]", reference, re.DOTALL)
-    prose = "\\" not in reference and re.search(r"[A-Za-z]{2} [A-Za-z]{2}", reference)
-    return reference if delimited or prose else f"${reference}$"
+def confine() -> None:
+    """Stops SymPy from running text as Python, which it does in two places.
+
+    `parse_expr` evaluates its text, and is left to do so only for arithmetic or a lone name, which can call
+    nothing. `lambdify` pastes symbols' names into source code, and an infinite sum gets there with a name
+    that the answer chose.
+    """
+    import sympy
+    from sympy.parsing import sympy_parser
+
+    stringify = sympy_parser.stringify_expr
+
+    def only_arithmetic(text: str, *args: Any) -> str:
+        if not re.fullmatch(r"\w++|(?:[-+*/(). \d]|(?<=[\d.])[eE](?=[-+\d]))*+", text):
+            raise ValueError("only arithmetic is evaluated")
+        return str(stringify(text, *args))
+
+    def unavailable(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError  # On this, SymPy sums a series in another way.
+
+    def refuse_side_effects(event: str, args: tuple[Any, ...]) -> None:
+        if _SIDE_EFFECTS.match(event) or (
+            event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
+        ):
+            raise PermissionError(event)
+
+    sympy_parser.stringify_expr = only_arithmetic
+    sympy.lambdify.__code__ = unavailable.__code__  # Many modules have imported the function by name.
+    sys.dont_write_bytecode = True
+    sys.addaudithook(refuse_side_effects)  # In case another version of these libraries has a third place.
+
+
+def _limit_memory() -> None:
+    if sys.platform == "linux":  # macOS refuses this limit.
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+        resource.setrlimit(
+            resource.RLIMIT_AS, (_MEMORY_BYTES if hard < 0 else min(hard, _MEMORY_BYTES), hard)
+        )
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _compare_small_numbers_by_size() -> None:
+    """math-verify rounds to six decimals and chops small differences, which makes all tiny numbers equal."""
+    import sympy
+    from math_verify import grader
+
+    roughly_equal = grader.sympy_numeric_eq
+
+    def equal(a: Any, b: Any, *precision: int) -> bool:
+        if not roughly_equal(a, b, *precision):
+            return False
+        if a.is_Matrix:  # Its entries have come through here.
+            return True
+        a, b = a.doit(), b.doit()
+        if not (a.is_number and b.is_number):
+            return False  # The symbolic comparison follows.
+        size = max(abs(a.evalf()), abs(b.evalf()))
+        tolerance = 1e-3 if (a - b).has(sympy.Float) else 1e-12
+        return bool(size >= 1 or abs((a - b).evalf()) <= tolerance * size)
+
+    grader.sympy_numeric_eq = equal
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(*expressions: str) -> list[Any]:
+    """Several expressions make a set. What cannot be parsed is compared as text, and never in part."""
+    import math_verify
+
+    cleaned = []
+    for latex in expressions:
+        for pattern, replacement in _SPELLINGS:
+            latex = re.sub(pattern, replacement, latex).strip()
+        cleaned.append(latex)
+    whole = [math_verify.LatexExtractionConfig(boxed_match_priority=-1)]
+    text = f"$${', '.join(cleaned)}$$"
+    return list(math_verify.parse(text, whole, extraction_mode="first_match", parsing_timeout=None))
+
+
+def _is_right(reference: list[str], answer: list[str] | None) -> bool:
+    import math_verify
+
+    expected = _parse(*reference)
+    if answer is None:
+        return bool(expected)
+    matches = functools.partial(
+        math_verify.verify, expected, allow_set_relation_comp=True, timeout_seconds=None
+    )
+    # Several answers may be the parts of the reference, or each may be all of it.
+    return matches(_parse(*answer)) or (len(answer) > 1 and all(matches(_parse(each)) for each in answer))
 
 
 def main(seconds: float) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr  # A library's print must not pass for a reply.
     try:
-        import math_verify
+        _compare_small_numbers_by_size()
+        _parse("1")  # Loads the grammar, which should not count against the first answer.
+        _limit_memory()
+        confine()
     except Exception as error:
         print(repr(error), file=replies, flush=True)
         return
-    parse = functools.partial(math_verify.parse, parsing_timeout=None)
-    parse_reference = functools.lru_cache(maxsize=1024)(lambda text: parse(_delimit(text)))
-    parse_reference("1")  # Loads the grammar, which should not count against the first answer.
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
-        reference, answer = json.loads(line)
         # This watchdog needs neither signals nor the interpreter lock, and outlives a killed parent.
         faulthandler.dump_traceback_later(seconds, exit=True)
         try:
-            verdict = parse_reference(reference)
-            if answer is not None:
-                verdict = math_verify.verify(verdict, parse(answer), timeout_seconds=None)
+            verdict = _is_right(*json.loads(line))
         except BaseException:
             os._exit(2)
         faulthandler.cancel_dump_traceback_later()

@@ -1,10 +1,12 @@
-"""Finds the number that a text gives as its answer, in time linear in the text."""
+"""Reads the number that a text gives as its answer, in time linear in the text."""
 
-import collections
 import dataclasses
 import decimal
 import re
+import unicodedata
 from decimal import Decimal
+
+from mimo_jax.envs import answers, formulas
 
 # Decimals, unlike ints and floats, take any number of digits quickly and exactly.
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
@@ -12,27 +14,42 @@ _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=deci
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)(?:\.\d++)?"
 _NUMBER = re.compile(
     rf"""
-    (?P<minus>(?<![A-Za-z0-9)\]}}%])-[$€£¥₹]?)?     # The dash of "5-3" is no sign.
+    (?P<minus>-\ ?)?
     (?:
         (?:(?P<whole>\d++)\ ?)?\\frac\{{(?P<latex_top>-?{_DIGITS})\}}\{{(?P<latex_bottom>{_DIGITS})\}}
       | (?:(?P<mixed>\d++)\ (?=\d++/))?(?P<top>{_DIGITS})\ ?/\ ?(?P<bottom>{_DIGITS})
-      | (?P<plain>(?:{_DIGITS}|(?<![\w.])\.\d++)(?:[eE][-+]?\d{{1,3}}(?!\d))?)
-    )""",
+      | (?P<plain>{_DIGITS}|\.\d++)
+        (?:(?:[eE]|\ ?(?:[x×*·]|\\times|\\cdot)\ ?10\^[{{(]?)(?P<exponent>[-+]?\d{{1,3}}))?
+    )
+    (?::00|\ ?%|[ghklmsA-Z])?(?:/[dhlms])?    # A full hour, or a unit of one letter. "2x" is a formula.
+    """,
     re.VERBOSE,
 )
-# "#### Step 1" is a Markdown heading, not an answer.
-_HASHES = re.compile(r"####(?!#)[\s*:$€£¥₹]*+(?:(?i:(?:final |the )?answer(?: is)?)[\s*:$€£¥₹]*+)?")
-_SPELLINGS = (
-    (re.compile(r"[−–]"), "-"),
-    (re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))"), ","),
-    (re.compile(r"\\(?=[$%])"), ""),
-    (re.compile(r"\\[dt]frac"), r"\\frac"),
-    (re.compile(r"\\frac ?(\d)(\d)"), r"\\frac{\1}{\2}"),
+_SPELLINGS = tuple(
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"<<[^<>\n]*+>>|</?(?:b|i|em|strong|p|u)>", ""),  # GSM8K's calculator notes, and HTML.
+        (r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+        (r"\\\\|\\(?:begin|end)\{\w++\*?\}", "\n"),
+        (r"\\(?:text[a-z]*+|math[a-z]++|mbox) ?\{([^{}]*+)\}(?=\^)", r" \1"),
+        (r"\\(?:text[a-z]*+|math[a-z]++|mbox) ?\{([^{}]*+)\}", r" \1 "),
+        (r"\\?[$€£¥₹]|\\(?=%)|\\(?:left|right|displaystyle)\b|\\!|&(?==)|\^\{\\circ\}|\^\\circ", ""),
+        (r"\\[ ,;:()\[\]]|\\q?quad", " "),
+        (r"[^\S\n]++", " "),
+        (r"[−–]|\b[Nn]egative (?=\d)|(?<=\{)- ", "-"),
+        (r"\\approx|[-=]>|[→⇒]|\\(?:[Rr]ightarrow|implies)", "="),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
+        (r"(?<=\d) (?:plus|minus|times|(?:multiplied|divided) by) (?=\d)", "*"),  # Any is work left undone.
+        (r"\b[Mm]inus (?=\d)", "-"),
+        (r"(?<=\d)(?: ?\*\* ?(?=\d)| to the power of )", "^"),
+        (r"(?<=\d) (?:squared|cubed|factorial)\b(?! [a-z])", "²"),
+        (r"\b(?:square|cube) root of ", "√"),
+    )
 )
-# Units and type faces, which may surround a number without changing it.
-_DECORATION = re.compile(r"(?<=[a-z]\})\^\{?[23]|\^\{?\\circ|\\(?:text|math|mbox)[a-z]*|\\[ ,;!()\[\]]")
-# Beside a number, these may change its value: accountants write -3 as "(3)" or "3-". "km/h" is a unit.
-_FORMULA = re.compile(r"[\d\\^√π()\[\]<>≤≥+±!#]|(?<![A-Za-z])[-/]|[-/](?![A-Za-z])")
+_VULGAR_FRACTION = re.compile(" ?([¼-¾⅐-⅞])")
+# Beside a reference's number, these may change its value: accountants write -3 as "(3)" or "3-".
+_SIGNS = re.compile(r"[\\^√π()\[\]<>≤≥±!#]|(?<![A-Za-z])[-/+]|[-/](?![A-Za-z])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,59 +71,55 @@ class Number:
 
 
 def final_number(text: str) -> Number | None:
-    r"""The number in the last `\boxed{}` or after the last `####`, whichever is later; else the last one."""
-    text = _normalise(text)
-    marked = _marked(text)
-    if marked is not None:
-        return _only_number(marked)
-    last = collections.deque(_NUMBER.finditer(text), maxlen=1)
-    return _value(last[0]) if last else None
+    """The one number that the text answers with. None for a formula, and for several that differ."""
+    parts = (answers.stated(_normalise(part), formulas.numeric) for part in answers.untagged(text))
+    return _only_number([answer for part in parts for answer in part or [""]])
 
 
 def reference_number(text: str) -> Number | None:
-    """Like `final_number`, but it never guesses: "2,5" and "3 or 4" are not numbers."""
-    text = _normalise(text)
-    marked = _marked(text)
-    return _only_number(re.split(r"(?i)answer is|answer:", text)[-1] if marked is None else marked)
+    """Like `final_number`, but it never guesses: "2,5" and "3 of 4" are not numbers."""
+    text = _normalise(" or ".join(answers.untagged(text)))
+    if marked := answers.stated(text, formulas.numeric, marked_only=True):
+        return _only_number(marked)
+    text = text.rpartition("=")[2].strip()
+    number = _NUMBER.search(text)
+    if not number or _SIGNS.search(f"{text[: number.start()]} {text[number.end() :]}"):
+        return None
+    return _only_number([text.replace("- ", "-")])
 
 
 def _normalise(text: str) -> str:
+    text = _VULGAR_FRACTION.sub(lambda x: " " + unicodedata.normalize("NFKC", x[1]).replace("⁄", "/"), text)
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
     return text
 
 
-def _marked(text: str) -> str | None:
-    marked, position = None, -1
-    for hashes in _HASHES.finditer(text):
-        if number := _NUMBER.match(text, hashes.end()):
-            # All of "2,5" or "2\sqrt{3}", so that neither passes for 2.
-            rest = re.match(r"(?:,\d|\\[a-z]|\^)?", text[number.end() : number.end() + 2])
-            marked, position = number[0] + (rest[0] if rest else ""), hashes.start()
-    box = text.rfind("\\boxed{")
-    if box > position:
-        start, depth = box + len("\\boxed{"), 1
-        for brace in re.compile(r"[{}]").finditer(text, start):
-            depth += 1 if brace[0] == "{" else -1
-            if depth == 0:
-                return text[start : brace.start()].strip() or marked
-    return marked
-
-
-def _only_number(text: str) -> Number | None:
-    """The one number after the last "=", unless it is part of a formula."""
-    text = re.sub(r"^\s*+-\s++", "-", _DECORATION.sub(" ", text.rpartition("=")[2]))
-    number = _NUMBER.search(text)
-    if not number or _FORMULA.search(f"{text[: number.start()]} {text[number.end() :]}"):
+def _only_number(texts: list[str]) -> Number | None:
+    """The number that all of them come to."""
+    values = []
+    for text in texts:
+        values += [_value(formula[0]) for formula in formulas.numeric(text)] or [None]
+    numbers = [value for value in values if value]
+    if not numbers or len(numbers) < len(values):
         return None
-    return _value(number)
+    shortest = min(numbers, key=lambda number: len(str(number)))  # Keeps the comparisons linear.
+    if not all(number.matches(shortest) for number in numbers):
+        return None
+    return min(numbers, key=lambda number: number.is_undone_division)
 
 
-def _value(match: re.Match[str]) -> Number | None:
+def _value(formula: str) -> Number | None:
+    """The result of a formula, if that is a number."""
+    formula = re.sub(r"= ?[A-Za-z]$", "", formula)  # "20 = x" is "x = 20".
+    result = re.split(r"(?<![<>!])=|≈", formula)[-1].lstrip(" ([{%")
+    match = _NUMBER.match(result)
+    if not match or result[match.end() :].strip(" )]}"):
+        return None
     top = match["plain"] or match["top"] or match["latex_top"]
     bottom = match["bottom"] or match["latex_bottom"] or "1"
     whole = match["whole"] or match["mixed"] or "0"
     with decimal.localcontext(_EXACT):
         numerator, denominator = (Decimal(digits.replace(",", "")) for digits in (top, bottom))
-        numerator += Decimal(whole) * denominator
+        numerator = numerator.scaleb(int(match["exponent"] or 0)) + Decimal(whole) * denominator
         return Number(-numerator if match["minus"] else numerator, denominator) if denominator else None

@@ -1,24 +1,33 @@
 """The built-in rewards: 1 for a right answer, else 0. Each is a reward function in verl's convention."""
 
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from mimo_jax.envs import numbers
+from mimo_jax.data.replies import final_answer
+from mimo_jax.envs import answers, formulas, numbers
 from mimo_jax.envs.workers import Died, NotStarted, Workers
 from mimo_jax.errors import UserError
 from mimo_jax.plugins import require_extra
 
+_OPTION = re.compile(r"(?:\\text[a-z]*|[\s${(])*+([A-J])[\s$}).]*+")
+_PROSE = re.compile(
+    r"[A-Za-z]{2},? [A-Za-z]{2}|[A-Za-z]{2}(?::|,? \$)|\$ [a-z]{2}|^[A-Z][a-z]++,? |\b(?:is|are)\b|[一-鿿]"
+)
+_MARK = re.compile(r"\\boxed|\\fbox|####")
+
 
 def _as_text(reference: Any) -> str:
+    """A reference may be a whole reply, whose reasoning is no more a part of it than an answer's is."""
     if isinstance(reference, float | Decimal):
         return format(Decimal(str(reference)), "f")
     if reference is None or isinstance(reference, list | tuple | dict | bytes):
         raise ValueError(
             f"{reference!r:.60} is not text or a number; give one value, or write your own reward"
         )
-    return str(reference)
+    return final_answer(str(reference))
 
 
 def _quote(text: str) -> str:
@@ -28,8 +37,9 @@ def _quote(text: str) -> str:
 class NumberVerifier:
     """The answer's final number equals the reference's."""
 
-    def __call__(self, solution_str: str, ground_truth: Any) -> float:
-        reference, answer = self.check_reference(ground_truth), numbers.final_number(solution_str)
+    def __call__(self, solution_str: str, ground_truth: Any, prompt_text: str = "") -> float:
+        reference = self.check_reference(ground_truth)
+        answer = numbers.final_number(final_answer(solution_str, prompt_text))
         if answer is None or (answer.is_undone_division and not reference.is_undone_division):
             return 0.0
         return float(answer.matches(reference))
@@ -48,41 +58,73 @@ class NumberVerifier:
 class ExactVerifier:
     """The answer equals the reference, once white space is stripped from the ends of both."""
 
-    def __call__(self, solution_str: str, ground_truth: Any) -> float:
-        return float(solution_str.strip() == self.check_reference(ground_truth))
+    def __call__(self, solution_str: str, ground_truth: Any, prompt_text: str = "") -> float:
+        reference, answer = self.check_reference(ground_truth), final_answer(solution_str, prompt_text)
+        if solution_str.strip() and not answer:  # Reasoning alone does not match an empty reference.
+            return 0.0
+        return float(answers.untagged(answer) == reference)
 
-    def check_reference(self, ground_truth: Any) -> str:
-        return _as_text(ground_truth).strip()
+    def check_reference(self, ground_truth: Any) -> list[str]:
+        return answers.untagged(_as_text(ground_truth))
 
 
 class MathVerifier(Workers):
     """The answer is symbolically equal to the reference, by math-verify.
 
     That runs in a child process: its own time-outs rest on signals, which work only on the main thread of a
-    POSIX process and cannot stop arithmetic that runs in C.
+    POSIX process and cannot stop arithmetic that runs in C. The child also takes from SymPy its means of
+    running text as Python.
     """
 
     def __init__(self, seconds: float = 10.0) -> None:
         super().__init__(Path(__file__).with_name("math_worker.py"), seconds)
 
-    def __call__(self, solution_str: str, ground_truth: Any) -> float | None:
-        verdict = self._verify(_as_text(ground_truth), solution_str)
-        return None if verdict is None else float(verdict)
+    def __call__(self, solution_str: str, ground_truth: Any, prompt_text: str = "") -> float:
+        reference = _expressions(_as_text(ground_truth))
+        answer = final_answer(solution_str, prompt_text)
+        if len(reference) == 1 and (option := _OPTION.fullmatch(reference[0])):
+            return float(_options(answer) == {option[1]})
+        given = _expressions(answer)
+        return float(bool(given) and self._verify(reference, given))
 
     def check_reference(self, ground_truth: Any) -> None:
         require_extra("the reward 'math'", "math", "math_verify")
         text = _as_text(ground_truth)
-        if not self._verify(text, None):
+        if not self._verify(_expressions(text), None):
             raise ValueError(f"math-verify finds no expression in {_quote(text)}; put one in \\boxed{{}}")
 
-    def _verify(self, reference: str, answer: str | None) -> bool | None:
-        """False if time ran out, which is the answer's doing; None if the process died otherwise."""
-        try:
-            return self.ask([reference, answer])
-        except Died as died:
-            return False if died.out_of_time else None
-        except NotStarted as error:
-            raise UserError(f"{error}; run pip install 'mimo-jax[math]'") from None
+    def _verify(self, reference: list[str], answer: list[str] | None) -> bool:
+        """An answer that runs out of time, or ends two workers in a row, is wrong. Once may be chance."""
+        for _ in range(2):
+            try:
+                return bool(self.ask([reference, answer]))
+            except Died as died:
+                if died.out_of_time:
+                    break
+            except NotStarted as error:
+                raise UserError(f"{error}; run pip install 'mimo-jax[math]'") from None
+        return False
+
+
+def _expressions(text: str) -> list[str]:
+    """The expressions that a text answers with. One without prose or marks is an expression itself."""
+    found = []
+    for part in answers.untagged(text):
+        if _PROSE.search(re.sub(r"\\[A-Za-z]++(?:\{[A-Za-z ]*+\})?", "", part)) or _MARK.search(part):
+            after_hashes = part.rpartition("####")[2].split() if "####" in part else []
+            found += answers.stated(part, formulas.symbolic) or after_hashes
+        elif "\\begin" in part or part.startswith(("$$", "\\[")):
+            found.append(part)
+        else:  # A line that starts or ends with an operator belongs to its neighbour.
+            found += re.split(r"(?<![-+=,({\s])[ \r]*+\n\s*+(?![+=)}]|- )", part) if part else []
+    return found
+
+
+def _options(text: str) -> set[str]:
+    """The letters that a text chooses. A choice that is no letter is the empty string."""
+    chosen = [answer for part in answers.untagged(text) for answer in answers.stated(part, formulas.choices)]
+    letters = ([found[0].upper() for found in formulas.choices(answer)] or [""] for answer in chosen)
+    return {letter for each in letters for letter in each}
 
 
 VERIFIERS: dict[str, Callable[..., Any]] = {

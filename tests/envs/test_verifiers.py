@@ -1,15 +1,91 @@
 import importlib.util
 import random
+import re
+import subprocess
+import sys
 from concurrent import futures
 
 import pytest
 
+from mimo_jax.data.replies import REASONING_TAGS
 from mimo_jax.data.tasks import load_tasks
-from mimo_jax.envs import Rollout, load_reward
+from mimo_jax.envs import Rollout, load_reward, math_worker
 from mimo_jax.envs.verifiers import VERIFIERS, MathVerifier
 from mimo_jax.errors import UserError
+from mimo_jax.rl.types import Task
 
-number, exact = VERIFIERS["number"], VERIFIERS["exact"]
+number, exact, math = VERIFIERS["number"], VERIFIERS["exact"], VERIFIERS["math"]
+DOUBTS = "<think>\n#### 40 seems wrong. 6*7 = 42\n</think>\nThere are 42."
+HEADINGS = "#### 1. Cost\n5 each\n#### 2. Sum\n5 x 4 = 20"
+COLUMN = "\\begin{pmatrix} 1 \\\\\n 2 \\end{pmatrix}"
+OPENED = "<|im_start|>assistant\n<think>\n"
+
+
+def grade(reward, reference, text, prompt="", **columns):
+    rollout = Rollout(Task("Q", reference, columns, "row 1"), text, prompt_text=prompt)
+    return load_reward(reward).score([rollout], step=0, max_steps=1)[0].reward
+
+
+@pytest.mark.parametrize(
+    ("reward", "reference", "text", "right"),
+    [
+        ("number", 40, DOUBTS, 0),
+        ("number", 42, DOUBTS, 1),
+        ("number", 18, "<think>\nSo far I have 18", 0),
+        ("number", 25, "Maybe \\boxed{25}? No.\n</think>\nIt is 36.", 0),
+        ("exact", "Paris", "<think>France.</think>\nParis", 1),
+        ("math", r"\frac{1}{2}", r"<think>\boxed{\frac12}?</think> It is $\frac{1}{3}$.", 0),
+        ("number", 2, HEADINGS, 0),
+        ("number", 20, HEADINGS, 1),
+        ("number", 6, "It is 4, 5 or 6.", 0),
+        ("number", 3, r"\boxed{1} \boxed{2} \boxed{3}", 0),
+        ("number", 2, r"The length is $5\sqrt{2}$.", 0),
+        ("number", 24, "The area is 24 cm^2.", 1),
+        ("number", 90, "Answer: 90\nThat is for 3 weeks.", 1),
+        ("math", "B", "The answer is B.", 1),
+        ("math", r"[3, \infty)", r"\boxed{x \geq 3}", 1),
+        ("math", "0.0000001", r"\boxed{0.0000003}", 0),
+        ("math", COLUMN, r"\boxed{2}", 0),
+        ("exact", "Paris", "<think>France.</think> <answer> Paris </answer>", 1),
+        ("exact", "Paris", "<answer>Rome</answer><answer>Paris</answer>", 0),
+        ("exact", "Paris", "<answer>Rome</answer> No, <answer>Paris</answer>", 1),
+        ("exact", "Paris", "<|begin_of_solution|>Paris<|end_of_solution|>", 1),
+        ("exact", "<think>Hm.</think>Paris", "Paris", 1),
+        ("exact", "", "<think>Hm", 0),
+        ("number", r"<think>\boxed{3}?</think>4", "4", 1),
+    ],
+)
+def test_the_final_answer_is_graded(reward, reference, text, right):
+    assert grade(reward, reference, text) == right
+
+
+@pytest.mark.parametrize("reward", VERIFIERS)
+def test_reasoning_that_the_template_opened(reward):
+    assert [grade(reward, 18, text, OPENED) for text in ("18", "7</think>18")] == [0, 1]
+    assert grade(reward, 18, "18", OPENED, prompt_text="A column.") == 0
+    answer = Rollout(Task("Q", 18, {}, "row 1"), "18", prompt_text=OPENED, without_reasoning=True)
+    assert load_reward(reward).score([answer], step=0, max_steps=1)[0].reward == 1
+
+
+def test_a_users_function_gets_the_whole_text():
+    text = "<think>A</think><answer>B</answer>"
+    assert grade(lambda solution_str: solution_str == text, "B", text) == 1
+
+
+@pytest.mark.parametrize("reward", VERIFIERS)
+def test_text_put_into_reasoning_never_changes_a_grade(reward):
+    rng, verifier = random.Random(0), VERIFIERS[reward]
+    pieces = ["7", "8", "#### ", r"\boxed{", r"\boxed{7}", "}", " or ", "\n", "The answer is ", "No, ", "$"]
+    pieces += ["<answer>", "</answer>", "<think>", "```", "`", "'"]
+    finals = ["7", "8", "7 or 8", r"\boxed{7}", "It is 7.", "<answer>7</answer>", "No idea.", ""]
+    grades = {final: verifier(final, 7) for final in finals}
+    assert set(grades.values()) == {0, 1}
+    for _ in range(300):
+        reasoning, final = "".join(rng.choices(pieces, k=rng.randrange(12))), rng.choice(finals)
+        opening, closing = rng.choice(list(REASONING_TAGS.items()))
+        prompt, start = rng.choice([("", opening), (opening, "")])
+        assert verifier(f"{start}{reasoning}{closing}{final}", 7, prompt) == grades[final], reasoning
+        assert verifier(f"{start}{reasoning}{final}", 7, prompt) == 0, reasoning
 
 
 @pytest.mark.parametrize(
@@ -20,11 +96,6 @@ number, exact = VERIFIERS["number"], VERIFIERS["exact"]
         ("#### 42\n" + "Then 7 more words. " * 25, 42, 7),
         ("$29.00", "29", 2900),
         ("It costs $1,234,567.50.", 1234567.5, 567.5),
-        ("1,2,3", 3, 123),
-        ("1234,567", 567, 1234567),
-        ("5-3", 3, -3),
-        ("(5)-3", 3, -3),
-        ("5 - 3", 3, -3),
         ("x=−3", -3, 3),
         ("a loss of -\\$5", -5, 5),
         ("答案是-3。", -3, 3),
@@ -44,12 +115,76 @@ number, exact = VERIFIERS["number"], VERIFIERS["exact"]
         (r"\boxed{- 3}", -3, 3),
         (r"\boxed{2+3=5}", 5, 2),
         (r"\boxed{18 \text{ cm}^2}", 18, 2),
-        (r"\boxed{1} no, #### 2, or 3", 2, 1),
-        (r"#### 1 no, \boxed{2} or 3", 2, 1),
+        (r"\boxed{1} no, #### 2, not 3", 2, 1),
+        (r"#### 1 no, \boxed{2} of 3", 2, 1),
         (r"In \boxed{}: 5", 5, 0),
         ("#### Step 1\nIt is 72", 72, 1),
         ("#### **Answer:** $8 for 2", 8, 2),
         ("18", "9 * 2 = <<9*2=18>>18 a day, for 7 days\n#### 18", 7),
+        ("29 + 12 = 41.", 41, 12),
+        ("48/2 is 24", 24, 2),
+        ("What is 16-3-4?\n\n9", 9, 4),
+        ("What is 48/2? 24", 24, 2),
+        ("The answer is 41.", 41, 4),
+        ("She has 3 apples and 4 pears, so 7 in all.", 7, 4),
+        ("The sum of 29 and 12 is 41.", 41, 12),
+        ("Out of 20, 12 are red.", 12, 20),
+        ("It rises from 5 to 6.", 6, 5),
+        ("Red or blue, there are 5 + 1 = 6.", 6, 5),
+        ("16 - 3 = 13\n13 - 4 = 9", 9, 13),
+        ("16 - 3 = 13, 13 - 4 = 9", 9, 13),
+        ("16 - 3 = 13 and 13 - 4 = 9", 9, 13),
+        ("2x = 12\nx = 6", 6, 12),
+        ("2341 2341=1234", 1234, 2341),
+        ("So 100 / 5 = x, or 20 = x.", 20, 5),
+        ("There are 60 women and 180 men, or 60 + 180 = 240 people.", 240, 180),
+        ("1. Take 5.\n2. Double it: 10\n3. Done", 10, 3),
+        ("1. That is all.", 1, 0),
+        ("41. That is all.", 41, 0),
+        ("#### **2. Sum**\n5 x 4 = 20", 20, 2),
+        ("#### 2.1 Sum\nIt is 20", 20, 2.1),
+        ("#### 1) Cost\nIt is 20\n#### 2) Check", 20, 2),
+        ("#### 18. That is 2 more.", 18, 2),
+        ("It is 20.\n### Step 3: Done", 20, 3),
+        *(
+            (f"It is 24{unit}.", 24, 2)
+            for unit in (" m²", " m^{2}", " cm2", " m/s^2", "m", " g of CO2", "°C")
+        ),
+        (r"It is $24\,\mathrm{m}^2$.", 24, 2),
+        (r"It is 24 cm$^2$.", 24, 2),
+        (r"\[ A = 24 \text{ square units} \]", 24, 2),
+        (r"\boxed{24^\circ}", 24, 2),
+        (r"It is $1.5 \times 10^{-3}$.", 0.0015, -3),
+        ("2½ cups", 2.5, 2),
+        ("negative 3", -3, 3),
+        ("It is $5/hour.", 5, 0),
+        (r"$\sqrt{2} \approx 1.41$", 1.41, 2),
+        ("It is 7, not 6.", 7, 6),
+        ("It is 7 (3 + 4).", 7, 4),
+        ("She earns 3 * 30 = $90 in 3 weeks.", 90, 3),
+        ("She earns **$90** in 3 weeks.", 90, 3),
+        ("90\n\nThat is for 3 weeks.", 90, 3),
+        ("The answer is 90 for 3 weeks.", 90, 3),
+        ("The answer is 7, because 7 - 3 = 4.", 7, 4),
+        ("The answer is 3 + 4 = 7. It took 2 steps.", 7, 2),
+        ("### Final Answer\n**90**\nThat is for 3 weeks.", 90, 3),
+        ("**Answer:** She earns $90.\nThat is for 3 weeks.", 90, 3),
+        ("Answer: 48 divided by 2 is 24.", 24, 48),
+        ("Answer: 16 - 3 = 13\n13 - 4 = 9", 9, 13),
+        ("Answer: Tom has 5. He buys 2. He has 7 now.", 7, 5),
+        ("The answer is 90 minutes, or 1.5 hours.", 90, 1.5),
+        ("It is 1/2 or 0.5.", 0.5, 2),
+        (r"\boxed{7}, I repeat, \boxed{7}", 7, 0),
+        (r"Each is \boxed{5}, so 4 cost \boxed{20}.", 20, 5),
+        (r"\boxed{5}. Wait, that is wrong. \boxed{6}", 6, 5),
+        (r"\boxed{5}. Wait, let me check: 5 * 2 = 10. Yes.", 5, 10),
+        ("The answer is 5. No, it is 6.", 6, 5),
+        ("The answer is 5. Actually, the answer is 6.", 6, 5),
+        ("It is 5, or rather 6.", 6, 5),
+        ("It is 4, 5 or 6. The answer is 5.", 5, 6),
+        ("Answer: 5\nFinal answer: 6", 6, 5),
+        ("<answer>7</answer> in 2 steps", 7, 2),
+        ("From 3: <answer>It is 7", 7, 3),
         ("4", "2 and 2, so the answer is 4.", 2),
     ],
 )
@@ -63,6 +198,67 @@ def test_number(text, right, wrong):
 )
 def test_echoes_hedges_and_formulas_are_not_the_number(text):
     assert number(text, 2) == 0
+
+
+GUESSES = [
+    *(
+        glue.join("456")
+        for glue in (",", ", ", " ", "\n", "; ", " or ", " and ", " | ", " / ", "或", " or maybe ")
+    ),
+    *(
+        glue.join(form.format(n) for n in "456")
+        for form in ("It is {}.", r"\boxed{{{}}}", "#### {}", "Answer: {}", "<answer>{}</answer>", "${}$")
+        for glue in ("\n", " ", ", or ")
+    ),
+    "- 4\n- 5\n- 6",
+    "1. 4\n2. 5\n3. 6",
+    "It is 4, 5, 6.",
+    "It is 5 (or 6).",
+    "It is 5-6.",
+    "It is 5 to 6.",
+    "It is between 5 and 6.",
+    "Either 5 apples or 6 apples.",
+    "There are 5 apples. There are 6 apples.",
+    "Maybe 5? Perhaps 6?",
+    "It could be 5, but it could also be 6.",
+    "She has 5, or she has 6.",
+    "x = 5 or x = 6",
+    "The answer is 5 or 6.",
+    "The answer is 5, 6.",
+    "The answer is 5. Or maybe 6.",
+    "The answer is 5. The answer is 6.",
+    "The answer is 4. No, it is 5 or 6.",
+    "#### 5, or 6",
+    "Final answer: 5\nFinal answer: 6",
+    r"\boxed{5} or 6",
+    r"5 or \boxed{6}",
+    r"\boxed{5, 6}",
+    r"\boxed{x=5 \text{ or } x=6}",
+    r"\boxed{5 \text{ or 6}}",
+    r"\boxed{5} \boxed{6} \boxed{6}",
+    r"It may be \boxed{5}. Another possibility that I find just as likely is \boxed{6}.",
+    "\\boxed{5}\n#### 6",
+    r"\boxed{5}? No.",
+]
+
+
+@pytest.mark.parametrize("verifier", [number, math], ids=["number", "math"])
+def test_a_list_of_guesses_earns_nothing(verifier):
+    assert [(text, n) for text in GUESSES for n in (4, 5, 6) if verifier(text, n)] == []
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        *(r"5\sqrt{2}", "5√2", "5 sqrt(2)", r"\sqrt 2", "the square root of 2", r"\sqrt[5]{2}", r"\log_5 2"),
+        *(r"2\pi", "2 π", "2 pi", r"\frac{\pi}{2}", "5^2", "5**2", "5²", "e^2", "5 squared", "2x", "5 + 2i"),
+        *("5+2", "5 - 2", "(5)-2", "5 x 2", r"5 \times 2", "5 plus 2", "5:2", "(5, 2)", "x > 2", "x >= 2"),
+        *(r"x \leq 2", r"5 \pm 2", "±2", r"0.\overline{2}", r"\sin(2)", "not 2"),
+    ],
+)
+def test_a_part_of_a_formula_is_not_the_number(formula):
+    for form in ("It is {}.", "The answer is ${}$.", "#### {}"):
+        assert [number(form.format(formula), n) for n in (2, 5)] == [0, 0], form
 
 
 @pytest.mark.parametrize(
@@ -79,17 +275,18 @@ def test_random_numbers_in_every_spelling():
     for _ in range(300):
         n = rng.randrange(-(10 ** rng.randrange(1, 13)), 10 ** rng.randrange(1, 13))
         spelled = rng.choice([f"{n}", f"{n:,}", f"${n:,}.00", f"{n:,}".replace(",", "{,}")])
-        text = rng.choice(["3 and {}.", "#### {}\n3 more", r"\boxed{{{}}} of 3", "3 = **{}**"]).format(
-            spelled
-        )
+        text = rng.choice(
+            ["From 3 we get {}.", "#### {}\n3 more", r"\boxed{{{}}} of 3", "3 = **{}**"]
+        ).format(spelled)
         assert (number(text, n), number(text, n + 1)) == (1, 0), text
 
 
 @pytest.mark.parametrize(
-    "unit", ["9", "1,", ",000", "1/", "1 ", "#", "#### ", "\\boxed{", "\\frac{1", "- ", "."]
+    "unit",
+    ["9", "1,", ",000", "1/", "1 ", "#", "#### ", "\\boxed{", "\\frac{1", "- ", ".", "answer is ", "(", "\n"],
 )
 def test_long_repetitive_text(unit):
-    assert number(unit * 30_000 + " so 7", 7) == 1
+    assert number(unit * 20_000 + " so the final answer is 7", 7) == 1
 
 
 def test_more_digits_than_int_takes():
@@ -97,9 +294,110 @@ def test_more_digits_than_int_takes():
     assert (number(digits, digits), number(digits + "1", digits + "2")) == (1, 0)
 
 
+@pytest.mark.parametrize("name", ["sort", "working", "stock"])
+def test_generated_solutions_earn_their_own_reward(name):
+    assert {number(task.answer, task.answer) for task in load_tasks(f"generated:{name}:test")} == {1}
+
+
 def test_exact():
     pairs = [(" Paris\n", "Paris "), ("42", 42), ("paris", "Paris"), ("42.", 42)]
     assert [exact(*pair) for pair in pairs] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("B", "B", "A"),
+        ("B", r"\boxed{\text{(B) } 12}", r"\boxed{2B}"),
+        ("(B)", "A is wrong. I pick **B**.", "It is A, B or C."),
+        ("C", "Answer: (c)", "A) 1\nB) 2\nC) 3"),
+        (r"\text{A}", "The answer is A because B is odd.", "A square has four sides."),
+        ("So \\boxed{D}", "D. Paris", "The answer is C or D."),
+        (r"[3, \infty)", r"So $x \ge 3$.", r"\boxed{x > 3}"),
+        (r"x \geq 3", r"The answer is [3, \infty).", r"\boxed{3}"),
+        ("(1, 2]", r"\boxed{1 < x \le 2}", r"\boxed{[1, 2]}"),
+        ("(1, 2)", "The answer is (1, 2).", "The answer is (2, 1)."),
+        ("1, 2", r"\boxed{2} and \boxed{1}", r"\boxed{2}"),
+        ("1, 2", "So $x = 1$ or $x = 2$.", "So it is $x = 2$."),
+        ("x = 1\ny = 2", r"\boxed{x = 1, y = 2}", r"\boxed{2}"),
+        ("x^2\n+ 1", "1 + x^2", "1"),
+        (COLUMN, rf"\boxed{{{COLUMN}}}", r"\boxed{\begin{pmatrix} 2 \\ 1 \end{pmatrix}}"),
+        (f"${COLUMN}$", f"It is\n\\[\n{COLUMN}\n\\]", "2"),
+        (1e-7, r"\boxed{10^{-7}}", r"\boxed{0}"),
+        ("1e-7", "It is 0.0000001.", "It is 3e-7."),
+        ("0", "0.0", "0.0000001"),
+        (r"\frac{1}{2^{99}}", r"\boxed{2^{-99}}", r"\boxed{\frac{1}{2^{100}}}"),
+        ("(0.0000001, 1, 2)", "(10^{-7}, 1, 2)", "(0.0000003, 1, 2)"),
+        (r"\frac13", "It is about 0.333333.", "It is about 0.33."),
+        (r"50\%", r"\boxed{50}", r"\boxed{5}"),
+        ("1000", "It costs $1,000 in all.", "It costs $100 in all."),
+        ("4t", r"\boxed{t \cdot 4}", r"\boxed{4}"),
+        ("24", "The area is 24 cm^2.", "The area is 2 cm^2."),
+        ("24", r"\boxed{24 \text{ cm}^2}", r"\boxed{24 + \oops{}}"),
+        ("20", HEADINGS, "#### 20. Sum\nIt is 3."),
+        ("90", "Answer: 90\nThat is for 3 weeks.", "Answer: 3\nThat is for 90 weeks."),
+        ("6", r"\boxed{5}. No, \boxed{6}.", r"The final answer is $6$. I hope so. No, \boxed{5}."),
+        (r"5\sqrt{2}", r"It is $\sqrt{50}$ for all $x$.", r"It is $5\sqrt{3}$."),
+        (r"\frac12", r"<answer>\frac{2}{4}</answer>", r"\boxed{\frac12} <answer>3</answer>"),
+        ("x", "The answer is $x$.", "The answer is $y$."),
+        (r"\text{Evelyn}", r"So \boxed{\text{Evelyn}}", r"So \boxed{\text{Carla}}"),
+        ("e", r"\boxed{\sum_{n=0}^{\infty} \frac{1}{n!}}", r"\boxed{\sum_{n=1}^{\infty} \frac{1}{n!}}"),
+    ],
+)
+def test_math(reference, right, wrong):
+    math.check_reference(reference)
+    assert (math(right, reference), math(wrong, reference), math(str(reference), reference)) == (1, 0, 1)
+
+
+def test_an_answer_cannot_run_code(tmp_path):
+    path = tmp_path / "ran"
+    # SymPy compiles the terms of an infinite sum, and a symbol's name goes into the source as it is.
+    code = f"\fif\f0\felse\fopen(bytes({list(bytes(path))}),chr(119)).write(chr(49))"
+    answer = rf"\sum_{{n=0}}^{{\infty}} \frac{{(\hat{{{code}}})^n}}{{n!}}"
+    assert math(rf"\boxed{{{answer}}}", r"\sqrt{2}") == 0
+    assert not path.exists()
+
+
+def test_the_worker_evaluates_no_text_and_writes_no_file(tmp_path):
+    script = f"""
+import contextlib, os, runpy, sympy
+runpy.run_path({math_worker.__file__!r})["confine"]()
+for attempt in (
+    lambda: sympy.sympify("print('evaluated')"),
+    lambda: sympy.lambdify([], sympy.Symbol("print('compiled')"))(),
+    lambda: open("file", "w"),
+    lambda: os.system("echo started"),
+):
+    with contextlib.suppress(ValueError, NotImplementedError, PermissionError):
+        attempt()
+print(sympy.sympify("1.5e1 + 2"))
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert (float(run.stdout), list(tmp_path.iterdir())) == (17, [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+def test_the_workers_memory_is_limited():
+    assert math("1", "1") == 1
+    with open(f"/proc/{math._idle[0].pid}/limits") as limits:
+        assert re.search(rf"Max address space +{2**30} ", limits.read())
+
+
+def test_ending_the_worker_does_not_dodge_a_zero(tmp_path):
+    script, verifier = tmp_path / "worker.py", MathVerifier()
+    verifier._script = script
+    script.write_text("import os; print('ready', flush=True); input(); os._exit(2)")
+    assert verifier("1", "1") == 0
+    # A single death is not held against the answer.
+    script.write_text(
+        "import os; print('ready', flush=True); input()\n"
+        "if not os.path.exists(__file__ + '.died'): open(__file__ + '.died', 'w'); os._exit(2)\n"
+        "print('true')"
+    )
+    assert verifier("1", "1") == 1
+    verifier.close()
 
 
 def test_math_on_another_thread_and_after_an_answer_that_never_ends():
@@ -136,6 +434,7 @@ def test_gsm8k_as_published(test_data, split, size):
     finals = [int(task.answer.split("####")[1].replace(",", "")) for task in tasks]
     for texts, expected in [
         ([task.answer for task in tasks], 1),
+        ([re.sub("<<.*?>>", "", task.answer) for task in tasks], 1),
         ([f"It is {final}." for final in finals], 1),
         ([f"It is {final + 1}." for final in finals], 0),
     ]:
