@@ -74,9 +74,9 @@ def one_in_each_column(row: Row) -> Choices | None:
     return Choices([row.values[column] for column in columns], columns, labels)
 
 
-def labelling_of(rows: Iterable[tuple[Choices, Any]]) -> Labelling:
+def labelling_of(offers: Iterable[tuple[Choices, Any]]) -> Labelling:
     """From each row's choices and its answer, so that what the prompt invites is what the reward wants."""
-    rows = [(choices.items, answer) for choices, answer in rows if answer is not None]
+    rows = [(choices.items, answer) for choices, answer in offers if answer is not None]
     if all(isinstance(answer, str) and answer.strip("() ") in [*_LETTERS] for _, answer in rows):
         return "letters"
     if all(answer in items for items, answer in rows):

@@ -1,5 +1,6 @@
 """Which column of a row plays which part: the one that the user names, or else a usual one."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,13 @@ from mimo_jax.data.column_names import USUAL
 from mimo_jax.data.row_options import NO_COLUMN
 from mimo_jax.data.rows import Row, fold, is_blank, lookup
 from mimo_jax.errors import UserError, suggest
+
+
+@functools.lru_cache(maxsize=64)
+def _usual_among(names: tuple[str, ...]) -> dict[str, list[str]]:
+    """By role. A file's rows have the same names, and looking for each anew would be most of the work."""
+    present = {*map(fold, names)}
+    return {role: [x for x in usual if {x, x.partition(".")[0]} & present] for role, usual in USUAL.items()}
 
 
 class Columns:
@@ -19,12 +27,12 @@ class Columns:
 
     def __init__(self, row: Row, values: Mapping[str, Any], named: Mapping[str, str]) -> None:
         self.row, self.values, self.named, self.read = row, values, named, set[str]()
-        self._present = {*map(fold, values)}
+        self._usual = _usual_among(tuple(values))
 
     def candidates(self, role: str) -> Sequence[str]:
         """Those that the file has. A column that the user names must be among them."""
         if (name := self.named.get(role)) is None:
-            return [x for x in USUAL[role] if x in self._present or ("." in x and self.has(x))]
+            return [column for column in self._usual[role] if "." not in column or self.has(column)]
         if name == NO_COLUMN and not self.has(name):
             return []
         self.require(name)
@@ -32,9 +40,10 @@ class Columns:
 
     def find(self, role: str) -> tuple[str | None, Any]:
         """The first candidate that this row fills, with its value; or else the first, with None."""
-        candidates = self.candidates(role)
-        filled = ((column, value) for column in candidates if (value := self.get(column)) is not None)
-        return next(filled, (candidates[0] if candidates else None, None))
+        for column in (candidates := self.candidates(role)):
+            if (value := self.get(column)) is not None:
+                return column, value
+        return (candidates[0] if candidates else None), None
 
     def get(self, column: str) -> Any:
         """None if it is blank."""

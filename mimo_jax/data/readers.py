@@ -95,7 +95,7 @@ def whole_rows(open_file: unpacking.Opener, name: str) -> Iterator[Row]:
     text = _decode(data, name)
     if suffix in JSON_SUFFIXES or JSON_START.match(text):
         return json_rows(text, name)
-    return table_rows(text, name, default_delimiter="\t" if suffix == ".tsv" else ",")
+    return iter(table_rows(text, name, default_delimiter="\t" if suffix == ".tsv" else ","))
 
 
 def _content(open_file: unpacking.Opener, name: str) -> bytes:

@@ -19,7 +19,7 @@ from mimo_jax.data.messages import (
     read_tools,
 )
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions, checked_variables
-from mimo_jax.data.rows import Row, as_text, fold
+from mimo_jax.data.rows import Row, as_text, fold, is_blank
 from mimo_jax.errors import UserError
 
 Chat = list[dict[str, Any]]
@@ -252,7 +252,7 @@ def _tools(columns: Columns) -> tuple[Mapping[str, Any], ...]:
 
 def template_kwargs_of(row: Row, options: RowOptions) -> Mapping[str, Any]:
     """The row's own, over those of the options."""
-    if not (own := Columns(row, {}, {}).get(VARIABLES)):
+    if is_blank(own := row.get(VARIABLES)) or not own:
         return options.chat_template_kwargs
     where = f"{row.origin}: column {VARIABLES!r}"
     return {**options.chat_template_kwargs, **checked_variables(parsed(row.unpadded(own), where), where)}

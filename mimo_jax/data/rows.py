@@ -26,7 +26,7 @@ class Row:
     padded: bool = dataclasses.field(default=False, compare=False)  # Whether it is from a Parquet file.
 
     def beside(self, file: epath.Path) -> "Row":
-        return Row(self.values, self.origin, os.fspath(file.parent), self.padded)
+        return Row(self.values, self.origin, _folder_of(file), self.padded)
 
     def unpadded(self, value: Any) -> Any:
         """Parquet gives each object the fields of all: each call would have every tool's arguments."""
@@ -51,6 +51,11 @@ class Row:
         except KeyError:
             return False
         return True
+
+
+@functools.lru_cache(maxsize=1)  # It is asked for each row of a file in turn.
+def _folder_of(file: epath.Path) -> str:
+    return os.fspath(file.parent)
 
 
 @functools.lru_cache(maxsize=4096)

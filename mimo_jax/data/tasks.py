@@ -98,7 +98,7 @@ def _task(columns: Columns, read: RowPrompt) -> Task:
             target = [last] if any(last.get(key) for key in ("content", "tool_calls")) else []
             # KTO's `label` says whether the turn is good.
             is_rating = column == "label" and isinstance(answer, bool)
-            if "answer" not in columns.named and (answer is None or is_rating):
+            if columns.named.get("answer", NO_COLUMN) == NO_COLUMN and (answer is None or is_rating):
                 answer = last["content"] or None
         if not any(message["content"].strip() for message in prompt):
             raise UserError(

@@ -140,6 +140,7 @@ def test_columns_can_be_named_or_left_out():
         task_of(values)
     columns = {"context": "notes", "system": "none", "tools": "none"}
     assert task_of(values, columns=columns).prompt == (user("N\n\nQ"),)
+    assert task_of({"conversations": SHAREGPT, "answer": "B"}, columns={"answer": "none"}).answer == "A"
     assert task_of({"question": "Q", "system": "S"}, system_prompt="T").prompt == (system("T"), user("Q"))
     assert task_of({"question": "Q", "system": "S"}, prompt_format="text").prompt == "S\n\nQ"
     with pytest.raises(UserError, match=r"has history.*columns\.history=none"):
