@@ -173,7 +173,7 @@ def test_the_guides_environment_trains_resumes_and_evaluates(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--config.reward=exact"], "reward has no effect with env.name"),
+        (["--config.reward=exact"], "have no effect with env.name"),
         (["--config.env.name=generl"], "'general'"),
         (["--config.env.options.colour=1"], "colour"),
         (["--config.agent.harnesses=bsh"], "'bash'"),
