@@ -31,7 +31,9 @@ def try_reward(
 ) -> tuple[str, Score]:
     """Scores a task's own answer as a group of `n`, so that a broken reward fails before any sampling."""
     text = "An answer." if task.answer is None else str(task.answer)
-    rollout = Rollout(task, text, tokenizer.encode(text), render_task(task, tokenizer))
+    rollout = Rollout(
+        task, text, tokenizer.encode(text), render_task(task, tokenizer), without_reasoning=True
+    )
     return text, reward.score([rollout] * n, step=0, max_steps=max_steps, epoch=0.0)[0]
 
 
@@ -40,15 +42,17 @@ def waits(sequence: types.Sequence) -> bool:
 
 
 def scored(
-    samples: Sequence[types.Sample], reward: Reward, progress: Progress, check: bool
+    samples: Sequence[types.Sample], reward: Reward, progress: Progress, of_agents: bool
 ) -> list[types.Sample]:
-    """With `check`, the tasks are checked first: only now is it known that an agent gives no reward."""
+    """Agents' answers come without their reasoning, and only now is it known that they need this reward."""
     rollouts = [
-        Rollout(sample.task, s.text, s.generated[-1].tokens.tolist(), sample.prompt)
+        Rollout(
+            sample.task, s.text, s.generated[-1].tokens.tolist(), sample.prompt, without_reasoning=of_agents
+        )
         for sample in samples
         for s in filter(waits, sample.sequences)
     ]
-    if check:
+    if of_agents:
         reward.check([rollout.task for rollout in rollouts])
     with jax.profiler.TraceAnnotation("reward"):
         scores = iter(reward.score(rollouts, **dataclasses.asdict(progress)))

@@ -6,7 +6,8 @@ import pathlib
 import numpy as np
 import pytest
 from support import runs
-from support.agents import roll_out
+from support.agents import roll_out, source
+from support.chats import chat_tokenizer
 from support.endpoints import scripted_endpoint
 from support.grading import QUESTION, each, model, play, rating
 from support.runs import project  # noqa: F401
@@ -18,6 +19,7 @@ from mimo_jax.errors import UserError
 from mimo_jax.rl.types import ONLY_SOURCE
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.config import GradingConfig
+from mimo_jax.rollout.scoring import try_reward
 from mimo_jax.rollout.sources import Source
 from mimo_jax.rollout.statistics import pass_metrics, source_metrics
 
@@ -45,9 +47,9 @@ def compute_score(solution_str, ground_truth):
 
 
 def played(answers=ANSWERS, purpose="evaluation", **keys):
-    with contextlib.closing(Source(ONLY_SOURCE, SourceConfig(**keys))) as source:
+    with contextlib.closing(Source(ONLY_SOURCE, SourceConfig(**keys))) as own:
         samples, _ = roll_out(
-            source, lambda _, member: answers[member], [QUESTION], len(answers), purpose=purpose
+            own, lambda _, member: answers[member], [QUESTION], len(answers), purpose=purpose
         )
     return samples
 
@@ -101,6 +103,29 @@ def test_a_check_must_name_a_score():
         played(reward=[polite, right], check="rigth")
     with pytest.raises(UserError, match="compute_score returned no number under 'accuracy'"):
         played(reward=compute_score, check="compute_score/accuracy")
+
+
+AGENT = """
+import openai
+
+def ask(base_url, api_key, messages):
+    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+        client.chat.completions.create(model="any", messages=messages)
+"""
+OPENS_REASONING = (
+    "{% for m in messages %}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<think>{% endif %}"
+)
+
+
+@pytest.mark.parametrize("as_agent", [False, True])
+def test_reasoning_that_the_template_opened_must_end_before_an_answer_counts(tmp_path, as_agent):
+    (tmp_path / "agent.py").write_text(AGENT)
+    replies, tokenizer = ["41?</think>42", "42", "42?</think>41"], chat_tokenizer(OPENS_REASONING)
+    with contextlib.closing(source(function=f"{tmp_path}/agent.py:ask" if as_agent else None)) as own:
+        [sample], _ = roll_out(own, lambda _, member: replies[member], [QUESTION], 3, tokenizer)
+    assert each(sample, "passed") == [True, False, False]
+    assert try_reward(own.reward, sample.task, tokenizer, 1)[1].reward == 1
 
 
 class PartialCredit(Environment):

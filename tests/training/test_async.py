@@ -296,7 +296,7 @@ def test_the_mixed_config_runs_its_five_domains_with_grading_and_penalties(proje
     runs.train("run", "--config.model.architecture.layers=window_moe", config="--config=mixed:smoke")
     rows = [row for row in mimo_jax.read_metrics("run") if row["stage"] == "rl"]
     steps, evaluation = [row for row in rows if "seconds" in row], rows[-1]
-    assert len({key for key in evaluation if key.startswith("eval/source/")}) == 5
+    assert len({key for key in evaluation if key.startswith("eval/source/") and "pass_rate" in key}) == 5
     assert evaluation["eval/failure_ratio"] == 0 and len(steps) == 2
     for row in steps:
         assert row["failure_ratio"] == 0 and row["source/code/share"] == pytest.approx(0.68, abs=1 / 8)
