@@ -67,6 +67,8 @@ class Dialogues:
     def open(self, conversation: Conversation, limit: int, encoded: Segment | None = None) -> Turn | None:
         """None if the prompt has more than `limit` tokens. A first prompt may come `encoded` already."""
         offers_tools, conversation = bool(conversation.tools), self._for_task(conversation)
+        if encoded is None and conversation.characters > limit * self._tokenizer.longest_token:
+            return None
         prompt = self._format.prompt(conversation)
         if prompt.schemas and not offers_tools:  # The agent expects no calls, so they stay in the content.
             prompt = dataclasses.replace(prompt, schemas=None)
@@ -91,13 +93,13 @@ class Dialogues:
         Returns the place of the Context that now ends in this turn.
         """
         branch = self._join(turn, context, reply)
-        stopped, forms = int(context.segments[-1].tokens[-1]) in self._stop_tokens, [reply]
+        forms = [reply]
         if stop:
             forms.append({**reply, "content": (reply.get("content") or "") + stop})
         for form in forms:
             # If the template refuses the reply, it will refuse any request that holds it.
             with contextlib.suppress(UserError):
-                self._note(turn, self._format.kept(turn.conversation, turn.prompt, form), stopped, branch)
+                self._note(turn, self._format.kept(turn.conversation, turn.prompt, form), branch)
         return branch
 
     def teach(self, turn: Turn, reply: Message) -> None:
@@ -110,7 +112,7 @@ class Dialogues:
             tokens += self._stop_tokens[:1]
         new = turn.suffix, Segment(np.array(tokens, np.int32), generated=True)
         context = Context((*(turn.history.segments if turn.history else ()), *new))
-        self._note(turn, kept, stopped=True, branch=self._join(turn, context, reply))
+        self._note(turn, kept, self._join(turn, context, reply))
 
     def _for_task(self, conversation: Conversation) -> Conversation:
         """With what the row tells the template. A request's own tools and variables come first."""
@@ -141,16 +143,20 @@ class Dialogues:
         self.contexts.append(dataclasses.replace(context, segments=(*given, context.segments[-1])))
         return len(self.contexts) - 1
 
-    def _note(self, turn: Turn, kept: str | None, stopped: bool, branch: int) -> None:
+    def _note(self, turn: Turn, kept: str | None, branch: int) -> None:
         """Notes the text that the tokens stand for. What the template writes after it joins the next suffix.
 
-        Nothing goes on from a reply that the template has not kept: the model would see another text.
+        Nothing goes on from a reply that the template has not kept, or ends with another token: the model
+        would see a text that its template does not write.
         """
-        if kept is not None:
-            body, stop = self._until_stop(kept)
-            text = CUT.join(turn.prompt.pieces).removesuffix(turn.prompt.opening) + body + stop * stopped
-            digest = hashlib.sha256(_bytes(text)).digest()
-            self._marks.append(_Mark(len(text), digest, branch, len(self.contexts[branch].segments)))
+        if kept is None:
+            return
+        (body, stop), segments = self._until_stop(kept), self.contexts[branch].segments
+        last = int(segments[-1].tokens[-1])
+        if (stopped := last in self._stop_tokens) and self._tokenizer.added_tokens.get(stop) != last:
+            return
+        text = CUT.join(turn.prompt.pieces).removesuffix(turn.prompt.opening) + body + stop * stopped
+        self._marks.append(_Mark(len(text), hashlib.sha256(_bytes(text)).digest(), branch, len(segments)))
 
     def _until_stop(self, text: str) -> tuple[str, str]:
         """A reply's text before the stop token that ends it, and that token."""

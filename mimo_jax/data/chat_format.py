@@ -56,6 +56,11 @@ class Conversation:
     def continues(self) -> bool:
         return len(self.messages) - 1 in self.begun
 
+    @property
+    def characters(self) -> int:
+        """Of its texts, so that a chat that is far too long can be refused before it is rendered."""
+        return _characters([self.messages, self.tools, self.variables])
+
     def then(self, reply: Message) -> "Conversation":
         return Conversation([*self.messages, reply], self.tools, self.force, self.variables, self.begun)
 
@@ -222,6 +227,16 @@ class ChatFormat:
                 _with_results_as_text([*map(_with_calls_as_text, messages)]), tools
             )
         return CUT.join(self._tokenizer.render_pieces(messages, **variables))
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return sum(map(_characters, value))
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values())) + (0 if "role" in value else _characters([*value]))
+    return 0
 
 
 def _whole_turns(conversation: Conversation) -> list[Message]:

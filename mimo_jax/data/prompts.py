@@ -39,7 +39,7 @@ def _pieces(task: Task, format: ChatFormat) -> list[str]:
 def _characters(task: Task) -> int:
     if isinstance(task.prompt, str):
         return len(task.prompt)
-    return sum(len(str(message.get("content"))) for message in task.prompt)
+    return Conversation.of(task).characters
 
 
 def _far_over(task: Task, tokenizer: Tokenizer, limit: int) -> str | None:

@@ -4,8 +4,8 @@ Before a chat is rendered, a mark goes inside whatever spells such a token, or c
 The rendered text is then cut at the marks, and no token is made across a cut.
 """
 
+import random
 import re
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +13,7 @@ from mimo_jax.data.replies import REPLY_TAGS
 from mimo_jax.rl.types import Message
 
 _CALL_TAG = re.compile(r"(tool|function)\W?_?(call|sep)|python_tag|arg_(key|value)|^\[ARGS\]$", re.IGNORECASE)
+_RANDOM = random.Random()  # Seeded by the system, so no text can hold a mark.
 _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 _ROLE = re.compile(
     r"\W+(system|developer|user|assistant|tool|function|ipython|observation)\W+", re.IGNORECASE
@@ -32,7 +33,7 @@ def marks_turns(token: str, templates: Iterable[str]) -> bool:
 
 
 def _new_mark() -> str:
-    return f"{secrets.randbits(120):037d}"  # Digits outlast `upper`, `tojson` and every other filter.
+    return f"{_RANDOM.getrandbits(120):037d}"  # Digits outlast `upper`, `tojson` and every other filter.
 
 
 class _Spellings:

@@ -11,7 +11,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 import jinja2.runtime
@@ -23,12 +23,15 @@ from jinja2 import nodes
 MAX_SOURCE = 1 << 18  # Characters. The longest real templates have a tenth of that.
 SECONDS = 2.0  # Of the thread's own CPU time, so that a busy machine refuses nothing.
 CHARACTERS = 1 << 22
+_UNTIMED = 0.05  # Seconds. Reading the thread's clock would slow the many renderings that take less.
 _SECONDS_PER_CHARACTER = 5e-6  # Of the input.
 _COPIES = 64  # Of the input that a template may make, and one more for each message.
 _OUTPUT_COPIES = 16
 _ITEM = 8  # What a value costs beside its characters.
 _MAX_BITS = 4096
+_TOO_MUCH = f"makes more than {CHARACTERS:,} characters beyond what the chat needs"
 
+_Result = TypeVar("_Result")
 _CONTAINERS = (list, tuple, set, dict, MappingView)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # The cost of these filters and methods is in proportion to their subject, whatever their arguments.
@@ -48,8 +51,8 @@ class _Meter:
     """One rendering's budget. Most need so little that their input is never measured."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
-        self._variables, self._began = variables, time.thread_time()
-        self._next_look = time.monotonic() + SECONDS
+        self._variables, self._next_look = variables, time.monotonic() + _UNTIMED
+        self._began: float | None = None
         self._left, self._measured = CHARACTERS, False
         self._weights: dict[int, tuple[Any, int]] = {}  # The value is held, so that its id stays its own.
 
@@ -59,6 +62,7 @@ class _Meter:
 
     def tick(self) -> None:
         if time.monotonic() > self._next_look:
+            self._began = self._began or time.thread_time()
             allowed = SECONDS + self.input_size * _SECONDS_PER_CHARACTER
             if (left := allowed - (time.thread_time() - self._began)) < 0:
                 raise Overrun(f"runs for more than {allowed:.0f} seconds")
@@ -69,7 +73,7 @@ class _Meter:
             self._left += self.input_size * (_COPIES + len(self._variables.get("messages", ())))
             self._measured = True
         if size > self._left:
-            raise Overrun(f"makes more than {CHARACTERS:,} characters beyond what the chat needs")
+            raise Overrun(_TOO_MUCH)
 
     def spend(self, size: int) -> None:
         if size > self._left:
@@ -104,11 +108,10 @@ class _Local(threading.local):
 _local = _Local()
 
 
-@contextlib.contextmanager
-def _metered(variables: Mapping[str, Any]) -> Iterator[_Meter]:
-    _local.meter = _Meter(variables)
+def _metered(meter: _Meter, work: Callable[..., _Result], argument: Any) -> _Result:
+    _local.meter = meter
     try:
-        yield _local.meter
+        return work(argument)
     finally:
         del _local.meter
 
@@ -255,15 +258,18 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def load(self, source: str) -> jinja2.Template:
         if len(source) > MAX_SOURCE:
             raise Overrun(f"has more than {MAX_SOURCE:,} characters")
-        with _metered({}):  # Jinja works out constants as it compiles.
-            return self.from_string(_Instrumented().visit(self.parse(source)).set_environment(self))
+        tree = _Instrumented().visit(self.parse(source)).set_environment(self)
+        template = _metered(_Meter({}), self.from_string, tree)  # Jinja works out constants as it compiles.
+        template.globals = dict(
+            template.globals
+        )  # Each rendering copies them, and a ChainMap is slow to copy.
+        return template
 
     @staticmethod
     def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
-        with _metered(variables) as meter:
-            text = template.render(variables)
-            if len(text) > CHARACTERS and len(text) > CHARACTERS + _OUTPUT_COPIES * meter.input_size:
-                raise Overrun(f"makes more than {CHARACTERS:,} characters beyond what the chat needs")
+        text = _metered(meter := _Meter(variables), template.render, variables)
+        if len(text) > CHARACTERS and len(text) > CHARACTERS + _OUTPUT_COPIES * meter.input_size:
+            raise Overrun(_TOO_MUCH)
         return text
 
     def getattr(self, obj: Any, attribute: str) -> Any:

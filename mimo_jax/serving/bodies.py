@@ -155,6 +155,7 @@ class _Message(_Object):
     tool_call_id: str | None = None
     refusal: str = Field("", exclude=True)
     annotations: Any = Field(None, exclude=True)
+    weight: Any = Field(None, exclude=True)  # SFT's, which an agent may pass on from its row.
     provider_specific_fields: Any = Field(None, exclude=True)  # LiteLLM adds it to replies.
 
     @pydantic.model_validator(mode="after")

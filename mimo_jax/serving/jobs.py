@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from mimo_jax.checkpoint.huggingface.card import ModelCard
 from mimo_jax.data.chat_format import ChatFormat
@@ -68,8 +68,9 @@ class ServedModel:
             raise invalid("messages", "this model has no chat template; use /v1/completions")
         try:
             conversation = body.conversation(self._format, self._attachments)
+            self._check_characters(conversation.characters, "messages")
             prompt = self._format.prompt(conversation)
-            self._check_characters([KEY.sub("", piece) for piece in prompt.pieces], "messages")
+            self._check_characters(len(KEY.sub("", "".join(prompt.pieces))), "messages")
             turn = self._tokenizer.encode_turn(prompt.pieces, conversation.messages)
             (request,) = self._requests(
                 body, [turn.tokens.tolist()], "messages", body.asked, self.max_tokens, body.top_logprobs
@@ -89,7 +90,7 @@ class ServedModel:
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
-            self._check_characters([prompt], "prompt")
+            self._check_characters(len(prompt), "prompt")
             return self._tokenizer.encode_prompts([prompt])[0]
         if not all(0 <= id < self.card.config.vocab_size for id in prompt):
             raise invalid("prompt", f"token ids must be from 0 to {self.card.config.vocab_size - 1}")
@@ -102,9 +103,9 @@ class ServedModel:
                 "n", f"a request may ask for {self.max_choices} completions in all, not {prompts * body.n}"
             )
 
-    def _check_characters(self, texts: Sequence[str], param: str) -> None:
+    def _check_characters(self, characters: int, param: str) -> None:
         """Refuses what is far too long, without the time that encoding it would take."""
-        if (least := sum(map(len, texts)) // self._tokenizer.longest_token) >= self.max_tokens:
+        if (least := characters // self._tokenizer.longest_token) >= self.max_tokens:
             raise self._too_long(param, f"the prompt has at least {least} tokens")
 
     def _too_long(self, param: str, problem: str) -> ApiError:

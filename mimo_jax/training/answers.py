@@ -12,6 +12,8 @@ from mimo_jax.rollout.demonstrations import demonstrate
 from mimo_jax.training.demonstrations import Demonstration, Demonstrator, transcript_for
 from mimo_jax.training.setup import Setup
 
+_COUNTED = 16  # A refusal gives a row's length if that is at most this many times the limit.
+
 
 class Answers:
     """The contexts of every source's rows.
@@ -55,9 +57,11 @@ def _answered(setup: Setup, prompts: Sequence[Prompt]) -> list[Demonstration]:
     demonstrator, shown = Demonstrator(setup.model.card), []
     limit = setup.config.longest_context(setup.model.card.config)
     for prompt in prompts:
-        if not (contexts := demonstrator.contexts(transcript_for(prompt.task), limit, prompt)):
+        contexts = demonstrator.contexts(transcript_for(prompt.task), _COUNTED * limit, prompt)
+        if not contexts or (length := max(len(context.tokens) for context in contexts)) > limit:
+            size = length if contexts else f"over {_COUNTED * limit}"
             raise UserError(
-                f"{prompt.task.origin}: prompt and answer have over the {limit} tokens that"
+                f"{prompt.task.origin}: prompt and answer have {size} tokens, over the {limit} that"
                 " micro_batch.tokens and the model's positions allow; shorten it, or raise that key"
             )
         shown.append(Demonstration(prompt.task.origin, contexts))

@@ -62,7 +62,7 @@ class Demonstrator:
             return None
         if media_tokens(messages[: transcript.learnt[-1]], tokenizer.encoders) > limit:
             return None
-        opening = prompt and Segment(prompt.tokens, media=prompt.media)
+        opening = Segment(prompt.tokens, media=prompt.media) if prompt else None
         with about(transcript.origin):
             if transcript.raw:
                 found = [self._continued(messages[0]["content"], messages[1]["content"], opening)]

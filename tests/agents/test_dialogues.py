@@ -168,3 +168,11 @@ def test_a_context_does_not_keep_reasoning_that_the_template_drops():
     messages = [*talk.say([user("Go")], "<think>Hm</think>One"), user("on")]
     talk.say(messages, "Two")
     assert talk.texts[1] == talk.tokenizer.render(messages) + "Two<|end|>" and "Hm" not in talk.texts[1]
+
+
+def test_a_reply_that_a_base_models_eos_ended_is_shown_with_the_templates_end_of_turn():
+    talk = Talk(stop=0)
+    talk.dialogues = Dialogues(ChatFormat(talk.tokenizer), talk.tokenizer, [0, STOP])
+    messages = [*talk.say([user("Go")], "<think></think>One"), user("on")]
+    talk.say(messages, "Two")
+    assert talk.texts[1] == talk.tokenizer.render(messages) + "Two<|unk|>"

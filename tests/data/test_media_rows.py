@@ -178,7 +178,7 @@ def test_text_and_fields_that_look_like_media_are_none():
     tasks = [task_from_row(Row({"prompt": [message, *more]}, "")) for more in ([], user([A]))]
     plain, mixed = encode_tasks(tasks, TOKENIZER, 99, "")
     assert tasks[0].prompt == (message,) and not plain.media
-    assert [(start, item.media) for start, item in mixed.media] == [(5, A)]
+    assert [(start, item.media) for start, item in mixed.media] == [(4 + len("<|image_pad|>"), A)]
     with pytest.raises(UserError, match="half a character"):
         TOKENIZER.encode_turn([placeholders.keyed(marked([B]))["content"]], [marked([A])])
 

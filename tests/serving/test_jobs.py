@@ -49,3 +49,9 @@ def test_the_last_message_is_continued_only_if_the_request_asks(more):
 def test_what_contradicts_itself_is_refused(body, message):
     with pytest.raises(ApiError, match=message):
         prompt(**{"messages": [QUESTION, BEGUN]} | body)
+
+
+def test_a_chat_that_is_far_too_long_is_refused_before_it_is_rendered():
+    variables = {"messages": []}  # Rendering would refuse them.
+    with pytest.raises(ApiError, match="maximum context length"):
+        prompt(messages=[QUESTION | {"content": "<" * 10**6}], chat_template_kwargs=variables)

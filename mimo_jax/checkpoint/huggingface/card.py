@@ -89,7 +89,7 @@ def _with_end_of_turn(
     stops: Iterable[int], tokenizer: Tokenizer | None, config: ModelConfig
 ) -> tuple[int, ...]:
     """A base model's files name only the end of a document, so its reply would run on into further turns."""
-    ids = dict.fromkeys([*stops, tokenizer and end_of_turn_id(tokenizer)])
+    ids = dict.fromkeys([*stops, end_of_turn_id(tokenizer) if tokenizer else None])
     return tuple(id for id in ids if id is not None and 0 <= id < config.vocab_size)
 
 
