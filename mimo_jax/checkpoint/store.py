@@ -106,7 +106,7 @@ class Checkpoint:
                     raise self.damaged(name, "its checksum does not match")
 
     def _file_checksums(self, part: str = "") -> dict[str, int]:
-        checksums = {}
+        checksums: dict[str, int] = {}
         for name in storage.list_names(self.folder / part):
             name = f"{part}/{name}".lstrip("/")
             if _SELF_CHECKING.fullmatch(name):

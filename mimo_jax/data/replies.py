@@ -75,7 +75,8 @@ def final_answer(text: str, prompt: str = "") -> str:
     closing = _awaited_closing(prompt)
     # A closing tag alone shows that the reply began inside reasoning, unless the template ruled that out.
     may_be_inside = not prompt.rstrip().endswith(tuple(REASONING_TAGS.values()))
-    kept, start, position = [], 0, 0
+    kept: list[str] = []
+    start = position = 0
     while True:
         if closing:
             if (end := text.find(closing, position)) < 0:

@@ -36,26 +36,29 @@ _LABELS = re.compile(
 _POWER_OF_UNIT = re.compile(
     r"""
     (?P<unit>(?<![A-Za-z\\])(?:[ckmd]m|ft|in|yd|mi|(?:unit|meter|metre|mile)s?|inch(?:es)?|feet)
-      | (?<=[\d$)}][ ])m | (?<=/)[ms](?=[\^²³]) | (?<=[{ ])[ms](?=\}) )
+      | (?<=\d[ ])m(?=\^?[23²³](?:[.,]|[ ][a-z]{2}|$)) | (?<=[a-z]/)[ms](?=[\^²³])
+      | (?:(?<=\{[ ])|(?<=text\{)|(?<=mathrm\{))[ms](?=\}) )
     (?P<brace>[ ]?\})?(?:\$?\^(?:\{-?[123]\}|-?[123])|[²³]|[23]\b)""",
     re.VERBOSE,
 )
 _SENTENCE_END = re.compile(r"[.!?](?=[\s*]|$)|[\n。]")
 _CLAUSE_END = re.compile(r"[.!?,;](?=[\s*]|$)|[\n。，]")
 _EXPLANATION = re.compile(r"\b(?:because|since|which|as|where|when|if)\b|(?<=[\w*]) \((?=[^()]*+\)[ .]*+$)")
+_REASON = re.compile(r"(?<!and )(?<!but )\b(?:because|since)\b(?!.*(?:,|\bso\b))")
 _WORKING = re.compile(r"(?i)=|\b(?:so|thus|hence|therefore|then|total|final(?:ly)?|altogether)\b|所以|因此")
 _COMPUTES = re.compile(r"=|\b(?:so|is|are|equals?|makes?|gives?|leaves?)\b")
 _CORRECTION = re.compile(
     r"""
-    (?P<retracts>\b(?:no|nope)(?=[,.!:;]|[ ]wait|[ ]-)|(?:\b(?:that|this|which)[ ](?:is|was)|that['’]s)
+    (?P<retracts>\b(?:no|nope)[.!]|(?:\b(?:that|this|which)[ ](?:is|was)|that['’]s)
         [ ](?:wrong|incorrect|not[ ](?:right|correct))|\b(?:made[ ]an?|my)[ ](?:mistake|error)|不对)
   | (?<![a-z][ ])\b(?:actually|wait(?![^.\n]{0,40}(?:check|verify))|sorry|oops|correction)\b
+  | \b(?:no|nope)(?=[,:;]|[ ]wait|[ ]-)
   | \bI[ ]meant?\b|\bon[ ]second[ ]thought|\b(?:or[ ]rather|but[ ]actually)\b""",
     re.VERBOSE | re.IGNORECASE,
 )
 _HEDGES = (
     r"or|maybe|perhaps|possibly|probably|alternatively|otherwise|(?:could|might|may|can)(?: also| even)? be"
-    r"|(?:an)?other (?:guess|option|possibility|possible answer|answer)|vs|versus"
+    r"|(?:an)?other (?:guess|option|possibility|possible answer|answer)|vs|versus|ou|oder|или"
 )
 _HEDGE = re.compile(rf"(?i)\b(?:{_HEDGES})\b|或")
 _FILLER = re.compile(
@@ -205,10 +208,24 @@ def _unmarked(text: str, find: Finder) -> list[str]:
 
 
 def _last_values(text: str, find: Finder) -> list[_Claim]:
-    claims = _plain(text, find)
+    claims = _without_reason(text, _plain(text, find))
     while claims and _is_aside(text, claims[-2] if len(claims) > 1 else None, claims[-1]):
         claims.pop()
     return _last_run(text, claims) if claims else []
+
+
+def _without_reason(text: str, claims: list[_Claim]) -> list[_Claim]:
+    """Drops the reason in "7 because 7 - 3 = 4", but not one that works out the result, as 3 + 4 = 7 does."""
+    sentence = _around(text, claims[-1], _SENTENCE_END)[0] if claims else ""
+    if not (reason := _REASON.search(sentence)):
+        return claims
+    start = claims[-1].start - len(sentence)
+    earlier = [claim for claim in claims if claim.end <= start + reason.start()]
+    if not earlier or earlier[-1].start < start:
+        return claims
+    operands, equals, _ = claims[-1].values[0].rpartition("=")
+    is_check = earlier[-1].values[0].rpartition("=")[2].strip() in re.findall(r"[\d.,]++", operands)
+    return earlier if is_check or not equals else claims
 
 
 def _is_aside(text: str, previous: _Claim | None, claim: _Claim) -> bool:
@@ -217,6 +234,8 @@ def _is_aside(text: str, previous: _Claim | None, claim: _Claim) -> bool:
     if re.search(r"(?:\bnot|n['’]t|instead of|rather than)(?: be)?[ *$]*+$", before):
         return True
     if re.match(r"[ *$]*+is (?:wrong|incorrect|not)\b", after):
+        return True
+    if previous and re.fullmatch(r" ?(?:That|This)(?: is|['’]s) (?:for|over|after|in) ", before):
         return True
     if not previous or _CLAUSE_END.search(gap := text[previous.end : claim.start]) or _HEDGE.search(gap):
         return False
@@ -282,7 +301,7 @@ def _are_listed(text: str, first: _Claim, second: _Claim) -> bool:
         return len(_words(gap[: hedge.start()])) <= 3 and not new_words
     if re.search(r"[\w)] ?[-+*×÷/] ?[\w(]", first.values[0].rpartition("=")[2]) and "," not in gap:
         return False  # A sum, and then its result.
-    if joint := re.fullmatch(r"[ ,;|/*$，、]*+(and|&|和|to)?[ *$]*+", gap):
+    if joint := re.fullmatch(r"[ ,;|/*$，、\"'`]*+(?:\(?[a-z]\) )?(and|&|和|to)?[ *$\"'`]*+", gap):
         if "=" in second.values[0]:  # "x = 5, x = 6" is a list, and "x = 5, y = 6" is working.
             return first.values[0].startswith(second.values[0].partition("=")[0] + "=")
         if joint[1] and joint[1] != "to":

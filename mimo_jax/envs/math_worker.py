@@ -18,6 +18,8 @@ _SPELLINGS = (
     (r"\s++", " "),
     (r"(?<!\\)\\[()\[\]]|(?<!\\)\$|\*\*(?![\w(])|(?<![\w)])\*\*|\. ?$", ""),
     (r"\*\*", "^"),
+    ("²", "^2"),
+    ("³", "^3"),
     (r"(?<=\d)[eE]([-+]?\d{1,3})$", r"\\times 10^{\1}"),
     # math-verify would drop these as units, and with them a second guess or a variable.
     (r"\\text\w*+ ?\{[^{}]{0,20}?\b(?:or|maybe|perhaps)\b([^{}]*+)\}", r", \1"),
@@ -107,15 +109,20 @@ def _parse(*expressions: str) -> list[Any]:
 
 def _is_right(reference: list[str], answer: list[str] | None) -> bool:
     import math_verify
+    import sympy
 
     expected = _parse(*reference)
     if answer is None:
         return bool(expected)
+    given = _parse(*answer)
+    parts = given[0].args if given and isinstance(given[0], sympy.FiniteSet) else ()
+    if parts and isinstance(expected[0], sympy.Union) and all(part.is_Relational for part in parts):
+        given = [sympy.Or(*parts).as_set()]  # "x < 2 or x > 3".
     matches = functools.partial(
         math_verify.verify, expected, allow_set_relation_comp=True, timeout_seconds=None
     )
     # Several answers may be the parts of the reference, or each may be all of it.
-    return matches(_parse(*answer)) or (len(answer) > 1 and all(matches(_parse(each)) for each in answer))
+    return matches(given) or (len(answer) > 1 and all(matches(_parse(each)) for each in answer))
 
 
 def main(seconds: float) -> None:

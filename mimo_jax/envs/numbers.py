@@ -36,6 +36,8 @@ _SPELLINGS = tuple(
         (r"\\?[$€£¥₹]|\\(?=%)|\\(?:left|right|displaystyle)\b|\\!|&(?==)|\^\{\\circ\}|\^\\circ", ""),
         (r"\\[ ,;:()\[\]]|\\q?quad", " "),
         (r"[^\S\n]++", " "),
+        (r"(?<=[\d /])m(?:\^\{?[23]|[²³])", "m"),  # Only for `math` can this be a variable.
+        (r"(?<=\d) (?=000\b)", ","),
         (r"[−–]|\b[Nn]egative (?=\d)|(?<=\{)- ", "-"),
         (r"\\approx|[-=]>|[→⇒]|\\(?:[Rr]ightarrow|implies)", "="),
         (r"\\[dt]frac", r"\\frac"),
@@ -111,6 +113,8 @@ def _only_number(texts: list[str]) -> Number | None:
 
 def _value(formula: str) -> Number | None:
     """The result of a formula, if that is a number."""
+    if backwards := re.fullmatch(r"(-?[\d.,]++) ?= ?[\d.,]++ ?[-+*×][^=]++", formula):
+        formula = backwards[1]  # "41 = 29 + 12".
     formula = re.sub(r"= ?[A-Za-z]$", "", formula)  # "20 = x" is "x = 20".
     result = re.split(r"(?<![<>!])=|≈", formula)[-1].lstrip(" ([{%")
     match = _NUMBER.match(result)

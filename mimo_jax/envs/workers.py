@@ -71,7 +71,10 @@ class Workers:
         # -P keeps the script's folder off the import path, where numbers.py would hide Python's own.
         command, pipe = [sys.executable, "-P", str(self._script), str(self._seconds)], subprocess.PIPE
         try:
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            # In its own session, it outlasts a Ctrl-C while the run saves. It ends when its input closes.
+            worker = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
+            )
         except OSError as error:
             raise NotStarted(f"{self._script.name} did not start: {error}") from error
         assert worker.stdout

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import random
 import re
 import subprocess
@@ -136,6 +137,14 @@ def test_text_put_into_reasoning_never_changes_a_grade(reward):
         ("16 - 3 = 13 and 13 - 4 = 9", 9, 13),
         ("2x = 12\nx = 6", 6, 12),
         ("2341 2341=1234", 1234, 2341),
+        ("41 = 29 + 12", 41, 12),
+        ("He needs 200 more to reach 800 because 5 * 40 = 200", 200, 800),
+        ("48 / 2 = 24 (since 24 * 2 = 48)", 24, 48),
+        ("She has 7 because she had 3 and got 4.", 7, 4),
+        ("She had 3, and since she got 4 she has 7.", 7, 3),
+        ("So she earns 90.\nThat is for 3 weeks.", 90, 3),
+        ("The answer is 18.\nNo, there is no tax.", 18, 0),
+        ("It is 12 000.", 12000, 0),
         ("So 100 / 5 = x, or 20 = x.", 20, 5),
         ("There are 60 women and 180 men, or 60 + 180 = 240 people.", 240, 180),
         ("1. Take 5.\n2. Double it: 10\n3. Done", 10, 3),
@@ -213,6 +222,9 @@ GUESSES = [
     "- 4\n- 5\n- 6",
     "1. 4\n2. 5\n3. 6",
     "It is 4, 5, 6.",
+    'It is "5", "6".',
+    "a) 4 b) 5 c) 6",
+    "Answer:\n- 4\n- 5\n- 6",
     "It is 5 (or 6).",
     "It is 5-6.",
     "It is 5 to 6.",
@@ -331,6 +343,9 @@ def test_exact():
         (r"\frac13", "It is about 0.333333.", "It is about 0.33."),
         (r"50\%", r"\boxed{50}", r"\boxed{5}"),
         ("1000", "It costs $1,000 in all.", "It costs $100 in all."),
+        (r"(-\infty, 2) \cup (3, \infty)", r"\boxed{x<2 \text{ or } x>3}", r"\boxed{x<2 \text{ or } x>4}"),
+        ("2 m^2", r"\boxed{2 m²}", r"\boxed{2 m^3}"),
+        ("1/m", r"\boxed{\frac{1}{m}}", r"\boxed{1/m^2}"),
         ("4t", r"\boxed{t \cdot 4}", r"\boxed{4}"),
         ("24", "The area is 24 cm^2.", "The area is 2 cm^2."),
         ("24", r"\boxed{24 \text{ cm}^2}", r"\boxed{24 + \oops{}}"),
@@ -383,6 +398,12 @@ def test_the_workers_memory_is_limited():
     assert math("1", "1") == 1
     with open(f"/proc/{math._idle[0].pid}/limits") as limits:
         assert re.search(rf"Max address space +{2**30} ", limits.read())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no process groups")
+def test_ctrl_c_does_not_reach_the_worker():
+    assert math("1", "1") == 1
+    assert os.getpgid(math._idle[0].pid) != os.getpgid(0)
 
 
 def test_ending_the_worker_does_not_dodge_a_zero(tmp_path):
@@ -440,3 +461,6 @@ def test_gsm8k_as_published(test_data, split, size):
     ]:
         scores = reward.score(list(map(Rollout, tasks, texts)), step=0, max_steps=1)
         assert [score.reward for score in scores] == [expected] * size
+    prose = [re.sub("<<.*?>>", "", task.answer.split("####")[0]) for task in tasks]
+    scores = reward.score(list(map(Rollout, tasks, prose)), step=0, max_steps=1)
+    assert sum(score.reward for score in scores) >= 0.98 * size
