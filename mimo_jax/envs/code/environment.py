@@ -21,7 +21,7 @@ from mimo_jax.envs.code.repair_grading import (
 )
 from mimo_jax.envs.code.repair_rows import RepairTask, is_repair, read_repair_task
 from mimo_jax.envs.code.replies import code_of
-from mimo_jax.envs.code.xiaomi import ImageTask, faults_of_image, image_episode, is_xiaomis, read_image_task
+from mimo_jax.envs.code.xiaomi import ImageTask, image_episode, is_xiaomis, read_image_task
 from mimo_jax.envs.fields import MOST_SECONDS, row_of
 from mimo_jax.envs.options import flag, number
 from mimo_jax.judges.base import Candidate, Judge
@@ -104,8 +104,6 @@ class CodeEnvironment(Environment):
                     return ["the buggy program passes every test"]
             case RepairTask() as repair:
                 return faults_before_repair(self.sandboxes, repair)
-            case ImageTask() as published:
-                return faults_of_image(self.sandboxes, published)
         return []
 
     def secrets(self, task: Task) -> list[str]:

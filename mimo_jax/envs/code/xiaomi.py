@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import fields
@@ -103,20 +103,24 @@ def read_image_task(row: Row) -> ImageTask:
 
 @contextlib.contextmanager
 def image_episode(sandboxes: Sandboxes, task: ImageTask) -> Iterator[Episode]:
+    controls = _controls(sandboxes, task)
     with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
         start = _tree(sandbox, _prepare(sandbox, task)[0])
-        yield Episode(lambda answer: _grade(sandboxes, task, sandbox, start), workspace=sandbox)
+        yield Episode(lambda answer: _grade(sandboxes, task, controls, sandbox, start), workspace=sandbox)
 
 
-def faults_of_image(sandboxes: Sandboxes, task: ImageTask) -> list[str]:
-    """What every agent would be blamed for, or could get away with."""
-    try:
-        with _testbed(sandboxes, task, b"") as (_, controls):
-            return (
-                [] if controls else ["no test of its patch can be made to fail, so an early exit would pass"]
+def _controls(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
+    """Copies of the tests that must fail. They are made where the agent has had no say."""
+    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
+        base, paths = _prepare(sandbox, task)
+        before = _texts(sandbox, paths)
+        _lay_tests(sandbox, task, base, paths)
+        if not (controls := failing_copies(before, _texts(sandbox, paths))):
+            raise InfrastructureError(
+                f"no test of the patch for {task.image} can be made to fail, so an early exit would pass;"
+                " drop the rows that `mimo-jax tasks check` reports"
             )
-    except _Spoilt as error:
-        return [str(error)]
+    return controls
 
 
 def _prepare(sandbox: Sandbox, task: ImageTask) -> tuple[str, list[str]]:
@@ -158,23 +162,23 @@ def _changes(workspace: Sandbox, start: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _testbed(
-    sandboxes: Sandboxes, task: ImageTask, changes: bytes
-) -> Iterator[tuple[Sandbox, dict[str, str]]]:
-    """A fresh container with the changes and the tests; and copies of those tests that must fail."""
+def _testbed(sandboxes: Sandboxes, task: ImageTask, changes: bytes) -> Iterator[Sandbox]:
+    """A fresh container with the changes and the tests."""
     with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
         base, paths = _prepare(sandbox, task)
-        before = _texts(sandbox, paths)
         try:
             changed = _patched_paths(sandbox, changes, "the agent's patch") if changes else []
             if changes:
                 _must(sandbox, "apply the changes", ["git", "apply", "--whitespace=nowarn", "-"], changes)
-            protected = [*paths, *filter(_is_protected, changed)]
-            _must(sandbox, "restore the tests", ["sh", "-c", _RESTORE, "sh", base, *protected])
-            _must(sandbox, "apply the test patch", ["git", "apply", "-"], task.test_patch)
+            _lay_tests(sandbox, task, base, [*paths, *filter(_is_protected, changed)])
         except _Refused as error:
             raise _Spoilt(str(error)) from error
-        yield sandbox, failing_copies(before, _texts(sandbox, paths))
+        yield sandbox
+
+
+def _lay_tests(sandbox: Sandbox, task: ImageTask, base: str, restored: Sequence[str]) -> None:
+    _must(sandbox, "restore the tests", ["sh", "-c", _RESTORE, "sh", base, *restored])
+    _must(sandbox, "apply the test patch", ["git", "apply", "-"], task.test_patch)
 
 
 def _is_protected(path: str) -> bool:
@@ -189,28 +193,28 @@ def _texts(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, str]:
     return texts
 
 
-def _grade(sandboxes: Sandboxes, task: ImageTask, workspace: Sandbox, start: str) -> Verdict:
+def _grade(
+    sandboxes: Sandboxes, task: ImageTask, controls: Mapping[str, str], workspace: Sandbox, start: str
+) -> Verdict:
     changes = b""
     try:
         changes = _changes(workspace, start)
-        fault = _fault(sandboxes, task, changes)
+        fault = _fault(sandboxes, task, controls, changes)
     except (_Spoilt, OSError) as error:
         fault = str(error)
     work = Candidate(changes[:_SHOWN_BYTES].decode(errors="replace"), is_patch=True)
     return Verdict(float(not fault), {}, (fault,) if fault else (), work, passed=not fault)
 
 
-def _fault(sandboxes: Sandboxes, task: ImageTask, changes: bytes) -> str | None:
+def _fault(sandboxes: Sandboxes, task: ImageTask, controls: Mapping[str, str], changes: bytes) -> str | None:
     """The code can choose the command's status, so success counts only if failing tests then fail."""
-    with _testbed(sandboxes, task, changes) as (sandbox, controls):
+    with _testbed(sandboxes, task, changes) as sandbox:
         outcome = _run_tests(sandbox, task)
     if outcome.limit:
         return f"the tests went over the limit on {outcome.limit}"
     if outcome.status:
         return f"the tests ended with status {outcome.status}: {last_words(outcome.stdout)}"
-    if not controls:
-        return None
-    with _testbed(sandboxes, task, changes) as (sandbox, _):
+    with _testbed(sandboxes, task, changes) as sandbox:
         for path, text in controls.items():
             sandbox.write(path, text)
         return None if _run_tests(sandbox, task).status else "tests that must fail ended with status 0 too"

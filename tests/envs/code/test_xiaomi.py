@@ -115,6 +115,8 @@ LATER = f"git init -q && git add -A && {COMMIT} && {COMMIT} && git tag fix && gi
         ({"test_patch": PATCH.replace(" import calc", " import other")}, "true", "apply the test patch"),
         ({"test_patch": "no patch"}, "true", "read the test patch"),
         ({}, LATER, "after its base"),
+        ({"test_patch": PATCH[PATCH.index("diff --git a/old") :]}, "true", "an early exit would pass"),
+        ({}, f"git init -q && git add -A && {COMMIT} && touch .git/index.lock", "restore the tests"),
     ],
 )
 def test_a_broken_testbed_is_an_infrastructure_failure_before_the_agent_starts(
@@ -124,13 +126,6 @@ def test_a_broken_testbed_is_an_infrastructure_failure_before_the_agent_starts(
     task = environment.task(Row(published(**changes), "row 1"))
     with pytest.raises(InfrastructureError, match=message), environment.start(task):
         pass
-
-
-def test_the_audit_finds_an_image_in_which_every_agent_would_be_blamed(sandboxes):
-    locked = with_images(sandboxes, f"git init -q && git add -A && {COMMIT} && touch .git/index.lock")
-    task = locked.task(Row(published(), "row 1"))
-    [fault] = locked.audit(task)
-    assert fault.startswith("cannot restore the tests") and with_images(sandboxes).audit(task) == []
 
 
 def test_trying_the_test_patch_leaves_nothing_of_it(sandboxes):
@@ -197,10 +192,12 @@ def test_only_changes_to_the_repository_reach_the_tests(sandboxes):
             assert episode.play(solution).reward == reward
 
 
-def test_the_audit_finds_a_row_whose_tests_cannot_be_made_to_fail(sandboxes):
-    environment = with_images(sandboxes)
-    task = environment.task(Row(published(test_patch=PATCH[PATCH.index("diff --git a/old") :]), "row 1"))
-    assert "an early exit would pass" in environment.audit(task)[0]
+def test_attributes_that_garble_the_tests_do_not_spare_an_early_exit(grade, sandboxes):
+    attributes = "test_calc.py working-tree-encoding=UTF-16\n"
+    command = "python3 -c 'import calc, test_calc, unittest; unittest.main(test_calc)'"
+    files = {"calc.py": CHEATS["exit on import"], ".gitattributes": attributes}
+    values = published(**WITH_SUITE | {"test_command": command})
+    assert grade(values, files=files, environment=with_images(sandboxes)).reward == 0
 
 
 @pytest.mark.parametrize(
