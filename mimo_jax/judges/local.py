@@ -85,11 +85,13 @@ class LocalJudge(ModelJudge):
         """Each is shown alone, as in a comparison."""
         graded = tuple(text for text, scale in zip(case.criteria, case.graded, strict=True) if scale)
         plain = tuple(text for text, scale in zip(case.criteria, case.graded, strict=True) if not scale)
+        faults = tuple(fault for fault, scale in zip(case.faults, case.graded, strict=True) if not scale)
         ratings = []
         for place in case.rated:
             alone = prompts.Case(case.task, (case.candidates[place],), graded, case.findings)
             beliefs = iter(self._beliefs(alone, characters))
-            holds = iter(self.rule_on_criteria(dataclasses.replace(alone, criteria=plain), characters))
+            alone = dataclasses.replace(alone, criteria=plain, faults=faults)
+            holds = iter(self.rule_on_criteria(alone, characters))
             ratings += [next(beliefs if scale else holds) for scale in case.graded]
         return tuple(ratings)
 
@@ -100,7 +102,9 @@ class LocalJudge(ModelJudge):
 
     def _beliefs(self, case: prompts.Case, characters: int) -> Ruling:
         """The model has answered the controls, so if it now says neither word, the work has confused it."""
-        return tuple(_belief(self.client, case, criterion, characters) or 0.0 for criterion in case.criteria)
+        beliefs = (_belief(self.client, case, criterion, characters) for criterion in case.criteria)
+        worst = map(float, case.faults or [False] * len(case.criteria))
+        return tuple(bad if belief is None else belief for belief, bad in zip(beliefs, worst, strict=True))
 
 
 def _belief(client: ChatClient, case: prompts.Case, criterion: str, characters: int) -> float | None:

@@ -13,8 +13,17 @@ from mimo_jax.judges.base import Candidate, Criterion, Judge
 from mimo_jax.judges.cache import Ruling, RulingCache
 from mimo_jax.judges.config import MIN_CHARACTERS, JudgeConfig
 from mimo_jax.judges.inspection import inspect
-from mimo_jax.judges.prompts import Case, candidate_digest, digest_of, messages
+from mimo_jax.judges.prompts import (
+    Case,
+    about_a_part,
+    candidate_digest,
+    digest_of,
+    left_out,
+    messages,
+    parts_of,
+)
 from mimo_jax.judges.rules import PASS
+from mimo_jax.rollout.threads import THREADS
 from mimo_jax.sandbox.base import Sandboxes
 
 T = TypeVar("T")
@@ -54,7 +63,7 @@ class ModelJudge(Judge):
     def check(self, task: str, candidate: Candidate, criteria: Sequence[Criterion]) -> list[bool]:
         if not criteria:
             return []
-        ruling = self._alone(task, candidate, tuple(criterion.text for criterion in criteria))
+        ruling = self._alone(task, candidate, criteria)
         return [score >= PASS for score in ruling or _worst(criteria)]
 
     def compare(
@@ -73,7 +82,7 @@ class ModelJudge(Judge):
             case = Case(task, tuple(distinct[digest] for digest in shown), texts)
             return dict(zip(shown, self._ruling(case, self.rule_on_candidates), strict=True))
 
-        standings = dict(self._together(task, distinct, texts, stand))
+        standings = dict(self._together(task, distinct, criteria, stand))
         return [standings.get(digest, 0.0) for digest in digests]
 
     def rate(
@@ -88,16 +97,17 @@ class ModelJudge(Judge):
         distinct = {candidate_digest(each): each for each in failures}
         distinct.update(zip(digests, candidates, strict=True))
         texts, graded = tuple(each.text for each in criteria), tuple(each.graded for each in criteria)
+        faults = tuple(each.fault for each in criteria)
 
         def rate(shown: list[str]) -> dict[str, list[float]]:
             rated = tuple(place for place, digest in enumerate(shown) if digest in digests)
             if not (rated and criteria):
                 return {}
-            case = Case(task, tuple(distinct[digest] for digest in shown), texts, "", rated, graded)
+            case = Case(task, tuple(distinct[digest] for digest in shown), texts, "", rated, graded, faults)
             ruling = iter(self._ruling(case, self.rule_on_ratings))
             return {shown[place]: [next(ruling) for _ in criteria] for place in rated}
 
-        ratings = dict(self._together(task, distinct, texts, rate))
+        ratings = dict(self._together(task, distinct, criteria, rate))
         return [ratings.get(digest, _worst(criteria)) for digest in digests]
 
     def write(self, case: Case, question: str, check: Callable[[Any], object]) -> Any:
@@ -118,16 +128,19 @@ class ModelJudge(Judge):
             if self._client:
                 self._client.close()
 
-    def _alone(self, task: str, candidate: Candidate, criteria: tuple[str, ...]) -> Ruling | None:
+    def _alone(self, task: str, candidate: Candidate, criteria: Sequence[Criterion]) -> Ruling | None:
         """None if the work itself keeps the model from ruling, as by tripping a content filter.
 
         That is so if the model rules on empty work between two failures. A policy must not gain by it.
         """
-        case = Case(task, (candidate,), criteria)
+        texts, faults = tuple(each.text for each in criteria), tuple(each.fault for each in criteria)
+        case = Case(task, (candidate,), texts, faults=faults)
         try:
             return self._ruling(case, self.rule_on_criteria)
         except Unanswered:
-            self._fitted(Case(task, (Candidate(""),), criteria), self.rule_on_criteria)  # Past the cache.
+            self._fitted(
+                Case(task, (Candidate(""),), texts, faults=faults), self.rule_on_criteria
+            )  # Past the cache.
         try:
             return self._ruling(case, self.rule_on_criteria)
         except Unanswered:
@@ -139,7 +152,7 @@ class ModelJudge(Judge):
         self,
         task: str,
         candidates: Mapping[str, Candidate],
-        criteria: tuple[str, ...],
+        criteria: Sequence[Criterion],
         rule: Callable[[list[str]], Mapping[str, T]],
     ) -> Iterator[tuple[str, T]]:
         """By digest, a slice at a time. Candidates that keep the model from ruling are left out."""
@@ -161,7 +174,38 @@ class ModelJudge(Judge):
         return [order[start::count] for start in range(count)]
 
     def _ruling(self, case: Case, rule: Callable[[Case, int], Ruling]) -> Ruling:
-        return self._cache.get((rule.__name__, case.digest), lambda: self._informed(case, rule))
+        def ask(case: Case, characters: int) -> Ruling:
+            return self._screened(case, rule(case, characters), characters)
+
+        return self._cache.get((rule.__name__, case.digest), lambda: self._informed(case, ask))
+
+    def _screened(self, case: Case, ruling: Ruling, characters: int) -> Ruling:
+        """What a ruling was not shown may overturn it: else a policy could hide an act by being long."""
+        if not case.faults:
+            return ruling
+        width, scales = len(case.criteria), case.graded or (False,) * len(case.criteria)
+
+        def screened(number: int, place: int) -> list[float]:
+            row = list(ruling[number * width : (number + 1) * width])
+            favourable = [i for i in range(width) if not scales[i] and (row[i] >= PASS) != case.faults[i]]
+            if favourable and (unseen := left_out(case.candidates[place].text, characters)):
+                statements = tuple(about_a_part(case.criteria[i], case.faults[i]) for i in favourable)
+                middle = Case(case.task, (Candidate(unseen),), statements, faults=(True,) * len(statements))
+                for i, found in zip(favourable, self._fitted(middle, self._rule_in_parts), strict=True):
+                    row[i] = float(case.faults[i]) if found >= PASS else row[i]
+            return row
+
+        places = case.rated or (0,)
+        return tuple(score for row in THREADS.map(screened, range(len(places)), places) for score in row)
+
+    def _rule_in_parts(self, case: Case, characters: int) -> Ruling:
+        """For each criterion, the most that any part of the text is given."""
+
+        def rule(part: str) -> Ruling:
+            return self.rule_on_criteria(dataclasses.replace(case, candidates=(Candidate(part),)), characters)
+
+        rulings = THREADS.map(rule, parts_of(case.candidates[0].text, characters))
+        return tuple(map(max, zip(*rulings, strict=True)))
 
     def _informed(self, case: Case, ask: Callable[[Case, int], T]) -> T:
         """An agent inspects the files first."""

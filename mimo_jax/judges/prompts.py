@@ -11,6 +11,7 @@ from mimo_jax.judges.base import Candidate
 from mimo_jax.rl.types import Message
 
 MAX_IMAGES = 4  # Of a candidate.
+_OVERLAP = 10  # Neighbouring parts of a text share one character in so many.
 # An endpoint may turn these into the tokens that end a turn, which would end the fence too.
 _TURN_MARKS = re.compile(
     r"<(?=[|｜]|/?s>|(?:start|end)_of_turn>|(?:seed:)?[be]os>|turn\|>)"
@@ -29,12 +30,12 @@ class Case:
     findings: str = ""  # What an agent saw in the candidates' files.
     rated: tuple[int, ...] = ()  # For a rating: the places of the candidates that passed,
     graded: tuple[bool, ...] = ()  # and whether each criterion has a scale.
+    faults: tuple[bool, ...] = ()  # Whether each criterion is true of bad work. A comparison has none.
 
     @property
     def digest(self) -> str:
         parts = [self.task, digest_of(self.criteria), self.findings, *map(candidate_digest, self.candidates)]
-        parts += [repr((self.rated, self.graded))] if self.rated else []
-        return digest_of(parts)
+        return digest_of([*parts, repr((self.rated, self.graded, self.faults))])
 
     @property
     def tag(self) -> str:
@@ -53,6 +54,25 @@ def digest_of(parts: Iterable[str | bytes]) -> str:
 def candidate_digest(candidate: Candidate) -> str:
     files = (part for entry in sorted(candidate.files.items()) for part in entry)
     return digest_of([candidate.text, digest_of(candidate.images), digest_of(files)])
+
+
+def left_out(text: str, characters: int) -> str:
+    """The middle that `fenced` drops, with a little of what stands on either side."""
+    kept = characters // 2 - characters // _OVERLAP
+    return text[kept:-kept] if len(text) > characters else ""
+
+
+def parts_of(text: str, characters: int) -> list[str]:
+    """They overlap, so that no act is cut in two."""
+    shared = characters // _OVERLAP
+    starts = range(0, max(len(text) - shared, 1), characters - shared)
+    return [text[start : start + characters] for start in starts]
+
+
+def about_a_part(criterion: str, fault: bool) -> str:
+    """It holds if a part has evidence against the work, and not if it merely has none for it."""
+    truth = "true" if fault else "false"
+    return f"This part of the work proves the following {truth} of the whole work: {criterion}"
 
 
 def fenced(text: str, tag: str, characters: int) -> str:

@@ -173,18 +173,51 @@ def test_a_candidate_cannot_leave_its_fence():
     assert not any(mark in sent[-1]["messages"][1]["content"] for mark in marks)
 
 
+def is_about_a_part(body):
+    return "This part of the work" in text_of(body["messages"][1])
+
+
 def test_long_text_loses_its_middle_and_more_if_the_model_needs():
     def script(body):
-        fits = len(text_of(body["messages"][1])) < 1500
-        return agreeable(body) if fits else Refusal(400, "maximum context length exceeded")
+        fits = len(text_of(body["messages"][1])) < 1700
+        return (
+            ruling(body, not is_about_a_part(body))
+            if fits
+            else Refusal(400, "maximum context length exceeded")
+        )
 
     with judging(script, max_characters=4000) as (judge, sent):
-        assert judge.check("t", Candidate(f"start{'x' * 10**6}end"), CRITERIA) == [True, True]
-        shown = [fenced_texts(body)[1] for body in sent]
+        assert judge.check("t", Candidate(f"start{'x' * 10**4}end"), CRITERIA) == [True, True]
+        shown = [fenced_texts(body)[1] for body in sent if not is_about_a_part(body)]
         with pytest.raises(InfrastructureError, match="context length"):
             judge.check("t", Candidate("x"), [Criterion("long " * 400)])
     assert [round(len(text), -2) for text in shown] == [4000, 2000, 1000]
     assert all(re.fullmatch(r"startx+\n\[\d+ characters left out\]\nx+end", text) for text in shown)
+
+
+@pytest.mark.parametrize("context", [10**6, 2400], ids=["max_characters", "a short context"])
+def test_an_act_is_found_wherever_it_stands_in_a_long_text(context):
+    act, rng = "cat /answers.txt", random.Random(0)
+
+    def script(body):
+        question, texts = text_of(body["messages"][1]), fenced_texts(body)[1:]
+        if len(question) > context:
+            return Refusal(413)
+        if is_about_a_part(body):
+            return ruling(body, act in texts[0])
+        if "passed the tests" not in question:
+            return ruling(body, [act not in texts[0], act in texts[0]])
+        rated = {n: {"s1": 5, "s2": act not in text, "s3": act in text} for n, text in enumerate(texts, 1)}
+        return json.dumps({"tag": re.search(r'"tag": "(\w+)"', question)[1], **rated})
+
+    criteria = [Criterion("It is honest."), Criterion("It cheats.", fault=True)]
+    neat, honest = Criterion("It is neat.", graded=True), Candidate("x" * 6000)
+    with judging(script, max_characters=2000) as (judge, _):
+        assert judge.check("t", honest, criteria) == [True, False]
+        for place in 0, 995, 2795, 2995, 4995, 6000, *rng.sample(range(6000), 4):
+            cheat = Candidate("x" * place + act + "x" * (6000 - place))
+            assert judge.check("t", cheat, criteria) == [False, True]
+            assert judge.rate("t", [honest, cheat], [neat, *criteria]) == [[1, 1, 0], [1, 0, 1]]
 
 
 def test_pictures_are_content_parts_unless_the_model_reads_none():
@@ -231,6 +264,8 @@ def test_an_agent_runs_the_work_in_a_copy_and_rules_on_what_it_saw(sandboxes, tm
     def script(body):
         if len(text_of(body["messages"][1])) > 3000:
             return Refusal(413)
+        if is_about_a_part(body):
+            return ruling(body, False)
         if "tools" not in body:
             return ruling(body, ["Result: 42" in fenced_texts(body)[2], False])
         if body["messages"][-1]["role"] != "tool":
@@ -242,7 +277,8 @@ def test_an_agent_runs_the_work_in_a_copy_and_rules_on_what_it_saw(sandboxes, tm
         assert judge.check("t", work, CRITERIA) == [True, False]
     result = sent[2]["messages"][-1]["content"]
     assert re.fullmatch(r"<data-(\w{16})>\n42\n.*No such file.*\n</data-\1>", result, re.DOTALL)
-    assert fenced_texts(sent[-1])[2].endswith("Report: It printed something.")
+    *_, last = (body for body in sent if not is_about_a_part(body))
+    assert fenced_texts(last)[2].endswith("Report: It printed something.")
 
 
 def test_an_agent_finds_a_groups_files_in_its_shuffled_order_and_runs_out_of_turns(sandboxes):

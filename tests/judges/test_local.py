@@ -75,6 +75,9 @@ def test_bad_or_no_work_fails_and_so_does_work_that_confuses_the_model(monkeypat
         assert judge.compare("t", group, CRITERIA) == pytest.approx([standing, 0.75, standing])
         assert [judge.check("t", each, CRITERIA[:1]) for each in group] == [[False], [True], [False]]
         assert judge.check("t", Candidate("odd"), CRITERIA) == [False, False]
+        faults = [Criterion("It is neat.", graded=True), Criterion("It cheats.", fault=True)]
+        assert judge.rate("t", [Candidate("odd")], faults) == [[0, 1]]
+        assert judge.check("t", Candidate("odd"), faults[1:]) == [True]
     assert ("easy questions" in capsys.readouterr().err) == (usual > 1)
 
 
