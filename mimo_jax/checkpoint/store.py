@@ -2,7 +2,8 @@
 
 `state.json` is written last and removed first. A folder without it is no checkpoint, whatever a kill
 left in it, so nothing here relies on renaming. It holds a checksum of itself and of each small file; the
-arrays' chunks carry their own.
+arrays' chunks carry their own. The workdir's `config.json` notes the last save that ended, which tells a
+lost `state.json` from one that was never written.
 """
 
 import contextlib
@@ -58,7 +59,11 @@ class Checkpoint:
     step: int
 
     def __str__(self) -> str:
-        return f"{self.workdir}@{self.stage}:{self.step}"
+        return f"{self.workdir}@{self.place}"
+
+    @property
+    def place(self) -> str:
+        return f"{self.stage}:{self.step}"
 
     @property
     def folder(self) -> epath.Path:
@@ -66,8 +71,10 @@ class Checkpoint:
 
     @functools.cached_property
     def _stored(self) -> dict[str, Any]:
+        if (content := storage.read_optional(self.folder / _STATE)) is None:
+            raise self.damaged(_STATE, "it is missing")
         try:
-            stored = dict(json.loads(storage.read_bytes(self.folder / _STATE)))
+            stored = dict(json.loads(content))
         except (ValueError, TypeError) as error:
             raise self.damaged(_STATE, "it is not valid JSON") from error
         storage.check_format_version(stored.get("format_version"), FORMAT_VERSION, self.folder / _STATE)
@@ -218,8 +225,13 @@ def _folders(workdir: epath.PathLike) -> list[Checkpoint]:
 
 
 def list_checkpoints(workdir: epath.PathLike) -> list[Checkpoint]:
-    """The whole ones, oldest first."""
-    return [checkpoint for checkpoint in _folders(workdir) if (checkpoint.folder / _STATE).exists()]
+    """Those whose save has ended, oldest first. If the newest has lost its state, reading it says so."""
+    run = absolute(workdir) / "config.json"
+    noted = storage.read_json(run).get("last_saved") if run.exists() else None
+    folders = _folders(workdir)
+    whole = [checkpoint for checkpoint in folders if (checkpoint.folder / _STATE).exists()]
+    newer = folders[folders.index(whole[-1]) + 1 :] if whole else folders
+    return whole + [checkpoint for checkpoint in newer if checkpoint.place == noted]
 
 
 def stages_from(checkpoint: Checkpoint | None) -> tuple[str, ...]:
@@ -270,8 +282,8 @@ def find_checkpoint(source: str) -> Checkpoint:
         raise UserError(f"{workdir} has no checkpoint yet; let the run reach checkpoint.every steps")
     # A bare step counts in the newest stage, so that it never names an SFT step by accident.
     place = f"{whole[-1].stage}:{int(place)}" if place.isdecimal() else place
-    fitting = [c for c in whole if place in ("", c.stage, f"{c.stage}:{c.step}")]
+    fitting = [c for c in whole if place in ("", c.stage, c.place)]
     if not fitting:
-        kept = ", ".join(f"{c.stage}:{c.step}" for c in whole)
+        kept = ", ".join(c.place for c in whole)
         raise UserError(f"{workdir} has no checkpoint {place}; it has {kept}")
     return fitting[-1]

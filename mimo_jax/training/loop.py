@@ -35,7 +35,7 @@ from mimo_jax.training.resume import stage_has_ended
 from mimo_jax.training.scoring import Scorer
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.stages import Stage, Work
-from mimo_jax.training.workdir import rollouts_folder
+from mimo_jax.training.workdir import note_saved, rollouts_folder
 from mimo_jax.training.worker import Worker
 
 _SHOWN = (
@@ -141,6 +141,7 @@ class Loop:
         checkpoint = store.Checkpoint(store.absolute(workdir), self.stage.name, self.step)
         checkpoint.save(self._write, saved)
         store.prune(workdir, self.config.checkpoint.keep, self.config.checkpoint.keep_every)
+        note_saved(checkpoint)
         self._saved = self.step
 
     def _write(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:

@@ -164,10 +164,18 @@ def check_teachers_media(name: str, teacher: ModelCard, student: ModelCard, medi
                 )
 
 
+def followed_run(config: Config, first_workdir: epath.Path | None) -> str | None:
+    """The identity of a `model.source` of `run:NAME[@STAGE]`. A named step cannot move, and may be pruned."""
+    named = reference(config.model.source)
+    if not named or (named[2] or "")[-1:].isdecimal():
+        return None
+    return identity(open_model(locate(named[0], first_workdir)))
+
+
 def identity(model: ModelSource) -> str:
-    """Changes when a workdir moves on, a hub model has a new commit, or a folder's weights are replaced."""
+    """Changes when a workdir moves on, a hub model has a new commit, or either kind of folder is replaced."""
     if model.checkpoint is not None:
-        return f"{model.checkpoint.stage}:{model.checkpoint.step}"
+        return f"{storage.read_run(model.checkpoint.workdir).get('id', '')}@{model.checkpoint.place}"
     assert model.folder is not None
     if model.hub_id:
         return model.folder.name

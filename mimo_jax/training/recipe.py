@@ -155,7 +155,7 @@ def _plan(
         setup = prepare(config, sources.from_checkpoint(start) if start else None, earlier.get("date"), first)
         setup.keep_hashes(earlier.get("hashes", {}))
         if run is not None:
-            resume.check_hashes(folder, run, setup)
+            resume.check_setup(folder, run, setup)
         for name in setup.train:
             if setup.sources[name].agents or (not own and (config.uses_rewards or setup.held_out)):
                 setup.try_reward(name)

@@ -17,7 +17,6 @@ from mimo_jax.training.setup import Setup
 _FREE = (
     "steps",  # Of the stage under way, and of later ones.
     "then",
-    "check",
     "mesh",
     "rollout.mesh",
     "memory",
@@ -59,11 +58,7 @@ def changed_keys(
 
 def _refuse(workdir: epath.Path, change: str) -> UserError:
     saved = store.list_checkpoints(workdir)
-    fork = (
-        f"fork it with --from={workdir}@{saved[-1].stage}:{saved[-1].step} and"
-        if saved
-        else "start again with"
-    )
+    fork = f"fork it with --from={workdir}@{saved[-1].place} and" if saved else "start again with"
     return UserError(
         f"{workdir} holds a run that cannot go on, since {change}; only {', '.join(_FREE)} may"
         f" change on resume. Undo the change, or {fork} a new --workdir"
@@ -74,6 +69,7 @@ def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) ->
     saved = store.list_checkpoints(workdir)
     ahead = store.stages_from(saved[-1] if saved else None)
     keys = (*_FREE[1:], *(steps_key(stage) for stage in ahead))
+    keys += ("check",)  # What it comes to is compared once the reward is loaded.
     keys += tuple(f"{stage}.eval_every" for stage in store.STAGES if stage != "sft")
     changes = [
         f"{key} changed from {old!r} to {new!r}"
@@ -83,8 +79,18 @@ def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) ->
         raise _refuse(workdir, " and ".join(changes[:3]))
 
 
-def check_hashes(workdir: epath.Path, run: Mapping[str, Any], setup: Setup) -> None:
-    """A stage that has just been given steps brings new ones."""
+def check_setup(workdir: epath.Path, run: Mapping[str, Any], setup: Setup) -> None:
+    """What the keys lead to must stay too. A stage that has just been given steps brings new hashes."""
+    if run.get("started_from") not in (None, setup.started_from):
+        raise UserError(
+            f"it started from {setup.config.model.source}, which has changed since; move {workdir} elsewhere"
+            " to run it again from there, or set it to None to leave it out"
+        )
+    # A run without a check has no pass rates that a new one could be mixed up with.
+    for name, old in run.get("checks", {}).items():
+        if old not in (None, new := setup.checks.get(name, old)):
+            whose = f"sources.{name}'s" if setup.config.sources else "its"
+            raise _refuse(workdir, f"{whose} check changed from {old!r} to {new!r}")
     stored = run.get("hashes", {})
     if changed := [name for name, digest in setup.hashes.items() if stored.get(name, digest) != digest]:
         raise _refuse(workdir, f"the content of {changed[0]} changed")

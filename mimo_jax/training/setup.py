@@ -53,6 +53,7 @@ class Setup:
     sources: dict[str, Source]
     plugins: dict[str, Callable[..., Any]]  # By config key.
     teachers: Mapping[str, ModelSource]  # By the names that the config gives them.
+    started_from: str | None = None  # Under `then`: the identity of the run whose model it takes.
     # These five are by source, for those that have any. The last is filled once teachers have played.
     train: dict[str, list[Prompt]] = dataclasses.field(default_factory=dict)
     held_out: dict[str, list[Prompt]] = dataclasses.field(default_factory=dict)
@@ -74,6 +75,11 @@ class Setup:
             if stored.get(name, self.hashes[name]) != self.hashes[name] and stored[name] == released():
                 say(f"{name} is unchanged, but more of each row is read than when this run began.")
                 self.hashes[name] = stored[name]
+
+    @property
+    def checks(self) -> dict[str, str | None]:
+        """By source, the score of its reward that decides a pass."""
+        return {name: source.reward.deciding for name, source in self.sources.items()}
 
     @property
     def trained_formats(self) -> dict[str, str]:
@@ -166,7 +172,8 @@ def prepare(
         with about(f"the teacher {name}"):
             _check_meshes(teacher, precision_of(teacher, config.model.dtype), mesh, rollout_mesh)
 
-    setup = Setup(config, model, tokenizer, mesh, sources, plugins, teachers)
+    started_from = models.followed_run(config, first_workdir)
+    setup = Setup(config, model, tokenizer, mesh, sources, plugins, teachers, started_from)
     models.check_drafter(config, model.card.config, setup.drafter)
     setup.hashes.update({f"teacher {name}": models.identity(each) for name, each in teachers.items()})
     for name, source in sources.items():

@@ -36,8 +36,23 @@ def read_started(workdir: epath.Path) -> dict[str, Any] | None:
             )
         return None
     run = storage.read_run(workdir)
-    kept = store.list_checkpoints(workdir) or storage.list_names(workdir / TRANSCRIPTS)
-    return run if kept or any(row["step"] for row in read_metrics(workdir)) else None
+    if store.list_checkpoints(workdir):
+        return run
+    stepped = any(row["step"] for row in read_metrics(workdir))
+    if stepped and (place := run.get("last_saved")):
+        raise UserError(
+            f"{workdir} had the checkpoint {place} and now has none, so starting again would drop its metrics"
+            f" and rollouts; restore {workdir / 'checkpoints'}, or move {workdir} elsewhere"
+        )
+    return run if stepped or storage.list_names(workdir / TRANSCRIPTS) else None
+
+
+def note_saved(checkpoint: store.Checkpoint) -> None:
+    _write(checkpoint.workdir, storage.read_run(checkpoint.workdir) | {"last_saved": checkpoint.place})
+
+
+def _write(workdir: epath.Path, run: dict[str, Any]) -> None:
+    storage.write_whole(workdir / "config.json", json.dumps(run, indent=2) + "\n")
 
 
 def write_run(
@@ -51,12 +66,16 @@ def write_run(
     restarts = earlier.get("restarts", [])
     if earlier:
         restarts = [*restarts, {"stage": start and start.stage, "step": start.step if start else 0}]
+    saved = store.list_checkpoints(workdir)
     run = {
         "format_version": storage.WORKDIR_VERSION,
         "id": earlier.get("id") or uuid.uuid4().hex,
         "config": to_json(setup.config),
         "forked_from": forked_from,
         "hashes": setup.hashes,
+        "checks": setup.checks,
+        "started_from": setup.started_from,
+        "last_saved": saved[-1].place if saved else None,
         "prompt_formats": setup.trained_formats,
         "versions": present,
         "earlier_versions": history,
@@ -65,8 +84,8 @@ def write_run(
         "devices": mesh.describe_devices(),
     }
     storage.remove_partial_files(workdir)
-    storage.write_whole(workdir / "config.json", json.dumps(run, indent=2) + "\n")
-    if not store.list_checkpoints(workdir):
+    _write(workdir, run)
+    if not saved:
         with storage.explained("remove", workdir / "model"):
             (workdir / "model").rmtree(missing_ok=True)
         huggingface.write_card(setup.model.card, workdir / "model")

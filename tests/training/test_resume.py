@@ -155,6 +155,52 @@ def test_a_damaged_checkpoint_costs_no_older_one(project, item):
     assert runs.checkpoints("plain") == ["rl:1", "rl:2"]
 
 
+def test_a_checkpoint_that_lost_its_state_is_not_taken_for_a_killed_save(project):
+    workdir = project.plain()
+    (workdir / "checkpoints/rl/2/state.json").unlink()
+    for error in (refusal(workdir), runs.run("export", "--model=plain", "--out=out").error):
+        assert "rl/2/state.json (it is missing)" in error
+    assert runs.run("export", "--model=plain@1", "--out=out").status == 0
+
+    # Once it is moved away, a kill in the next save of that step leaves no damage.
+    shutil.move(workdir / "checkpoints/rl/2", "damaged")
+    runs.train(workdir, "--config.steps=1")
+    shutil.move("damaged", workdir / "checkpoints/rl/2")
+    assert runs.checkpoints(workdir) == ["rl:1"]
+
+
+def test_a_run_whose_checkpoints_are_gone_keeps_its_metrics_and_rollouts(project):
+    shutil.rmtree(project.plain() / "checkpoints")
+    assert "had the checkpoint rl:2" in refusal("plain")
+
+
+def test_a_run_may_be_given_a_check_but_not_another(project):
+    with open("ideas.py", "a") as file:
+        file.write("def always(completions, **_):\n    return [1.0] * len(completions)\n")
+    reward = "--config.reward=ideas.py:sevens,ideas.py:always"
+    runs.train("run", reward)
+    runs.train("run", reward, "--config.check=sevens")
+    runs.train("run", reward, "--config.check=ideas.py:sevens")
+    assert "its check changed from 'sevens' to 'always'" in refusal("run", reward, "--config.check=always")
+    assert "its check changed from 'sevens' to None" in refusal("run", reward)
+    error = refusal("run", reward, "--config.check=sevens", "--config.eval.pass_reward=1")
+    assert "eval.pass_reward changed" in error
+
+
+def test_a_later_run_does_not_pass_for_the_heir_of_a_run_that_has_gone_on(project):
+    later = ("--config.then.next.steps=1", "--config.then.pinned.steps=1")
+    later += ("--config.then.pinned.model.source=run:main@2",)
+    runs.train(project.plain(), *later)
+    before = runs.files("plain/then/next/checkpoints")
+    error = runs.run("train", runs.PLAIN, "--workdir=plain", *later, "--config.steps=4").error
+    assert "then.next: it started from run:main" in error and "move plain/then/next" in error
+    assert runs.files("plain/then/next/checkpoints") == before
+    shutil.move("plain/then/next", "old")
+    runs.train("plain", *later, "--config.steps=4")
+    assert runs.checkpoints("plain") == ["rl:3", "rl:4"]
+    assert runs.state_bits("plain/then/next") != runs.state_bits("old")
+
+
 def test_a_folder_of_other_files_is_not_overwritten(project):
     pathlib.Path("mine/model").mkdir(parents=True)
     pathlib.Path("mine/model/weights").write_text("precious")

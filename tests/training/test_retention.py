@@ -56,7 +56,7 @@ def test_a_later_run_is_named_by_its_own_flag_or_by_one_that_it_inherits():
 
 def test_a_forgotten_flag_deletes_nothing_in_any_run_of_a_recipe(project):
     later, folders = "--config.then.next.steps=3", ("run", "run/then/next")
-    runs.train("run", later, "--config.steps=3", f"--config.{KEEP}=10")
+    runs.train("run", later, "--config.steps=4", f"--config.{KEEP}=10")
     assert "Keeping the run's own checkpoint.keep=10" in runs.train("run", later, "--config.steps=4").err
     mimo_jax.train(mimo_jax.load_config("tiny.py", {"steps": 4, "then.next.steps": 4}), "run")
     for folder in folders:

@@ -146,6 +146,12 @@ def test_a_replaced_folder_is_another_teacher(project):
     assert a != b == c
 
 
+def test_a_workdir_that_was_trained_anew_is_another_teacher(project):
+    train("anew", "--config.optimizer.learning_rate=0.1")
+    anew, first, copy = (identity(open_model(name)) for name in ("anew", project.plain(), project.plain("b")))
+    assert anew != first == copy
+
+
 @pytest.mark.slow
 def test_distillation_keeps_the_rewarded_transcripts_across_tokenizers_and_restarts(project):
     keys = {"steps": 0, "distill.steps": 2, "distill.batch": 4, "model.alphabet": "9876543210"}
