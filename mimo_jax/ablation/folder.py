@@ -14,6 +14,7 @@ from mimo_jax.ablation.edits import find_edits
 from mimo_jax.ablation.results import figure_of
 from mimo_jax.checkpoint import store
 from mimo_jax.errors import UserError, about
+from mimo_jax.report.html import may_replace
 from mimo_jax.report.metrics import Row, read_metrics
 from mimo_jax.training.config import Config, steps_key
 from mimo_jax.training.config_files import load_config
@@ -32,10 +33,22 @@ def _is_noted_as_diverged(workdir: epath.Path) -> bool:
     return True
 
 
+def _foreign_file(folder: epath.Path) -> str | None:
+    """The name of a file that an ablation writes, if something else has written it here."""
+    results = storage.read_optional(folder / "results.json")
+    if results and not all(key in results for key in (b'"format_version"', b'"claims"', b'"cells"')):
+        return "results.json"
+    return None if may_replace(folder / "report.html") else "report.html"
+
+
 class Folder:
     def __init__(self, ablation: Ablation, path: epath.Path) -> None:
         if store.is_workdir(str(path)):
             raise UserError(f"{path} holds a run; give the ablation a folder of its own")
+        if taken := _foreign_file(path):
+            raise UserError(
+                f"{path} is no ablation's, and one would overwrite its {taken}; choose a new folder"
+            )
         self._ablation, self.path = ablation, path
         self._ended: dict[Cell, list[Row]] = {}  # With their metrics.
         self._diverged: dict[Cell, Cell] = {}  # In which run: its own or an origin. These have no metrics.

@@ -15,6 +15,7 @@ from mimo_jax.report.runs import load_run
 
 MAX_RUNS = 24
 
+_HEAD_BYTES, _END_OF_TITLE = 4096, " · mimo-jax</title>".encode()
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
 
 
@@ -26,6 +27,8 @@ def write_report(workdirs: Sequence[epath.PathLike], out: epath.PathLike | None 
     """
     if not 1 <= len(workdirs) <= MAX_RUNS:
         raise UserError(f"a report takes from 1 to {MAX_RUNS} workdirs, not {len(workdirs)}")
+    if out is not None and not may_replace(epath.Path(out)):
+        raise UserError(f"{out} exists and is no report; choose another name")
     paths = [epath.Path(workdir) for workdir in workdirs]
     runs = [load_run(path, name) for path, name in zip(paths, _names(paths), strict=True)]
     stages = [charts.stage(name, runs) for name in dict.fromkeys(name for run in runs for name in run.steps)]
@@ -42,6 +45,18 @@ def write_report(workdirs: Sequence[epath.PathLike], out: epath.PathLike | None 
         differing=[key for key in keys if len({run.config.get(key) for run in runs}) > 1],
         max_points=plots.MAX_POINTS,
     )
+
+
+def may_replace(path: epath.Path) -> bool:
+    """Whether it is absent, empty, or a page that `write_page` wrote."""
+    with storage.explained("write", path):
+        if not path.exists():
+            return True
+        if storage.is_local(path) and not os.path.isfile(path):
+            return False
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    return not head or _END_OF_TITLE in head
 
 
 def write_page(template: str, path: epath.Path, **values: Any) -> epath.Path:

@@ -214,3 +214,11 @@ def test_a_run_that_fails_leaves_the_page_of_the_others(project):
 def test_mistakes_are_named_before_anything_runs(project, change, flags, message):
     pathlib.Path("ablation.py").write_text(FILE.replace(*change))
     assert message in run(*ABLATE, *flags).error and not pathlib.Path("my runs").exists()
+
+
+@pytest.mark.parametrize(("name", "text"), [("results.json", "[0.9]"), ("report.html", "<p>Mine")])
+def test_a_users_own_results_are_not_overwritten(project, name, text):
+    pathlib.Path("ablation.py").write_text(FILE)
+    pathlib.Path(name).write_text(text)
+    assert f"would overwrite its {name}" in run("ablate", "--config=ablation.py", "--workdir=.").error
+    assert pathlib.Path(name).read_text() == text and not pathlib.Path("shared").exists()

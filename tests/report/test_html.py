@@ -257,3 +257,12 @@ def test_a_long_rollout_is_cut_down_to_its_ends_and_its_hits(tmp_path):
     short, long = page(60), page(240)
     assert f"{groups.MAX_TURNS} of 240 turns" in long.text and len(long.source) < len(short.source) + 200
     assert [f"say-{n}." in long.text for n in (0, 29, 30, 239)] == [True, False, True, True]
+
+
+def test_a_report_replaces_only_a_page(tmp_path):
+    workdir = workdirs.make_workdir(tmp_path, [{"stage": "rl", "step": 1}])
+    before = (metrics := tmp_path / "metrics.jsonl").read_bytes()
+    with pytest.raises(UserError, match=r"metrics\.jsonl exists and is no report"):
+        write_report([workdir], metrics)
+    assert metrics.read_bytes() == before
+    assert write_report([workdir], tmp_path / "page") == write_report([workdir], tmp_path / "page")
