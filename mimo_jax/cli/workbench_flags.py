@@ -13,6 +13,7 @@ from absl import flags
 
 import mimo_jax
 from mimo_jax.errors import UserError
+from mimo_jax.limits import check_sizes
 
 Flags = dict[str, tuple[Callable[..., Any], str]]
 
@@ -85,7 +86,9 @@ def _under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _config(section: str, given: Mapping[str, Any], **more: Any) -> Any:
     try:
-        return _sections()[section](**_under(f"{section}.", given) | more)
+        config = _sections()[section](**_under(f"{section}.", given) | more)
+        check_sizes(config)  # Before a local model is loaded.
+        return config
     except UserError as error:  # Its message starts with the name of a field.
         raise UserError(f"--{section}.{error}") from error
 

@@ -18,7 +18,7 @@ from mimo_jax.envs.base import Environment
 from mimo_jax.errors import InfrastructureError, UserError, require_at_least
 from mimo_jax.judges.base import Judge
 from mimo_jax.judges.load import JudgeConfig, load_judge
-from mimo_jax.limits import require_counts
+from mimo_jax.limits import check_sizes, require_counts
 from mimo_jax.rl.types import Message, Task
 from mimo_jax.rollout.threads import cores
 from mimo_jax.sandbox.base import Sandbox, Spec
@@ -94,6 +94,9 @@ class Workbench:
         workers: int | None = None,
     ) -> None:
         require_counts(1, workers=workers)
+        for name, section in {"sandbox": sandbox, "judge": judge, "endpoint": endpoint}.items():
+            if section is not None:
+                check_sizes(section, f"{name}.")
         self.env, self.workers, self._options = env, workers or cores(), env_options
         self._kind = registry.environment_class(env) if env else None
         self._make_sandbox = load_sandboxes(sandbox or SandboxConfig())

@@ -17,6 +17,7 @@ from support.sandboxes import sandboxes  # noqa: F401
 from support.workdirs import make_workdir
 from tasks.toy import ENV, is_for_judge, row, ruling
 
+import mimo_jax
 from mimo_jax.cli import tasks
 from mimo_jax.cli.task_output import kept_rows
 from mimo_jax.data.tasks import load_tasks
@@ -208,6 +209,13 @@ def test_scan_reports_suspects_and_writes_corrections():
         ("check good.jsonl --env=code --env.options.x=1", "env.options"),
         ("check good.jsonl --sandbox.limits.second=1", "'sandbox.limits.seconds'"),
         ("check good.jsonl --sandbox.limits.seconds=0", "seconds"),
+        (
+            "check good.jsonl --sandbox.limits.seconds=1e18",
+            "sandbox.limits.seconds must be at most 1,000,000",
+        ),
+        ("probe good.jsonl --sandbox.limits.disk_mib=9999999999", "sandbox.limits.disk_mib must be at most"),
+        ("check good.jsonl --judge.concurrency=9999999", "judge.concurrency must be at most 1,048,576"),
+        ("check good.jsonl --model=m --endpoint.seconds=1e8", "endpoint.seconds must be at most 1,000,000"),
         ("check good.jsonl --judge.url=http://127.0.0.1", "--judge.url means nothing"),
         ("check good.jsonl --endpoint=http://127.0.0.1", "needs --model"),
         ("check good.jsonl --endpoint=here --model=m", "--endpoint.url must be"),
@@ -278,3 +286,8 @@ def test_the_real_process_needs_no_jax_and_leaves_nothing_when_stopped(stop):
         assert process.wait(60) == 130
     assert pathlib.Path("log").read_text() == "Interrupted.\n"
     assert not sleepers() and not os.listdir("temporary")
+
+
+def test_a_workbench_has_the_limits_of_its_flags():
+    with pytest.raises(mimo_jax.UserError, match=r"sandbox\.limits\.processes must be at most 65,536"):
+        mimo_jax.Workbench(sandbox=mimo_jax.SandboxConfig(limits=mimo_jax.Limits(processes=10**6)))
