@@ -12,6 +12,7 @@ import numpy as np
 
 from mimo_jax import progress, runtime
 from mimo_jax.checkpoint import huggingface
+from mimo_jax.checkpoint.huggingface import released
 from mimo_jax.checkpoint.lazy import lazy_params
 from mimo_jax.checkpoint.sources import ModelSource, open_model
 from mimo_jax.data.inputs import Inputs, read_inputs
@@ -344,12 +345,17 @@ def export(
     Args:
       dtype: Of what is not quantised. By default float32, or bfloat16 in a quantised layout.
       layout: `plain`, which is transformers' own, or one of Xiaomi's, which hold the drafter too: `v2-flash`,
-        `v2.5`, `v2.6` or `unquantised`. By default the layout that the model was imported in.
+        `v2.5`, `v2.6` or `unquantised`. By default the layout that the model was imported in; for a run,
+        `unquantised` in place of one with FP8.
       carry: Where to copy unmodelled parts from, if the source has moved; "none" leaves them out.
     """
     runtime.start()
     source = open_model(model)
     config, folder, drafter = source.card.config, source.folder, source.drafter
+    imported = released.layout_of(source.card.hf_config)
+    if layout is None and folder is None and imported and imported.fp8_block:
+        layout = "unquantised"  # FP8's steps are far larger than RL's updates, and would undo most of them.
+        progress.say("Writing unquantised weights; FP8, which --layout can ask for, would undo updates.")
     job = huggingface.prepare_export(source.card, os.path.expanduser(out), dtype, layout, carry, drafter)
     if folder is not None:
         stored = (drafter, huggingface.open_drafter(folder, drafter, config)) if drafter else None

@@ -68,7 +68,10 @@ FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "draft": (_define_draft, "Speculate with the model's drafter; =N sets the block, =auto times them."),
     "draft_fp8": (flags.DEFINE_boolean, "With --draft, hold the drafter's matrices in FP8."),
     "dtype": (_TEXT, "float32 or bfloat16 (float32; bfloat16 in a quantised export)."),
-    "layout": (_TEXT, "plain, or Xiaomi's v2-flash, v2.5, v2.6 or unquantised (the imported model's)."),
+    "layout": (
+        _TEXT,
+        "plain, or Xiaomi's v2-flash, v2.5, v2.6 or unquantised (the source's; no FP8 for a run).",
+    ),
     "carry": (_TEXT, "Where the source's unmodelled parts now are; none leaves them out."),
     "prompt_format": (_TEXT, "auto, chat or text (auto)."),
     "reward": (_TEXT, "number, exact, math or file.py:name (number)."),

@@ -4,6 +4,7 @@ import json
 import pathlib
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from support import released as xiaomi
@@ -58,7 +59,12 @@ def test_a_release_is_trained_with_speculation_and_goes_out_whole(project):
 
     moved = release.rename("moved")
     assert "--carry=MODEL" in run("export", "--model=run", "--out=out").error
-    assert run("export", "--model=run", "--out=out", "--carry=moved").status == 0
+    assert run("export", "--model=run", "--out=exact", "--carry=moved").status == 0
+    trained, exported = (open_model(name).masters(make_mesh())["layers"] for name in ("run", "exact"))
+    for kind, layer in trained.items():
+        np.testing.assert_equal(*jax.device_get((exported[kind]["attention"], layer["attention"])))
+
+    assert run("export", "--model=run", "--out=out", "--carry=moved", "--layout=v2.6").status == 0
     before, after = raw_tensors(moved), raw_tensors(out := pathlib.Path("out"))
     forms = [{name: (t["dtype"], t["shape"]) for name, t in each.items()} for each in (before, after)]
     assert forms[0] == forms[1] and before["model.norm.weight"] != after["model.norm.weight"]
