@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mimo_jax.data.columns import Columns
+from mimo_jax.data.readers import suffix_of
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.rows import Row, fold
 from mimo_jax.rl.types import Task
@@ -58,7 +59,10 @@ def released_fingerprint(tasks: Iterable[Task], options: RowOptions) -> str | No
 
 
 def _as_released(task: Task, options: RowOptions) -> list[Any]:
-    columns = Columns(Row({k: x for k, x in task.columns.items() if x is not None}, ""), {}, {})
+    values = dict(task.columns)
+    if suffix_of(task.origin.rpartition(" line ")[0]) in (".csv", ".tsv"):  # It stripped every cell.
+        values = {key: x.strip() if isinstance(x, str) else x for key, x in values.items()}
+    columns = Columns(Row({k: x for k, x in values.items() if x is not None}, ""), {}, {})
 
     def first(role: str) -> tuple[str, Any]:
         names = [options.columns[role]] if role in options.columns else _RELEASED_COLUMNS[role].split()
@@ -81,7 +85,7 @@ def _as_released(task: Task, options: RowOptions) -> list[Any]:
     if options.system_prompt and not isinstance(prompt, str):
         has_own = prompt[0]["role"] == "system" and len(prompt) > 1
         prompt = [{"role": "system", "content": options.system_prompt}, *prompt[has_own:]]
-    return [prompt, answer, _released_value(task.columns)]
+    return [prompt, answer, _released_value(values)]
 
 
 def _released_message(item: Mapping[str, Any]) -> dict[str, Any]:

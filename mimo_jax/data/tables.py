@@ -19,6 +19,8 @@ _FILLED_LINE = re.compile(r"^[^\n]+", re.MULTILINE)
 _TOP_LINES = 20  # Among which the header is looked for.
 _USUAL_NAMES = {*itertools.chain(*USUAL.values()), "tokens", "text", "content", "env", "id", "task_id"}
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_QUOTED = "\ud800"  # Put at the start of a quoted cell. No decoded text holds half a surrogate pair.
+_RAW_COLUMNS = ("prompt", "completion")
 _STRUCTURED_COLUMNS = (
     *("reward_model", "extra_info", "tokens", "instruction_id_list", "kwargs", "files"),
     *("images", "audios", "videos", "image_paths", "audio_paths", "video_paths"),
@@ -74,7 +76,11 @@ class _Line(NamedTuple):
 def _rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
     if not (records := _records(text, name, delimiter)):
         return
-    header_line, header = records[0]
+    header_line, first = records[0]
+    header = [*map(_bare, first)]
+    # A space at the edge of raw text is a part of it, and programs do not quote a cell for that.
+    is_padded = any(cell != cell.strip() for cell in first if not cell.startswith(_QUOTED))
+    raw = set() if is_padded else {column for column in header if fold(column) in _RAW_COLUMNS}
     width = max(index for index, column in enumerate(header, 1) if column)
     # pandas leaves its index column unnamed.
     header = [column or f"column_{index}" for index, column in enumerate(header[:width], 1)]
@@ -85,28 +91,28 @@ def _rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
         seen.add(fold(column))
     for line, cells in records[1:]:
         origin = f"{name} line {line}"
-        if len(cells) < width or any(cells[width:]):
+        if len(cells) < width or any(map(_bare, cells[width:])):
             raise UserError(
                 f"{origin} has {len(cells)} cell(s), but the header on line {header_line} has {width}: put "
                 f"the column names first, fill every row, and quote cells with {delimiter!r} or a newline"
             )
-        if cells[:width] != header:  # Joined files repeat their header.
-            values = {key: _value(cell, key, origin) for key, cell in zip(header, cells, strict=False)}
+        if [*map(_bare, cells[:width])] != header:  # Joined files repeat their header.
+            values = {key: _value(x, key, key in raw, origin) for key, x in zip(header, cells, strict=False)}
             yield Row(check_value(values, origin), origin)
 
 
 def _records(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """The stripped cells of each record that has any, with the line on which it starts."""
+    """The cells of each record that has any, with the line on which it starts."""
     # Strict parsing catches a stray quote that would swallow rows, but also refuses `"a" ,`: unpad those.
     edge = re.escape(delimiter) + r"\n"
-    text = re.sub(rf'(?<![^{edge}]) *+("(?:[^"]++|"")*+") *+(?![^{edge}])', r"\1", text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    text = re.sub(rf'(?<![^{edge}]) *+"(?:((?:[^"]++|"")*+") *+(?![^{edge}]))?', f'"{_QUOTED}\\1', text)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     records, line = [], 1
     limit = csv.field_size_limit(2**31 - 1)
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                records.append((line, stripped))
+            if any(map(_bare, cells)):
+                records.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -118,10 +124,16 @@ def _records(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]
     return records
 
 
-def _value(cell: str, column: str, origin: str) -> Any:
+def _bare(cell: str) -> str:
+    return cell.removeprefix(_QUOTED).strip()
+
+
+def _value(written: str, column: str, is_raw: bool, origin: str) -> Any:
+    if not (cell := _bare(written)):
+        return None
     structured = fold(column) in _STRUCTURED_COLUMNS and cell.startswith(("[", "{"))
     if not (structured or _MESSAGES.match(cell)):
-        return cell or None
+        return written.removeprefix(_QUOTED) if is_raw or written.startswith(_QUOTED) else cell
     for parse in (json.loads, ast.literal_eval):  # pandas writes lists as Python does.
         try:
             return parse(cell)

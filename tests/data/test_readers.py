@@ -107,8 +107,24 @@ def test_random_tables_round_trip(read):
     for _ in range(200):
         cells = ["".join(rng.choices('ab ,;\t|"\n', k=rng.randrange(9))) for _ in range(6)]
         rows = [{"n": "1", "a": a, "b": b} for a, b in zip(cells[:3], cells[3:], strict=True)]
-        expected = [{key: cell.strip() or None for key, cell in row.items()} for row in rows]
-        assert values(read("a.csv", table(rows, rng.choice(",;\t|")))) == expected
+        expected = [{key: cell if cell.strip() else None for key, cell in row.items()} for row in rows]
+        delimiter = rng.choice(",;\t|")
+        assert values(read("a.csv", table(rows, delimiter, quoting=csv.QUOTE_ALL))) == expected
+        for row, read_back in zip(rows, values(read("a.csv", table(rows, delimiter))), strict=True):
+            for key, cell in row.items():
+                is_quoted = bool({delimiter, '"', "\n"} & {*cell})
+                assert read_back[key] == (cell if is_quoted and cell.strip() else cell.strip() or None)
+
+
+def test_raw_text_keeps_the_white_space_that_pandas_and_spreadsheets_do_not_quote(read):
+    rows = [
+        {"prompt": "The sky is", "completion": " blue"},
+        {"prompt": "def one():\n", "completion": "    return 1"},
+        {"prompt": "Answer: ", "completion": "4"},
+    ]
+    assert values(read("a.csv", table(rows))) == rows
+    assert values(read("a.csv", "prompt , completion\n2+2=   , 4")) == [{"prompt": "2+2=", "completion": "4"}]
+    assert values(read("a.csv", "prompt,answer\n2+2=, 4 ")) == [{"prompt": "2+2=", "answer": "4"}]
 
 
 def test_long_cells(read):
