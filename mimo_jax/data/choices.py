@@ -23,14 +23,19 @@ class Choices:
     items: Sequence[Any]
     columns: Sequence[str]
     labels: Sequence[Any] | None = None  # The row's own.
+    places: Sequence[int] | None = None  # From 0, if only the names of its columns label them.
 
     def text(self, labelling: Labelling) -> str:
         texts = [as_text(item) for item in self.items]
         if self.labels is None and (len(texts) == 1 or _label_themselves(texts)):
             return "\n".join(texts)
-        if self.labels is None and labelling == "dashes":
+        # Where the answers are texts, a letter would invite an answer that earns nothing.
+        if labelling == "dashes" and (self.places or all(str(x).isalpha() for x in self.labels or ())):
             return "\n".join(f"- {text}" for text in texts)
         labels = self.labels or _labels(labelling)
+        if self.places:
+            usual = [*itertools.islice(_labels(labelling), max(self.places) + 1)]
+            labels = [usual[place] for place in self.places]
         return "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False))
 
 
@@ -71,11 +76,13 @@ def one_in_each_column(row: Row) -> Choices | None:
     # Two columns A and B are as likely the operands of a sum.
     if len(columns) < (3 if columns[:1] == ["A"] else 2) or labels[0] not in "A01":
         return None
-    return Choices([row.values[column] for column in columns], columns, labels)
+    places = [ord(label) - ord(labels[0] if label.isdigit() else "A") for label in labels]
+    return Choices([row.values[column] for column in columns], columns, labels, places)
 
 
 def labelling_of(offers: Iterable[tuple[Choices, Any]]) -> Labelling:
     """From each row's choices and its answer, so that what the prompt invites is what the reward wants."""
+    offers = [*offers]
     rows = [(choices.items, answer) for choices, answer in offers if answer is not None]
     if all(isinstance(answer, str) and answer.strip("() ") in [*_LETTERS] for _, answer in rows):
         return "letters"
@@ -83,8 +90,11 @@ def labelling_of(offers: Iterable[tuple[Choices, Any]]) -> Labelling:
         return "dashes"
     if all(re.fullmatch(r"[0-9]{1,3}(\.0)?", str(answer)) for _, answer in rows):
         places = [(int(float(answer)), len(items)) for items, answer in rows]
+        from_1 = all(0 < place <= count for place, count in places)
+        if from_1 and all(choices.labels and str(choices.labels[0]) == "1" for choices, _ in offers):
+            return "from 1"
         if all(place < count for place, count in places):
             return "from 0"
-        if all(0 < place <= count for place, count in places):
+        if from_1:
             return "from 1"
     return "dashes" if all(str(answer) in map(str, items) for items, answer in rows) else "letters"

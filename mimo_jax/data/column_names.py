@@ -1,6 +1,7 @@
 """The names that data sets usually give to each part of a task."""
 
 CHAT_COLUMNS = ("messages", "conversation", "conversations")
+REPLY_COLUMNS = ("completion", "response")
 # In order of preference. A short answer comes before a worked solution.
 USUAL = {
     "prompt": ("prompt", "question", "problem", "query", "instruction", *CHAT_COLUMNS, "input"),

@@ -16,6 +16,10 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("function", "ipython", "observation", "function_response"), "tool")
+# The flags with which Axolotl, ms-swift, slime, Tinker and torchtune keep a turn out of the loss.
+_UNLEARNT = dict.fromkeys(("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"), False)
+_UNLEARNT |= {"masked": True}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's.
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 
 
@@ -78,7 +82,8 @@ def message_of(item: Any, where: str, supply: Supply | None = None) -> dict[str,
         message["tool_calls"] = [_call(call, where, number) for number, call in enumerate(calls)]
     for other in ("reasoning", "thinking"):
         if other in message:
-            message.setdefault("reasoning_content", message.pop(other))
+            text = message.pop(other)
+            message["reasoning_content"] = message.get("reasoning_content") or text
     if not isinstance(reasoning := message.get("reasoning_content", ""), str):
         raise UserError(f"{where} has reasoning that is not text; write it as one string")
     checked_text(reasoning, where)
@@ -96,6 +101,10 @@ def _in_openais_words(item: Any, where: str) -> dict[str, Any]:
         message["function_call"] = message.pop("content")
     if call := parsed(message.pop("function_call", None) or None, where):
         message["tool_calls"] = call if isinstance(call, list) else [call]
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    if any(message.get(flag) == value for flag, value in _UNLEARNT.items()):
+        message["weight"] = 0
     return message
 
 
@@ -109,10 +118,12 @@ def checked_text(text: str, where: str) -> str:
 
 def read_tools(value: Any, where: str) -> tuple[dict[str, Any], ...]:
     """Schemas in OpenAI's form. One that has it keeps the order of its keys, which templates print."""
-    tools = []
-    for item in listed(value, where):
+    tools, value = [], parsed(value, where)
+    for item in [value] if isinstance(value, Mapping) else listed(value, where):
         function = _named(item := parsed(item, where), where, "tool")
         function.pop("type", None)
+        if "input_schema" in function:  # Anthropic's name for them.
+            function["parameters"] = function.pop("input_schema")
         tools.append(dict(item) if item.get("function") else {"type": "function", "function": function})
     return tuple(tools)
 
@@ -126,7 +137,11 @@ def _named(item: Any, where: str, what: str) -> dict[str, Any]:
 
 def _call(item: Any, where: str, number: int) -> dict[str, Any]:
     function = _named(item, where, "call")
-    arguments = parsed(function.get("arguments") or {}, f"{where}: the arguments of {function['name']}")
+    given = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+    if function.keys().isdisjoint(_ARGUMENTS):
+        for key in (key for key, value in function.items() if value and isinstance(value, Mapping)):
+            raise UserError(f'{where} has a call that has {key!r:.40} but no "arguments"; rename that key')
+    arguments = parsed(given, f"{where}: the arguments of {function['name']}")
     if not isinstance(arguments, Mapping):
         raise UserError(f"{where} has the arguments {arguments!r:.60}; they must be a JSON object")
     function = {"name": function["name"], "arguments": arguments}

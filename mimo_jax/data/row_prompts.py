@@ -1,6 +1,7 @@
 """Puts a row's prompt together from all the columns that it needs: for tasks and transcripts alike."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from mimo_jax.data import choices, prompt_template
 from mimo_jax.data.column_names import CHAT_COLUMNS, USUAL
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.files import SUFFIXES
-from mimo_jax.data.media.parts import Supply, marked, pieces_of, with_rest
+from mimo_jax.data.media.parts import Supply, marked, pieces_of, read_content, text_only, with_rest
 from mimo_jax.data.messages import (
     checked_text,
     is_chat,
@@ -24,6 +25,8 @@ from mimo_jax.errors import UserError
 
 Chat = list[dict[str, Any]]
 VARIABLES = "chat_template_kwargs"
+_BY_CHANCE = 10  # A prompt may hold a text of fewer characters without meaning it, as "15" holds "5".
+_ONE_TOOL = re.compile(r"""\s*\{\s*["'](type|function|name)["']""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,7 @@ def read_prompt(columns: Columns, options: RowOptions, labelling: choices.Labell
             raise UserError(f'{where} does not hold text, which prompt_format "text" needs; use "auto"')
         chat = read_messages(row.unpadded(value), where, supply)
         seen = "\n".join(message["content"] for message in chat)
-        history = [] if all(message["content"] in seen for message in history) else history
+        history = [] if _repeats(seen, [message["content"] for message in history]) else history
     else:
         chat, seen = [], value
     before, after, joined = (
@@ -60,7 +63,7 @@ def read_prompt(columns: Columns, options: RowOptions, labelling: choices.Labell
         needs = {"media": supply.columns, "history": history, "tools": tools}
         if _is_raw(columns, column, options, needs, system):
             text = "\n\n".join([system, text]) if system and system not in text else text
-            return RowPrompt(checked_text(text + "\n" * len(after), where), column, (), {}, tuple(joined))
+            return RowPrompt(checked_text(text + "\n" * bool(after), where), column, (), {}, tuple(joined))
         chat = [message_of({"role": "user", "content": text}, where, supply)]
     elif joined:
         _surround(chat, before, after, where)
@@ -159,24 +162,49 @@ def _rest(
     """What goes before the prompt and after it, and the columns of both. Nothing that it holds already."""
     before, after, joined, answer = [], [], [], fold(columns.named.get("answer", ""))
 
-    def holds(value: Any) -> bool:
-        parts = value if isinstance(value, list | tuple) else [value]
-        return all(" ".join(as_text(part).split()) in " ".join(prompt.split()) for part in parts)
-
     for column in columns.candidates("context"):
         if fold(column) not in (fold(main), answer) and (value := columns.get(column)) is not None:
             columns.mark_read(column)
-            if not holds(value):
+            if not _repeats(prompt, value):
                 before.append(as_text(value))
                 joined.append(column)
+    if answer != "input" and (given := _input_to(columns, main, prompt)):
+        columns.mark_read("input")
+        after.append(given)
+        joined.append("input")
     if (found := choices_of(columns)) and fold(found.columns[0]) not in (fold(main), answer):
         columns.mark_read(*found.columns)
         # "A cat or a dog?" holds its choices, but not the labels by which its answer names one.
         lettered = _letters_only(found.text("letters")) in _letters_only(prompt)
-        if not (lettered or (holds(found.items) and fold(main) in ("prompt", *CHAT_COLUMNS))):
+        if not (lettered or (_holds(prompt, found.items) and fold(main) in ("prompt", *CHAT_COLUMNS))):
             after.append(found.text(labelling))
             joined += found.columns
     return before, after, joined
+
+
+def _input_to(columns: Columns, main: str, prompt: str) -> str | None:
+    """What a question is asked of. Some data sets keep the whole prompt there, formatted for some model."""
+    if fold(main) not in ("question", "problem", "query") or "context" in columns.named:
+        return None
+    if not isinstance(value := columns.get("input"), str | int | float) or is_chat(value):
+        return None
+    return None if _repeats(prompt, value) or _repeats(str(value), prompt) else str(value)
+
+
+def _texts(value: Any) -> list[str]:
+    return [" ".join(as_text(x).split()) for x in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _holds(prompt: str, value: Any) -> bool:
+    (whole,) = _texts(prompt)
+    return all(text in whole for text in _texts(value))
+
+
+def _repeats(prompt: str, value: Any) -> bool:
+    """Whether it holds the value, and not by chance."""
+    if sum(map(len, texts := _texts(value))) >= _BY_CHANCE:
+        return _holds(prompt, value)
+    return {*texts} <= {"", *_texts(prompt.split("\n"))}
 
 
 def _letters_only(text: str) -> str:
@@ -213,7 +241,9 @@ def _is_raw(
 
 def system_of(columns: Columns) -> str | None:
     column, value = columns.find("system")
-    if value is None or not (isinstance(value, str) or "system" in columns.named):
+    if isinstance(value, list) and value and all(isinstance(x, Mapping) and "text" in x for x in value):
+        value = read_content(value, columns.where(column), text_only())  # Anthropic's blocks.
+    elif value is None or not (isinstance(value, str) or "system" in columns.named):
         return None
     columns.mark_read(column)
     return checked_text(as_text(value), columns.where(column))
@@ -241,7 +271,8 @@ def _history(columns: Columns, supply: Supply) -> Chat:
 
 def _tools(columns: Columns) -> tuple[Mapping[str, Any], ...]:
     column, value = columns.find("tools")
-    if value is None or not (_is_list(value) or "tools" in columns.named):
+    is_one = isinstance(value, str | Mapping) and _ONE_TOOL.match(as_text(value))
+    if value is None or not (is_one or _is_list(value) or "tools" in columns.named):
         return ()
     columns.mark_read(column)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mimo_jax.data import generated
 from mimo_jax.data.choices import Labelling, labelling_of
-from mimo_jax.data.column_names import USUAL
+from mimo_jax.data.column_names import REPLY_COLUMNS, USUAL
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.fingerprints import fingerprint as fingerprint
 from mimo_jax.data.media.files import SUFFIXES
@@ -21,7 +21,6 @@ from mimo_jax.errors import UserError
 from mimo_jax.progress import say
 from mimo_jax.rl.types import Task
 
-_REPLY_COLUMNS = ("completion", "response")
 # Columns that describe a row rather than pose its task, so that nobody need hear that they go unseen.
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(u?u?id|idx|index|key|source|split|level|type|subject|category|difficulty|version)|column_\d+"
@@ -104,19 +103,20 @@ def _task(columns: Columns, read: RowPrompt) -> Task:
             raise UserError(
                 f"{columns.where(read.column)} has no message to answer; fill in the prompt or remove the row"
             )
-    if is_chat(answer) and (not isinstance(answer, str) or column in _REPLY_COLUMNS):
+    if is_chat(answer) and (not isinstance(answer, str) or column in REPLY_COLUMNS):
         turns = read_messages(columns.row.unpadded(answer), columns.where(column))
         answer, target = turns[-1]["content"] or None, target or turns
     whole = prompt if isinstance(prompt, str) else tuple(prompt)
-    target = target or _reply(columns, column)
+    target = target or _reply(columns, read.column, column)
     return Task(
         whole, answer, columns.values, columns.row.origin, read.tools, read.template_kwargs, (*target,)
     )
 
 
-def _reply(columns: Columns, answer: str | None) -> Chat:
+def _reply(columns: Columns, prompt: str, answer: str | None) -> Chat:
     """The model's turns in a column beside the reference's."""
-    for column in _REPLY_COLUMNS:
+    # Outside Alpaca's layout, `output` is as often what a program should print.
+    for column in (*REPLY_COLUMNS, *["output"] * (fold(prompt) in ("instruction", "input"))):
         if column != fold(answer or "") and (value := columns.get(column)) is not None:
             if is_chat(value):
                 return read_messages(columns.row.unpadded(value), columns.where(column))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax import storage
-from mimo_jax.data.column_names import CHAT_COLUMNS
+from mimo_jax.data.column_names import CHAT_COLUMNS, REPLY_COLUMNS
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.parts import in_parts
 from mimo_jax.data.messages import is_chat, message_of, parsed, read_messages
@@ -56,6 +56,15 @@ def raw_transcript(prompt: str, completion: str, origin: str) -> Transcript:
     return Transcript(tuple(message_of(message, origin) for message in pair), (1,), origin, raw=True)
 
 
+def refuse_undesirable(row: Row) -> None:
+    """KTO's data sets mix good replies with bad ones, and tell them apart by `label`."""
+    if str(row.get("label")).lower() == "false":
+        raise UserError(
+            f"{row.origin} has the label false, which marks a reply that must not be learnt; remove such"
+            " rows, or rename the column if it means something else"
+        )
+
+
 def transcript_of(row: Row, options: RowOptions | None = None) -> Transcript:
     """From `messages`, or from TRL's `prompt` and `completion`. A turn with `"weight": 0` takes no loss.
 
@@ -65,6 +74,7 @@ def transcript_of(row: Row, options: RowOptions | None = None) -> Transcript:
     column = next((column for column in CHAT_COLUMNS if row.get(column) is not None), "prompt")
     if column == "prompt" and None in (row.get("prompt"), row.get("completion")):
         raise UserError(f'{row.origin} is no transcript: give it "messages", or "prompt" and "completion"')
+    refuse_undesirable(row)
     completion, options = row.get("completion") if column == "prompt" else None, options or RowOptions()
     form = options.prompt_format
     if not isinstance(completion, str) or is_chat(completion) or not isinstance(row.get(column), str):
@@ -81,11 +91,13 @@ def transcript_of(row: Row, options: RowOptions | None = None) -> Transcript:
     messages = read.prompt
     if options.system_prompt and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": options.system_prompt}, *messages]
-    first = 0
+    first = len(messages) if column == "prompt" else 0
+    if column != "prompt" and messages[-1]["role"] != "assistant":
+        replies = (row.get(name) for name in REPLY_COLUMNS)
+        completion = next((x for x in replies if x and (isinstance(x, str) or is_chat(x))), None)
     if completion is not None:
         if isinstance(completion, str) and not is_chat(completion):
             completion = [{"role": "assistant", "content": completion}]
-        first = len(messages)
         messages += read_messages(row.unpadded(completion), f"{row.origin}: completion")
     learnt = _learnt(messages, first, row.origin)
     return Transcript(tuple(messages), learnt, row.origin, read.tools, template_kwargs=read.template_kwargs)

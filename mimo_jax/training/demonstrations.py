@@ -14,7 +14,8 @@ from mimo_jax.data.chat_format import ChatFormat, Conversation, conversation_bef
 from mimo_jax.data.media.placeholders import media_tokens
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.data.replies import END_THINK
-from mimo_jax.data.transcripts import Transcript, raw_transcript
+from mimo_jax.data.rows import Row
+from mimo_jax.data.transcripts import Transcript, raw_transcript, refuse_undesirable
 from mimo_jax.errors import UserError, about
 from mimo_jax.progress import say
 from mimo_jax.rl.media import within
@@ -32,7 +33,10 @@ class Demonstration(NamedTuple):
 
 def transcript_for(task: Task) -> Transcript:
     """A row as SFT learns it: its prompt, and then its own turns, or else its answer."""
-    target = task.target or ({"role": "assistant", "content": str(task.answer)},)
+    row = Row(dict(task.columns), task.origin)
+    if task.target or row.get("completion") is not None:
+        refuse_undesirable(row)
+    target = task.target or ({"role": "assistant", "content": _answer_text(task)},)
     if isinstance(task.prompt, str):
         return raw_transcript(task.prompt, target[-1]["content"], task.origin)
     messages, given = (*task.prompt, *target), (0, *Conversation.of(task).begun)
@@ -42,6 +46,17 @@ def transcript_for(task: Task) -> Transcript:
             f"{task.origin} has no model turn to learn; give one a weight of 1, or remove the row"
         )
     return Transcript(messages, learnt, task.origin, task.tools, template_kwargs=task.template_kwargs)
+
+
+def _answer_text(task: Task) -> str:
+    """Lists of texts and objects usually hold the accepted answers, for a reward to choose from."""
+    answer = task.answer
+    if isinstance(answer, dict) or (isinstance(answer, list) and any(isinstance(x, str) for x in answer)):
+        raise UserError(
+            f"{task.origin} has the answer {answer!r:.60}, which is not one text to learn;"
+            " give the row a `completion`, or name a column of text as data.columns.answer"
+        )
+    return str(answer)
 
 
 class Demonstrator:

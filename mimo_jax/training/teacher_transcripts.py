@@ -137,23 +137,30 @@ def _transcripts(
             turns = [at for at, message in enumerate(context.messages) if message["role"] == "assistant"]
             messages, own, tools = context.messages, tuple(turns[-len(context.generated) :]), context.tools
         elif isinstance(task.prompt, str):
-            yield raw_transcript(task.prompt, rollout.text, task.origin)
+            yield raw_transcript(task.prompt, _going_on(rollout, teacher), task.origin)
             continue
         else:
-            reply = _reply(task, rollout.text, teacher, student)
+            reply = _reply(task, rollout, teacher, student)
             messages, own, tools = (*task.prompt, reply), (len(task.prompt),), task.tools
         yield Transcript(messages, own, task.origin, tools, template_kwargs=task.template_kwargs)
 
 
-def _reply(task: Task, text: str, teacher: Tokenizer, student: Tokenizer) -> Message:
+def _going_on(rollout: Sequence, teacher: Tokenizer) -> str:
+    """Its text as the rest of another. Some decoders drop the space with which a text begins."""
+    spelt = teacher.spell(rollout.contexts[0].segments[-1].tokens)
+    return " " + rollout.text if spelt.startswith(" " + rollout.text) else rollout.text
+
+
+def _reply(task: Task, rollout: Sequence, teacher: Tokenizer, student: Tokenizer) -> Message:
     """With its reasoning and calls apart, so that the student's template writes them in its own way."""
-    if (conversation := Conversation.of(task)).continues:
-        return assistant_message(text)
+    conversation, text = Conversation.of(task), rollout.text
     prompt = ChatFormat(teacher, reads_calls=False).prompt(conversation)
-    if not traits_of(student).markup.reasons:  # It would drop reasoning that did not stand in the content.
-        text = (THINK + prompt.markup.after_think) * prompt.thinking + text
-        prompt = dataclasses.replace(
-            prompt, markup=dataclasses.replace(prompt.markup, reasons=False), thinking=False
-        )
+    inline = dataclasses.replace(
+        prompt, markup=dataclasses.replace(prompt.markup, reasons=False), thinking=False
+    )
+    if conversation.continues:  # Any reasoning was begun in the content.
+        prompt, text = inline, _going_on(rollout, teacher)
+    elif not traits_of(student).markup.reasons:  # It would drop reasoning that did not stand in the content.
+        prompt, text = inline, (THINK + prompt.markup.after_think) * prompt.thinking + text
     reply = prompt.parser().feed(text, final=True)
     return assistant_message(reply.content, reply.calls, reply.reasoning)

@@ -13,6 +13,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import load_tasks, task_from_row
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
+from mimo_jax.training.demonstrations import transcript_for
 
 
 def system(text):
@@ -81,6 +82,19 @@ CALL = {"id": "c", "type": "function", "function": {"name": "add", "arguments": 
         ),
         ({"question": "Q", "history": '[["q", "a"]]'}, [user("q"), model("a"), user("Q")]),
         ({"question": "Q", "history": []}, [user("Q")]),
+        ({"question": "Q", "instruction": "I", "input": "1 2"}, [user("I\n\nQ\n\n1 2")]),
+        ({"question": "Add 10 and 200.", "input": "10 and 200"}, [user("Add 10 and 200.")]),
+        ({"question": "Is it over 15?", "context": "5"}, [user("5\n\nIs it over 15?")]),
+        ({"messages": [user("Hi"), model("A")], "instruction": "Hi"}, [user("Hi")]),
+        (
+            {"messages": [user("ok then")], "history": [["ok", "ok"]]},
+            [user("ok"), model("ok"), user("ok then")],
+        ),
+        (
+            {"messages": [user("q"), model("a"), user("Q")], "history": [["q", "a"]]},
+            [user("q"), model("a"), user("Q")],
+        ),
+        ({"system": [{"type": "text", "text": "S"}], "messages": [user("Q")]}, [system("S"), user("Q")]),
         ({"conversations": SHAREGPT}, [system("S"), user("Q")]),
         ({"messages": json.dumps([user("Q")])}, [user("Q")]),
         ({"prompt": "Q", "messages": [system("S"), user("Q"), model("A")]}, [system("S"), user("Q")]),
@@ -112,6 +126,16 @@ def test_the_prompt_has_all_that_the_row_gives(values, prompt):
         ({"prompt": [user("Q")], "completion": [model("So 4.")], "answer": "4"}, "4", [model("So 4.")]),
         ({"question": "Q", "response": "So 4.", "answer": "4"}, "4", [model("So 4.")]),
         (CATS, "4", []),
+        ({"instruction": "Q", "output": "So 4.", "answer": "4"}, "4", [model("So 4.")]),
+        ({"input": "Q", "output": "A", "label": "safe"}, "safe", [model("A")]),
+        ({"problem": "Q", "solution": "print(4)", "output": "4"}, "print(4)", []),
+        ({"question": "Q", "label": False}, False, []),
+        ({"messages": [user("Q"), model(None, refusal="No.")]}, "No.", [model("No.")]),
+        (
+            {"messages": [user("Q"), model("A", reasoning_content="", thinking="T")]},
+            "A",
+            [model("A", reasoning_content="T")],
+        ),
     ],
 )
 def test_the_reference_is_the_answer_and_the_models_turn_is_the_target(values, answer, target):
@@ -132,6 +156,92 @@ def test_the_reference_is_the_answer_and_the_models_turn_is_the_target(values, a
 def test_choices_are_labelled_as_the_answers_name_them(load, answers, listed):
     tasks = load([{"question": "Q", "choices": ["1", "7"], "answer": answer} for answer in answers])
     assert [(task.prompt, task.answer) for task in tasks] == [((user(f"Q\n\n{listed}"),), x) for x in answers]
+
+
+@pytest.mark.parametrize(
+    ("names", "answers", "labels"),
+    [
+        ("A B C", [0, 2], "0. 1. 2."),
+        ("A B C", [1, 3], "1. 2. 3."),
+        ("A C D", ["A", "D"], "A. C. D."),
+        ("A B C", ["x", "z"], "- - -"),
+        ("option1 option2 option3", ["B", "A"], "A. B. C."),
+        ("option1 option2 option3", [1, 2], "1. 2. 3."),
+        ("option1 option2 option3", [0, 2], "0. 1. 2."),
+    ],
+)
+def test_the_names_of_columns_do_not_label_choices_against_the_answers(load, names, answers, labels):
+    row = dict(zip(names.split(), "xyz", strict=True))
+    listed = "\n".join(map(" ".join, zip(labels.split(), "xyz", strict=True)))
+    for task in load([{"question": "Q", "answer": answer, **row} for answer in answers]):
+        assert task.prompt == (user(f"Q\n\n{listed}"),)
+
+
+def test_letters_are_not_offered_where_the_reward_wants_a_choices_text(load):
+    (task,) = load([{"question": "Q", "options": {"A": "x", "B": "y"}, "answer": "y", "answer_idx": "B"}])
+    assert task.prompt == (user("Q\n\n- x\n- y"),)
+
+
+def learnt_texts(values):
+    """By SFT, from a task and from a transcript alike."""
+    as_task, as_transcript = transcript_for(task_of(values)), transcript_of(Row(values, "here"))
+    assert as_task.learnt == as_transcript.learnt
+    return [as_transcript.messages[at]["content"] for at in as_transcript.learnt]
+
+
+@pytest.mark.parametrize(
+    ("key", "off", "on"),
+    [
+        *((key, False, True) for key in ("train", "training", "trainable", "loss")),
+        *((key, 0, 1) for key in ("weight", "loss_mask", "step_loss_mask")),
+        ("masked", True, False),
+    ],
+)
+def test_a_turn_that_any_trainers_flag_rules_out_is_not_learnt(key, off, on):
+    chat = [user("Q"), model("Bad", **{key: off}), user("No"), model("Good", **{key: on})]
+    assert learnt_texts({"messages": chat}) == ["Good"]
+
+
+@pytest.mark.parametrize("column", ["completion", "response"])
+def test_a_reply_beside_an_unanswered_chat_is_learnt(column):
+    assert learnt_texts({"messages": [user("q"), model("a"), user("Q")], column: "A"}) == ["a", "A"]
+    assert learnt_texts({"messages": [user("Q"), model("A")], column: "A"}) == ["A"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"prompt": "Q", "completion": "A"},
+        {"prompt": [user("Q")], "completion": [model("A")]},
+        {"messages": [user("Q"), model("A")]},
+    ],
+)
+def test_a_reply_that_kto_labels_undesirable_is_not_learnt(values):
+    for good, bad in ((True, False), ("True", "False")):
+        assert learnt_texts(values | {"label": good}) == ["A"]
+        for read in (lambda row: transcript_for(task_from_row(row)), transcript_of):
+            with pytest.raises(UserError, match="here has the label false"):
+                read(Row(values | {"label": bad}, "here"))
+
+
+@pytest.mark.parametrize("answer", [["Paris", "paris"], {"value": "Paris", "aliases": []}])
+def test_a_list_of_accepted_answers_is_not_learnt_as_python_prints_it(answer):
+    with pytest.raises(UserError, match=r"here has the answer .* which is not one text"):
+        transcript_for(task_of({"question": "Q", "answer": answer}))
+    assert transcript_for(task_of({"question": "Q", "answer": [1, 2]})).messages[-1] == model("[1, 2]")
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_call_keeps_its_arguments_under_any_usual_name(key):
+    call = {"id": "c", "name": "add", key: {"a": 1}}
+    for tools in ([{"name": "add", "input_schema": {"type": "object"}}], TOOL, json.dumps(TOOL)):
+        task = task_of({"messages": [user("Q"), model(None, tool_calls=[call])], "tools": tools})
+        assert (task.target, task.tools) == ((model("", tool_calls=[CALL]),), (TOOL,))
+
+
+def test_a_call_whose_arguments_cannot_be_found_is_refused():
+    with pytest.raises(UserError, match="has 'values' but no \"arguments\""):
+        task_of({"messages": [user("Q"), model(None, tool_calls=[{"name": "add", "values": {"a": 1}}])]})
 
 
 def test_columns_can_be_named_or_left_out():
@@ -270,3 +380,12 @@ def test_the_hashes_that_the_release_stored_are_still_known(load):
         tasks = load(AS_BEFORE + READ_MORE, **options)
         assert released_fingerprint(tasks, RowOptions(**options)) == digest != fingerprint(tasks)
     assert released_fingerprint(load([{"conversations": SHAREGPT}]), RowOptions()) is None
+
+
+def test_a_table_that_the_release_stripped_is_still_known(tmp_path):
+    """The digest is what bf703b5's `fingerprint` gave."""
+    (tmp_path / "a.csv").write_text('prompt,completion,hint\n"def one():\n",    return 1," a "\n')
+    assert (
+        released_fingerprint(load_tasks(tmp_path / "a.csv"), RowOptions())
+        == "0c6b69743b9dddf3bf70820650c9026e2ed5a85de8f6b8b63b71abd85799622e"
+    )

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 
+import numpy as np
 import pytest
 from support.chats import tool
 from support.templates import KINDS, MIMO, R1, TAGS, card_of, tokenizer_of
@@ -15,7 +16,8 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Context, Sequence, Task
+from mimo_jax.rl.types import Context, Segment, Sequence, Task
+from mimo_jax.rollout.scoring import completion_text
 from mimo_jax.training.demonstrations import Demonstration, Demonstrator, prefixes, transcript_for
 from mimo_jax.training.teacher_transcripts import _transcripts
 
@@ -292,3 +294,30 @@ def test_reasoning_that_a_teachers_template_opened_reaches_the_student(student, 
     (context,) = Demonstrator(card_of(tokenizer)).contexts(transcript, 999)
     assert tokenizer.spell(context.generated[0].tokens) == expected
     assert transcript.template_kwargs == {"other": 1}
+
+
+def taught(row, text, teacher, student):
+    """What the student is prompted with and learns, of a teacher that sampled `text`."""
+    tokens = teacher.encode_pieces([text], after=render_task(row, teacher))
+    context = Context((Segment(np.array(tokens), generated=True),))
+    (written,) = _transcripts(row, Sequence((context,), completion_text(context, teacher)), teacher, student)
+    transcript = transcript_of(Row(json.loads(json.dumps(written.row())), "row"))
+    (context,) = Demonstrator(card_of(student)).contexts(transcript, 9999)
+    return [student.spell(segment.tokens) for segment in context.segments]
+
+
+@pytest.mark.parametrize("prompt", ["The answer is", [user("Add"), assistant("The answer is")]])
+def test_a_teachers_continuation_keeps_the_space_with_which_it_begins(prompt):
+    before, turn = taught(task(prompt=prompt), " Paris.", tokenizer_of("mistral-v0.3"), tokenizer_of("mimo"))
+    assert before.endswith("The answer is") and turn.startswith(" Paris.")
+
+
+@pytest.mark.parametrize("begun", [[], [assistant("I")]])
+def test_a_teachers_calls_are_learnt_in_the_students_form_after_the_rows_own_prompt(begun):
+    row = task(prompt=[user("Add"), *begun], tools=TOOLS, chat_template_kwargs={"mood": "Glad"})
+    text = ' think\n<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
+    before, turn = taught(row, text, tokenizer_of("llama2"), student := tokenizer_of("mimo"))
+    assert before == render_task(row, student)
+    assert turn.endswith(
+        "think<tool_call><function=add><parameter=a>2</parameter></function></tool_call><|im_end|>"
+    )
