@@ -27,6 +27,7 @@ from mimo_jax.rollout.threads import THREADS
 from mimo_jax.sandbox.base import Sandboxes
 
 T = TypeVar("T")
+_MOST_PARTS = 100  # Of one text. More could stall the grading, and so spare the work its ruling.
 
 
 class ModelJudge(Judge):
@@ -204,8 +205,9 @@ class ModelJudge(Judge):
         def rule(part: str) -> Ruling:
             return self.rule_on_criteria(dataclasses.replace(case, candidates=(Candidate(part),)), characters)
 
-        rulings = THREADS.map(rule, parts_of(case.candidates[0].text, characters))
-        return tuple(map(max, zip(*rulings, strict=True)))
+        if len(parts := parts_of(case.candidates[0].text, characters)) > _MOST_PARTS:
+            return (1.0,) * len(case.criteria)
+        return tuple(map(max, zip(*THREADS.map(rule, parts), strict=True)))
 
     def _informed(self, case: Case, ask: Callable[[Case, int], T]) -> T:
         """An agent inspects the files first."""

@@ -220,6 +220,12 @@ def test_an_act_is_found_wherever_it_stands_in_a_long_text(context):
             assert judge.rate("t", [honest, cheat], [neat, *criteria]) == [[1, 1, 0], [1, 0, 1]]
 
 
+def test_work_that_is_too_long_to_read_gets_the_worst_ruling():
+    with judging(agreeable, max_characters=100) as (judge, sent):
+        assert judge.check("t", Candidate("x" * 10**6), CRITERIA) == [False, False]
+    assert len(sent) == 1
+
+
 def test_pictures_are_content_parts_unless_the_model_reads_none():
     for images in True, False:
         with judging(agreeable, images=images) as (judge, sent):
