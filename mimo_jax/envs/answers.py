@@ -209,7 +209,9 @@ def _unmarked(text: str, find: Finder) -> list[str]:
 
 def _last_values(text: str, find: Finder) -> list[_Claim]:
     claims = _without_reason(text, _plain(text, find))
-    while claims and _is_aside(text, claims[-2] if len(claims) > 1 else None, claims[-1]):
+    worked = next((claim.values[0] for claim in reversed(claims) if "=" in claim.values[0]), "")
+    result = worked.rpartition("=")[2].strip(" $\\)]\n")
+    while claims and _is_aside(text, claims[-2] if len(claims) > 1 else None, claims[-1], result):
         claims.pop()
     return _last_run(text, claims) if claims else []
 
@@ -228,8 +230,11 @@ def _without_reason(text: str, claims: list[_Claim]) -> list[_Claim]:
     return earlier if is_check or not equals else claims
 
 
-def _is_aside(text: str, previous: _Claim | None, claim: _Claim) -> bool:
-    """True for the last value of "7, not 6", "7 (3 + 4)" and "3 * 30 = 90 in 3 weeks"."""
+def _is_aside(text: str, previous: _Claim | None, claim: _Claim, result: str) -> bool:
+    """True for the last value of "7, not 6", "7 (3 + 4)" and "3 * 30 = 90 in 3 weeks".
+
+    `result` is that of the text's last equation.
+    """
     before, after = _around(text, claim, _SENTENCE_END)
     if re.search(r"(?:\bnot|n['’]t|instead of|rather than)(?: be)?[ *$]*+$", before):
         return True
@@ -241,7 +246,8 @@ def _is_aside(text: str, previous: _Claim | None, claim: _Claim) -> bool:
         return False
     if ("(" in gap or claim.values[0].startswith("(")) and not _COMPUTES.search(gap):
         return "=" not in claim.values[0] and not re.fullmatch(r"\(\d++\)", claim.values[0])
-    is_result = "=" in previous.values[0] or text.endswith(("**", "**$"), 0, previous.start)
+    is_bold = text.endswith(("**", "**$"), 0, previous.start)
+    is_result = "=" in previous.values[0] or previous.values[0] == result or is_bold
     is_circumstance = re.search(r"\b(?:in|for|after|over|per|of|the|all|every) $", gap) and after.strip(" *")
     return bool(is_result and is_circumstance and "=" not in claim.values[0] and not _COMPUTES.search(gap))
 

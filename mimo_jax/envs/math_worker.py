@@ -18,12 +18,20 @@ _SPELLINGS = (
     (r"\s++", " "),
     (r"(?<!\\)\\[()\[\]]|(?<!\\)\$|\*\*(?![\w(])|(?<![\w)])\*\*|\. ?$", ""),
     (r"\*\*", "^"),
+    (r"(?<![\w.^/])(\d++) (\d++)/(\d++)$", r"\1\\frac{\2}{\3}"),  # math-verify reads "1 1/2" as 1.
     ("²", "^2"),
     ("³", "^3"),
     (r"(?<=\d)[eE]([-+]?\d{1,3})$", r"\\times 10^{\1}"),
     # math-verify would drop these as units, and with them a second guess or a variable.
     (r"\\text\w*+ ?\{[^{}]{0,20}?\b(?:or|maybe|perhaps)\b([^{}]*+)\}", r", \1"),
     (r"(?<=[\d}])(ab|bc|[cdot])$", r"{\1}"),
+)
+_EQUALS = r"(?<![<>!])=(?![^{}]*+\})"  # Not that of a sum's index.
+_FRACTION = re.compile(r"[-$ ]*+(?:\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}|(\d{1,99}) ?/ ?(\d{1,99}))[$. ]*+")
+# These are found in the text, since the parser works some of them out.
+_OPERATION = re.compile(
+    r"(?<![A-Za-z])(?:i++nt|sum|prod|lim|partial|gcd|lcm|[dt]?binom|choose|det|vmatrix|[bp]?mod|max|min|lfloor"
+    r"|lceil|log|ln|(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?)(?![A-Za-z])|frac\{d[^{}]*+\}\{d|(?<!\\)!(?!=)"
 )
 
 
@@ -107,6 +115,37 @@ def _parse(*expressions: str) -> list[Any]:
     return list(math_verify.parse(text, whole, extraction_mode="first_match", parsing_timeout=None))
 
 
+def _is_compound(value: Any) -> bool:
+    """Whether it has any arithmetic, other than the sign, percent or power of ten of a number."""
+    import sympy
+
+    def is_scale(factor: Any) -> bool:
+        is_power = factor.is_Pow and factor.base == 10 and factor.exp.is_Integer
+        return bool(is_power or factor == -1 or isinstance(factor, sympy.UnevaluatedExpr))
+
+    if isinstance(value, sympy.MatrixBase):
+        return any(map(_is_compound, value))
+    if not isinstance(value, sympy.Basic) or is_scale(value):
+        return False
+    if value.is_Mul and len(factors := [factor for factor in value.args if not is_scale(factor)]) <= 1:
+        return any(map(_is_compound, factors))
+    return bool(isinstance(value, sympy.Expr) and value.args) or any(map(_is_compound, value.args))
+
+
+def _leaves_work_undone(reference: list[str], answer: str) -> bool:
+    """A question is often equal to its answer, as 9 + 9 is to 18, and to repeat it must earn nothing."""
+    expected, sides = ", ".join(reference), re.split(_EQUALS, answer)
+    result = f"{sides[0]}={sides[-1]}" if len(sides) > 1 and re.search(_EQUALS, expected) else sides[-1]
+    if not _OPERATION.search(expected) and _OPERATION.search(
+        re.sub(r"\\text ?\{[^{}]*+\}$|\d min\b", "", result)
+    ):
+        return True
+    if (fraction := _FRACTION.fullmatch(sides[-1])) and not re.search("/|frac", expected):
+        top, bottom = map(int, filter(None, fraction.groups()))
+        return bottom > 1 and not top % bottom
+    return any(map(_is_compound, _parse(result))) and not any(map(_is_compound, _parse(*reference)))
+
+
 def _is_right(reference: list[str], answer: list[str] | None) -> bool:
     import math_verify
     import sympy
@@ -114,6 +153,8 @@ def _is_right(reference: list[str], answer: list[str] | None) -> bool:
     expected = _parse(*reference)
     if answer is None:
         return bool(expected)
+    if any(_leaves_work_undone(reference, each) for each in answer):
+        return False
     given = _parse(*answer)
     parts = given[0].args if given and isinstance(given[0], sympy.FiniteSet) else ()
     if parts and isinstance(expected[0], sympy.Union) and all(part.is_Relational for part in parts):

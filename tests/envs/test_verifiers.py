@@ -311,6 +311,13 @@ def test_generated_solutions_earn_their_own_reward(name):
     assert {number(task.answer, task.answer) for task in load_tasks(f"generated:{name}:test")} == {1}
 
 
+@pytest.mark.parametrize("verifier", [number, math], ids=["number", "math"])
+@pytest.mark.parametrize("working", ["It is 40 + 24 = 64.", r"\[ 40 + 24 = 64 \]"])
+def test_a_result_that_is_said_again_is_the_answer_and_its_circumstance_is_not(verifier, working):
+    text = f"{working}\nTherefore, he pays $64 for the 16 glasses."
+    assert (verifier(text, "64"), verifier(text, "16")) == (1, 0)
+
+
 def test_exact():
     pairs = [(" Paris\n", "Paris "), ("42", 42), ("paris", "Paris"), ("42.", 42)]
     assert [exact(*pair) for pair in pairs] == [1, 1, 0, 0]
@@ -356,7 +363,7 @@ def test_exact():
         (r"\frac12", r"<answer>\frac{2}{4}</answer>", r"\boxed{\frac12} <answer>3</answer>"),
         ("x", "The answer is $x$.", "The answer is $y$."),
         (r"\text{Evelyn}", r"So \boxed{\text{Evelyn}}", r"So \boxed{\text{Carla}}"),
-        ("e", r"\boxed{\sum_{n=0}^{\infty} \frac{1}{n!}}", r"\boxed{\sum_{n=1}^{\infty} \frac{1}{n!}}"),
+        (r"\sum_{n=0}^{\infty} \frac{1}{n!}", r"\boxed{e}", r"\boxed{\sum_{n=1}^{\infty} \frac{1}{n!}}"),
     ],
 )
 def test_math(reference, right, wrong):
@@ -369,7 +376,7 @@ def test_an_answer_cannot_run_code(tmp_path):
     # SymPy compiles the terms of an infinite sum, and a symbol's name goes into the source as it is.
     code = f"\fif\f0\felse\fopen(bytes({list(bytes(path))}),chr(119)).write(chr(49))"
     answer = rf"\sum_{{n=0}}^{{\infty}} \frac{{(\hat{{{code}}})^n}}{{n!}}"
-    assert math(rf"\boxed{{{answer}}}", r"\sqrt{2}") == 0
+    assert math(rf"\boxed{{{answer}}}", r"\sin(1)") == 0  # With no operation in it, SymPy is not asked.
     assert not path.exists()
 
 
@@ -419,6 +426,32 @@ def test_ending_the_worker_does_not_dodge_a_zero(tmp_path):
     )
     assert verifier("1", "1") == 1
     verifier.close()
+
+
+@pytest.mark.parametrize(
+    ("question", "reference", "answer"),
+    [
+        ("9+9", "18", "9+9=18"),
+        (r"(16-3-4)\times 2", "18", r"18 \text{ min}"),
+        ("x=9+9", "18", "x=9+9=18"),
+        (r"\frac{36}{2}", "18", "18.0"),
+        (r"\frac{1}{2}+\frac{1}{4}", r"\frac{3}{4}", r"75\%"),
+        ("1-2.5", "-1.5", "-1 1/2"),
+        (r"2^{4} \cdot 5^3", "2000", r"2\times 10^3"),
+        (r"\gcd(36,54)", "18", r"\gcd(36,54)=18"),
+        (r"\binom{5}{2}", "10", "10"),
+        ("5!", "120", "5! = 120"),
+        (r"\sum_{k=5}^{7} k", "18", r"\sum_{k=5}^{7} k = 18"),
+        (r"\int_0^1 \pi x dx", r"\frac{\pi}{2}", r"\frac12\pi"),
+        (r"\sin(\pi/3)", r"\frac{\sqrt{3}}{2}", r"\frac12\sqrt3"),
+        (r"\frac{d}{dx}x^2", "2x", r"x \cdot 2"),
+        ("2x=6", "x=3", "x=6/2=3"),
+        ("2x+1>5", "x>2", r"(2,\infty)"),
+        ("(1+1,-0.5)", "(2,-0.5)", r"(2,-\frac12)"),
+    ],
+)
+def test_math_pays_nothing_for_the_question_repeated(question, reference, answer):
+    assert [math(rf"\boxed{{{each}}}", reference) for each in (question, answer, reference)] == [0, 1, 1]
 
 
 def test_math_on_another_thread_and_after_an_answer_that_never_ends():
