@@ -190,6 +190,18 @@ class ChatFormat:
         reasoning = CUT.join(self._tokenizer.reserved.own_pieces(reasoning))
         return opening + reasoning + markup.before_end_think + END_THINK + markup.after_end_think + body
 
+    def unended(self, conversation: Conversation, prompt: ChatPrompt, reply: Message) -> list[str]:
+        """The pieces that the model would write after the prompt, without the end of its turn."""
+        kept = self.kept(conversation, prompt, reply)
+        text = self.written(conversation, prompt, reply) if kept is None else kept
+        ending = self._finished(conversation, {"role": "assistant", "content": _HERE}).rpartition(_HERE)[2]
+        return text.removesuffix(ending).split(CUT)
+
+    def variables_for(self, turns: Sequence[Message], given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Some templates let the model reason only if asked, so that is how these turns would be sampled."""
+        asks = self.traits.thinks_if_asked and any(map(has_reasoning, turns))
+        return {"enable_thinking": True, **given} if asks else given
+
     def _rest(self, whole: str, before: str, reply: Message) -> str | None:
         if not whole.startswith(before):
             return None
@@ -227,6 +239,10 @@ class ChatFormat:
                 _with_results_as_text([*map(_with_calls_as_text, messages)]), tools
             )
         return CUT.join(self._tokenizer.render_pieces(messages, **variables))
+
+
+def has_reasoning(turn: Message) -> bool:
+    return bool(turn.get("reasoning_content")) or END_THINK in turn["content"]
 
 
 def _characters(value: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from mimo_jax.data.chat_format import ChatFormat, Conversation
 from mimo_jax.data.media.parts import Supply
 from mimo_jax.data.prompt_template import columns_in, filled
 from mimo_jax.data.prompts import encode_tasks
@@ -18,8 +19,8 @@ from mimo_jax.data.row_options import NO_COLUMN, RowOptions
 from mimo_jax.data.rows import Row, check_value
 from mimo_jax.data.tasks import tasks_of
 from mimo_jax.data.tokenizer import Tokenizer
-from mimo_jax.errors import UserError
-from mimo_jax.rl.types import Segment, Task
+from mimo_jax.errors import UserError, about
+from mimo_jax.rl.types import Message, Segment, Task
 
 Inputs = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 _TOO_LONG = "shorten it to fit the model's positions"
@@ -58,9 +59,13 @@ def read_inputs(
         if not tokenizer.has_chat_template:
             options = dataclasses.replace(options, trained_format="text")
         tasks = _tasks([rows[at] for at in places], options, file)
-        tasks = [*map(_with_reply, tasks)] if with_replies else tasks
-        for at, prompt in zip(places, encode_tasks(tasks, tokenizer, limit, _TOO_LONG), strict=True):
-            encoded[at] = Segment(prompt.tokens, media=prompt.media)
+        format = ChatFormat(tokenizer, reads_calls=False)
+        pairs = [_before_reply(task, format) if with_replies else (task, None) for task in tasks]
+        prompts = encode_tasks([task for task, _ in pairs], tokenizer, limit, _TOO_LONG)
+        for at, prompt, (task, reply) in zip(places, prompts, pairs, strict=True):
+            rest = _reply_tokens(task, reply, format, tokenizer, limit) if reply else []
+            _check_length(len(prompt.tokens) + len(rest), task.origin, limit)
+            encoded[at] = Segment(np.append(prompt.tokens, np.array(rest, np.int32)), media=prompt.media)
     return [encoded[at] for at in range(len(rows))]
 
 
@@ -92,16 +97,36 @@ def _in_template(task: Task, template: str) -> Task:
     return dataclasses.replace(task, prompt=(*prompt[:at], asked, *prompt[at + 1 :]))
 
 
-def _with_reply(task: Task) -> Task:
+def _before_reply(task: Task, format: ChatFormat) -> tuple[Task, Message | None]:
+    """With its own turns in the prompt, but for the model's last in a chat: templates may rewrite that."""
     turns = [*task.target]
     if not turns and isinstance(text := Row(dict(task.columns), "").get("completion"), str):
         turns = [{"role": "assistant", "content": text}]
     if isinstance(task.prompt, str):
-        return dataclasses.replace(task, prompt=task.prompt + "".join(turn["content"] for turn in turns))
+        return dataclasses.replace(
+            task, prompt=task.prompt + "".join(turn["content"] for turn in turns)
+        ), None
+    reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
+    variables = format.variables_for([reply] if reply else [], task.template_kwargs)
     *earlier, last = task.prompt
     if turns and last["role"] == turns[0]["role"] == "assistant":
         last = {**last, **turns[0], "content": last["content"] + turns.pop(0)["content"]}
-    return dataclasses.replace(task, prompt=(*earlier, last, *turns))
+    return dataclasses.replace(task, prompt=(*earlier, last, *turns), template_kwargs=variables), reply
+
+
+def _reply_tokens(
+    task: Task, reply: Message, format: ChatFormat, tokenizer: Tokenizer, limit: int
+) -> list[int]:
+    with about(task.origin):
+        if Conversation([reply]).characters > limit * tokenizer.longest_token:
+            raise UserError(f"the reply is over the limit of {limit} tokens; {_TOO_LONG}")
+        prompt = format.prompt(conversation := Conversation.of(task))
+        return tokenizer.encode_pieces(format.unended(conversation, prompt, reply), after=prompt.pieces[-1])
+
+
+def _check_length(length: int, origin: str, limit: int) -> None:
+    if length > limit:
+        raise UserError(f"{origin} has {length} tokens, over the limit of {limit}; {_TOO_LONG}")
 
 
 def _row(values: Any, origin: str) -> Row:
@@ -118,8 +143,7 @@ def _token_ids(row: Row, vocab_size: int, limit: int) -> Int[np.ndarray, "length
             ids = check_value(json.loads(ids), row.origin)
     if not isinstance(ids, list | tuple) or not ids:
         raise UserError(f"{row.origin}: `tokens` must be a list of one or more token ids")
-    if len(ids) > limit:
-        raise UserError(f"{row.origin} has {len(ids)} tokens, over the limit of {limit}; {_TOO_LONG}")
+    _check_length(len(ids), row.origin, limit)
     for token in ids:
         number = isinstance(token, int | float | np.integer) and not isinstance(token, bool)
         if not number or not 0 <= token < vocab_size or token != int(token):

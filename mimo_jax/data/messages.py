@@ -137,7 +137,7 @@ def _named(item: Any, where: str, what: str) -> dict[str, Any]:
 
 def _call(item: Any, where: str, number: int) -> dict[str, Any]:
     function = _named(item, where, "call")
-    given = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+    given: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
     if function.keys().isdisjoint(_ARGUMENTS):
         for key in (key for key, value in function.items() if value and isinstance(value, Mapping)):
             raise UserError(f'{where} has a call that has {key!r:.40} but no "arguments"; rename that key')

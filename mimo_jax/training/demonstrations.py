@@ -10,10 +10,9 @@ import numpy as np
 
 from mimo_jax.agents.dialogues import Dialogues
 from mimo_jax.checkpoint.huggingface import ModelCard
-from mimo_jax.data.chat_format import ChatFormat, Conversation, conversation_before
+from mimo_jax.data.chat_format import ChatFormat, Conversation, conversation_before, has_reasoning
 from mimo_jax.data.media.placeholders import media_tokens
 from mimo_jax.data.prompts import Prompt
-from mimo_jax.data.replies import END_THINK
 from mimo_jax.data.rows import Row
 from mimo_jax.data.transcripts import Transcript, raw_transcript, refuse_undesirable
 from mimo_jax.errors import UserError, about
@@ -103,15 +102,13 @@ class Demonstrator:
         return Context((opening, Segment(np.array(tokens, np.int32), generated=True)))
 
     def _with_room_to_reason(self, transcript: Transcript) -> Transcript:
-        """Some templates let the model reason only if asked, so that is how these turns would be sampled."""
         turns, traits = [transcript.messages[at] for at in transcript.learnt], self._format.traits
-        apart = any(turn.get("reasoning_content") for turn in turns)
-        if not (apart or any(END_THINK in turn["content"] for turn in turns)):
+        if not any(map(has_reasoning, turns)):
             return transcript
-        variables = transcript.template_kwargs
-        if traits.thinks_if_asked and "enable_thinking" not in variables:
-            return dataclasses.replace(transcript, template_kwargs={**variables, "enable_thinking": True})
-        if apart and not traits.markup.reasons:
+        variables = self._format.variables_for(turns, transcript.template_kwargs)
+        if variables != transcript.template_kwargs:
+            return dataclasses.replace(transcript, template_kwargs=variables)
+        if not traits.markup.reasons and any(turn.get("reasoning_content") for turn in turns):
             self._unlearnt_reasoning = "the chat template has no place for reasoning"
         elif traits.switches_thinking and not variables.get("enable_thinking", True):
             self._unlearnt_reasoning = "enable_thinking is false, which leaves no place for reasoning"

@@ -11,6 +11,7 @@ from support.templates import KINDS, MIMO, R1, TAGS, card_of, tokenizer_of
 
 from mimo_jax.checkpoint.huggingface import ModelCard, read_card, write_card
 from mimo_jax.data.corpus import open_corpus
+from mimo_jax.data.inputs import read_inputs
 from mimo_jax.data.prompts import encode_tasks, render_task
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
@@ -321,3 +322,24 @@ def test_a_teachers_calls_are_learnt_in_the_students_form_after_the_rows_own_pro
     assert turn.endswith(
         "think<tool_call><function=add><parameter=a>2</parameter></function></tool_call><|im_end|>"
     )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [SYSTEM, user("Add"), assistant("Four", reasoning_content="Hm")]},
+        {"question": "Add", "completion": "<think>\nHm\n</think>\n\nFour"},
+        {"messages": CALLING[:2], "tools": TOOLS},
+        {"prompt": [user("Add"), assistant("It is")], "completion": " four"},
+        {"prompt": [user("Add"), assistant("It")], "completion": [assistant(" is"), *PLAIN[2:]]},
+    ],
+)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if getattr(kind, "values", ()) != ("mistral_v3",)])
+def test_a_reply_is_scored_as_it_would_be_sampled_and_learnt(kind, row):
+    tokenizer = tokenizer_of(kind)
+    before, turn = learnt(task(**row), tokenizer)[-1]
+    scored = read_inputs([row], tokenizer, 9999, 9999, with_replies=True)[0].tokens.tolist()
+    assert scored[: len(before)] == before
+    assert tokenizer.spell(scored[len(before) :]).rstrip() == tokenizer.spell(turn[:-1]).rstrip()
+    with pytest.raises(UserError, match="over the limit"):
+        read_inputs([row], tokenizer, 9999, len(scored) - 1, with_replies=True)

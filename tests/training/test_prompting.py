@@ -94,7 +94,10 @@ def test_a_workdir_of_the_release_shows_its_form_in_its_rollouts_or_its_rows(tra
 def test_score_keeps_a_rows_completion():
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     assert seen(RowOptions(), {"prompt": "Q", "completion": "A"}, with_replies=True) == "QA"
-    assert seen(RowOptions(), {"messages": chat}, with_replies=True) == "(user:Q)(assistant:A"
+    assert (
+        seen(RowOptions(), {"messages": chat}, with_replies=True)
+        == seen(RowOptions(), {"messages": chat}) + "A"
+    )
     assert seen(RowOptions(), {"messages": chat}) == "(user:Q)slow"
 
 
