@@ -28,10 +28,11 @@ _SPELLINGS = (
 )
 _EQUALS = r"(?<![<>!])=(?![^{}]*+\})"  # Not that of a sum's index.
 _FRACTION = re.compile(r"[-$ ]*+(?:\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}|(\d{1,99}) ?/ ?(\d{1,99}))[$. ]*+")
-# These are found in the text, since the parser works some of them out.
+# These are found in the text, since the parser works some of them out. A last "min" or "sec" is a unit.
 _OPERATION = re.compile(
     r"(?<![A-Za-z])(?:i++nt|sum|prod|lim|partial|gcd|lcm|[dt]?binom|choose|det|vmatrix|[bp]?mod|max|min|lfloor"
-    r"|lceil|log|ln|(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?)(?![A-Za-z])|frac\{d[^{}]*+\}\{d|(?<!\\)!(?!=)"
+    r"|lceil|log|ln|(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?)(?![A-Za-z]|[}$. ]*+$)"
+    r"|frac\{d[^{}]*+\}\{d|(?<!\\)!(?!=)"
 )
 
 
@@ -136,9 +137,7 @@ def _leaves_work_undone(reference: list[str], answer: str) -> bool:
     """A question is often equal to its answer, as 9 + 9 is to 18, and to repeat it must earn nothing."""
     expected, sides = ", ".join(reference), re.split(_EQUALS, answer)
     result = f"{sides[0]}={sides[-1]}" if len(sides) > 1 and re.search(_EQUALS, expected) else sides[-1]
-    if not _OPERATION.search(expected) and _OPERATION.search(
-        re.sub(r"\\text ?\{[^{}]*+\}$|\d min\b", "", result)
-    ):
+    if not _OPERATION.search(expected) and _OPERATION.search(result):
         return True
     if (fraction := _FRACTION.fullmatch(sides[-1])) and not re.search("/|frac", expected):
         top, bottom = map(int, filter(None, fraction.groups()))

@@ -439,7 +439,7 @@ def test_ending_the_worker_does_not_dodge_a_zero(tmp_path):
         ("1-2.5", "-1.5", "-1 1/2"),
         (r"2^{4} \cdot 5^3", "2000", r"2\times 10^3"),
         (r"\gcd(36,54)", "18", r"\gcd(36,54)=18"),
-        (r"\binom{5}{2}", "10", "10"),
+        (r"\binom{5}{2}", "10", r"10\ \mathrm{sec}"),
         ("5!", "120", "5! = 120"),
         (r"\sum_{k=5}^{7} k", "18", r"\sum_{k=5}^{7} k = 18"),
         (r"\int_0^1 \pi x dx", r"\frac{\pi}{2}", r"\frac12\pi"),
