@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mimo_jax.data.media.parts import in_parts
+from mimo_jax.data.replies import END_THINK, THINK
 from mimo_jax.data.rows import fold
 from mimo_jax.envs.fields import row_of
 from mimo_jax.envs.verifiers import VERIFIERS
@@ -144,7 +145,7 @@ class Signature:
         getters = {name: _ON_REQUEST[name] for name in self._required if name in _ON_REQUEST}
         getters |= {name: _column_getter(name) for name in names}
         if self._is_verifier:  # A column of this name must not decide where reasoning ends.
-            getters["prompt_text"] = lambda rollout: "" if rollout.without_reasoning else rollout.prompt_text
+            getters["prompt_text"] = _verifiers_prompt
         getters |= _STANDARD[self.convention]
         arguments: dict[str, Any] = {
             name: [getter(rollout) for rollout in rollouts]
@@ -157,6 +158,11 @@ class Signature:
 
     def _accepts(self, name: str) -> bool:
         return self._open or name in self._named
+
+
+def _verifiers_prompt(rollout: Rollout) -> str:
+    """An answer whose reasoning is already gone must not be taken to begin inside some."""
+    return rollout.prompt_text + (THINK + END_THINK if rollout.without_reasoning else "")
 
 
 def _column_getter(name: str) -> Callable[[Rollout], Any]:

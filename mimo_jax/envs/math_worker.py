@@ -1,15 +1,17 @@
-"""The child process of the `math` reward: a JSON line [reference, answer] in, true or false out.
+"""The child process of the `math` reward: a line [reference, answer, question] in, true or false out.
 
-Each is a list of LaTeX expressions. With a null answer, it says whether the reference can be parsed. Past its
-time limit it exits with status 1.
+Each is a JSON list of LaTeX expressions. With a null answer, it says whether the reference can be parsed.
+Past its time limit it exits with status 1.
 """
 
 import faulthandler
 import functools
+import itertools
 import json
 import os
 import re
 import sys
+import unicodedata
 from typing import Any
 
 _MEMORY_BYTES = 2**30
@@ -28,6 +30,7 @@ _SPELLINGS = (
 )
 _EQUALS = r"(?<![<>!])=(?![^{}]*+\})"  # Not that of a sum's index.
 _FRACTION = re.compile(r"[-$ ]*+(?:\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}|(\d{1,99}) ?/ ?(\d{1,99}))[$. ]*+")
+_MARKUP = re.compile(r"\\text\w*+ ?\{[^{}]*+\}|\\(?:[A-Za-z]++|[()\[\]])|sqrt|pi")
 # These are found in the text, since the parser works some of them out. A last "min" or "sec" is a unit.
 _OPERATION = re.compile(
     r"(?<![A-Za-z])(?:i++nt|sum|prod|lim|partial|gcd|lcm|[dt]?binom|choose|det|vmatrix|[bp]?mod|max|min|lfloor"
@@ -145,7 +148,38 @@ def _leaves_work_undone(reference: list[str], answer: str) -> bool:
     return any(map(_is_compound, _parse(result))) and not any(map(_is_compound, _parse(*reference)))
 
 
-def _is_right(reference: list[str], answer: list[str] | None) -> bool:
+def _form(formula: str) -> tuple[int, list[str]]:
+    """Of its last side: how many terms it has, and its digits and letters. Order and a 1 do not count."""
+    bare = _MARKUP.sub("", re.split(_EQUALS, formula)[-1])
+    bare = unicodedata.normalize("NFKC", bare).lstrip("$ -")
+    depths = itertools.accumulate((each in "([{") - (each in ")]}") for each in bare)
+    terms = 1 + sum(each in "+-−" and not depth for each, depth in zip(bare, depths, strict=True))
+    return terms, sorted(re.findall(r"[02-9A-Za-z]", bare))
+
+
+@functools.lru_cache(maxsize=1024)
+def _asks_for_a_form(reference: str, *question: str) -> bool:
+    """True where the question holds the reference in another form, as one to expand or factor does."""
+    import math_verify
+
+    expected = _parse(re.split(_EQUALS, reference)[-1])
+    return any(
+        math_verify.verify(expected, _parse(side), timeout_seconds=None)
+        for formula in question
+        for side in re.split(_EQUALS, formula)
+        if _form(side) != _form(reference) and not _OPERATION.search(side)
+    )
+
+
+def _has_the_wrong_form(reference: list[str], answer: list[str], question: list[str]) -> bool:
+    differs = len(reference) == 1 and any(
+        _form(each) != _form(reference[0]) and any(map(_is_compound, _parse(re.split(_EQUALS, each)[-1])))
+        for each in answer
+    )
+    return differs and _asks_for_a_form(reference[0], *question)
+
+
+def _is_right(reference: list[str], answer: list[str] | None, question: list[str]) -> bool:
     import math_verify
     import sympy
 
@@ -162,7 +196,8 @@ def _is_right(reference: list[str], answer: list[str] | None) -> bool:
         math_verify.verify, expected, allow_set_relation_comp=True, timeout_seconds=None
     )
     # Several answers may be the parts of the reference, or each may be all of it.
-    return matches(given) or (len(answer) > 1 and all(matches(_parse(each)) for each in answer))
+    is_equal = matches(given) or (len(answer) > 1 and all(matches(_parse(each)) for each in answer))
+    return is_equal and not _has_the_wrong_form(reference, answer, question)
 
 
 def main(seconds: float) -> None:

@@ -44,6 +44,7 @@ _SPELLINGS = tuple(
         (r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
         (r"(?<=\d) (?:plus|minus|times|(?:multiplied|divided) by) (?=\d)", "*"),  # Any is work left undone.
         (r"\b[Mm]inus (?=\d)", "-"),
+        (r"(?<=\bis )(?:less|fewer|more|greater) than (?=\d)", "≠"),  # A bound is not the value.
         (r"(?<=\d)(?: ?\*\* ?(?=\d)| to the power of )", "^"),
         (r"(?<=\d) (?:squared|cubed|factorial)\b(?! [a-z])", "²"),
         (r"\b(?:square|cube) root of ", "√"),

@@ -85,19 +85,19 @@ class MathVerifier(Workers):
         if len(reference) == 1 and (option := _OPTION.fullmatch(reference[0])):
             return float(_options(answer) == {option[1]})
         given = _expressions(answer)
-        return float(bool(given) and self._verify(reference, given))
+        return float(bool(given) and self._verify(reference, given, _question(prompt_text)))
 
     def check_reference(self, ground_truth: Any) -> None:
         require_extra("the reward 'math'", "math", "math_verify")
         text = _as_text(ground_truth)
-        if not self._verify(_expressions(text), None):
+        if not self._verify(_expressions(text), None, []):
             raise ValueError(f"math-verify finds no expression in {_quote(text)}; put one in \\boxed{{}}")
 
-    def _verify(self, reference: list[str], answer: list[str] | None) -> bool:
+    def _verify(self, reference: list[str], answer: list[str] | None, question: list[str]) -> bool:
         """An answer that runs out of time, or ends two workers in a row, is wrong. Once may be chance."""
         for _ in range(2):
             try:
-                return bool(self.ask([reference, answer]))
+                return bool(self.ask([reference, answer, question]))
             except Died as died:
                 if died.out_of_time:
                     break
@@ -118,6 +118,11 @@ def _expressions(text: str) -> list[str]:
         else:  # A line that starts or ends with an operator belongs to its neighbour.
             found += re.split(r"(?<![-+=,({\s])[ \r]*+\n\s*+(?![+=)}]|- )", part) if part else []
     return found
+
+
+def _question(prompt: str) -> list[str]:
+    """Its last formulas. Each costs a comparison, and earlier ones belong to instructions or examples."""
+    return [found[0] for found in formulas.symbolic(prompt[-2000:])][-8:]
 
 
 def _options(text: str) -> set[str]:

@@ -273,6 +273,10 @@ def test_a_part_of_a_formula_is_not_the_number(formula):
         assert [number(form.format(formula), n) for n in (2, 5)] == [0, 0], form
 
 
+def test_a_bound_is_not_the_number():
+    assert number("The answer is less than 18.", 18) == number("It is more than $18.", 18) == 0
+
+
 @pytest.mark.parametrize(
     "reference",
     ["(3)", "3-", "#DIV/0!", "x < 3", "Paris", "", "2,5", "#### 2,5", "3 or 4", r"\sqrt{2}", [1], True],
@@ -452,6 +456,32 @@ def test_ending_the_worker_does_not_dodge_a_zero(tmp_path):
 )
 def test_math_pays_nothing_for_the_question_repeated(question, reference, answer):
     assert [math(rf"\boxed{{{each}}}", reference) for each in (question, answer, reference)] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("question", "wrong", "reference", "right"),
+    [
+        ("Expand $(x+1)^2$.", ["(x+1)^2", "(1+x)(x+1)", "x(x+2)+1"], "x^2+2x+1", ["1 + 2x + x²"]),
+        ("Factor x^2-9.", ["x^2-9", "x^2-3^2"], "(x-3)(x+3)", [r"(3+x)\cdot(x-3)", "x^2-9=(x+3)(x-3)"]),
+        ("Let $f(x) = 2x+3x$. Simplify it.", ["3x+2x", "2x+3x+0"], "5x", [r"x \cdot 5"]),
+        (r"Simplify $\sqrt{8}$.", [r"\sqrt{8}"], r"2\sqrt{2}", [r"2\sqrt2", "2.828427"]),
+        (r"Développer $\frac{x}{2}(x+2)$.", [r"\frac{x}{2}(x+2)"], r"\frac{x^2}{2}+x", [r"x+\frac12x^2"]),
+        ("A square has sides of $x+1$. Its area?", [], "x^2+2x+1", ["(x+1)^2"]),
+        (r"Find $\sin(\pi/3)$.", [], r"\frac{\sqrt{3}}{2}", [r"\sqrt{3/4}"]),
+    ],
+)
+def test_a_question_about_form_needs_the_references_form(question, wrong, reference, right):
+    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    grades = [math(rf"\boxed{{{each}}}", reference, prompt) for each in (*wrong, reference, *right)]
+    assert grades == [0] * len(wrong) + [1] * (1 + len(right))
+
+
+def test_an_agents_answer_needs_that_form_too():
+    task, prompt = Task("Q", "x^2+x", {}, "row 1"), f"Expand $x(x+1)$.{OPENED}"
+    answers = [
+        Rollout(task, text, prompt_text=prompt, without_reasoning=True) for text in ("x(x+1)", "x+x^2")
+    ]
+    assert [score.reward for score in load_reward("math").score(answers, step=0, max_steps=1)] == [0, 1]
 
 
 def test_math_on_another_thread_and_after_an_answer_that_never_ends():
