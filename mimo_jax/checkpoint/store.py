@@ -281,7 +281,7 @@ def find_checkpoint(source: str) -> Checkpoint:
     if not whole:
         raise UserError(f"{workdir} has no checkpoint yet; let the run reach checkpoint.every steps")
     # A bare step counts in the newest stage, so that it never names an SFT step by accident.
-    place = f"{whole[-1].stage}:{int(place)}" if place.isdecimal() else place
+    place = f"{whole[-1].stage}:{place.lstrip('0') or 0}" if place.isdecimal() else place
     fitting = [c for c in whole if place in ("", c.stage, c.place)]
     if not fitting:
         kept = ", ".join(c.place for c in whole)

@@ -143,7 +143,8 @@ def _plan(
         resume.check_origin(folder, run, fork_from)
         fork_from = run.get("forked_from")
     own = store.list_checkpoints(folder)
-    start = own[-1] if own else None
+    if start := own[-1] if own else None:
+        resume.check_metrics(start)
     if start is None and fork_from is not None:
         start = store.find_checkpoint(fork_from)
         fork_from = str(start)

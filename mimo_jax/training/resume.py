@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict
 from mimo_jax import storage
 from mimo_jax.checkpoint import store
 from mimo_jax.errors import UserError
+from mimo_jax.report.metrics import read_metrics
 from mimo_jax.training.config import Config, steps_key, unsourced
 from mimo_jax.training.config_files import to_json, with_newer_fields
 from mimo_jax.training.setup import Setup
@@ -140,6 +141,18 @@ def check_steps(start: store.Checkpoint, config: Config) -> None:
         )
 
 
+def check_metrics(last: store.Checkpoint) -> None:
+    """Rows are durable before their checkpoint is, so no kill leaves them ending earlier."""
+    if not (rows := read_metrics(last.workdir)):  # As in a new fork.
+        return
+    stage, step = rows[-1]["stage"], rows[-1]["step"]
+    if stage not in store.stages_from(last) or (stage == last.stage and step < last.step):
+        raise UserError(
+            f"{last.workdir / 'metrics.jsonl'} is cut off: it ends at {stage}:{step}, before the checkpoint"
+            f" {last.place}; restore it from a copy, or move it elsewhere to go on without its rows"
+        )
+
+
 def stage_has_ended(config: Config, stage: str, step: int, pass_rate: float | None) -> bool:
     """`pass_rate` is that of this step's evaluation, if it had one."""
     enough = config.sft.until_pass_rate if stage == "sft" else None
@@ -153,6 +166,7 @@ def has_ended(workdir: epath.Path, config: Config) -> bool:
         return False
     check_config(workdir, storage.read_run(workdir), config)
     check_steps(last := saved[-1], config)
+    check_metrics(last)
     reached = last.state["progress"]
     return (
         last.stage == [*config.stages][-1]

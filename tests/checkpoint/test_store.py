@@ -72,7 +72,7 @@ def test_a_checkpoint_is_named_by_step_stage_or_both(tmp_path):
         assert str(checkpoint).endswith(f"@{place}")
         assert store.could_name(f"{tmp_path}{suffix}", str(checkpoint))
         assert not store.could_name(f"{tmp_path}@8", str(checkpoint))
-    for suffix in ("@5", "@11", "@draft"):
+    for suffix in ("@5", "@11", "@draft", "@" + "9" * 5000):
         with pytest.raises(UserError, match="it has sft:5, sft:30, rl:9, rl:10"):
             store.find_checkpoint(f"{tmp_path}{suffix}")
 

@@ -9,6 +9,8 @@ import pytest
 from support import runs
 
 import mimo_jax
+from mimo_jax.checkpoint import store
+from mimo_jax.training import resume
 
 
 def refusal(workdir, *flags, config=runs.PLAIN):
@@ -172,6 +174,17 @@ def test_a_checkpoint_that_lost_its_state_is_not_taken_for_a_killed_save(project
 def test_a_run_whose_checkpoints_are_gone_keeps_its_metrics_and_rollouts(project):
     shutil.rmtree(project.plain() / "checkpoints")
     assert "had the checkpoint rl:2" in refusal("plain")
+
+
+def test_metrics_that_end_before_the_checkpoint_are_refused(project):
+    metrics = project.plain() / "metrics.jsonl"
+    metrics.write_bytes(metrics.read_bytes()[:-20])
+    assert "metrics.jsonl is cut off: it ends at rl:1" in refusal("plain")
+    with pytest.raises(mimo_jax.UserError, match="is cut off"):  # Or an ablation would compare step 1.
+        resume.has_ended(store.absolute("plain"), mimo_jax.load_config("tiny.py"))
+    metrics.unlink()
+    runs.train("plain", "--config.steps=3")
+    assert places("plain") == [("rl", 3)]
 
 
 def test_a_run_may_be_given_a_check_but_not_another(project):
