@@ -52,6 +52,7 @@ def ablate(
         for number, each in enumerate(pending, 1):
             progress.say(f"== {each.name} ({number} of {len(pending)})")
             _run(each, folder)
+            folder.rows(each)  # Refuses a mistyped metric now, before the other cells run.
     except (UserError, Terminated):
         with contextlib.suppress(UserError):  # The first error is the one to tell.
             _write(ablation, cells, folder)
