@@ -18,16 +18,7 @@ _RELEASED_COLUMNS = {
 }
 
 
-def fingerprint(tasks: Iterable[Task]) -> str:
-    """SHA-256 of the tasks' content and order, whatever file they came from."""
-
-    def unweighted(prompt: Any) -> Any:  # Weights follow from the columns, which are hashed anyway.
-        return prompt if isinstance(prompt, str) else [{**message, "weight": None} for message in prompt]
-
-    return _digest([unweighted(task.prompt), task.answer, task.columns] for task in tasks)
-
-
-def _digest(rows: Iterable[list[Any]]) -> str:
+def digest_of(rows: Iterable[list[Any]]) -> str:
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(_plain(row), sort_keys=True, default=str).encode() + b"\n")
@@ -53,7 +44,7 @@ def released_fingerprint(tasks: Iterable[Task], options: RowOptions) -> str | No
     prompt now has more.
     """
     try:
-        return _digest(_as_released(task, options) for task in tasks)
+        return digest_of(_as_released(task, options) for task in tasks)
     except (AttributeError, LookupError, TypeError):
         return None
 

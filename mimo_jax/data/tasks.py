@@ -3,14 +3,14 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mimo_jax.data import generated
 from mimo_jax.data.choices import Labelling, labelling_of
 from mimo_jax.data.column_names import REPLY_COLUMNS, USUAL
 from mimo_jax.data.columns import Columns
-from mimo_jax.data.fingerprints import fingerprint as fingerprint
+from mimo_jax.data.fingerprints import digest_of
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.messages import checked_text, is_chat, read_messages
 from mimo_jax.data.readers import read_rows
@@ -157,3 +157,12 @@ def _tell(source: Any, joined: Sequence[str], labelling: Labelling, unseen: Sequ
 def _listed(columns: Sequence[str]) -> str:
     names = ", ".join(f"{name!r:.60}" for name in columns[:20])
     return f"the column{'s' if len(columns) > 1 else ''} {names}"
+
+
+def fingerprint(tasks: Iterable[Task]) -> str:
+    """SHA-256 of the tasks' content and order, whatever file they came from."""
+
+    def unweighted(prompt: Any) -> Any:  # Weights follow from the columns, which are hashed anyway.
+        return prompt if isinstance(prompt, str) else [{**message, "weight": None} for message in prompt]
+
+    return digest_of([unweighted(task.prompt), task.answer, task.columns] for task in tasks)

@@ -19,8 +19,9 @@ from jax.sharding import Mesh
 from mimo_jax.checkpoint.sources import ModelSource
 from mimo_jax.data.corpus import Corpus
 from mimo_jax.data.documents import read_transcripts
-from mimo_jax.data.fingerprints import fingerprint, released_fingerprint
+from mimo_jax.data.fingerprints import released_fingerprint
 from mimo_jax.data.prompts import Prompt
+from mimo_jax.data.tasks import fingerprint
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs import Score
 from mimo_jax.errors import UserError, about

@@ -7,10 +7,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from mimo_jax.data.fingerprints import fingerprint, released_fingerprint
+from mimo_jax.data.fingerprints import released_fingerprint
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.rows import Row
-from mimo_jax.data.tasks import load_tasks, task_from_row
+from mimo_jax.data.tasks import fingerprint, load_tasks, task_from_row
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
 from mimo_jax.training.demonstrations import transcript_for
