@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mimo_jax.agents.client import NO_USAGE, ChatClient, TooLong, Unanswered
+from mimo_jax.agents.threads import THREADS
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.judges.base import Candidate, Criterion, Judge
 from mimo_jax.judges.cache import Ruling, RulingCache
@@ -23,7 +24,6 @@ from mimo_jax.judges.prompts import (
     parts_of,
 )
 from mimo_jax.judges.rules import PASS
-from mimo_jax.rollout.threads import THREADS
 from mimo_jax.sandbox.base import Sandboxes
 
 T = TypeVar("T")

@@ -16,6 +16,7 @@ from mimo_jax.agents.config import AgentConfig
 from mimo_jax.agents.external import AgentCrashed, Assignment, CommandAgent, FunctionAgent, Report
 from mimo_jax.agents.harness import load_harness
 from mimo_jax.agents.session import Session
+from mimo_jax.agents.threads import Stalled, on_thread, within
 from mimo_jax.agents.tools import Tool, ToolError
 from mimo_jax.data.replies import final_answer
 from mimo_jax.envs.base import Episode, Verdict
@@ -24,7 +25,6 @@ from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.load import JudgeConfig, load_judge
 from mimo_jax.plugins import blaming, cause_of, describe_error, require_extra
 from mimo_jax.rl.types import Task
-from mimo_jax.rollout.threads import Stalled, on_thread, within
 from mimo_jax.sandbox.base import BadFiles, Sandbox, Spec
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mimo_jax.agents.threads import cancel
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import EXPIRED, Sample
@@ -19,7 +20,6 @@ from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.ledger import Ledger
 from mimo_jax.rollout.mixer import Mixer, Outcome, Ticket
 from mimo_jax.rollout.statistics import commonest_failure
-from mimo_jax.rollout.threads import cancel
 
 # From a source's name, its (position, prompt) pairs and the version that samples them.
 MakeLot = Callable[[str, list[tuple[int, Prompt]], int], Lot]

@@ -10,6 +10,7 @@ from typing import Any
 from mimo_jax.agents.chat import assistant_message
 from mimo_jax.agents.dialogues import Dialogues
 from mimo_jax.agents.harness import Harness
+from mimo_jax.agents.threads import Aside, together
 from mimo_jax.data.chat_format import ChatFormat, Conversation
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.tool_calls import ToolCall
@@ -17,7 +18,6 @@ from mimo_jax.envs.base import Solution
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.rl.types import Context, Message, Task
 from mimo_jax.rollout.agent_loop import AgentLoop
-from mimo_jax.rollout.threads import Aside, together
 
 _AT_ONCE = 8
 

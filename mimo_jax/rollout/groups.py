@@ -9,6 +9,7 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from mimo_jax import progress
+from mimo_jax.agents.threads import THREADS, Aside, together
 from mimo_jax.cluster import preemption
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
@@ -18,7 +19,6 @@ from mimo_jax.rollout.pools.base import Pool
 from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.rollout.pools.load import open_pool
 from mimo_jax.rollout.sources import Source
-from mimo_jax.rollout.threads import THREADS, Aside, together
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.slots import TICK_STEPS
 from mimo_jax.serving.driver import Driver

@@ -13,6 +13,7 @@ import numpy as np
 
 from mimo_jax.agents.policy import Orders, Policy
 from mimo_jax.agents.session import Session, Terms
+from mimo_jax.agents.threads import cores, on_thread, together
 from mimo_jax.data.chat_format import ChatFormat
 from mimo_jax.data.prompts import Prompt, render_task
 from mimo_jax.data.tokenizer import Tokenizer
@@ -22,7 +23,6 @@ from mimo_jax.rl import types
 from mimo_jax.rollout import scoring
 from mimo_jax.rollout.agent_loop import Ending
 from mimo_jax.rollout.sources import Source
-from mimo_jax.rollout.threads import cores, on_thread, together
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.serving.decoding import prepare
 

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from mimo_jax import progress
 from mimo_jax.agents.client import ChatClient, EndpointConfig, TooLong
+from mimo_jax.agents.threads import cores
 from mimo_jax.data.readers import read_each_line
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
@@ -20,7 +21,6 @@ from mimo_jax.judges.base import Judge
 from mimo_jax.judges.load import JudgeConfig, load_judge
 from mimo_jax.limits import check_sizes, require_counts
 from mimo_jax.rl.types import Message, Task
-from mimo_jax.rollout.threads import cores
 from mimo_jax.sandbox.base import Sandbox, Spec
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 import mimo_jax
+from mimo_jax.agents.threads import Places
 from mimo_jax.errors import UserError
 from mimo_jax.rollout.pools.config import PoolConfig
-from mimo_jax.rollout.threads import Places
 
 
 @pytest.mark.parametrize(

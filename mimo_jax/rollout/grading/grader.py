@@ -7,6 +7,7 @@ import numpy as np
 
 from mimo_jax import progress
 from mimo_jax.agents.chat import statement_of
+from mimo_jax.agents.threads import THREADS
 from mimo_jax.envs.base import Environment, Verdict
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.base import Judge
@@ -19,7 +20,6 @@ from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.grading.evidence import Evidence, evidence_of
 from mimo_jax.rollout.grading.review import review_passes
 from mimo_jax.rollout.grading.rubrics import Rubrics, read_rubrics, rubrics_of
-from mimo_jax.rollout.threads import THREADS
 
 Gather = Callable[[int], Evidence]  # Of a rollout's place in its group.
 

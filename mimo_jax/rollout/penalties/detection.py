@@ -11,6 +11,7 @@ from mimo_jax.agents import patience
 from mimo_jax.agents.call_formats import Attempt
 from mimo_jax.agents.chat import assistant_message, messages_of
 from mimo_jax.agents.session import Session, Terms
+from mimo_jax.agents.threads import THREADS, Stalled, on_thread
 from mimo_jax.data.replies import final_answer
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import InfrastructureError, UserError, require_plain_names
@@ -19,7 +20,6 @@ from mimo_jax.rl import types
 from mimo_jax.rollout.penalties import rules
 from mimo_jax.rollout.penalties.config import EARLIER, SIBLING, Penalties, PenaltyConfig, effects
 from mimo_jax.rollout.penalties.rules import Passage, Said
-from mimo_jax.rollout.threads import THREADS, Stalled, on_thread
 
 
 class _Penalty(NamedTuple):

@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mimo_jax.agents.threads import THREADS, cancel
 from mimo_jax.errors import UserError
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl.types import Context
@@ -19,7 +20,6 @@ from mimo_jax.rollout.host import Host, Lot, Model
 from mimo_jax.rollout.pools import transport
 from mimo_jax.rollout.pools.on_ray.payloads import split
 from mimo_jax.rollout.sources import Source
-from mimo_jax.rollout.threads import THREADS, cancel
 from mimo_jax.serving.driver import Order
 
 BEAT_SECONDS = 1.0  # An actor that is well answers `news` at least this often.

@@ -10,6 +10,7 @@ from typing import TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from mimo_jax.agents.threads import Places, together
 from mimo_jax.data.packing import Examples
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.plugins import describe_error
@@ -22,7 +23,6 @@ from mimo_jax.rollout.pools.on_ray import payloads
 from mimo_jax.rollout.pools.on_ray.packers import Make, StoredExamples
 from mimo_jax.rollout.pools.on_ray.seat import Sampler, Seat
 from mimo_jax.rollout.pools.transport import Depot
-from mimo_jax.rollout.threads import Places, together
 from mimo_jax.serving.driver import Driver
 
 T = TypeVar("T")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import ray
 
 from mimo_jax import progress
+from mimo_jax.agents.threads import Places, cancel
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.rl.types import Sample
@@ -19,7 +20,6 @@ from mimo_jax.rollout.pools import transport
 from mimo_jax.rollout.pools.on_ray import payloads
 from mimo_jax.rollout.pools.on_ray.actor import BEAT_SECONDS, HostActor
 from mimo_jax.rollout.pools.on_ray.cluster import worker_options
-from mimo_jax.rollout.threads import Places, cancel
 from mimo_jax.sampling.requests import Request
 from mimo_jax.serving.decoding import prepare
 from mimo_jax.serving.driver import Driver, Event, Order

@@ -4,7 +4,7 @@ import threading
 
 from support.processes import wait_for
 
-from mimo_jax.rollout import threads
+from mimo_jax.agents import threads
 
 
 def test_the_threads_of_a_busy_moment_end_though_light_work_goes_on(monkeypatch):
