@@ -191,16 +191,26 @@ def test_a_synchronous_reward_gets_the_whole_round_on_the_calling_thread(stalene
     }
 
 
+def told(sequence):
+    """A fault is a failure if no policy can cause it. Otherwise it is among the reasons for the reward."""
+    return sequence.failure if sequence.reward is None else "\n".join(sequence.reasons)
+
+
 @pytest.mark.parametrize(
-    ("place", "cause"),
-    [("start", "set-up"), ("tool", "the tool wait"), ("grade", "grading"), ("end", "clean-up")],
+    ("place", "cause", "rewards"),
+    [
+        ("start", "set-up", [None, None]),
+        ("tool", "the tool wait", [0, 1]),
+        ("grade", "grading", [None, None]),  # It hangs for the whole group.
+        ("end", "clean-up", [0, 1]),
+    ],
 )
-def test_an_environment_that_hangs_fails_its_rollouts_and_is_cleaned_up_if_it_returns(world, place, cause):
+def test_an_environment_that_hangs_is_given_up_and_is_cleaned_up_if_it_returns(world, place, cause, rewards):
     rows = [{"prompt": "Go", "hangs": place}, {"prompt": "Go"}]
     played = source(world.name, harnesses=("silent+xml",), stall_seconds=1.5)
     (hung, well), _ = roll_out(played, two_turns, rows, n=2)
-    assert [s.reward for s in (*hung.sequences, *well.sequences)] == [None, None, 0, 1]
-    assert all(f"{cause} did not end within agent.stall_seconds" in s.failure for s in hung.sequences)
+    assert [s.reward for s in (*hung.sequences, *well.sequences)] == [*rewards, 0, 1]
+    assert all(f"{cause} did not end within agent.stall_seconds" in told(s) for s in hung.sequences)
     world.release.set()
     deadline = time.monotonic() + 60
     while time.sleep(0.05) or world.open_episodes:
@@ -208,12 +218,19 @@ def test_an_environment_that_hangs_fails_its_rollouts_and_is_cleaned_up_if_it_re
 
 
 @pytest.mark.parametrize("error", [SystemExit(3), StopIteration(), asyncio.CancelledError()], ids=repr)
-@pytest.mark.parametrize("place", ["start", "grade", "end"])
-def test_errors_that_an_event_loop_would_misread_fail_their_rollouts(world, place, error):
+@pytest.mark.parametrize(
+    ("place", "culprit", "rewards"),
+    [
+        ("start", "the environment", [None, None]),
+        ("grade", "grading", [0, 0]),
+        ("end", "the environment", [0, 1]),
+    ],
+)
+def test_errors_that_an_event_loop_would_misread_count_as_any_other(world, place, culprit, rewards, error):
     rows = [{"prompt": "Go", "place": place, "error": error}, {"prompt": "Go"}]
     (broken, well), _ = roll_out(source(world.name, harnesses=("silent+xml",)), two_turns, rows, n=2)
-    assert [s.reward for s in (*broken.sequences, *well.sequences)] == [None, None, 0, 1]
-    assert all("the environment raised" in s.failure for s in broken.sequences)
+    assert [s.reward for s in (*broken.sequences, *well.sequences)] == [*rewards, 0, 1]
+    assert all(f"{culprit} raised" in told(s) for s in broken.sequences)
 
 
 def test_an_asynchronous_sources_evaluation_is_rewarded_a_group_at_a_time():
