@@ -21,7 +21,8 @@ from mimo_jax.training.config_files import load_config
 from mimo_jax.training.resume import changed_keys, has_ended
 from mimo_jax.training.run_references import reference
 
-_BESIDE_THE_POINT = ("log.wandb", "log.tensorboard", "checkpoint", "judge.url")  # No figure depends on these.
+# No figure depends on these.
+_BESIDE_THE_POINT = ("log.wandb", "log.tensorboard", "log.sinks", "checkpoint", "judge.url")
 _STEPS = tuple(map(steps_key, store.STAGES))
 _DIVERGED, _DIVERGED_VERSION = "diverged.json", 1
 

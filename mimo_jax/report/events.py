@@ -8,24 +8,32 @@ installed, which costs seconds and hundreds of megabytes. Field numbers are thos
 import functools
 import struct
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import google_crc32c
 from etils import epath
 
 from mimo_jax import storage
+from mimo_jax.report.sink import Row, Sink
 
 _SUFFIX = ".mimo-jax"
 _FLOAT32_MAX = 3.4028234e38
 
 
-class EventLog:
-    """Replaces the events in `folder` by those of `rows`, then adds to them."""
+class TensorBoardSink(Sink):
+    """Rebuilds the events from metrics.jsonl at every start, so that a kill cannot leave the two different.
 
-    def __init__(self, folder: epath.Path, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._folder = folder
+    Events of an earlier start are rebuilt even if the sink is no longer `on`, as they may hold dropped rows.
+    """
+
+    def __init__(self, workdir: epath.Path, on: bool) -> None:
+        self._folder, self._on = workdir / "tensorboard", on
         self._files: dict[str, storage.GrowingFile] = {}
+
+    def start(self, rows: Sequence[Row]) -> None:
+        folder, self._files = self._folder, {}
+        if not (self._on or storage.list_names(folder)):
+            return
         for stage in storage.list_names(folder):
             storage.remove_partial_files(folder / stage)
             for name in storage.list_names(folder / stage):
@@ -41,7 +49,9 @@ class EventLog:
         for stage, stage_records in records.items():
             self._start(stage, stage_records)
 
-    def write(self, row: Mapping[str, Any]) -> None:
+    def write(self, row: Row) -> None:
+        if not self._on:
+            return
         if row["stage"] not in self._files:
             self._start(row["stage"], [])
         self._files[row["stage"]].append(_scalars(row, time.time()))
@@ -60,7 +70,7 @@ class EventLog:
         self._files[stage] = storage.GrowingFile(path, b"".join([file_version, session_start, *records]))
 
 
-def _scalars(row: Mapping[str, Any], wall_time: float) -> bytes:
+def _scalars(row: Row, wall_time: float) -> bytes:
     values = b"".join(
         _value_prefix(tag) + struct.pack("<f", value)
         for tag, value in row.items()

@@ -1,25 +1,62 @@
-"""metrics.jsonl: a line of strict JSON for each step and each evaluation, mirrored to TensorBoard and W&B."""
+"""metrics.jsonl: a line of strict JSON for each step and each evaluation, which the sinks get too."""
 
+import contextlib
+import dataclasses
+import functools
 import json
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.errors import UserError
-from mimo_jax.report.events import EventLog
-from mimo_jax.report.weights_and_biases import WandbLog
-
-Row = dict[str, Any]
+from mimo_jax.plugins import blaming, load_plugin, require_extra
+from mimo_jax.report.events import TensorBoardSink
+from mimo_jax.report.sink import Row, Sink
+from mimo_jax.report.weights_and_biases import WandbSink
 
 _FILE = "metrics.jsonl"
 
 
+@dataclasses.dataclass(frozen=True)
+class SinksConfig:
+    """The keys of `log` that say where the metrics go, besides metrics.jsonl."""
+
+    tensorboard: bool = True
+    wandb: str | None = None  # PROJECT or ENTITY/PROJECT.
+    sinks: tuple[str, ...] = ()  # Subclasses of `Sink`, each as file.py:Name or package.module:Name.
+
+
+def load_sinks(config: SinksConfig) -> list[Callable[[epath.Path], Sink]]:
+    """The constructor of each sink. Raises `UserError` if one cannot be loaded, and opens none."""
+    sinks: list[Callable[[epath.Path], Sink]] = [functools.partial(TensorBoardSink, on=config.tensorboard)]
+    if config.wandb:
+        require_extra("log.wandb", "wandb", "wandb")
+        sinks.append(functools.partial(WandbSink, project=config.wandb))
+    for spec in config.sinks:
+        sink: Any = load_plugin(spec, {}, "log.sinks")
+        if not (isinstance(sink, type) and issubclass(sink, Sink)):
+            raise UserError(f"log.sinks: {spec} must be a subclass of mimo_jax.report.sink.Sink")
+        sinks.append(sink)
+    return sinks
+
+
 def read_metrics(workdir: epath.PathLike) -> list[Row]:
-    """A run's rows in the order written, without a last line that is still, or forever, half written."""
+    """Reads a run's metrics.jsonl, which the run may still be writing.
+
+    Args:
+      workdir: The run's folder, on a disk or in a bucket.
+
+    Returns:
+      A dict for each step and each evaluation, in the order written, with `stage`, `step` and the metrics.
+      A half-written last line is left out. Without the file, the list is empty.
+
+    Raises:
+      UserError: If the file cannot be read, or another line is damaged.
+    """
     return [row for _, row in _read_lines(epath.Path(workdir) / _FILE)]
 
 
@@ -56,20 +93,20 @@ def _plain(value: Any) -> int | float | str | None:
 class MetricsLog:
     """Writes a run's rows. Only the holder of the workdir's lock may use one."""
 
-    def __init__(self, workdir: epath.PathLike, tensorboard: bool = True, wandb: str | None = None) -> None:
+    def __init__(self, workdir: epath.PathLike, config: SinksConfig) -> None:
         self._workdir = epath.Path(workdir)
-        self._tensorboard = tensorboard
         self._file: storage.GrowingFile | None = None
-        self._events: EventLog | None = None
-        self._wandb = WandbLog(wandb, self._workdir) if wandb else None
+        with blaming("a metrics sink raised"):
+            self._sinks = [make(self._workdir) for make in load_sinks(config)]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self.sync()
-        if self._wandb is not None:
-            self._wandb.close(failed=kind is not None)
+        with blaming("a metrics sink raised"), contextlib.ExitStack() as closing:
+            for sink in self._sinks:
+                closing.callback(sink.close, kind is not None)
+            self.sync()
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Adds a row of `stage`, `step` and scalars. Numbers that are not finite become null."""
@@ -77,10 +114,7 @@ class MetricsLog:
         plain |= {key: _plain(value) for key, value in row.items()}
         file = self._file or self._start(_read_lines(self._workdir / _FILE))
         file.append(json.dumps(plain, allow_nan=False).encode() + b"\n")
-        if self._events is not None:
-            self._events.write(plain)
-        if self._wandb is not None:
-            self._wandb.write(plain)
+        self._each_sink(lambda sink: sink.write(dict(plain)))
 
     def rewind(self, stages: Sequence[str], stage: str, step: int, evaluation: bool = True) -> None:
         """Drops the rows of `stage` past `step`, those of the later `stages`, and a torn last line.
@@ -98,19 +132,18 @@ class MetricsLog:
         self._start([(line, row) for line, row in _read_lines(self._workdir / _FILE) if not dropped(row)])
 
     def sync(self) -> None:
-        """Returns once every row is durable. Call it before a checkpoint, which vouches for them."""
+        """Returns once every row is durable. A resume needs all the rows up to its checkpoint."""
         if self._file is not None:
             self._file.sync()
-        if self._events is not None:
-            self._events.sync()
+        self._each_sink(lambda sink: sink.sync())
 
     def _start(self, lines: list[tuple[bytes, Row]]) -> storage.GrowingFile:
         storage.remove_partial_files(self._workdir)
         self._file = storage.GrowingFile(self._workdir / _FILE, b"".join(line + b"\n" for line, _ in lines))
-        # Events are rebuilt from the rows at every start, so no kill can leave the two at odds. Those of
-        # an earlier start are rebuilt even when TensorBoard is now off: they may hold dropped rows.
-        folder = self._workdir / "tensorboard"
-        if self._tensorboard or storage.list_names(folder):
-            events = EventLog(folder, [row for _, row in lines])
-            self._events = events if self._tensorboard else None
+        self._each_sink(lambda sink: sink.start([row for _, row in lines]))
         return self._file
+
+    def _each_sink(self, call: Callable[[Sink], None]) -> None:
+        for sink in self._sinks:
+            with blaming(f"the metrics sink {type(sink).__name__} raised"):
+                call(sink)

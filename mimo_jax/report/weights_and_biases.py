@@ -1,32 +1,24 @@
 """Mirrors the rows of metrics.jsonl to Weights & Biases, as one run however often training restarts."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.errors import UserError
 from mimo_jax.plugins import describe_error
+from mimo_jax.report.sink import Row, Sink
 
 
-def check_installed() -> Any:
-    try:
-        import wandb
-    except ImportError:
-        raise UserError('log.wandb needs the wandb package; pip install "mimo-jax[wandb]"') from None
-    return wandb
-
-
-class WandbLog:
+class WandbSink(Sink):
     """Each stage's metrics are named STAGE/…, and drawn against STAGE/step.
 
     W&B's own step cannot go back, so the steps that a restart repeats are there twice.
     """
 
-    def __init__(self, project: str, workdir: epath.Path) -> None:
+    def __init__(self, workdir: epath.Path, project: str) -> None:
         """`project` is PROJECT or ENTITY/PROJECT."""
-        wandb, run = check_installed(), storage.read_run(workdir)
+        import wandb
+
+        run = storage.read_run(workdir)
         entity, _, project = project.rpartition("/")
         try:
             self._run = wandb.init(
@@ -46,7 +38,7 @@ class WandbLog:
             ) from error
         self._stages: set[str] = set()
 
-    def write(self, row: Mapping[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         if (stage := row["stage"]) not in self._stages:
             self._run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
             self._stages.add(stage)

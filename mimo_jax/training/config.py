@@ -19,6 +19,7 @@ from mimo_jax.model.execution import MAX_EXPERT_CAPACITY, Execution, Kernels, Re
 from mimo_jax.model.lora import LoraConfig
 from mimo_jax.model.parameters import Precision
 from mimo_jax.optim import OptimizerConfig
+from mimo_jax.report.metrics import SinksConfig
 from mimo_jax.rl.entropy_control import ClipConfig
 from mimo_jax.rl.ppo import PpoConfig
 from mimo_jax.rl.types import ONLY_SOURCE, PASS_REWARD
@@ -164,9 +165,7 @@ class CheckpointConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class LogConfig:
-    tensorboard: bool = True
-    wandb: str | None = None  # PROJECT or ENTITY/PROJECT.
+class LogConfig(SinksConfig):
     replay: bool = True  # Whether stored rollouts include routes and candidate sets.
     keep_rollouts: int | None = 250  # So many of the newest steps', and of older ones. None: all.
     profile: tuple[int, ...] = ()  # The steps, of each stage, to trace.

@@ -102,7 +102,7 @@ def _lead(
         try:
             with (
                 contextlib.closing(setup),
-                MetricsLog(folder, config.log.tensorboard, config.log.wandb) as log,
+                MetricsLog(folder, config.log) as log,
             ):
                 for name in sources_to_transcribe(setup, plan.start):
                     setup.taught[name] = transcribe(leader, setup, folder, name)

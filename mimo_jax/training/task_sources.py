@@ -5,7 +5,7 @@ from typing import Any
 
 from mimo_jax.data.documents import find_files
 from mimo_jax.errors import UserError, about
-from mimo_jax.report.weights_and_biases import check_installed
+from mimo_jax.report.metrics import load_sinks
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.pools.load import check_pool
@@ -38,8 +38,7 @@ def open_sources(config: Config) -> tuple[dict[str, Source], dict[str, dict[str,
 def _check_stages(config: Config) -> None:
     if not config.stages:
         raise UserError("steps, sft.steps and every other stage's steps are all 0; give one of them some")
-    if config.log.wandb:
-        check_installed()
+    load_sinks(config.log)
     for stage, options in config.text_stages.items():
         if not options.text:
             raise UserError(f"{stage}.text is not set; pass --config.{stage}.text=FILE")

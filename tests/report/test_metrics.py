@@ -9,7 +9,7 @@ from support import workdirs
 from mimo_jax import storage
 from mimo_jax.errors import UserError
 from mimo_jax.report import events
-from mimo_jax.report.metrics import MetricsLog, read_metrics
+from mimo_jax.report.metrics import MetricsLog, SinksConfig, read_metrics
 
 STAGES = ("sft", "draft", "rl")
 PLACES = [("sft", 1), ("sft", 2), ("draft", 1), ("rl", 0), ("rl", 1), ("rl", 2), ("rl", 2), ("rl", 300)]
@@ -23,7 +23,7 @@ def workdir(request, tmp_path):
 
 
 def write(workdir, rows, **options):
-    with MetricsLog(workdir, **options) as log:
+    with MetricsLog(workdir, SinksConfig(**options)) as log:
         for row in rows:
             log.write(row)
 
@@ -82,7 +82,7 @@ def test_an_event_has_the_bytes_that_tensorboard_writes():
 def test_a_rewound_log_ends_like_an_unbroken_one(workdir, stage, step, kept):
     write(workdir, ROWS)
     unbroken = (workdir / "metrics.jsonl").read_bytes()
-    with MetricsLog(workdir) as log:
+    with MetricsLog(workdir, SinksConfig()) as log:
         log.rewind(STAGES, stage, step)
         assert read_metrics(workdir) == read_events(workdir) == ROWS[:kept]
         for row in ROWS[kept:]:
@@ -107,7 +107,7 @@ def test_a_kill_at_any_byte_of_a_row_is_mended(tmp_path):
 def test_dropped_rows_leave_tensorboard_even_once_it_is_off(tmp_path):
     write(tmp_path, ROWS)
     storage.write_whole(tmp_path / "tensorboard" / "profile" / "trace", "the user's")
-    with MetricsLog(tmp_path, tensorboard=False) as log:
+    with MetricsLog(tmp_path, SinksConfig(tensorboard=False)) as log:
         log.rewind(STAGES, "sft", 1)
         log.write(ROWS[1])
     assert read_events(tmp_path) == ROWS[:1]
@@ -125,6 +125,19 @@ def test_a_file_saved_by_an_editor_reads_the_same(tmp_path):
 def test_a_damaged_line_is_named_and_nothing_is_lost(tmp_path, line):
     content = f'{{"stage": "rl", "step": 1}}\n{line}\n{{"stage": "rl", "step": 2}}\n'
     (tmp_path / "metrics.jsonl").write_text(content)
-    with pytest.raises(UserError, match=r"metrics\.jsonl line 2"), MetricsLog(tmp_path) as log:
+    with pytest.raises(UserError, match=r"metrics\.jsonl line 2"), MetricsLog(tmp_path, SinksConfig()) as log:
         log.rewind(STAGES, "rl", 1)
     assert (tmp_path / "metrics.jsonl").read_text() == content
+
+
+def test_a_failing_sink_is_named_and_the_row_is_kept(tmp_path):
+    (tmp_path / "broken_sink.py").write_text(
+        "from mimo_jax.report.sink import Sink\n"
+        "class Broken(Sink):\n"
+        "    def write(self, row): row['absent']\n"
+        "    def close(self, failed): (self.workdir / 'closed').write_text(str(failed))\n"
+    )
+    with pytest.raises(UserError, match=r"sink Broken raised KeyError: 'absent' \(at .*broken_sink.py:3\)"):
+        write(tmp_path, ROWS, sinks=(f"{tmp_path}/broken_sink.py:Broken",))
+    assert read_metrics(tmp_path) == ROWS[:1]
+    assert (tmp_path / "closed").read_text() == "True"

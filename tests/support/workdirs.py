@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 
 from mimo_jax import storage
-from mimo_jax.report.metrics import MetricsLog
+from mimo_jax.report.metrics import MetricsLog, SinksConfig
 from mimo_jax.rl import types
 
 
@@ -56,7 +56,7 @@ def make_workdir(path, rows=(), config=None, devices="8 x cpu"):
         "devices": devices,
     }
     storage.write_whole(epath.Path(path) / "config.json", json.dumps(run))
-    with MetricsLog(path, tensorboard=False) as log:
+    with MetricsLog(path, SinksConfig(tensorboard=False)) as log:
         for row in rows:
             log.write(row)
     return path

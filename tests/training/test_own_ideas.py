@@ -11,6 +11,8 @@ from support.runs import PLAIN, arrays, assert_same_run, rewound, run, train
 
 import mimo_jax
 from mimo_jax.checkpoint import huggingface
+from mimo_jax.plugins import load_module
+from mimo_jax.report.metrics import read_metrics
 
 GUIDE = pathlib.Path(__file__).parents[2] / "docs/experiments.md"
 
@@ -66,12 +68,37 @@ def test_lora_with_ppo_epochs_and_a_kl_term_resumes_and_exports_merged(project):
         (["ppo.dual=1"], "ppo.dual must be above 1"),
         (["model.lora.rank=2", "optimizer.name=muown"], "set optimizer.name=adamw"),
         (["model.lora.rank=2", "model.lora.targets=experts"], "the model has none"),
-        (["log.wandb=mine"], 'pip install "mimo-jax[wandb]"'),
+        (["log.wandb=mine"], "pip install 'mimo-jax[wandb]'"),
+        (["log.sinks=json:dumps"], "must be a subclass of mimo_jax.report.sink.Sink"),
     ],
 )
 def test_mistakes(project, flags, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert message in run("train", PLAIN, "--workdir=w", *(f"--config.{flag}" for flag in flags)).error
+
+
+def test_a_sink_of_ones_own_follows_a_run_across_restarts(project):
+    pathlib.Path("sink.py").write_text(
+        """
+from mimo_jax.report.sink import Sink
+
+calls = []
+
+class Recorder(Sink):
+    def start(self, rows): calls.append(("start", rows))
+    def write(self, row): calls.append(("write", row))
+    def close(self, failed): calls.append(("close", failed))
+"""
+    )
+    for steps in (1, 2):
+        train("w", "--config.log.sinks=sink.py:Recorder", f"--config.steps={steps}")
+    calls, rows = load_module("sink.py").calls, read_metrics("w")
+    kept = calls.index(("close", False)) - 1
+    assert 0 < kept < len(rows)
+    assert calls == [
+        *[("start", []), *[("write", row) for row in rows[:kept]], ("close", False)],
+        *[("start", rows[:kept]), *[("write", row) for row in rows[kept:]], ("close", False)],
+    ]
 
 
 @pytest.mark.oracle
