@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as jax_splash
 
+from mimo_jax.losses.logprobs import token_logprobs
 from mimo_jax.model import cache, grouped, softmax
 from mimo_jax.model.attention import causal_attention
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
-from mimo_jax.training.logprobs import token_logprobs
 from pallas_kernels import decode_attention, fused_loss, mxfp4, mxfp4_matmul, splash
 from pallas_kernels.span_attention import span_attention, span_attention_reference
 from pallas_kernels.window_attention import window_attention, window_attention_reference

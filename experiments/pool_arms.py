@@ -25,6 +25,7 @@ from mimo_jax.data.packing import BatchShape
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs.registry import EnvConfig
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.rl.advantages import group_centered, informative
 from mimo_jax.rl.types import ONLY_SOURCE, CandidateSets, Context, Segment, Task
 from mimo_jax.rollout import dynamic
@@ -35,7 +36,6 @@ from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Request, Sampling, Update
-from mimo_jax.training.losses import policy_examples
 
 GROUP_SIZE, _SLOTS = 8, 8
 _ROUTES = (47, 8)  # Flash's expert layers, and the experts of a token.

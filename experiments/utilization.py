@@ -20,13 +20,13 @@ from experiments import harness, models, peers
 from mimo_jax import native, optim, runtime
 from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.data.packing import BatchShape, Example, pack
+from mimo_jax.losses.supervised import SupervisedLoss
 from mimo_jax.mesh import make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.flops import training_flops
 from mimo_jax.model.parameters import Precision, publish
-from mimo_jax.training.losses import SupervisedLoss
 from mimo_jax.training.step import Trainer
 
 _SIDE = 8192 if harness.on_gpu() else 2048  # Of the matrices that measure the machine.

@@ -23,6 +23,8 @@ from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, require_at_least
 from mimo_jax.limits import MAX_COMPLETIONS, require_counts, require_product
+from mimo_jax.losses.forward import embedded
+from mimo_jax.losses.targets import target_logprobs
 from mimo_jax.mesh import make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.config import ModelConfig
@@ -40,8 +42,6 @@ from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.shapes import round_up
 from mimo_jax.training.config import Config
 from mimo_jax.training.config_files import ConfigSource, load_config, to_json
-from mimo_jax.training.forward import embedded
-from mimo_jax.training.losses import target_logprobs
 from mimo_jax.training.prompting import as_trained, overridden
 
 Path = str | os.PathLike[str]

@@ -12,6 +12,10 @@ from support.examples import policy_examples
 from support.models import MIMO, QWEN3_5, engine_for, random_params
 
 from mimo_jax.data.packing import BatchShape, pack
+from mimo_jax.losses.drafts import DraftLoss, JointLoss, draft_examples, joined, next_token_examples
+from mimo_jax.losses.forward import batch_shardings
+from mimo_jax.losses.policy import PolicyLoss
+from mimo_jax.losses.supervised import SupervisedLoss, supervised_examples
 from mimo_jax.mesh import MeshConfig, SamplerMeshConfig, make_mesh, sampler_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.drafter import DrafterConfig, make_drafter
@@ -22,8 +26,6 @@ from mimo_jax.rl.objectives import LOSSES
 from mimo_jax.rl.types import Sample, Sequence
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.state import Spec, Weights
-from mimo_jax.training import draft_losses, losses
-from mimo_jax.training.forward import batch_shardings
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +102,7 @@ def gradient(objective, execution, params, fixed, examples, share=False):
 
 @functools.cache
 def policy_objective(execution):
-    loss = losses.PolicyLoss(Backbone(MODEL, execution), LOSSES["grpo"], temperature=1.0)
+    loss = PolicyLoss(Backbone(MODEL, execution), LOSSES["grpo"], temperature=1.0)
     return jax.jit(jax.value_and_grad(loss, has_aux=True))
 
 
@@ -140,8 +142,8 @@ def test_loss_and_gradients_are_one_devices(layout):
 @functools.cache
 def draft_gradient(execution):
     contexts = [context for group in rollouts(False) for context in group]
-    examples = draft_losses.draft_examples(contexts, DRAFTER, 12, 7.0, np.random.default_rng(0))
-    loss = draft_losses.DraftLoss(Backbone(MODEL, execution), make_drafter(DRAFTER, MODEL, execution))
+    examples = draft_examples(contexts, DRAFTER, 12, 7.0, np.random.default_rng(0))
+    loss = DraftLoss(Backbone(MODEL, execution), make_drafter(DRAFTER, MODEL, execution))
     backbone, drafter = weights_of(False)
     objective = jax.jit(jax.value_and_grad(loss, has_aux=True))
     return gradient(objective, execution, drafter, placed(backbone, execution.mesh), examples)
@@ -153,14 +155,12 @@ def test_the_drafters_loss_and_gradients_are_one_devices():
 
 def test_sft_with_mtp_has_one_devices_loss_and_gradients():
     model = dataclasses.replace(MODEL, layers=("global_dense",))
-    examples = draft_losses.next_token_examples(
-        [context for group in rollouts(False) for context in group], MTP, 7.0
-    )
-    params = draft_losses.joined(Weights(random_params(model), random_drafter(MTP, model)))
+    examples = next_token_examples([context for group in rollouts(False) for context in group], MTP, 7.0)
+    params = joined(Weights(random_params(model), random_drafter(MTP, model)))
 
     def gradient_on(layout):
         execution = execution_of(layout)
-        loss = draft_losses.JointLoss(Backbone(model, execution), make_drafter(MTP, model, execution), 0.3)
+        loss = JointLoss(Backbone(model, execution), make_drafter(MTP, model, execution), 0.3)
         return gradient(jax.jit(jax.value_and_grad(loss, has_aux=True)), execution, params, None, examples)
 
     assert_same(gradient_on({"context": 4, "tensor": 2}), gradient_on({}))
@@ -172,10 +172,8 @@ def test_the_balance_loss_and_the_counted_loads_are_one_devices():
 
     def gradient_on(layout):
         execution = execution_of(layout)
-        loss = jax.value_and_grad(losses.SupervisedLoss(Backbone(model, execution), 0.5), has_aux=True)
-        return gradient(
-            jax.jit(loss), execution, random_params(model), None, losses.supervised_examples(contexts)
-        )
+        loss = jax.value_and_grad(SupervisedLoss(Backbone(model, execution), 0.5), has_aux=True)
+        return gradient(jax.jit(loss), execution, random_params(model), None, supervised_examples(contexts))
 
     assert_same(gradient_on({"expert": 2, "context": 2, "tensor": 2}), gradient_on({}))
 
@@ -184,16 +182,14 @@ def test_deltanets_loss_and_gradients_are_one_devices():
     """With more devices along `tensor` than the gated attention has KV heads."""
     delta = dataclasses.replace(QWEN3_5.delta, key_heads=4, value_heads=8)
     model = dataclasses.replace(QWEN3_5, delta=delta)
-    examples = losses.supervised_examples(
+    examples = supervised_examples(
         [dataclasses.replace(context, routes=None) for group in rollouts(False) for context in group]
     )
 
     def gradient_on(layout):
         execution = execution_of(layout)
         check_fits(model, Precision(), execution.mesh)
-        objective = jax.jit(
-            jax.value_and_grad(losses.SupervisedLoss(Backbone(model, execution)), has_aux=True)
-        )
+        objective = jax.jit(jax.value_and_grad(SupervisedLoss(Backbone(model, execution)), has_aux=True))
         return gradient(objective, execution, random_params(model), None, examples)
 
     expected = gradient_on({})
@@ -214,11 +210,11 @@ def test_weights_arrive_split_where_the_trainers_mesh_cannot_express_the_sampler
 
 def test_a_dense_tied_model_with_shared_prefixes_has_one_devices_gradients():
     config = dataclasses.replace(MODEL, layers=("global_dense",), tie_embeddings=True)
-    examples = losses.supervised_examples([context for group in rollouts(False) for context in group])
+    examples = supervised_examples([context for group in rollouts(False) for context in group])
 
     def gradient_on(layout, share):
         execution = execution_of(layout)
-        objective = jax.value_and_grad(losses.SupervisedLoss(Backbone(config, execution)), has_aux=True)
+        objective = jax.value_and_grad(SupervisedLoss(Backbone(config, execution)), has_aux=True)
         return gradient(jax.jit(objective), execution, random_params(config), None, examples, share)
 
     assert_same(gradient_on({"fsdp": 2, "expert": 2, "tensor": 2}, True), gradient_on({}, False))

@@ -14,11 +14,11 @@ import numpy as np
 from mimo_jax import optim, storage
 from mimo_jax.checkpoint.store import STAGES
 from mimo_jax.errors import UserError
+from mimo_jax.losses.policy import checked_loss
 from mimo_jax.plugins import blaming, load_plugin, plugin_file
 from mimo_jax.rl import advantages, objectives
 from mimo_jax.rl.entropy_control import clip_bounds
 from mimo_jax.training.config import Config
-from mimo_jax.training.losses import checked_loss
 
 _OPTIMIZER = (optim.OPTIMIZERS, ("config", "learning_rate", "axes"))
 # For each key: its built-ins, and the arguments that its function is given.

@@ -8,6 +8,11 @@ import numpy as np
 from jaxtyping import Array
 
 from mimo_jax.data.packing import Batch, Example
+from mimo_jax.losses.drafts import DraftLoss, JointLoss, apart, draft_examples, joined, next_token_examples
+from mimo_jax.losses.policy import PolicyLoss, policy_examples
+from mimo_jax.losses.reconstruction import ReconstructionLoss, clip_examples
+from mimo_jax.losses.supervised import SupervisedLoss
+from mimo_jax.losses.targets import Objective, target_logprobs
 from mimo_jax.model.backbone import Backbone, Params
 from mimo_jax.model.config import MEL_FRAMES_PER_CODE
 from mimo_jax.model.drafter import Drafter, DrafterConfig, make_drafter
@@ -18,11 +23,8 @@ from mimo_jax.rl.distillation import on_policy_distillation
 from mimo_jax.rl.entropy_control import clip_bounds
 from mimo_jax.rl.types import CandidateSets, Context, Sample, Segment, Sequence, Task
 from mimo_jax.sampling.state import Weights
-from mimo_jax.training import draft_losses, losses
 from mimo_jax.training.config import Config
-from mimo_jax.training.reconstruction import ReconstructionLoss, clip_examples
 from mimo_jax.training.stage_configs import TEXT_STAGES
-from mimo_jax.training.step import Objective
 
 _TOKENIZER = "audio_tokenizer"  # The stage, and the encoder that it trains.
 
@@ -58,7 +60,7 @@ class Goal(abc.ABC):
 
     def score(self, weights: Params, batch: Batch) -> Array:
         """The backbone's log-probabilities of the targets, at the temperature of the loss."""
-        return losses.target_logprobs(self._backbone, weights, batch)
+        return target_logprobs(self._backbone, weights, batch)
 
     @property
     def frozen_encoders(self) -> tuple[str, ...]:
@@ -75,10 +77,10 @@ class NextToken(Goal):
     """Pre-training, mid-training, SFT and distillation."""
 
     def loss(self) -> Objective:
-        return losses.SupervisedLoss(self._backbone, self._balance_weight)
+        return SupervisedLoss(self._backbone, self._balance_weight)
 
     def example(self) -> Example:
-        return draft_losses.next_token_examples([_context()], self._drafter, decay=1)[0]
+        return next_token_examples([_context()], self._drafter, decay=1)[0]
 
     @property
     def _balance_weight(self) -> float | None:
@@ -93,13 +95,13 @@ class NextTokenAndDrafts(NextToken):
     def loss(self) -> Objective:
         weight = self._options.draft_weight if self._stage == "sft" else self._options.mtp_weight
         drafter = _drafter_of(self._backbone, self._drafter)
-        return draft_losses.JointLoss(self._backbone, drafter, weight, self._balance_weight)
+        return JointLoss(self._backbone, drafter, weight, self._balance_weight)
 
     def trained(self, weights: Weights) -> Params:
-        return draft_losses.joined(weights)
+        return joined(weights)
 
     def with_trained(self, weights: Weights, params: Params) -> Weights:
-        return draft_losses.apart(params)
+        return apart(params)
 
 
 class Drafts(Goal):
@@ -108,11 +110,11 @@ class Drafts(Goal):
     trains, trains_backbone = ("drafter",), False
 
     def loss(self) -> Objective:
-        return draft_losses.DraftLoss(self._backbone, _drafter_of(self._backbone, self._drafter))
+        return DraftLoss(self._backbone, _drafter_of(self._backbone, self._drafter))
 
     def example(self) -> Example:
         rng = np.random.default_rng(0)
-        return draft_losses.draft_examples([_context()], self._options.model, anchors=1, decay=1, rng=rng)[0]
+        return draft_examples([_context()], self._options.model, anchors=1, decay=1, rng=rng)[0]
 
     def trained(self, weights: Weights) -> Params:
         return weights.drafter
@@ -133,11 +135,11 @@ class Policy(Goal):
         if self._stage == "mopd":
             terms: Any = {"limit": config.mopd.limit, "outcome_weight": config.mopd.outcome_weight}
             distillation = functools.partial(on_policy_distillation, **terms)
-            return losses.PolicyLoss(self._backbone, distillation, *settings)
+            return PolicyLoss(self._backbone, distillation, *settings)
         loss = load_plugin(config.loss, objectives.LOSSES, "loss")
         reads_entropy = config.entropy_bonus or config.loss not in objectives.LOSSES  # A user's loss may.
         bonus = config.entropy_bonus if reads_entropy else None
-        return losses.PolicyLoss(
+        return PolicyLoss(
             self._backbone, loss, *settings, config.ppo, config.kl_weight, bonus, config.log.expert_statistics
         )
 
@@ -151,13 +153,13 @@ class Policy(Goal):
             (context,), "", reference_logprobs=number if config.references(self._stage) else None
         )
         sample = Sample(0, Task("", None, {}, ""), "", (rollout,))
-        return losses.policy_examples(sample, 0, number, 0, config.replay.routes, config.replay.candidates)[0]
+        return policy_examples(sample, 0, number, 0, config.replay.routes, config.replay.candidates)[0]
 
     def fixed(self, weights: Weights, clip_shift: float) -> objectives.ClipBounds:
         return clip_bounds(clip_shift, self._options.clip)
 
     def score(self, weights: Params, batch: Batch) -> Array:
-        return losses.target_logprobs(self._backbone, weights, batch, self._config.rollout.temperature)
+        return target_logprobs(self._backbone, weights, batch, self._config.rollout.temperature)
 
 
 class Reconstruction(Goal):

@@ -22,6 +22,7 @@ from mimo_jax.cluster.roles import Stream
 from mimo_jax.data.packing import Batch, Examples
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import Diverged, InfrastructureError, UserError
+from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.report.metrics import MetricsLog
 from mimo_jax.report.rollouts import prune_rollouts, write_rollouts
 from mimo_jax.rl.types import Sample
@@ -29,7 +30,6 @@ from mimo_jax.rollout.dynamic import explain_no_signal
 from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.training.evaluation import evaluate
-from mimo_jax.training.forward import batch_shardings
 from mimo_jax.training.profiling import training_speed
 from mimo_jax.training.resume import stage_has_ended
 from mimo_jax.training.scoring import Scorer

@@ -17,6 +17,8 @@ from mimo_jax import optim
 from mimo_jax.checkpoint.sources import abstract_params
 from mimo_jax.checkpoint.store import PRETRAINING
 from mimo_jax.data.packing import Batch, BatchShape, abstract_batch
+from mimo_jax.losses.forward import batch_shardings
+from mimo_jax.losses.targets import AdaptedLoss
 from mimo_jax.model import lora
 from mimo_jax.model.backbone import Backbone, Params, init_params
 from mimo_jax.model.config import ModelConfig
@@ -27,10 +29,8 @@ from mimo_jax.plugins import load_plugin
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.state import Spec, Weights
 from mimo_jax.shapes import laid_out
-from mimo_jax.training import losses
 from mimo_jax.training.batch_shapes import Lengths, batch_shape
 from mimo_jax.training.config import STARTING_POLICY, Config
-from mimo_jax.training.forward import batch_shardings
 from mimo_jax.training.goals import Goal, goal_of
 from mimo_jax.training.stage_configs import ON_POLICY_STAGES
 from mimo_jax.training.step import Trainer
@@ -205,7 +205,7 @@ class Programs:
     def trainer(self) -> Trainer:
         config, goal, loss = self.config, self.goal, self.goal.loss()
         return Trainer(
-            losses.AdaptedLoss(loss, config.model.lora.scale) if self.adapts else loss,
+            AdaptedLoss(loss, config.model.lora.scale) if self.adapts else loss,
             self.trained(self.masters),
             load_plugin(self.optimizer.name, optim.OPTIMIZERS, "optimizer.name"),
             self.optimizer,

@@ -13,6 +13,8 @@ from etils import epath
 from mimo_jax import progress
 from mimo_jax.data.packing import Examples, HeldExamples
 from mimo_jax.data.prompts import Prompt
+from mimo_jax.losses.drafts import draft_examples
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.rl import entropy_control
 from mimo_jax.rl.objectives import moved_weight
 from mimo_jax.rl.types import Sample
@@ -24,7 +26,7 @@ from mimo_jax.rollout.mixer import Mixer, Ranks, SourceTerms
 from mimo_jax.rollout.penalties import strategies
 from mimo_jax.rollout.scoring import Progress
 from mimo_jax.sampling.capacity import Capacity
-from mimo_jax.training import draft_losses, losses, replay
+from mimo_jax.training import replay
 from mimo_jax.training.scoring import ReferenceScores
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.stages import Purpose, Stage, Work
@@ -190,7 +192,7 @@ class Rl(Stage):
             for part in map(np.sort, np.array_split(rng.permutation(len(accepted)), self._minibatches)):
                 if tokens[part].any():
                     make = functools.partial(
-                        losses.policy_examples,
+                        policy_examples,
                         token_weights=weights
                         if len(part) == len(tokens)
                         else self._aggregation(tokens[part]),
@@ -258,7 +260,7 @@ class Rl(Stage):
         chosen = [places[i] for i in rng.permutation(len(places))[:count]]
         whole = sampler.pool.whole([sample for sample, _ in chosen])
         contexts = [s.sequences[0].contexts[context] for s, (_, context) in zip(whole, chosen, strict=True)]
-        examples = draft_losses.draft_examples(contexts, drafter, options.anchors, options.decay, rng)
+        examples = draft_examples(contexts, drafter, options.anchors, options.decay, rng)
         return HeldExamples(examples) if examples else None
 
 

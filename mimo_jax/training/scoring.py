@@ -11,10 +11,11 @@ import numpy as np
 
 from mimo_jax.cluster.roles import Stream
 from mimo_jax.data.packing import Batch, Examples, HeldExamples
+from mimo_jax.losses.forward import batch_shardings
+from mimo_jax.losses.policy import scoring_examples
+from mimo_jax.losses.supervised import supervised_examples
 from mimo_jax.rl.types import Context, Sample
 from mimo_jax.rollout.groups import GroupSampler
-from mimo_jax.training import losses
-from mimo_jax.training.forward import batch_shardings
 from mimo_jax.training.worker import Worker
 
 Logprobs = list[np.ndarray]  # Of a group: for each rollout, those of its tokens that take loss.
@@ -33,7 +34,7 @@ class Scorer:
 
     def cross_entropy(self, contexts: Sequence[Context]) -> float:
         """The policy's, over the generated tokens."""
-        return -float(self.weighted_sum(HeldExamples(losses.supervised_examples(contexts))))
+        return -float(self.weighted_sum(HeldExamples(supervised_examples(contexts))))
 
     def weighted_sum(self, examples: Examples) -> np.ndarray:
         """Of what `Programs.score` gives for each target."""
@@ -47,7 +48,7 @@ class Scorer:
         sizes = [len(rollout) for group in found for rollout in group]
         if any(sizes):
             flat, starts = np.zeros(sum(sizes), np.float32), np.cumsum([0, *sizes])
-            make = functools.partial(losses.scoring_examples, candidates=candidates)
+            make = functools.partial(scoring_examples, candidates=candidates)
             for values, logprobs in self._scored(model, sampler.pool.examples(make, samples)):
                 flat[starts[values["sequence_ids"]] + values["places"]] = logprobs
             parts = iter(np.split(flat, starts[1:-1]))

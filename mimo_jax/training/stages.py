@@ -11,11 +11,11 @@ import numpy as np
 from etils import epath
 
 from mimo_jax.data.packing import Examples, HeldExamples
+from mimo_jax.losses.drafts import draft_examples, next_token_examples
 from mimo_jax.rl.types import ONLY_SOURCE, Context, Sample
 from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.ledger import Ledger
-from mimo_jax.training import draft_losses
 from mimo_jax.training.answers import Answers
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.programs import Programs
@@ -118,7 +118,7 @@ class Stage(abc.ABC):
 
     def _next_token_examples(self, contexts: Sequence[Context]) -> Examples:
         drafter, decay = self.programs.trained_drafter, self.config.draft.decay
-        return HeldExamples(draft_losses.next_token_examples(contexts, drafter, decay))
+        return HeldExamples(next_token_examples(contexts, drafter, decay))
 
     def _take(self, count: int) -> dict[str, list[tuple[int, int]]]:
         """By source, positions and rows. Each comes from the source that is furthest behind its share."""
@@ -198,7 +198,7 @@ class Draft(Stage):
         taken = self._take(options.batch)
         contexts = self._rollouts(sampler, taken) if self.samples else self._answers.of(taken)
         rng = np.random.default_rng((self.config.seed, Purpose.DRAFT_ANCHORS, step))
-        examples = draft_losses.draft_examples(contexts, options.model, options.anchors, options.decay, rng)
+        examples = draft_examples(contexts, options.model, options.anchors, options.decay, rng)
         return Work(HeldExamples(examples) if examples else None)
 
     def _rollouts(self, sampler: GroupSampler, taken: Mapping[str, list[tuple[int, int]]]) -> list[Context]:

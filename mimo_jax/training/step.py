@@ -1,6 +1,6 @@
 """The one train step, as three jitted functions: publish, accumulate and apply."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ from jaxtyping import Array
 from mimo_jax import hosts, optim
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.data.packing import Batch
+from mimo_jax.losses.forward import batch_shardings, embedded
+from mimo_jax.losses.targets import Objective, Stats
 from mimo_jax.model.backbone import Backbone, Params
 from mimo_jax.model.encoders.embedding import (
     EMBEDDED_SPECS,
@@ -22,12 +24,7 @@ from mimo_jax.model.encoders.embedding import (
 from mimo_jax.model.execution import from_storage
 from mimo_jax.model.fp8 import widened
 from mimo_jax.model.parameters import map_parameters
-from mimo_jax.training.forward import batch_shardings, embedded
-from mimo_jax.training.losses import Stats
 from mimo_jax.training.update import Update
-
-# (compute weights, inputs that take no gradient, micro-batch) → (loss, statistics)
-Objective = Callable[[Params, Any, Batch], tuple[Array, Stats]]
 
 # At XLA's level O1 a float32 product compiles six times sooner for a TPU, and is estimated 7% slower.
 # JAX 0.10 takes the level by its number.

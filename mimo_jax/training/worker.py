@@ -16,6 +16,7 @@ from etils import epath
 from mimo_jax import hosts, optim, runtime
 from mimo_jax.checkpoint import sources, store
 from mimo_jax.data.packing import Batch
+from mimo_jax.losses.forward import batch_shardings, embedded
 from mimo_jax.model import lora
 from mimo_jax.model.drafter import init_drafter
 from mimo_jax.model.execution import from_storage
@@ -28,7 +29,6 @@ from mimo_jax.shapes import laid_out
 from mimo_jax.training import profiling
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.config import STARTING_POLICY, Config
-from mimo_jax.training.forward import batch_shardings, embedded
 from mimo_jax.training.planning import memory
 from mimo_jax.training.programs import Programs, Reference
 from mimo_jax.training.update import TrainState

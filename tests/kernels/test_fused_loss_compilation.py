@@ -9,8 +9,8 @@ from jax import ShapeDtypeStruct as Shape
 from support import tpu
 
 from mimo_jax.data.candidates import CandidateShape
+from mimo_jax.losses.logprobs import token_logprobs
 from mimo_jax.model.execution import Execution
-from mimo_jax.training.logprobs import token_logprobs
 from pallas_kernels.fused_loss import fused_loss, fused_loss_reference
 
 pytestmark = pytest.mark.tpu

@@ -5,12 +5,12 @@ import numpy as np
 from support.models import MIMO, random_params
 
 from mimo_jax.data.packing import BatchShape, pack
+from mimo_jax.losses.supervised import SupervisedLoss, supervised_examples
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.balance import layer_balance, rebalanced
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
 from mimo_jax.rl.types import Context, Segment
-from mimo_jax.training import losses
 
 
 def test_the_loss_is_each_contexts_own():
@@ -37,11 +37,11 @@ def test_the_biases_gradient_counts_the_routes_and_the_loss_trains_the_router():
     model = dataclasses.replace(MIMO, layers=("window_moe", "global_dense", "window_moe"))
     params, tokens = random_params(model), np.random.default_rng(0).integers(model.vocab_size, size=20)
     contexts = [Context((Segment(x[:1]), Segment(x[1:], True))) for x in np.split(tokens, [7])]
-    (batch,) = pack(losses.supervised_examples(contexts), BatchShape(1, 24, 24, model.vocab_size, False))
+    (batch,) = pack(supervised_examples(contexts), BatchShape(1, 24, 24, model.vocab_size, False))
 
     @jax.jit
     def router_gradient(weight):
-        grads, _ = jax.grad(losses.SupervisedLoss(Backbone(model), weight), has_aux=True)(params, None, batch)
+        grads, _ = jax.grad(SupervisedLoss(Backbone(model), weight), has_aux=True)(params, None, batch)
         routes = Backbone(model).apply({"params": params}, batch.tokens, batch.layout).routes
         return grads["layers"]["window_moe"]["ffn"]["router"], routes[0, :18]
 

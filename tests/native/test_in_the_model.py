@@ -8,12 +8,12 @@ import pytest
 from support.models import MIMO, QWEN3_5, random_params
 
 from mimo_jax.data.packing import BatchShape, Example, pack
+from mimo_jax.losses.supervised import SupervisedLoss
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 from mimo_jax.native.library import TARGET
-from mimo_jax.training.losses import SupervisedLoss
 
 BF16 = Precision("bfloat16")
 MODEL = dataclasses.replace(

@@ -13,9 +13,9 @@ from support.chats import chat_tokenizer
 
 from mimo_jax import plugins
 from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.report.rollouts import read_rollouts, write_rollouts
 from mimo_jax.rollout.statistics import agent_metrics, rollout_metrics
-from mimo_jax.training.losses import policy_examples
 
 SOURCE = '''
 import contextlib, threading

@@ -34,6 +34,7 @@ from mimo_jax.data.packing import BatchShape, pack
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.errors import UserError
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.report import groups
 from mimo_jax.report.rollouts import read_rollouts, write_rollouts
 from mimo_jax.rl.media import MARK, Inset, Media, media_in
@@ -43,7 +44,6 @@ from mimo_jax.rollout.grading.evidence import evidence_of
 from mimo_jax.rollout.pools import transport
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.training import replay
-from mimo_jax.training.losses import policy_examples
 
 TOKENIZER = seeing_tokenizer()
 TARGET, SHOT = (png(noise(8, 12, seed)) for seed in (1, 2))

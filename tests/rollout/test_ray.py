@@ -33,6 +33,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
 from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import UserError
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.report.rollouts import write_rollouts
 from mimo_jax.rl.advantages import group_centered, informative
 from mimo_jax.rl.types import Task
@@ -45,7 +46,6 @@ from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.rollout.pools.on_ray.cluster import connected
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Sampling
-from mimo_jax.training.losses import policy_examples
 
 pytestmark = [pytest.mark.oracle, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
 

@@ -15,6 +15,7 @@ from support.drafters import mtp_hidden, random_drafter
 from support.models import MIMO, engine_for, random_params
 
 from mimo_jax.data.packing import BatchShape, pack
+from mimo_jax.losses.drafts import DraftLoss, draft_examples
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.cache import Cursor
 from mimo_jax.model.drafter import DrafterConfig, make_drafter
@@ -29,7 +30,6 @@ from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.slots import Slots
 from mimo_jax.sampling.state import Spec, Weights, allocate
 from mimo_jax.sampling.tuning import Tuner
-from mimo_jax.training.draft_losses import DraftLoss, draft_examples
 
 MODEL = dataclasses.replace(MIMO, vocab_size=7, layers=("window_dense",), moe=None)
 DFLASH = DrafterConfig(layers=1, block=4, window=6, taps=1)

@@ -13,6 +13,7 @@ from support.models import engine_for
 
 from mimo_jax import optim
 from mimo_jax.data.packing import BatchShape, pack
+from mimo_jax.losses.policy import PolicyLoss
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.drafter import DrafterConfig, init_drafter
@@ -21,7 +22,6 @@ from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 from mimo_jax.rl import objectives, types
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.state import Spec, Weights
-from mimo_jax.training.losses import PolicyLoss
 from mimo_jax.training.step import Trainer
 
 MODEL = dataclasses.replace(models.MIMO, layers=("window_moe", "global_moe", "window_moe"))

@@ -16,12 +16,12 @@ from support.models import MIMO, random_params
 
 import mimo_jax
 from mimo_jax.data.packing import BatchShape, pack
+from mimo_jax.losses.drafts import JointLoss, apart, joined, next_token_examples
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.drafter import DrafterConfig, make_drafter
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import Context, Segment
 from mimo_jax.sampling.state import Weights
-from mimo_jax.training import draft_losses
 from mimo_jax.training.setup import prepare
 
 
@@ -53,16 +53,14 @@ def test_the_joint_loss_and_its_slope_are_the_references():
         return np.mean(plain) + 0.3 * np.average(losses, weights=shares)
 
     contexts = [Context((Segment(given), Segment(new, generated=True))) for given, new in turns]
-    (batch,) = pack(draft_losses.next_token_examples(contexts, config, 2.0), BatchShape(1, 16, 16, 43, False))
-    objective = draft_losses.JointLoss(Backbone(model), make_drafter(config, model, Execution()), 0.3)
-    (loss, _), grads = jax.jit(jax.value_and_grad(objective, has_aux=True))(
-        draft_losses.joined(weights), None, batch
-    )
+    (batch,) = pack(next_token_examples(contexts, config, 2.0), BatchShape(1, 16, 16, 43, False))
+    objective = JointLoss(Backbone(model), make_drafter(config, model, Execution()), 0.3)
+    (loss, _), grads = jax.jit(jax.value_and_grad(objective, has_aux=True))(joined(weights), None, batch)
     assert loss == pytest.approx(expected(*weights), rel=1e-5)
 
     direction = jax.tree.map(lambda x: rng.normal(size=x.shape), weights)
     ends = [expected(*jax.tree.map(lambda x, d, h=h: x + h * d, weights, direction)) for h in (1e-6, -1e-6)]
-    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, draft_losses.apart(grads), direction)))
+    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, apart(grads), direction)))
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
 
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from mimo_jax.losses.drafts import draft_examples
+from mimo_jax.losses.policy import policy_examples
+from mimo_jax.losses.supervised import supervised_examples
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.rl.types import CandidateSets, Context, Sample, Segment, Sequence
-from mimo_jax.training import losses
-from mimo_jax.training.draft_losses import draft_examples
 
 
 def context(*turns):
@@ -13,7 +14,7 @@ def context(*turns):
 
 
 def test_the_loss_follows_turns_not_token_values_and_weighs_tokens_alike():
-    one, three = losses.supervised_examples([context([5, 2, 6], [2]), context([2], [7, 2], [2, 9], [4])])
+    one, three = supervised_examples([context([5, 2, 6], [2]), context([2], [7, 2], [2, 9], [4])])
     assert (one.tokens.tolist(), one.index.tolist()) == ([5, 2, 6], [2])
     assert (three.index.tolist(), three.values["targets"].tolist()) == ([0, 1, 4], [7, 2, 4])
     assert [*one.values["weights"], *three.values["weights"]] == [0.25] * 4
@@ -55,7 +56,7 @@ def test_the_gap_leaves_out_stale_tokens_and_sets_of_one():
     sets = CandidateSets.from_sizes(np.array([3, 4, 4, 5, 6]), [2, 1, 2])
     turn = Segment(np.array([3, 4, 5]), True, np.zeros(3, np.float32), None, np.array([6, 7, 7]), sets)
     sequence = Sequence((Context((Segment(np.array([1])), turn)),), "", advantage=0.5)
-    (example,) = losses.policy_examples(Sample(0, None, "", (sequence,)), 0, np.array([0.25]), version=7)
+    (example,) = policy_examples(Sample(0, None, "", (sequence,)), 0, np.array([0.25]), version=7)
     assert example.values["compared"].tolist() == [False, False, True]
     assert example.values["stale"].tolist() == [True, False, False]
     assert example.values["weights"].tolist() == [0.25] * 3

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from mimo_jax.data.packing import BatchShape, Example, pack
+from mimo_jax.losses.logprobs import head_statistics, logprobs_and_entropy, token_logprobs
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import CandidateSets
-from mimo_jax.training.logprobs import head_statistics, logprobs_and_entropy, token_logprobs
 
 
 def packed(rows, vocabulary, length, pieces=1):

@@ -15,6 +15,7 @@ from mimo_jax import optim
 from mimo_jax.data.media.parts import marked
 from mimo_jax.data.media.rounds import deal, inputs_of
 from mimo_jax.data.packing import BatchShape, pack
+from mimo_jax.losses.supervised import SupervisedLoss, before_generated, supervised_examples
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.backbone import Backbone, head_matrix
 from mimo_jax.model.encoders.embedding import Embedded, encode, encoders_of
@@ -24,7 +25,6 @@ from mimo_jax.model.parameters import parameter_shardings
 from mimo_jax.rl.types import Context, Segment
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.state import Spec, Weights
-from mimo_jax.training import losses
 from mimo_jax.training.step import Trainer
 
 MODEL = dataclasses.replace(OMNI, layers=("global_dense",))
@@ -73,7 +73,7 @@ def plain(params, context):
     inputs = [inputs_of(next(deal([item], 1)), ENCODERS) for _, item in slots]
     places = [np.where(np.arange(32) < item.tokens, start + np.arange(32), LENGTH) for start, item in slots]
     tokens = np.pad(context.tokens, (0, LENGTH - len(context.tokens)))
-    return plain_logprobs(params, tokens, inputs, places)[losses.before_generated(context)]
+    return plain_logprobs(params, tokens, inputs, places)[before_generated(context)]
 
 
 @functools.cache
@@ -89,12 +89,10 @@ def test_the_step_gives_the_plain_gradient_of_backbone_and_encoders(mesh, share)
     execution = Execution(mesh := make_mesh(mesh))
     model, params = Backbone(MODEL, execution), jax.device_put(PARAMS, parameter_shardings(PARAMS, mesh))
     adamw = (optim.OPTIMIZERS["adamw"], optim.OptimizerConfig(), 1)
-    trainer = Trainer(losses.SupervisedLoss(model), params, *adamw, mesh, model=model)
+    trainer = Trainer(SupervisedLoss(model), params, *adamw, mesh, model=model)
     windows = execution.shards("sequence")
     layout = (share, execution.shards("targets"), windows > 1, windows, ENCODERS, mesh.size)
-    batches = list(
-        pack(losses.supervised_examples(CONTEXTS), BatchShape(2, 64, 64, MODEL.vocab_size, *layout))
-    )
+    batches = list(pack(supervised_examples(CONTEXTS), BatchShape(2, 64, 64, MODEL.vocab_size, *layout)))
     assert (
         sum((b.layout.positions >= 0).sum() for b in batches) < sum(len(c.tokens) - 1 for c in CONTEXTS)
     ) == share

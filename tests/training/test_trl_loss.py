@@ -7,11 +7,11 @@ import pytest
 import mimo_jax
 from mimo_jax.checkpoint import huggingface
 from mimo_jax.data.packing import pack
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.mesh import make_mesh
 from mimo_jax.rl.types import Context, Sample, Segment, Sequence
 from mimo_jax.sampling.state import Weights
 from mimo_jax.training.config_plugins import load_plugins
-from mimo_jax.training.losses import policy_examples
 from mimo_jax.training.programs import Programs
 
 pytestmark = pytest.mark.oracle

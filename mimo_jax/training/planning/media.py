@@ -7,12 +7,12 @@ from jax.sharding import Mesh
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.data.media.rounds import room_for
 from mimo_jax.data.packing import Batch
+from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.model.encoders.audio_tokenizer import Frames
 from mimo_jax.model.encoders.embedding import Embedded, Inputs, Round
 from mimo_jax.model.encoders.vision import Patches
 from mimo_jax.model.layout import Layout
 from mimo_jax.shapes import ceil_div, laid_out
-from mimo_jax.training.forward import batch_shardings
 from mimo_jax.training.programs import Programs
 
 

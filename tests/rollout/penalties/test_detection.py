@@ -18,6 +18,7 @@ from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.config import JudgeConfig
+from mimo_jax.losses.policy import policy_examples
 from mimo_jax.report.rollouts import read_rollouts, write_rollouts
 from mimo_jax.rl.advantages import group_centered
 from mimo_jax.rollout.config import SourceConfig
@@ -26,7 +27,6 @@ from mimo_jax.rollout.penalties.config import PenaltyConfig as Penalty
 from mimo_jax.rollout.penalties.config import RebalanceConfig
 from mimo_jax.rollout.sources import Source
 from mimo_jax.rollout.statistics import rollout_metrics
-from mimo_jax.training.losses import policy_examples
 
 OWN = '''
 import contextlib, threading

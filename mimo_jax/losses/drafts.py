@@ -1,4 +1,4 @@
-"""The drafter's examples and its loss, alone or as an auxiliary to SFT's. Weights are as in `losses`."""
+"""The drafter's examples and its loss, alone or as an auxiliary to SFT's."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Array
 
 from mimo_jax.data.packing import Batch, Example
+from mimo_jax.losses.forward import Read, at_drafts
+from mimo_jax.losses.logprobs import token_logprobs
+from mimo_jax.losses.supervised import before_generated, cross_entropy, supervised_examples
+from mimo_jax.losses.targets import Stats, read_targets
 from mimo_jax.model.backbone import Backbone, Params
 from mimo_jax.model.drafter import Drafter, DrafterConfig
 from mimo_jax.rl.types import Context
 from mimo_jax.sampling.state import Weights
-from mimo_jax.training.forward import Read, at_drafts
-from mimo_jax.training.logprobs import token_logprobs
-from mimo_jax.training.losses import Stats, before_generated, cross_entropy, read_targets, supervised_examples
 
 
 def _with_drafts(

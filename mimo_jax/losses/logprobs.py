@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mimo_jax.data.candidates import Candidates
+from mimo_jax.losses.head_walk import Piece, Walk, walked_softmax
 from mimo_jax.model.execution import Execution
-from mimo_jax.training.head_walk import Piece, Walk, walked_softmax
 from pallas_kernels.fused_loss import Softmax, fused_loss
 
 _DEFAULT = Execution()

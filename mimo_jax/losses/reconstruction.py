@@ -10,13 +10,13 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from mimo_jax.data.packing import Batch, Example
+from mimo_jax.losses.targets import Stats
 from mimo_jax.mesh import partition_spec
 from mimo_jax.model.config import MEL_FRAMES_PER_CODE, AudioTokenizerConfig
 from mimo_jax.model.encoders.audio_tokenizer import AudioTokenizer, Frames
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.parameters import Params
-from mimo_jax.training.losses import Stats
 
 
 def clip_examples(clips: Sequence[Float[np.ndarray, "frames bands"]]) -> list[Example]:

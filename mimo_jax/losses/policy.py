@@ -1,93 +1,27 @@
-"""What differs between the stages: the examples that they pack, and the loss on a packed batch.
-
-Each target's weight comes from the whole batch, so a loss only sums, and no split of the batch over
-micro-batches or devices can change its gradient.
-"""
+"""The examples and the loss of RL and MOPD2, which learn from the policy's own rollouts."""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from mimo_jax.data.packing import Batch, Example
 from mimo_jax.errors import UserError
-from mimo_jax.model import lora
+from mimo_jax.losses.forward import at_targets, rerouted
+from mimo_jax.losses.logprobs import head_statistics, logprobs_and_entropy, token_logprobs
+from mimo_jax.losses.supervised import before_generated
+from mimo_jax.losses.targets import Stats
 from mimo_jax.model.backbone import Backbone, Params
-from mimo_jax.model.execution import from_storage
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl.objectives import ClipBounds, Loss, LossInputs
 from mimo_jax.rl.ppo import PpoConfig, kl_estimate
-from mimo_jax.rl.types import CandidateSets, Context, Sample
-from mimo_jax.training.forward import Read, at_targets, rerouted
-from mimo_jax.training.logprobs import head_statistics, logprobs_and_entropy, token_logprobs
+from mimo_jax.rl.types import CandidateSets, Sample
 
-Stats = dict[str, Float[Array, ""]]  # Summed over micro-batches; names ending in "_max" take the maximum.
 _CONTEXTS = 4096  # Between the `context_ids` of one rollout and of the next.
-
-
-def read_targets(model: Backbone, temperature: float = 1.0) -> Read:
-    """Logits are taken only where the loss looks."""
-
-    def read(hidden: Array, head: Array, batch: Batch) -> Array:
-        targets = batch.values["targets"]
-        return token_logprobs(hidden, head, targets, temperature, batch.candidates, model.execution)
-
-    return read
-
-
-def target_logprobs(
-    model: Backbone, weights: Params, batch: Batch, temperature: float = 1.0
-) -> Float[Array, "B N"]:
-    return at_targets(model, weights, batch, read_targets(model, temperature))
-
-
-def before_generated(context: Context) -> np.ndarray:
-    """The indices of the tokens that predict a generated one."""
-    generated = np.concatenate([np.full(len(turn.tokens), turn.generated) for turn in context.segments])
-    return np.flatnonzero(generated[1:])
-
-
-def supervised_examples(contexts: Sequence[Context]) -> list[Example]:
-    """Every generated token of the batch weighs the same."""
-    indices = [before_generated(context) for context in contexts]
-    weight = 1 / sum(map(len, indices))
-    return [
-        Example(
-            tokens[:-1],
-            index,
-            {"targets": tokens[index + 1], "weights": np.full(len(index), weight, np.float32)},
-            media=context.media,
-        )
-        for context, tokens, index in zip(contexts, (c.tokens for c in contexts), indices, strict=True)
-    ]
-
-
-def cross_entropy(found: Any, batch: Batch, balance_weight: float | None) -> tuple[Array, Stats]:
-    """Of what `at_targets` has found. With a weight, also the terms that balance the experts."""
-    weights = batch.values["weights"]
-    if balance_weight is None:
-        return (loss := -jnp.sum(weights * found)), {"cross_entropy": loss}
-    logprobs, balance = found
-    loss = -jnp.sum(weights * logprobs)
-    crowding, tally = jnp.sum(weights * balance.crowding), jnp.where(batch.mask, balance.tally, 0).sum()
-    return loss + balance_weight * crowding + tally, {"cross_entropy": loss, "experts/balance_loss": crowding}
-
-
-@dataclasses.dataclass(frozen=True)
-class SupervisedLoss:
-    model: Backbone
-    balance_weight: float | None = None
-
-    def __call__(self, weights: Params, fixed: None, batch: Batch) -> tuple[Array, Stats]:
-        found = at_targets(
-            self.model, weights, batch, read_targets(self.model), self.balance_weight is not None
-        )
-        return cross_entropy(found, batch, self.balance_weight)
 
 
 def policy_examples(
@@ -194,17 +128,6 @@ class PolicyLoss:
         stats |= {"gap": gap.sum(), "gap_max": gap.max(), "compared": values["compared"].sum()}
         stats |= {"stale_gap": stale_gap.sum(), "stale": values["stale"].sum()}
         return jnp.sum(jnp.where(batch.mask, losses, 0) * values["weights"]), stats
-
-
-@dataclasses.dataclass(frozen=True)
-class AdaptedLoss:
-    """Another loss, as a function of a LoRA adapter. `fixed` is the published weights, and that loss's."""
-
-    loss: Callable[[Params, Any, Batch], tuple[Array, Stats]]
-    scale: float
-
-    def __call__(self, adapter: Params, fixed: tuple[Params, Any], batch: Batch) -> tuple[Array, Stats]:
-        return self.loss(lora.attached(from_storage(fixed[0]), adapter, self.scale), fixed[1], batch)
 
 
 def _sums(per_token: dict[str, Array], batch: Batch) -> Stats:
