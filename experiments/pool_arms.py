@@ -28,12 +28,12 @@ from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.losses.policy import policy_examples
 from mimo_jax.rl.advantages import group_centered, informative
 from mimo_jax.rl.types import ONLY_SOURCE, CandidateSets, Context, Segment, Task
-from mimo_jax.rollout import dynamic
+from mimo_jax.rollout.advantages import assign_advantages
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.config import GradingConfig
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.pools.config import PoolConfig
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Request, Sampling, Update
 
@@ -158,7 +158,7 @@ def run_arm(name: str, fields: dict[str, Any], folder: Path) -> dict[str, Any]:
         pool, start = sampler.pool, time.perf_counter()
         samples = sampler([Lot(ONLY_SOURCE, prompts, GROUP_SIZE, Sampling(job.tokens, top_p=0.9), (0,))])
         seconds, digest = time.perf_counter() - start, hashlib.sha256()
-        samples = [dynamic.judge(each, informative, group_centered, GradingConfig()) for each in samples]
+        samples = [assign_advantages(each, informative, group_centered, GradingConfig()) for each in samples]
         make = functools.partial(policy_examples, token_weights=np.ones(len(samples)), version=0)
         for array in (
             x for batch in pool.examples(make, samples).pack(shape) for x in jax.tree.leaves(batch)

@@ -31,11 +31,12 @@ from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import ONLY_SOURCE, Segment
 from mimo_jax.rollout.config import SourceConfig
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
-from mimo_jax.rollout.scoring import completion_text, try_reward
-from mimo_jax.rollout.sources import Source, read_tasks
+from mimo_jax.rollout.rewards import completion_text, try_reward
+from mimo_jax.rollout.sampler import GroupSampler
+from mimo_jax.rollout.sources import Source
 from mimo_jax.rollout.statistics import agent_metrics, pass_metrics
+from mimo_jax.rollout.tasks import read_tasks
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.loading import Draft, load_engine, precision_of
 from mimo_jax.sampling.requests import Request, Sampling

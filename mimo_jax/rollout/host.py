@@ -20,7 +20,7 @@ from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs.base import Verdict
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.rl import types
-from mimo_jax.rollout import scoring
+from mimo_jax.rollout import rewards
 from mimo_jax.rollout.agent_loop import Ending
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Request, Sampling
@@ -51,7 +51,7 @@ class Lot:
     # Only training has groupwise grading and penalties. Text needs no reward function, and nor do
     # prefixes, each of which is continued for one turn. Only an evaluation uses the held-out harnesses.
     purpose: Literal["training", "imitation", "prefixes", "evaluation", "transcripts", "text"] = "training"
-    progress: scoring.Progress = dataclasses.field(default_factory=scoring.Progress)
+    progress: rewards.Progress = dataclasses.field(default_factory=rewards.Progress)
     lane: int | None = None  # Of the engine, if the mixer has chosen one.
 
     @property
@@ -121,7 +121,7 @@ class Host:
             await asyncio.to_thread(prepare, insets, tokenizer.encoders)
 
         def played(index: int, prompt: Prompt, group: list[types.Context]) -> _Played:
-            sequences = tuple(types.Sequence((c,), scoring.completion_text(c, tokenizer)) for c in group)
+            sequences = tuple(types.Sequence((c,), rewards.completion_text(c, tokenizer)) for c in group)
             prefix = lot.purpose == "prefixes"
             text = _spelt(prompt, tokenizer) if prefix else render_task(prompt.task, tokenizer)
             return _Played(types.Sample(index, prompt.task, text, sequences))
@@ -189,9 +189,9 @@ class Host:
 
     async def _rewarded(self, source: Source, lot: Lot, samples: list[types.Sample]) -> list[types.Sample]:
         """The reward functions score whatever no environment or agent has."""
-        if not any(scoring.waits(sequence) for sample in samples for sequence in sample.sequences):
+        if not any(rewards.waits(sequence) for sample in samples for sequence in sample.sequences):
             return samples
-        score = functools.partial(scoring.scored, samples, source.reward, lot.progress, bool(source.agents))
+        score = functools.partial(rewards.scored, samples, source.reward, lot.progress, bool(source.agents))
         if self._lend and not source.config.groups_run_alone:
             async with self._grading.running():  # Many functions time themselves out with signals.
                 return await asyncio.wrap_future(self._lend(score))
@@ -199,7 +199,7 @@ class Host:
             async with self._grader(source):
                 return await on_thread(source.config.agent.stall_seconds, "the reward function", score)
         except InfrastructureError as error:
-            return [scoring.failed(sample, str(error), scoring.waits) for sample in samples]
+            return [rewards.failed(sample, str(error), rewards.waits) for sample in samples]
 
     async def _graded(self, source: Source, sample: types.Sample, group: _Played) -> types.Sample:
         seconds, detector, grader = source.config.agent.stall_seconds, source.detector, source.grader
@@ -209,7 +209,7 @@ class Host:
                 async with self._grading.running():
                     sample = await on_thread(seconds, "a penalty's rule", mark)
             except InfrastructureError as error:
-                sample = scoring.failed(sample, str(error))
+                sample = rewards.failed(sample, str(error))
         if not grader.blocks:
             return grader.grade(sample, group.verdicts)
         try:

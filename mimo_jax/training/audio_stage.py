@@ -9,7 +9,7 @@ from mimo_jax.data.packing import HeldExamples
 from mimo_jax.losses.reconstruction import clip_examples
 from mimo_jax.model.config import MEL_FRAMES_PER_CODE
 from mimo_jax.rl.types import Sample
-from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.stages import Purpose, Stage, Work

@@ -6,9 +6,9 @@ from typing import Any
 
 from mimo_jax import progress
 from mimo_jax.rl.types import Sample
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
-from mimo_jax.rollout.scoring import Progress
+from mimo_jax.rollout.rewards import Progress
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.statistics import agent_metrics, pass_metrics
 from mimo_jax.training.config import Config
 from mimo_jax.training.stages import Purpose, Stage

@@ -26,8 +26,8 @@ from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.report.metrics import MetricsLog
 from mimo_jax.report.rollouts import prune_rollouts, write_rollouts
 from mimo_jax.rl.types import Sample
-from mimo_jax.rollout.dynamic import explain_no_signal
-from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.advantages import explain_no_signal
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.sampling.engine import Engine
 from mimo_jax.training.evaluation import evaluate
 from mimo_jax.training.profiling import training_speed

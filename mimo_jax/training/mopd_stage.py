@@ -11,11 +11,11 @@ from mimo_jax.errors import UserError
 from mimo_jax.progress import say
 from mimo_jax.rl import advantages, objectives
 from mimo_jax.rl.types import Sample
-from mimo_jax.rollout import dynamic
-from mimo_jax.rollout.collector import Collected
+from mimo_jax.rollout.advantages import assign_advantages
+from mimo_jax.rollout.batches import Collected
 from mimo_jax.rollout.grading.config import GradingConfig
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.demonstrations import EARLIER_TURNS, prefixes
 from mimo_jax.training.rl_stage import Rl
@@ -99,7 +99,9 @@ class Mopd(Rl):
             return dataclasses.replace(sample, rejection=_ALL_FAILED)
         if not self.config.mopd.outcome_weight:
             return sample
-        return dynamic.judge(sample, advantages.accept_all, self.setup.plugins["advantage"], GradingConfig())
+        return assign_advantages(
+            sample, advantages.accept_all, self.setup.plugins["advantage"], GradingConfig()
+        )
 
 
 def _ratio(prompts: np.ndarray) -> tuple[float, float]:

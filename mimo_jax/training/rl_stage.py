@@ -18,13 +18,14 @@ from mimo_jax.losses.policy import policy_examples
 from mimo_jax.rl import entropy_control
 from mimo_jax.rl.objectives import moved_weight
 from mimo_jax.rl.types import Sample
-from mimo_jax.rollout import dynamic, statistics
-from mimo_jax.rollout.collector import Collected, Collector
-from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout import statistics
+from mimo_jax.rollout.advantages import assign_advantages, explain_no_signal
+from mimo_jax.rollout.batches import Collected, Collector
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.mixer import Mixer, Ranks, SourceTerms
 from mimo_jax.rollout.penalties import strategies
-from mimo_jax.rollout.scoring import Progress
+from mimo_jax.rollout.rewards import Progress
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.training import replay
 from mimo_jax.training.scoring import ReferenceScores
@@ -79,7 +80,7 @@ class Rl(Stage):
         for name, missing in collected.short.items():
             if len(self.setup.sources) > 1:
                 own = [sample for sample in collected.samples if sample.source == name]
-                why = dynamic.explain_no_signal(own)
+                why = explain_no_signal(own)
                 progress.say(
                     f"{self.name} step {step}: the source {name} is {missing} groups short, since {why}"
                 )
@@ -174,7 +175,7 @@ class Rl(Stage):
 
     def _judged(self, sample: Sample) -> Sample:
         plugins, own = self.setup.plugins, self.setup.sources[sample.source].config
-        sample = dynamic.judge(sample, plugins["rollout.filter"], plugins["advantage"], own.grading)
+        sample = assign_advantages(sample, plugins["rollout.filter"], plugins["advantage"], own.grading)
         return strategies.shape_group(sample, own.penalties)
 
     def _batch(

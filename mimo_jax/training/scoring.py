@@ -15,7 +15,7 @@ from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.losses.policy import scoring_examples
 from mimo_jax.losses.supervised import supervised_examples
 from mimo_jax.rl.types import Context, Sample
-from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.training.worker import Worker
 
 Logprobs = list[np.ndarray]  # Of a group: for each rollout, those of its tokens that take loss.

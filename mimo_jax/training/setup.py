@@ -32,7 +32,7 @@ from mimo_jax.plugins import plugin_file
 from mimo_jax.progress import say
 from mimo_jax.rl.media import Inset, Media
 from mimo_jax.rl.types import Task
-from mimo_jax.rollout.scoring import try_reward
+from mimo_jax.rollout.rewards import try_reward
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.loading import precision_of
 from mimo_jax.shapes import ceil_div

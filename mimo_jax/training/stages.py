@@ -13,9 +13,9 @@ from etils import epath
 from mimo_jax.data.packing import Examples, HeldExamples
 from mimo_jax.losses.drafts import draft_examples, next_token_examples
 from mimo_jax.rl.types import ONLY_SOURCE, Context, Sample
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.ledger import Ledger
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.training.answers import Answers
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.programs import Programs

@@ -9,7 +9,8 @@ from mimo_jax.report.metrics import load_sinks
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.pools.load import check_pool
-from mimo_jax.rollout.sources import Source, read_tasks
+from mimo_jax.rollout.sources import Source
+from mimo_jax.rollout.tasks import read_tasks
 from mimo_jax.training.config import Config
 from mimo_jax.training.passes import require_check
 

@@ -24,8 +24,8 @@ from mimo_jax.data.transcripts import Transcript, raw_transcript
 from mimo_jax.errors import UserError
 from mimo_jax.model.lora import LoraConfig
 from mimo_jax.rl.types import Message, Sample, Sequence, Task
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.sampling.loading import precision_of
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.demonstrations import Demonstration, demonstrations

@@ -9,7 +9,7 @@ import numpy as np
 from mimo_jax.data.corpus import Corpus, mixture
 from mimo_jax.rl.media import within
 from mimo_jax.rl.types import Context, Sample, Segment
-from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.training.batch_shapes import Lengths
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.stages import Purpose, Stage, Work

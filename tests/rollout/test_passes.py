@@ -19,7 +19,7 @@ from mimo_jax.errors import UserError
 from mimo_jax.rl.types import ONLY_SOURCE
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.config import GradingConfig
-from mimo_jax.rollout.scoring import try_reward
+from mimo_jax.rollout.rewards import try_reward
 from mimo_jax.rollout.sources import Source
 from mimo_jax.rollout.statistics import pass_metrics, source_metrics
 

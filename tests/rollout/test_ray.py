@@ -37,13 +37,13 @@ from mimo_jax.losses.policy import policy_examples
 from mimo_jax.report.rollouts import write_rollouts
 from mimo_jax.rl.advantages import group_centered, informative
 from mimo_jax.rl.types import Task
-from mimo_jax.rollout import dynamic
+from mimo_jax.rollout.advantages import assign_advantages
 from mimo_jax.rollout.config import SourceConfig
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.pools import transport
 from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.rollout.pools.on_ray.cluster import connected
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Sampling
 
@@ -149,7 +149,9 @@ def test_both_back_ends_give_the_same_rollouts_and_batches(world, monkeypatch):
         with sampler_of(PoolConfig(backend, actors=3, shares={"default": 2}), **sources) as sampler:
             rows = [{"name": "a", "delay": 0.2}] * 6
             samples, pool = sampler([lot("a", *rows, n=3), lot("b", {}, {}, n=3)]), sampler.pool
-            samples = [dynamic.judge(each, informative, group_centered, world.grading) for each in samples]
+            samples = [
+                assign_advantages(each, informative, group_centered, world.grading) for each in samples
+            ]
             pool.call(functools.partial(write_rollouts, os.path.abspath(backend), 1), samples)
             write_rollouts(f"{backend} whole", 1, pool.whole(samples))
             samples[1:2] = pool.whole(samples[1:2])  # As a replayed group is.

@@ -12,8 +12,8 @@ from mimo_jax.data.rows import Row
 from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.rl.types import ONLY_SOURCE, CandidateSets, Context, Segment, Task
 from mimo_jax.rollout.config import SourceConfig
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Sampling, Update
 

@@ -12,7 +12,7 @@ from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.judges.config import JudgeConfig
 from mimo_jax.rl.advantages import group_centered, informative
 from mimo_jax.rl.types import ONLY_SOURCE
-from mimo_jax.rollout import dynamic
+from mimo_jax.rollout.advantages import assign_advantages
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.sources import Source
@@ -35,7 +35,7 @@ def play(source, script, row=QUESTION, n=None):
     reply = script if callable(script) else lambda _, member: script[member]
     with contextlib.closing(source):
         [sample], _ = roll_out(source, reply, [row], n or len(script))
-    return dynamic.judge(sample, informative, group_centered, source.config.grading)
+    return assign_advantages(sample, informative, group_centered, source.config.grading)
 
 
 def rating(body, rate):

@@ -18,7 +18,7 @@ from mimo_jax.data.tasks import task_from_row
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Context, Segment, Sequence, Task
-from mimo_jax.rollout.scoring import completion_text
+from mimo_jax.rollout.rewards import completion_text
 from mimo_jax.training.demonstrations import Demonstration, Demonstrator, prefixes, transcript_for
 from mimo_jax.training.teacher_transcripts import _transcripts
 

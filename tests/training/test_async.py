@@ -16,7 +16,7 @@ from support.sandboxes import sandboxes  # noqa: F401
 import mimo_jax
 from mimo_jax.cluster import preemption
 from mimo_jax.errors import UserError
-from mimo_jax.rollout.groups import GroupSampler
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.statistics import load_statistics
 from mimo_jax.training.worker import Worker
 

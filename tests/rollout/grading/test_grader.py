@@ -21,7 +21,7 @@ from mimo_jax.envs.code import generators
 from mimo_jax.errors import UserError
 from mimo_jax.judges.base import Candidate, Criterion
 from mimo_jax.judges.load import JudgeConfig, load_judge
-from mimo_jax.rollout import dynamic
+from mimo_jax.rollout.advantages import explain_no_signal
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.sources import Source
@@ -313,7 +313,7 @@ def test_rubrics_past_all_bounds_are_refused(text):
 def test_a_grs_judge_that_is_down_is_named_though_few_rollouts_pass():
     with broken_source("grs", "refusing") as source:
         sample = play(source, ["42", "1", "2", "3"], WITH_RUBRICS)
-    assert "1 of 4 rollouts failed, the last with: no rubric scores" in dynamic.explain_no_signal([sample])
+    assert "1 of 4 rollouts failed, the last with: no rubric scores" in explain_no_signal([sample])
 
 
 def test_calls_that_were_given_up_do_not_hold_up_later_ones():

@@ -19,13 +19,13 @@ from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import UserError
 from mimo_jax.rl.advantages import group_centered, informative
 from mimo_jax.rl.types import EXPIRED, Task
-from mimo_jax.rollout import dynamic
-from mimo_jax.rollout.collector import Collector
+from mimo_jax.rollout.advantages import assign_advantages
+from mimo_jax.rollout.batches import Collector
 from mimo_jax.rollout.config import SourceConfig
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.ledger import Ledger
 from mimo_jax.rollout.mixer import Mixer, MixerConfig, Ranks, SourceTerms
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Sampling
 
@@ -101,7 +101,7 @@ def started(sources, prompts, state=None, version=0, apart=False):
             ledger.restore(state["ledgers"][name])
 
     def accept(sample):
-        return dynamic.judge(sample, informative, group_centered, sources[sample.source].config.grading)
+        return assign_advantages(sample, informative, group_centered, sources[sample.source].config.grading)
 
     def lot(name, pairs, version):
         return Lot(name, pairs, 2, Sampling(100), (0,))

@@ -15,10 +15,10 @@ from mimo_jax.agents.threads import cancel
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import EXPIRED, Sample
-from mimo_jax.rollout.groups import GroupSampler
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.ledger import Ledger
 from mimo_jax.rollout.mixer import Mixer, Outcome, Ticket
+from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.statistics import commonest_failure
 
 # From a source's name, its (position, prompt) pairs and the version that samples them.

@@ -32,7 +32,9 @@ def _call(what: str, function: Callable[[np.ndarray], Any], rewards: np.ndarray,
         raise UserError(f"{what} raised {describe_error(error)}, on {sample.task.origin}") from error
 
 
-def judge(sample: Sample, group_filter: GroupFilter, advantage: Advantage, config: GradingConfig) -> Sample:
+def assign_advantages(
+    sample: Sample, group_filter: GroupFilter, advantage: Advantage, config: GradingConfig
+) -> Sample:
     """The graded group with its advantages, or with the reason for rejecting it.
 
     In order: the filter, the length penalty, the advantage, and GAR (report, section 6.2). It reads only
@@ -83,7 +85,7 @@ def _breaks_a_tie(tested: np.ndarray, advantages: np.ndarray) -> bool:
 
 
 def _unjudged(sample: Sample) -> Sample:
-    """Without what an earlier `judge` left, perhaps under another config."""
+    """Without what an earlier call left, perhaps under another config."""
 
     def graded(scores: Mapping[str, float]) -> dict[str, float]:
         return {name: score for name, score in scores.items() if name not in _OWN_SCORES}
