@@ -120,6 +120,7 @@ def _os_lock(workdir: epath.Path, record: epath.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(workdir: epath.Path, record: epath.Path) -> Iterator[None]:
+    # filelock has a lease too, but it works through the OS's file calls, which cannot reach a bucket.
     _wait_until_free(workdir, record)
     me = _Holder.this_process()
     with contextlib.ExitStack() as stack:

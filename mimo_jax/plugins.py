@@ -153,6 +153,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _import_file(file: Path, source: bytes) -> ModuleType:
+    """Adds what docs/rewards.md promises beyond importlib: relative imports, and siblings kept apart."""
     top = file  # The outermost package around the file, or else the file itself.
     while (top.parent / "__init__.py").is_file() and top.parent != top:
         top = top.parent

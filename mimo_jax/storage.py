@@ -1,4 +1,7 @@
-"""Files that survive a kill at any instant, on a disk or in a bucket."""
+"""Files that survive a kill at any instant, on a disk or in a bucket.
+
+`epath` does the reading and the buckets. Its local writes are neither atomic nor synced, so those are here.
+"""
 
 import contextlib
 import errno

@@ -2,9 +2,11 @@
 
 The name is `[hf://datasets/]owner/name[@revision][/config][:split]`; after `hf://datasets/`, the path of one
 file may stand in place of the config.
+
+The `datasets` library would break released configs: it refuses `openai/gsm8k` for want of a config's name,
+and without a network it finds only data sets that it has converted to Arrow. Tests compare our splits to its.
 """
 
-import fnmatch
 import hashlib
 import json
 import os
@@ -74,7 +76,7 @@ def download(source: str, default_split: str) -> dict[str, epath.Path]:
         raise UserError(
             f"{subject} the hub has no data set {repo}; check the name, or `hf auth login` if it is private"
         ) from None
-    except (OSError, RuntimeError, errors.HTTPError) as error:  # Xet's are RuntimeErrors.
+    except (OSError, RuntimeError, ValueError, errors.HTTPError) as error:  # Xet raises RuntimeError.
         storage.raise_if_unwritable(error, huggingface_hub.constants.HF_HUB_CACHE)
         problem = " ".join(str(error).split())[:200]
         raise UserError(
@@ -155,31 +157,27 @@ def _configs_from_folders(files: Sequence[str]) -> dict[str, Mapping[str, Any]]:
 
 def _declared_splits(declared: Any, files: Sequence[str]) -> dict[str, list[str]]:
     """A card's `data_files`: patterns, which mean "train", or a list of {split, path}."""
+    from fsspec.utils import glob_translate
+
     splits: dict[str, list[str]] = {}
     for entry in declared if isinstance(declared, list) else [declared]:
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, Mapping) else ("train", entry)
         for pattern in patterns if isinstance(patterns, list) else [patterns]:
-            parts = pattern.removeprefix("./").split("/")
-            splits.setdefault(split, []).extend(file for file in files if _glob(parts, file.split("/")))
+            matches = re.compile(glob_translate(pattern.removeprefix("./"))).match
+            splits.setdefault(split, []).extend(filter(matches, files))
     return splits
 
 
-def _glob(pattern: Sequence[str], path: Sequence[str]) -> bool:
-    """Matches folder by folder: unlike fnmatch's, a `*` here stops at a slash."""
-    if not pattern or not path:
-        return not pattern and not path
-    if pattern[0] == "**":
-        return len(pattern) == 1 or any(_glob(pattern[1:], path[skip:]) for skip in range(len(path)))
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _glob(pattern[1:], path[1:])
-
-
 def _splits_from_names(files: Sequence[str]) -> dict[str, list[str]]:
-    splits: dict[str, list[str]] = {}
+    """As on the hub, a split's shards replace its other files, and a folder's name overrules a file's."""
+    named: dict[str, list[str]] = {}
+    shards: dict[str, list[str]] = {}
     for file in files:
-        shard = re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", file)
-        if split := (shard[1] if shard else _split_of(file)):
-            splits.setdefault(split, []).append(file)
-    return splits or {"train": list(files)}
+        if shard := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", file):
+            shards.setdefault(shard[1], []).append(file)
+        elif split := _split_of(file.rpartition("/")[0]) or _split_of(file):
+            named.setdefault(split, []).append(file)
+    return named | shards or {"train": list(files)}
 
 
 def _split_of(path: str) -> str | None:

@@ -1,4 +1,8 @@
-"""Reads JSONL, JSON, Parquet and CSV, packed or not, from a path or a hub data set."""
+"""Reads JSONL, JSON, Parquet and CSV, packed or not, from a path or a hub data set.
+
+`pyarrow.json` would change users' rows: it refuses arrays and a column of both numbers and text, and it turns
+4 into 4.0 and "2020-01-01" into a date. So `json` parses them, which also gives each row its line.
+"""
 
 import collections
 import contextlib

@@ -1,4 +1,8 @@
-"""CSV and TSV as spreadsheets and people save them. Cells stay text, so "02134" keeps its zero."""
+"""CSV and TSV as spreadsheets and people save them. Cells stay text, so "02134" keeps its zero.
+
+`csv` parses them, but the header shows the delimiter: `csv.Sniffer` fails on one column, and takes
+apostrophes in prose for quotes. `pyarrow.csv` lets an unclosed quote swallow the next rows without an error.
+"""
 
 import ast
 import contextlib

@@ -1,14 +1,9 @@
-"""Rows of metrics as TensorBoard events, one TensorBoard run for each stage.
+"""Rows of metrics as TensorBoard events, with one TensorBoard run for each stage."""
 
-The few fields that scalars need are encoded here because tensorboardX imports PyTorch wherever that is
-installed, which costs seconds and hundreds of megabytes. Field numbers are those of TensorBoard's
-`event.proto` and `summary.proto`; the framing is TFRecord's.
-"""
-
-import functools
 import struct
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import google_crc32c
 from etils import epath
@@ -64,44 +59,29 @@ class TensorBoardSink(Sink):
         # A new name, sorting last, makes a running TensorBoard read the file from its beginning.
         # SessionLog.START marks what it read before as superseded.
         now = time.time()
-        file_version = _event(now, 0, _field(3, b"brain.Event:2"))
-        session_start = _event(now, 0, _field(7, b"\x08\x01"))
+        file_version = _record(wall_time=now, file_version="brain.Event:2")
+        session_start = _record(wall_time=now, session_log={"status": "START"})
         path = self._folder / stage / f"events.out.tfevents.{now:.6f}{_SUFFIX}"
         self._files[stage] = storage.GrowingFile(path, b"".join([file_version, session_start, *records]))
 
 
 def _scalars(row: Row, wall_time: float) -> bytes:
-    values = b"".join(
-        _value_prefix(tag) + struct.pack("<f", value)
+    values = [
+        {"tag": tag.encode(errors="replace"), "simple_value": value}
         for tag, value in row.items()
         if tag != "step" and isinstance(value, int | float) and abs(value) <= _FLOAT32_MAX
-    )
-    return _event(wall_time, row["step"], _field(5, values))
+    ]
+    return _record(wall_time=wall_time, step=row["step"], summary={"value": values})
 
 
-@functools.lru_cache(maxsize=4096)
-def _value_prefix(tag: str) -> bytes:
-    """A `Summary.value` with this tag, up to the four bytes of its `simple_value`."""
-    return _field(1, _field(1, tag.encode(errors="replace")) + b"\x15" + bytes(4))[:-4]
+def _record(**fields: Any) -> bytes:
+    from tensorboard.compat.proto import event_pb2
 
-
-def _event(wall_time: float, step: int, content: bytes) -> bytes:
-    event = b"\x09" + struct.pack("<d", wall_time) + b"\x10" + _varint(step) + content
+    # This is TFRecord's framing. TensorBoard's RecordWriter computes the checksums in a Python loop, which
+    # would make every resume about ten times as slow to rebuild its events.
+    event = event_pb2.Event(**fields).SerializeToString()
     length = struct.pack("<Q", len(event))
     return length + _checksum(length) + event + _checksum(event)
-
-
-def _field(number: int, content: bytes) -> bytes:
-    """A length-delimited protobuf field."""
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
-
-
-def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
 
 
 def _checksum(data: bytes) -> bytes:

@@ -92,7 +92,8 @@ def write_rollouts(
     lines, arrays = rollout_lines.encode(step, samples, replay)
     lines_path, arrays_path = _paths(workdir, step)
     if arrays:
-        storage.write_whole(arrays_path, _npz(arrays))
+        np.savez(packed := io.BytesIO(), allow_pickle=False, **arrays)
+        storage.write_whole(arrays_path, packed.getvalue())
     storage.write_whole(lines_path, lines)  # Last, since this file says that the step is there.
 
 
@@ -114,16 +115,6 @@ def read_steps(workdir: epath.PathLike, steps: Iterable[int]) -> Iterator[tuple[
             yield step, read_rollouts(workdir, step, replay=False)
         except MissingStep:
             continue
-
-
-def _npz(arrays: Arrays) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in arrays.items():
-            # A bare ZipInfo has a fixed date and no compression.
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-    return buffer.getvalue()
 
 
 def _read_arrays(path: epath.Path) -> Arrays:

@@ -15,6 +15,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from mimo_jax.data.hub import _split_files
 from mimo_jax.data.readers import read_rows
 from mimo_jax.errors import UserError
 
@@ -42,6 +43,13 @@ REPOS = {
     "me/shards": ([], ["data/train_sft-00000-of-00001.parquet", "data/train_gen-00000-of-00001.parquet"]),
     "me/folders": ([], ["en/train.jsonl", "fr/train.jsonl"]),
     "me/globs": ([{"config_name": "all", "data_files": "*.jsonl"}], ["a.jsonl", "old/b.jsonl"]),
+    "me/deep": (
+        [config("all", train="./**/a*", test="x/**")],
+        ["a.jsonl", "x/y/a1.jsonl", "x/b.jsonl"],
+    ),
+    "me/nested": ([], ["train/a.jsonl", "train/test_cases.jsonl", "test/a.jsonl"]),
+    "me/leftovers": ([], ["data/train-00000-of-00001.parquet", "data/train_old.parquet"]),
+    "me/stars": ([config("all", train="a**")], ["a.jsonl"]),
     "me/script": ([], ["script.py"]),
 }
 FOUND = {
@@ -55,6 +63,11 @@ FOUND = {
     "me/shards:train_sft": ["data/train_sft-00000-of-00001.parquet"],
     "me/folders/fr": ["fr/train.jsonl"],
     "me/globs": ["a.jsonl"],
+    "me/deep": ["a.jsonl", "x/y/a1.jsonl"],
+    "me/deep:test": ["x/b.jsonl", "x/y/a1.jsonl"],
+    "me/nested": ["train/a.jsonl", "train/test_cases.jsonl"],
+    "me/nested:test": ["test/a.jsonl"],
+    "me/leftovers": ["data/train-00000-of-00001.parquet"],
 }
 REFUSED = {
     "openai/gsm8k:tset": "no split 'tset'; did you mean 'test'",
@@ -63,6 +76,7 @@ REFUSED = {
     "me/single:test": "no split 'test'",
     "me/folders": "several configs: write me/folders/CONFIG, with one of en, fr",
     "me/script": "holds no JSONL",
+    "me/stars": "Invalid pattern",
     "me/gated": "is gated",
     "me/typo": "me/typo: no such file, and the hub has no data set",
     "hf://models/x": "does not name a data set",
@@ -156,6 +170,23 @@ def hub(tmp_path_factory, request):
 @pytest.mark.parametrize("source", FOUND)
 def test_finds_the_files_of_a_split(hub, source):
     assert hub[0][source] == FOUND[source]
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("repo", ["plain", "shards", "globs", "deep", "nested", "leftovers"])
+def test_splits_are_those_that_datasets_finds(repo, tmp_path):
+    library = pytest.importorskip("datasets.data_files")
+    configs, files = REPOS[f"me/{repo}"]
+    files = sorted(set(files) - {"dataset_infos.json"})
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    patterns = configs[0]["data_files"] if configs else library.get_data_patterns(str(tmp_path))
+    splits = library.DataFilesDict.from_patterns(library.sanitize_patterns(patterns), str(tmp_path))
+    assert splits
+    for split, paths in splits.items():
+        ours = _split_files(repo, {"files": files, "configs": configs}, None, str(split))
+        assert ours == sorted(os.path.relpath(path, tmp_path) for path in paths)
 
 
 @pytest.mark.parametrize("source", REFUSED)

@@ -1,10 +1,10 @@
-import struct
+import tempfile
 
 import numpy as np
 import pytest
 from etils import epath
-from google.protobuf import empty_pb2, unknown_fields
 from support import workdirs
+from tensorboard.backend.event_processing import event_file_loader
 
 from mimo_jax import storage
 from mimo_jax.errors import UserError
@@ -29,25 +29,18 @@ def write(workdir, rows, **options):
 
 
 def read_events(workdir):
-    """The rows that the event files hold, decoded by protobuf's own parser."""
-
-    def fields(message):
-        return [
-            (f.field_number, f.data)
-            for f in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
-        ]
-
+    """The rows that the event files hold, read by TensorBoard, which verifies the checksums."""
     rows = []
     for stage in STAGES:
         for name in storage.list_names(workdir / "tensorboard" / stage):
-            content = (workdir / "tensorboard" / stage / name).read_bytes()
-            while content:
-                (length,) = struct.unpack_from("<Q", content)
-                event, content = dict(fields(content[12 : 12 + length])), content[16 + length :]
-                if 5 in event:
-                    values = [dict(fields(value)) for _, value in fields(event[5])]
-                    scalars = {v[1].decode(): float(np.uint32(v[2]).view(np.float32)) for v in values}
-                    rows.append({"stage": stage, "step": event[2], **scalars})
+            with tempfile.NamedTemporaryFile(buffering=0) as copy:  # It cannot read the simulated bucket.
+                copy.write((workdir / "tensorboard" / stage / name).read_bytes())
+                version, start, *rest = event_file_loader.LegacyEventFileLoader(copy.name).Load()
+            assert version.file_version == "brain.Event:2"
+            assert start.session_log.status == start.session_log.START
+            for event in rest:
+                scalars = {value.tag: value.simple_value for value in event.summary.value}
+                rows.append({"stage": stage, "step": event.step, **scalars})
     return rows
 
 
