@@ -136,10 +136,11 @@ def stage(name: str, runs: Sequence[Run]) -> Stage:
         lines = [Line(index, "", series[metric]) for index, series in enumerate(own) if metric in series]
         return Chart(metric, note, lines, marks)
 
-    notes = _LEADING | ({"loss": _RL_LOSS_NOTE} if name == "rl" else {})
+    learns_from_rewards = "reward" in metrics and "reverse_kl" not in metrics
+    notes = _LEADING | ({"loss": _RL_LOSS_NOTE} if learns_from_rewards else {})
     leading = [overlaid(metric, note) for metric, note in notes.items() if metric in metrics]
     placed, panels, steady = set(_LEADING), [], []
-    for title, patterns, note in _PANELS if name not in ("sft", "distill", "draft") else ():
+    for title, patterns, note in _PANELS:
         found = [m for pattern in patterns for m in metrics if fnmatch.fnmatchcase(m, pattern)][:MAX_LINES]
         placed.update(found)
         apart = [overlaid(metric, note if len(found) == 1 else "") for metric in found]

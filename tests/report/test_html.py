@@ -166,6 +166,16 @@ def test_the_table_of_sources_has_only_the_columns_of_its_stage(tmp_path):
     assert "Last values Source Held out a 50.0% b 25.0%" in page.text
 
 
+@pytest.mark.parametrize("stage", ["rl", "sft", "a new one"])
+@pytest.mark.parametrize("signals", [[], ["reward"], ["reward", "reverse_kl"]])
+def test_a_section_follows_from_its_metrics_whatever_its_stage_is_called(tmp_path, stage, signals):
+    names = ["step", "loss", "experts/load_cv", *signals]
+    rows = [{"stage": stage} | dict.fromkeys(names, step) for step in (1, 2)]
+    text = Page(write_report([workdirs.make_workdir(tmp_path, rows)])).text
+    assert "Expert load: CV" in text and "Staleness" not in text
+    assert ("near 0 is normal" in text) == (signals == ["reward"])
+
+
 def test_a_mixed_run_has_a_line_for_each_source_and_its_health(tmp_path):
     workdirs.make_workdir(tmp_path, mixed_rows([*(f"s{n}" for n in range(26)), "<i>"]))
     restarts = [{"stage": None, "step": 0}, {"stage": "rl", "step": 2}]
