@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from support import tpu
+from support.kernel_cases import LOSS, MEGABLOX, SPAN, WINDOW
 from support.programs import rl_programs, traced_accumulate
 
 from mimo_jax.model.drafter import DrafterConfig
@@ -33,9 +34,6 @@ SHORT_FLASH = {
     "model.architecture.audio": None,
     "memory.offload_optimizer": False,
 }
-WINDOW = {f"window_attention_{name}_kernel" for name in ("forward", "dq", "dkv")}
-SPAN = {f"span_attention_{name}_kernel" for name in ("forward", "dq", "dkv")}
-LOSS_AND_EXPERTS = {"fused_loss_forward_kernel", "fused_loss_backward_kernel", "gmm", "tgmm"}
 
 
 @functools.cache
@@ -50,7 +48,7 @@ def sent(text, *scopes):
 
 
 def test_a_step_over_split_rows_has_the_kernels():
-    assert hlo.kernels(step_over_64_shards(1 << 20)) == WINDOW | SPAN | LOSS_AND_EXPERTS
+    assert hlo.kernels(step_over_64_shards(1 << 20)) == WINDOW | SPAN | LOSS | MEGABLOX
 
 
 def test_a_window_layer_sends_the_same_bytes_at_32k_and_1m_tokens():
@@ -85,7 +83,7 @@ def test_nano_trains_on_every_axis():
     """Its heads, rows and experts are all smaller than a tile."""
     config = load_config("nano", {f"mesh.{axis}": 2 for axis in ("fsdp", "expert", "context", "tensor")})
     compiled = traced_accumulate(rl_programs(config, tpu.tpu_devices("v5e:4x4"))).lower().compile()
-    assert hlo.kernels(compiled.as_text()) == WINDOW | SPAN | LOSS_AND_EXPERTS
+    assert hlo.kernels(compiled.as_text()) == WINDOW | SPAN | LOSS | MEGABLOX
 
 
 @pytest.fixture(scope="module")

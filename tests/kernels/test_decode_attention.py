@@ -141,50 +141,6 @@ def test_bad_arguments_are_refused(change, message):
         ring_attention(**arguments | change, layer=0, window=4, v_dim=V_DIM)
 
 
-def compile_kernel(topology, dtype, q_shape, v_dim, *, width=256, ring=None):
-    rows, heads, _, _, qk_dim = q_shape
-    shape = (2, 512, 128) if ring is None else (2, rows, ring)
-    k, v = (Shape((*shape, -(-heads * dim // 128) * 128), dtype) for dim in (qk_dim, v_dim))
-    arguments = [Shape(q_shape, dtype), k, v, Shape((), jnp.int32), Shape((rows,), jnp.int32)]
-    if ring is None:
-        function = functools.partial(paged_attention, v_dim=v_dim)
-        arguments.append(Shape((rows, width), jnp.int32))
-    else:
-        function = functools.partial(ring_attention, v_dim=v_dim, window=ring + 1)
-    text = tpu.compile_for_tpu(function, *arguments, topology=topology).as_text()
-    assert text.count('custom_call_target="tpu_custom_call"') == 1
-
-
-@pytest.mark.tpu
-@pytest.mark.parametrize("topology", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"])
-@pytest.mark.parametrize(
-    ("dtype", "q_shape", "v_dim", "ring"),
-    [
-        pytest.param("bfloat16", (64, 4, 16, 1, 192), 128, None, id="flash-pages"),
-        pytest.param("bfloat16", (1, 4, 16, 512, 192), 128, None, id="flash-prefill"),
-        pytest.param("bfloat16", (64, 8, 8, 7, 192), 128, 128, id="flash-ring"),
-        pytest.param("bfloat16", (32, 8, 2, 1, 128), 128, None, id="qwen3"),
-        pytest.param("float32", (8, 2, 2, 1, 24), 16, None, id="nano-pages"),
-        pytest.param("float32", (8, 2, 2, 4, 24), 16, 16, id="nano-ring"),
-    ],
-)
-def test_compiles_for_every_chip(topology, dtype, q_shape, v_dim, ring):
-    compile_kernel(topology, dtype, q_shape, v_dim, ring=ring)
-
-
-@pytest.mark.tpu
-@pytest.mark.parametrize(
-    ("dtype", "q_shape", "v_dim", "options"),
-    [
-        pytest.param("bfloat16", (64, 1, 16, 7, 192), 128, {"width": 8192}, id="one-head-1M-tokens"),
-        pytest.param("bfloat16", (64, 8, 8, 7, 192), 128, {"ring": 1024}, id="drafter"),
-        pytest.param("bfloat16", (3, 3, 3, 1, 64), 20, {"ring": 48}, id="odd"),
-    ],
-)
-def test_other_shapes_compile(dtype, q_shape, v_dim, options):
-    compile_kernel("v5e:2x2", dtype, q_shape, v_dim, **options)
-
-
 @pytest.mark.tpu
 def test_a_small_cache_is_not_prefetched_whole():
     def second(x, w, k, v, lengths):  # The product gives XLA time to prefetch.

@@ -1,4 +1,4 @@
-"""The TPU compiler accepts the fused loss, and says how much memory it needs. Nothing here runs it."""
+"""The TPU compiler says how much memory the fused loss needs. Nothing here runs it."""
 
 import functools
 
@@ -6,23 +6,22 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
-from support import tpu
+from support import kernel_cases, tpu
 
 from mimo_jax.data.candidates import CandidateShape
 from mimo_jax.losses.logprobs import token_logprobs
 from mimo_jax.model.execution import Execution
-from pallas_kernels.fused_loss import fused_loss, fused_loss_reference
+from pallas_kernels.fused_loss import fused_loss_reference
 
 pytestmark = pytest.mark.tpu
 
 TOKENS, VOCABULARY, WIDTH = 32_768, 152_576, 4096
 V5P = "v5p:2x2x1"
-KERNELS = {"fused_loss_forward_kernel", "fused_loss_backward_kernel"}
 
 
 def kernels(compiled):
     calls = [line for line in compiled.as_text().splitlines() if '"tpu_custom_call"' in line]
-    return {name for name in KERNELS if any(name in line for line in calls)}
+    return {name for name in kernel_cases.LOSS if any(name in line for line in calls)}
 
 
 def compile_with_gradients(logprobs, hidden, head, *others, topology):
@@ -34,37 +33,19 @@ def compile_with_gradients(logprobs, hidden, head, *others, topology):
     return tpu.compile_for_tpu(run, hidden, head, cotangent, *others, topology=topology)
 
 
-def compile_loss(function, topology, tokens, vocabulary, width, dtype="bfloat16", labels=1, sets=False):
-    arrays = (
-        Shape((tokens, width), dtype),
-        Shape((vocabulary, width), dtype),
-        Shape((tokens, labels), "int32"),
-    )
-    members = Shape((tokens, -(-vocabulary // 32)), jnp.uint32) if sets else None
-    return compile_with_gradients(lambda *x: function(*x).logprobs, *arrays, members, topology=topology)
-
-
-@pytest.mark.parametrize("topology", ["v5e:2x2", "v6e:2x2", "tpu7x:2x2x1"])
-def test_it_compiles_for_other_chips_at_flash_widths(topology):
-    compiled = compile_loss(fused_loss, topology, 2048, VOCABULARY, WIDTH, sets=True)
-    assert kernels(compiled) == KERNELS
-    assert compiled.memory_analysis().temp_size_in_bytes < VOCABULARY * WIDTH, "it holds no copy of the head"
-
-
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        pytest.param((96, 16, 64, "float32"), id="nano"),
-        pytest.param((333, 1187, 72, "bfloat16", 20, True), id="odd, with a teacher's top 20"),
-    ],
-)
-def test_it_compiles_at_other_sizes(sizes):
-    assert kernels(compile_loss(fused_loss, V5P, *sizes)) == KERNELS
+@pytest.mark.parametrize("chip", ["v5e", "v6e", "tpu7x"])
+def test_it_holds_no_copy_of_the_head(chip):
+    case = kernel_cases.FOR_EVERY_CHIP["loss"]
+    compiled = tpu.compile_for_tpu(case.function, *case.arguments, topology=tpu.CHIPS[chip])
+    assert compiled.memory_analysis().temp_size_in_bytes < VOCABULARY * WIDTH
 
 
 @functools.cache
 def plain_bytes():
-    compiled = compile_loss(fused_loss_reference, V5P, TOKENS, VOCABULARY, WIDTH)
+    arrays = Shape((TOKENS, WIDTH), "bfloat16"), Shape((VOCABULARY, WIDTH), "bfloat16")
+    compiled = compile_with_gradients(
+        lambda *x: fused_loss_reference(*x).logprobs, *arrays, Shape((TOKENS, 1), "int32"), topology=V5P
+    )
     return compiled.memory_analysis().temp_size_in_bytes
 
 
@@ -80,5 +61,5 @@ def test_it_needs_under_a_tenth_of_the_memory_of_plain_logits(path, sets):
         shape.abstract(shape.capacities[-1]) if sets else None,
         topology=V5P,
     )
-    assert kernels(compiled) == (KERNELS if path == "auto" else set())
+    assert kernels(compiled) == (kernel_cases.LOSS if path == "auto" else set())
     assert compiled.memory_analysis().temp_size_in_bytes < plain_bytes() / 10

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Shape
-from support import tpu
+from support import kernel_cases, tpu
 
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_pack
 from pallas_kernels.mxfp4_matmul import mxfp4_matmul, mxfp4_matmul_reference
@@ -90,25 +90,6 @@ def test_bad_arguments_are_refused(matmul, shape, dtype, groups, message):
         matmul(np.zeros(shape, dtype), packed, np.ones(groups, int), 0)
 
 
-def compiled_text(topology, rows, inputs, outputs, dtype, layers=2):
-    packed = jax.eval_shape(mxfp4_pack, Shape((layers * 16, inputs, outputs), dtype))
-    arguments = Shape((rows, inputs), dtype), packed, Shape((16,), jnp.int32), Shape((), jnp.int32)
-    text = tpu.compile_for_tpu(mxfp4_matmul, *arguments, topology=topology).as_text()
-    assert text.count('custom_call_target="tpu_custom_call"') == 1
-    return text
-
-
-@pytest.mark.tpu
-@pytest.mark.parametrize("topology", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"])
-@pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "dtype"),
-    [(512, 4096, 2048, "bfloat16"), (4096, 2048, 4096, "bfloat16"), (6, 64, 64, "float32")],
-    ids=["flash-decode", "flash-prefill", "nano"],
-)
-def test_compiles_for_every_chip(topology, rows, inputs, outputs, dtype):
-    compiled_text(topology, rows, inputs, outputs, dtype)
-
-
 @pytest.mark.tpu
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "dtype"),
@@ -116,7 +97,9 @@ def test_compiles_for_every_chip(topology, rows, inputs, outputs, dtype):
     ids=["flash-up-split", "flash-down-split", "pro"],
 )
 def test_the_compiled_program_reads_the_stack_in_place(rows, inputs, outputs, dtype):
-    text = compiled_text("v6e:2x2", rows, inputs, outputs, dtype, layers=47)
+    case = kernel_cases.packed_experts(rows, inputs, outputs, dtype, layers=47)
+    text = tpu.compile_for_tpu(case.function, *case.arguments, topology="v6e:2x2").as_text()
+    assert text.count('custom_call_target="tpu_custom_call"') == 1
     assert set(re.findall(r"= \(?u8\[\S* ([\w-]+)\(", text)) == {"parameter"}
 
 
@@ -129,9 +112,3 @@ def test_a_small_stack_is_not_prefetched_whole():
     packed = jax.eval_shape(mxfp4_pack, Shape((32, 4096, 512), "bfloat16"))
     text = tpu.compile_for_tpu(second, x, w, packed, Shape((4,), jnp.int32), topology="v6e:2x2").as_text()
     assert set(re.findall(r"= \(?u8\[\S* ([\w-]+)\(", text)) == {"parameter"}
-
-
-@pytest.mark.tpu
-@pytest.mark.parametrize(("inputs", "outputs"), [(32, 32), (96, 800)])
-def test_odd_sizes_compile(inputs, outputs):
-    compiled_text("v5e:2x2", 70, inputs, outputs, "bfloat16")
