@@ -34,7 +34,7 @@ _SIZES = {
 def get_config(variant: Literal["laptop", "full"] = "laptop") -> Ablation:
     arms = {name: {"mixer.alpha": alpha} for name, alpha in _ALPHAS.items()}
     arms |= {f"{name}_replay": {**keys, "mixer.replay": f"run:{name}"} for name, keys in arms.items()}
-    of_alpha = dict(lower_is_better=True, last=8, mechanism="mixer/contested")
+    of_alpha = dict(lower_is_better=True, last=8, mechanism="mixer/changed_by_alpha")
     of_replay = dict(
         lower_is_better=True,
         first=1,

@@ -42,6 +42,7 @@ class Engine:
         self.version = 0  # Of the weights; recorded with each token.
         self.steps = 0  # Decode steps, counted for each live slot; with `emitted`, the accepted length.
         self.emitted = 0
+        self.proposed = 0  # Drafts, whether accepted or not.
         self.prefilled = 0  # Tokens.
         self._tuner = Tuner(self.spec.block) if tune and self.spec.block > 1 else None
         self._warm: set[tuple[int, int]] = set()
@@ -305,3 +306,4 @@ class Engine:
             )
         self.steps += int(np.count_nonzero(emitted.counts))
         self.emitted += int(emitted.counts.sum())
+        self.proposed += int(np.count_nonzero(emitted.counts)) * (emitted.tokens.shape[2] - 1)

@@ -72,7 +72,7 @@ class Rl(Stage):
             self._running = sampler, self._start(step - 1, sampler)
             self._totals = sampler.call(sampler.pool.usage())
             replayed = self._replay(step - 1, self._running[1])
-        sampler.engine.steps = sampler.engine.emitted = 0
+        sampler.engine.steps = sampler.engine.emitted = sampler.engine.proposed = 0
         start, lent = time.perf_counter(), sampler.driver.lent_seconds
         collected = self._running[1].collect(last=step == self.programs.steps)
         waited = time.perf_counter() - start - (sampler.driver.lent_seconds - lent)
@@ -244,6 +244,7 @@ class Rl(Stage):
         costs |= {"time/rollout": waited, "speed/rollout_tokens_per_second": engine.emitted / waited}
         if engine.spec.drafter is not None and engine.steps:
             costs["draft/accepted_length"] = engine.emitted / engine.steps
+            costs["draft/proposed_length"] = engine.proposed / engine.steps
         return costs
 
     def _draft_examples(self, step: int, samples: list[Sample], sampler: GroupSampler) -> Examples | None:

@@ -52,7 +52,7 @@ def prompt(length, seed=0):
 def generate(engine, weights, requests, version=0):
     engine.replica.load(weights)
     engine.restart(version)
-    engine.steps = engine.emitted = 0
+    engine.steps = engine.emitted = engine.proposed = 0
     contexts = [context for group in engine.generate(requests) for context in group]
     assert engine.usage[:3] == (0, 0, 0) and len(contexts) == sum(request.n for request in requests)
     return contexts
@@ -231,6 +231,7 @@ def test_greedy_decoding_survives_a_drafter_that_is_always_wrong(speculative):
     weights.drafter["final_norm"]["scale"][:] = 0  # It drafts token 0, which the backbone never says.
     contexts = generate(speculative, weights, requests)
     assert speculative.steps == speculative.emitted == 24
+    assert speculative.proposed == 24 * (SPECULATIVE.block - 1)
     assert_records_equal_a_full_pass(SMALL, weights, requests, contexts)
 
 

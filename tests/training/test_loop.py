@@ -62,7 +62,7 @@ def test_a_recipe_runs_its_stages_in_order(project):
     ]
     for row in steps_of(workdir, "rl"):
         assert row["logprob_gap"] < 1e-4 and row["logprob_gap_max"] < 1e-3
-        assert row["draft/accepted_length"] > 1 and row["grad_norm"] > 0
+        assert 1 < row["draft/accepted_length"] <= row["draft/proposed_length"] + 1 and row["grad_norm"] > 0
         assert 0.85 < row["head/top_p_mass"] <= 1
         samples = mimo_jax.read_rollouts(workdir, row["step"])
         trained = [s.generated[0] for sample in samples if sample.rejection is None for s in sample.sequences]

@@ -14,7 +14,7 @@ class Occupancy:
         self._seconds = 0.0
         # Each source's groups in flight, and their square, integrated over time.
         self._sums, self._squares = [0.0] * len(lanes), [0.0] * len(lanes)
-        self._starts = self._contested = 0
+        self._starts = self._changed = 0
 
     def advance(self, seconds: float) -> None:
         self._seconds += seconds
@@ -22,9 +22,9 @@ class Occupancy:
             self._sums[at] += seconds * len(lane.flying)
             self._squares[at] += seconds * len(lane.flying) ** 2
 
-    def count_start(self) -> None:
+    def count_start(self, changed_by_alpha: bool) -> None:
         self._starts += 1
-        self._contested += sum(lane.has_room() for lane in self._lanes) > 1
+        self._changed += changed_by_alpha
 
     def metrics(self) -> dict[str, float]:
         if len(self._lanes) < 2 or not any(self._sums):
@@ -38,7 +38,7 @@ class Occupancy:
         return {
             "mixer/occupancy_swing": sum(deviations) * self._seconds / sum(self._sums),
             "mixer/imbalance": _deviation(mean, mean_square) / mean if mean else 0.0,
-            "mixer/contested": self._contested / max(self._starts, 1),
+            "mixer/changed_by_alpha": self._changed / max(self._starts, 1),
         }
 
 

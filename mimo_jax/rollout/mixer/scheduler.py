@@ -200,7 +200,7 @@ class Mixer:
 
     def _start_next(self, version: int) -> Ticket | None:
         """The source whose turn it is keeps the turn until it fits, or small groups would shut out large."""
-        weights = self._weights()
+        weights = self._weights(self._config.alpha)
         index, counters = mixing.round_robin(self._counters, weights)
         if index is None:
             return None
@@ -212,20 +212,21 @@ class Mixer:
         rank = self._placement.place(self._number, size, lane.tokens, lane.environment_share)
         if rank is None:
             return None
+        by_default, _ = mixing.round_robin(self._counters, self._weights(MixerConfig.alpha))
+        self._occupancy.count_start(changed_by_alpha=index != by_default)
         self._counters = counters
-        self._occupancy.count_start()
         ticket = self._issue(lane, version, rank)
         lane.start(ticket)
         return ticket
 
-    def _weights(self) -> list[float]:
+    def _weights(self, alpha: float) -> list[float]:
         """0 for a source that may not start a group. One that is awaited and has none in flight is first."""
         eligible = [lane.has_room() for lane in self._ahead]
         idle = [room and not a.flying and a.awaited for a, room in zip(self._ahead, eligible, strict=True)]
         if not any(eligible):
             return [0.0] * len(eligible)
         if self._warm:
-            weights = [lane.weight(self._config.alpha) for lane in self._ahead]
+            weights = [lane.weight(alpha) for lane in self._ahead]
         else:
             weights = mixing.startup_shares(*self._work())
         return [w * chosen for w, chosen in zip(weights, idle if any(idle) else eligible, strict=True)]

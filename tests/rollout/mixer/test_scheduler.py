@@ -72,12 +72,25 @@ def test_occupancy_and_balance_by_hand():
     taken = Driver(make(source("fast"), source("slow"), groups=4, **loose), fast=1, slow=4).step()
     # `fast` has two groups in flight for a quarter of the time, and `slow` has two throughout.
     assert taken.metrics["mixer/occupancy_swing"] == pytest.approx(2 * (1 / 4 * 3 / 4) ** 0.5 / 2.5)
-    assert (taken.metrics["mixer/imbalance"], taken.metrics["mixer/contested"]) == (0, 3 / 4)
+    assert taken.metrics["mixer/imbalance"] == 0
 
     ahead = {name: 1 for name in loose}
     taken = Driver(make(source("fast"), source("slow"), groups=4, **ahead), fast=1, slow=4).step()
     assert taken.metrics["mixer/imbalance"] == pytest.approx(1 / 3)  # Twice its target, and once.
     assert "mixer/imbalance" not in Driver(make(source("alone"))).step().metrics
+
+
+@pytest.mark.parametrize("alpha", [0, 0.5, 1])
+def test_a_start_counts_as_changed_by_alpha_only_if_alpha_is_read(alpha, monkeypatch):
+    def changed():
+        loose = {"oversampling": 3, "min_oversampling": 3, "concurrency": 16}
+        mixer, rng = make(source("a", 3), source("b", 2), alpha=alpha, **loose), random.Random(0)
+        steps = Driver(mixer, lambda ticket: rng.random() < 0.7, b=5).steps(10)
+        return sum(taken.metrics.get("mixer/changed_by_alpha", 0) for taken in steps)
+
+    assert (changed() > 0) == (alpha != 0.5)
+    monkeypatch.setattr("mimo_jax.rl.mixing.weight", lambda target, deficit, rate, alpha: target / rate)
+    assert changed() == 0
 
 
 def test_a_rare_source_starts_no_group_that_would_expire_before_its_turn():
