@@ -1,7 +1,9 @@
 """The runs that follow from an ablation: shared stages, tuning's trials, and each arm on each seed."""
 
 import dataclasses
+import hashlib
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,11 @@ from mimo_jax.ablation.design import SHARED, TUNING_SEED, Ablation, Tuned
 from mimo_jax.ablation.sharing import Variant, shared_stages
 from mimo_jax.errors import UserError, about, suggest
 from mimo_jax.training.config_files import load_config
+from mimo_jax.training.resume import changed_keys
 from mimo_jax.training.run_references import in_order, named_runs
+
+# No figure depends on these keys, so they may change between two commands.
+FREE_KEYS = ("log.wandb", "log.tensorboard", "log.sinks", "checkpoint", "judge.url")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +57,9 @@ def cells_of(ablation: Ablation, overrides: Mapping[str, Any]) -> list[Cell]:
     """Wave by wave, and in each seed by seed, so that a comparison is whole as soon as it can be."""
     if "seed" in overrides:
         raise UserError("an ablation sets each run's seed; choose them with --seeds")
+    for key in overrides:
+        if all(key in own for own in ablation.arms.values()):
+            raise UserError(f"every arm sets its own {key}, so yours would be ignored; change it in the arms")
     planner = _Planner(ablation, overrides)
     compared = [planner.arm(arm, seed) for seed in ablation.seeds for arm in ablation.arms]
     return with_needs(compared)
@@ -116,9 +125,16 @@ class _Planner:
     def _origin(self, name: str, variants: Mapping[str, Variant], seed: int) -> tuple[Cell, str] | None:
         after = None
         for stage, first in shared_stages(name, variants):
-            folder = f"{SHARED}/{first.replace('/', '-')}-{stage}/seed{seed}"
-            after = self._cell(folder, SHARED, seed, variants[first].until(stage), after), stage
+            keys = variants[first].until(stage)
+            folder = f"{SHARED}/{stage}-{self._digest(keys)}/seed{seed}"
+            after = self._cell(folder, SHARED, seed, keys, after), stage
         return after
+
+    def _digest(self, keys: Mapping[str, Any]) -> str:
+        """Names a shared run by its config, so that it keeps its folder when arms are added or renamed."""
+        changed = changed_keys({}, load_config(self._ablation.base, keys), FREE_KEYS)
+        values = {key: value for key, (_, value) in changed.items()}
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
 
     def _cell(
         self,

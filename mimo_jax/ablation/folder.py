@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from mimo_jax import storage
-from mimo_jax.ablation.cells import Cell, tuned_keys
+from mimo_jax.ablation.cells import FREE_KEYS, Cell, tuned_keys
 from mimo_jax.ablation.design import Ablation, Claim
 from mimo_jax.ablation.edits import find_edits
 from mimo_jax.ablation.results import figure_of
@@ -21,8 +21,6 @@ from mimo_jax.training.config_files import load_config
 from mimo_jax.training.resume import changed_keys, has_ended
 from mimo_jax.training.run_references import reference
 
-# No figure depends on these.
-_BESIDE_THE_POINT = ("log.wandb", "log.tensorboard", "log.sinks", "checkpoint", "judge.url")
 _STEPS = tuple(map(steps_key, store.STAGES))
 _DIVERGED, _DIVERGED_VERSION = "diverged.json", 1
 
@@ -65,9 +63,9 @@ class Folder:
         workdir, config = self.path / cell.name, self.config(cell)
         noted = cell.serves_tuning and _is_noted_as_diverged(workdir)
         if noted or store.list_checkpoints(workdir):
-            self._check_current(cell, config, _BESIDE_THE_POINT + _STEPS)
+            self._check_current(cell, config, FREE_KEYS + _STEPS)
         if has_ended(workdir, config):
-            self._check_current(cell, config, _BESIDE_THE_POINT)
+            self._check_current(cell, config, FREE_KEYS)
             rows = read_metrics(workdir)
             for claim in self._ablation.claims:
                 if cell.arm in claim.arms:
@@ -158,7 +156,14 @@ class Folder:
         return load_config(self._ablation.base, self.keys(cell))
 
     def origin(self, cell: Cell) -> str | None:
-        return f"{self.path / cell.after[0].name}@{cell.after[1]}" if cell.after else None
+        """Its `--from`. A run that began elsewhere, when the arms shared other stages, resumes with none."""
+        if not cell.after:
+            return None
+        planned, workdir = f"{self.path / cell.after[0].name}@{cell.after[1]}", self.path / cell.name
+        if not store.is_workdir(str(workdir)):
+            return planned
+        actual = storage.read_run(workdir).get("forked_from")
+        return planned if actual and store.could_name(planned, actual) else None
 
     def command(self, cell: Cell) -> str | None:
         """None until it is tuned."""
@@ -167,6 +172,6 @@ class Folder:
         keys = (
             f"--config.{key}={x if isinstance(x, str) else repr(x)}" for key, x in self.keys(cell).items()
         )
-        fork = [f"--from={self.origin(cell)}"] if cell.after else []
+        fork = [f"--from={origin}"] if (origin := self.origin(cell)) else []
         workdir = f"--workdir={self.path / cell.name}"
         return shlex.join(["mimo-jax", "train", f"--config={self._ablation.base}", *keys, *fork, workdir])

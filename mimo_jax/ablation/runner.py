@@ -32,7 +32,7 @@ def ablate(
     """Runs what is unfinished of arms × seeds, and returns the content of `results.json`.
 
     Args:
-      overrides: Config keys for every arm. An arm's own come after them.
+      overrides: Config keys for every arm. An arm's own come after them; one that all set is refused.
       seeds: In place of the ablation's.
       cell: Runs only this one, by its name or its number, and the unfinished ones that it needs.
       dry_run: Runs and writes nothing, and returns only the `cells` with their commands.

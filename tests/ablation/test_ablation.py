@@ -21,6 +21,11 @@ def get_config():
 ABLATE = ("ablate", "--config=ablation.py", "--workdir=my runs")
 
 
+def shared_folder():
+    (folder,) = pathlib.Path("my runs/shared").iterdir()
+    return f"shared/{folder.name}"
+
+
 def run_as_listed(cell, workdir):
     _, *command, _ = shlex.split(cell["command"])
     assert (
@@ -37,7 +42,7 @@ def test_cells_run_apart_resume_and_equal_their_commands(project):
     before = files("my runs/short/seed0")
     whole = run(*ABLATE)
     assert "reward is higher with long than with short: inconclusive" in whole.out
-    assert re.findall(r"== (\S*)", whole.err)[:2] == ["shared/long-sft/seed1", "long/seed0"]
+    assert re.findall(r"== (\S*)", whole.err)[:2] == [f"{shared_folder()}/seed1", "long/seed0"]
     assert files("my runs/short/seed0") == before and "==" not in run(*ABLATE).err
     results = json.loads(pathlib.Path("my runs/results.json").read_text())
     figure = results["claims"][0]["arms"]["long"]["figures"]["1"]
@@ -63,10 +68,29 @@ def test_more_steps_let_no_other_key_change_and_an_edit_between_seeds_is_told(pr
 
     with open("ideas.py", "a") as file:
         file.write("# An edit.\n")
-    warning = "ideas.py differs between shared/long-sft/seed0 and shared/long-sft/seed1"
+    warning = f"ideas.py differs between {shared_folder()}/seed0 and {shared_folder()}/seed1"
     out = run(*ABLATE, "--cell=long/seed1").out
     assert warning in out and out.count("Warning") == 1
     assert warning in pathlib.Path("my runs/report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alone", [False, True], ids=["it shared SFT", "it shared nothing"])
+def test_a_run_goes_on_after_an_arm_is_put_before_it(project, alone):
+    def ablate(**arms):
+        keys = {"sft.steps": 1, "sft.batch": 4, "sft.optimizer.name": "adamw"}
+        claims = [mimo_jax.Claim("a", "b", "reward")]
+        mimo_jax.ablate(
+            mimo_jax.Ablation("tiny.py", arms, keys, seeds=[0], claims=claims), "my runs", cell="a/seed0"
+        )
+
+    other = {"steps": 3} | ({"sft.batch": 2} if alone else {})
+    ablate(a={"steps": 1}, b=other)
+    before = mimo_jax.read_metrics("my runs/a/seed0")
+    ablate(c={"steps": 4}, a={"steps": 2}, b=other)
+    after = mimo_jax.read_metrics("my runs/a/seed0")
+    assert after[: len(before)] == before and after[-1]["step"] == 2
+    assert shared_folder().startswith("shared/sft-")  # There is only one.
 
 
 def blank_last_reward(workdir):
@@ -105,21 +129,25 @@ def test_a_run_without_a_figure_loses_its_trial_or_withholds_its_verdict(project
     ("key", "wild", "cell", "cause"),
     [
         ("optimizer.learning_rate", 1e39, "tuned/trial0", "logits are not finite"),
-        ("sft.optimizer.learning_rate", 1e38, "shared/tuned-trial0-sft/seed1000", "gradient is not finite"),
+        ("sft.optimizer.learning_rate", 1e38, "shared/sft-*/seed1000", "gradient is not finite"),
     ],
     ids=["its own stage", "a stage that two trials share"],
 )
 def test_a_trial_that_diverges_loses_and_is_not_run_again(project, key, wild, cell, cause):
     keys = {"sft.steps": 4, "sft.batch": 4, "sft.optimizer.name": "adamw", "rollout.patience": 2}
 
-    def ablate(*rates):
+    def ablate(*rates, **options):
         tuned = {key: mimo_jax.Tuned(*rates), "steps": mimo_jax.Tuned(2, 3)}
         claims = [mimo_jax.Claim("tuned", "plain", "reward")]
         arms = {"tuned": tuned, "plain": {"steps": 1}}
-        return mimo_jax.ablate(mimo_jax.Ablation("tiny.py", arms, keys, seeds=[0], claims=claims), "runs")
+        return mimo_jax.ablate(
+            mimo_jax.Ablation("tiny.py", arms, keys, seeds=[0], claims=claims), "runs", **options
+        )
 
     results = ablate(wild, 1e-3)
-    assert cause in json.loads(pathlib.Path("runs", cell, "diverged.json").read_text())["error"]
+    (noted,) = pathlib.Path("runs").glob(f"{cell}/diverged.json")
+    cell = noted.parent.relative_to("runs").as_posix()
+    assert cause in json.loads(noted.read_text())["error"]
     trials = results["tuning"]["tuned"]
     assert [trial["diverged"] for trial in trials] == [True, True, False, False]
     assert [trial["keys"][key] for trial in trials if trial["chosen"]] == [1e-3]
@@ -128,8 +156,12 @@ def test_a_trial_that_diverges_loses_and_is_not_run_again(project, key, wild, ce
     assert f'href="{cell}/report.html"' in pathlib.Path("runs/report.html").read_text()
     before = files("runs/tuned") | files("runs/shared")
     assert ablate(wild, 1e-3) == results and files("runs/tuned") | files("runs/shared") == before
-    with pytest.raises(mimo_jax.UserError, match=f"not 0.01; undo the change, or remove runs/{cell} "):
-        ablate(1e-2, 1e-3)
+    if cell.startswith("shared"):  # Another rate has another folder, and its trials have not begun.
+        cells = ablate(1e-2, 1e-3, dry_run=True)["cells"]
+        assert [x["finished"] for x in cells if "/trial" in x["name"]] == [False, False, True, True]
+    else:
+        with pytest.raises(mimo_jax.UserError, match=f"not 0.01; undo the change, or remove runs/{cell} "):
+            ablate(1e-2, 1e-3)
 
 
 @pytest.mark.slow
@@ -208,6 +240,7 @@ def test_a_run_that_fails_leaves_the_page_of_the_others(project):
         (("", ""), ("--cell=6",), "give 0 to 5"),
         (("", ""), ("--seeds=1,1",), "different seeds"),
         (("", ""), ("--seeds=a",), "give whole numbers"),
+        (("", ""), ("--config.steps=5",), "every arm sets its own steps"),
         (("", ""), ("--config.seed=1",), "choose them with --seeds"),
     ],
 )

@@ -41,16 +41,29 @@ def test_a_drafter_that_sft_trains_is_not_shared():
 
 def test_arms_part_one_after_another():
     cells = planned({"a": {}, "b": {"loss": "ppo"}, "c": {"draft.batch": 2}, "d": {"sft.batch": 2}})
-    both = ["shared/a-sft/seed0", "shared/a-draft/seed0"]
+    both = origins(cells["a/seed0"])
+    assert [name.partition("-")[0] for name in both] == ["shared/sft", "shared/draft"]
     assert [origins(cells[f"{arm}/seed0"]) for arm in "abcd"] == [both, both, both[:1], []]
     assert [cell.wave for cell in cells.values()] == [1, 1, 2, 2, 3, 3]
 
 
 def test_a_stage_is_not_shared_while_its_keys_are_being_tuned():
     cells = planned({"a": {}, "b": {"loss": "ppo"}}, {"draft.batch": Tuned(2, 4)})
-    assert origins(cells["a/seed0"]) == origins(cells["b/seed0"]) == ["shared/a-sft/seed0"]
+    (shared,) = origins(cells["a/seed0"])
+    assert origins(cells["b/seed0"]) == [shared] and shared.startswith("shared/sft-")
     trials = [origins(cells[name])[-1] for name in ("a/trial0", "a/trial1", "b/trial0", "b/trial1")]
-    assert trials[:2] == trials[2:] == [f"shared/a-trial{at}-draft/seed1000" for at in (0, 1)]
+    assert trials[:2] == trials[2:] and trials[0] != trials[1]
+    assert all(name.startswith("shared/draft-") and name.endswith("/seed1000") for name in trials)
+
+
+def test_a_shared_stage_is_named_by_what_it_depends_on():
+    def folder(arms, keys):
+        return origins(planned(arms | {"b": {"loss": "ppo"}}, keys)["b/seed0"])[-1]
+
+    first = folder({"a": {}}, {"sft.batch": 4})
+    assert folder({"c": {"steps": 3}, "a": {}}, {"sft.batch": 4}) == first
+    assert folder({"renamed": {}}, {"sft.batch": "4", "steps": 7, "checkpoint.keep": 9}) == first
+    assert folder({"a": {}}, {"sft.batch": 2}) != first
 
 
 def test_a_named_arm_runs_first_on_the_same_seed():
