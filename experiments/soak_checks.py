@@ -16,10 +16,12 @@ ALLOWED_GROWTH = {
     "heap_in_use_mib": (0.02, 0),
     "open_files": (0.1, 2),
     "threads": (0.1, 2),
-    "compilations": (0, 0),
     "mappings": (0.1, 0),
     "processes": (0.1, 4),  # Sandboxes come and go.
 }
+# The soak evaluates every 20 steps and saves more often. The first of each may compile, and a reading of the
+# count may fall in the middle of either.
+_STEPS_TO_FIRST_EVALUATION, _RISES_ALLOWED = 21, 4
 
 
 class Place(NamedTuple):
@@ -151,11 +153,25 @@ def quarters(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:
     def level(name: str, values: list[float]) -> float:
         return min(values) if name == "heap_in_use_mib" else statistics.median(values)
 
-    return {name: [level(name, [each[name] for each in part]) for part in parts] for name in ALLOWED_GROWTH}
+    names = (*ALLOWED_GROWTH, "compilations")
+    levels = {name: [level(name, [each[name] for each in part]) for part in parts] for name in names}
+    return levels | {"excess_compilations": _excess_compilations([each["compilations"] for each in samples])}
+
+
+def _excess_compilations(counts: Sequence[int]) -> list[float]:
+    """In each quarter, the compilations after the first step that no first evaluation or save explains."""
+    rises = [at for at in range(1, len(counts)) if counts[at] > counts[at - 1]]
+    excused = [at for at in rises if at <= _STEPS_TO_FIRST_EVALUATION][:_RISES_ALLOWED]
+    excess = [0.0] * 4
+    for at in rises[len(excused) :]:
+        excess[4 * at // len(counts)] += counts[at] - counts[at - 1]
+    return excess
 
 
 def growth_faults(levels: Mapping[str, Sequence[float]]) -> Iterator[str]:
-    """The first quarter is for warming up."""
+    """The first quarter is for warming up, but compilations count from the first step."""
+    if excess := sum(levels["excess_compilations"]):
+        yield f"{excess:g} compilations came after the first step, evaluation and save"
     for name, (share, count) in ALLOWED_GROWTH.items():
         _, second, _, last = levels[name]
         if last > second * (1 + share) + count:

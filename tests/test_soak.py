@@ -89,7 +89,7 @@ def test_leftovers_are_found(audit):
 
 
 def growth(name, values):
-    flat = dict.fromkeys(soak_checks.ALLOWED_GROWTH, 50)
+    flat = dict.fromkeys([*soak_checks.ALLOWED_GROWTH, "compilations"], 50)
     return [*soak_checks.growth_faults(soak_checks.quarters([flat | {name: x} for x in values]))]
 
 
@@ -98,6 +98,20 @@ def test_growth_is_a_fault_unless_it_ends_with_the_warm_up(name):
     levels = "60 to 80" if name == "heap_in_use_mib" else "64.5 to 84.5"
     assert growth(name, range(50, 90)) == [f"{name} grew from {levels}"]
     assert not growth(name, [*range(50, 60), *[60] * 30])
+
+
+@pytest.mark.parametrize(
+    ("counts", "excess"),
+    [
+        ([16] * 183 + [*range(17, 41)], 24),
+        ([*range(16, 86)] + [86] * 137, 66),
+        ([16] * 206 + [17], 1),
+        ([16] * 207, 0),
+        ([16] * 2 + [18] * 18 + [21] * 187, 0),  # The first save, and the first evaluation.
+    ],
+)
+def test_only_a_first_evaluation_or_save_may_compile_after_the_first_step(counts, excess):
+    assert [int(fault.split()[0]) for fault in growth("compilations", counts)] == [excess] * bool(excess)
 
 
 def test_a_leak_is_told_from_the_heap_being_seen_more_often_at_its_upper_level():
