@@ -5,7 +5,7 @@ import collections
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,14 @@ from matplotlib.ticker import MaxNLocator
 
 from experiments import harness
 from experiments.ablations import RESULTS
+from mimo_jax.ablation.design import read_ablation
 from mimo_jax.report.ablation import curves_of
 from mimo_jax.report.plots import COLORS
 
 _ORDER = "grading router harnesses mixer drafters optimizers lengths segments consistency mxfp4 prefixes"
+# By their two arms, the comparisons that test no claim of the report. They are shown, and not counted.
+_CONTROLS = {"optimizers": [("muown_8", "adamw_8")], "mxfp4": [("unrounded", "afterwards")]}
+_UNPUBLISHED = ("afca3c9", "de37be9")  # Commits that results name, and that the published history lacks.
 _COLUMNS = 2
 _STYLE: Any = {
     "axes.spines.right": False,
@@ -43,17 +47,45 @@ def number(x: float | None, sign: str = "") -> str:
     return (f"{x:{sign},.0f}" if abs(x) >= 1000 else f"{x:{sign}.3g}").replace("-", "−", x < 0)
 
 
+def _is_control(name: str, claim: Mapping[str, Any]) -> bool:
+    return (claim["better"], claim["than"]) in _CONTROLS.get(name, ())
+
+
+def _replay_effects(results: Mapping[str, Any]) -> dict[str, list[float]]:
+    """For each α, the share of step 1's saving that step 2 loses, and the share of all waiting saved."""
+    waits = {arm: [row[1] for row in curve] for arm, curve in results["curves"]["time/rollout"].items()}
+    pairs = [(own, waits[f"{arm}_replay"]) for arm, own in waits.items() if f"{arm}_replay" in waits]
+    return {
+        "moved": [(replay[1] - plain[1]) / (plain[0] - replay[0]) for plain, replay in pairs],
+        "saved": [1 - sum(replay) / sum(plain) for plain, replay in pairs],
+    }
+
+
+def _percent_range(shares: Sequence[float]) -> str:
+    return f"{100 * min(shares):.0f} to {max(shares):.0%}".replace("-", "−")
+
+
 def page(kept: Mapping[str, Mapping[str, Any]]) -> str:
     environment = jinja2.Environment(
         trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["number"] = number
+    environment.filters.update(number=number, percent_range=_percent_range)
     template = environment.from_string(Path(__file__).with_suffix(".md.jinja").read_text("utf-8"))
     verdicts = {
-        name: collections.Counter(claim["verdict"] for claim in own["results"]["claims"])
+        name: collections.Counter(
+            claim["verdict"] for claim in own["results"]["claims"] if not _is_control(name, claim)
+        )
         for name, own in kept.items()
     }
-    return template.render(kept=kept, verdicts=verdicts, total=sum(verdicts.values(), collections.Counter()))
+    return template.render(
+        kept=kept,
+        verdicts=verdicts,
+        total=sum(verdicts.values(), collections.Counter()),
+        about={name: read_ablation(name).about for name in kept},
+        is_control=_is_control,
+        unpublished=[name for name, own in kept.items() if own["commit"] in _UNPUBLISHED],
+        replay=_replay_effects(kept["mixer"]["results"]),
+    )
 
 
 def plot(results: Mapping[str, Any], path: Path) -> None:

@@ -41,7 +41,9 @@ def get_config(variant: Literal["laptop", "full"] = "laptop") -> Ablation:
     arms["fp8"] = arms["dflash6_adapted"] | {"rollout.draft_fp8": True}
     accepted = dict(metric="draft/accepted_length", last=10)
     speed = dict(metric="speed/rollout_tokens_per_second", last=10)
-    drafted, adapted = dict(mechanism={"draft/accepted_length": 1}), dict(mechanism="draft/grad_norm")
+    adapted = dict(mechanism="draft/grad_norm")
+    # Each rests at the drafts that the second arm proposes in a round: 3 for MTP, and 7 at block 8.
+    longer, shorter = (dict(mechanism={"draft/proposed_length": drafts}) for drafts in (3, 7))
     smaller = "Block 6 has about 6% more throughput than block 8 (section 6.4)."
     return Ablation(
         **_SIZES[variant],
@@ -54,19 +56,19 @@ def get_config(variant: Literal["laptop", "full"] = "laptop") -> Ablation:
                 **adapted,
                 text="Adapted DFlash at block 6 accepts 31.3% more than the MTP-3 from SFT (section 6.4).",
             ),
-            Claim("dflash6", "mtp", **accepted, **drafted, text="The same, before adaptation (no figure)."),
+            Claim("dflash6", "mtp", **accepted, **longer, text="The same, before adaptation (no figure)."),
             Claim("dflash6_adapted", "mtp", **speed, **adapted, text="So it replaced MTP-3 (no figure)."),
             *(
                 Claim(f"{name}_adapted", name, **accepted, **adapted, text="Adaptation helps (no figure).")
                 for name in _DRAFTERS
             ),
-            Claim("dflash6_adapted", "dflash8_adapted", **speed, **drafted, text=smaller),
-            Claim("dflash6", "dflash8", **speed, **drafted, text="The same, before adaptation (no figure)."),
+            Claim("dflash6_adapted", "dflash8_adapted", **speed, **shorter, text=smaller),
+            Claim("dflash6", "dflash8", **speed, **shorter, text="The same, before adaptation (no figure)."),
             Claim(
                 "dflash6_adapted",
                 "dflash8_adapted",
                 **accepted,
-                **drafted,
+                **shorter,
                 margin=0.3,
                 text="Block 6 accepts little less than block 8 (section 6.4).",
             ),

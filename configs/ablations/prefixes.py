@@ -44,8 +44,9 @@ def get_config(variant: Literal["laptop", "full"] = "laptop") -> Ablation:
             "whole": {**distilled, "mopd.prompts": 32},
         },
         keys={"steps": 0, "sft.eval_every": 10},
-        about="nano copies a record with two tools, in three turns. SFT stops at a pass rate of 20% for the"
-        " student, and goes on to 95% for its teacher. Both arms then sample 96 turns in each of 40 steps.",
+        about="nano copies a record with two tools, in three turns. The student's SFT stops at its first"
+        " evaluation that reaches a pass rate of 20%, and its teacher's at the first that reaches 95%. Both"
+        " arms then sample 96 turns in each of 40 steps.",
         claims=[Claim("prefixes", "student", **acted, text=text), as_good],
         curves=curves,
     )

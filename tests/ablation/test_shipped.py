@@ -1,6 +1,7 @@
 """The shipped ablations, and the page of their results."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import mimo_jax
 from experiments import ablations, harness, reproductions
 from mimo_jax.ablation.cells import cells_of, tuned_keys
 from mimo_jax.ablation.design import read_ablation
+from mimo_jax.ablation.results import summarize
 
 
 @pytest.mark.parametrize("spec", [*shipped(CONFIGS / "ablations")])
@@ -71,6 +73,53 @@ def test_the_page_is_that_of_the_kept_results():
     assert (harness.ROOT / "docs/reproductions.md").read_text("utf-8") == reproductions.page(
         reproductions.read_kept()
     )
+
+
+@pytest.mark.parametrize(("drafts", "faulty"), [(5, False), (7, True)])
+def test_the_claims_on_blocks_are_faulty_if_block_6_proposes_as_many_drafts_as_block_8(drafts, faulty):
+    ablation = read_ablation("drafters")
+    row = {"stage": "rl", "step": 1} | {claim.metric: 2 for claim in ablation.claims}
+    runs = {
+        arm: {seed: [row | {"draft/proposed_length": drafts if "6" in arm else 7}] for seed in ablation.seeds}
+        for arm in ablation.arms
+    }
+    claims = [
+        claim
+        for claim in summarize(ablation, runs)["claims"]
+        if "6" in claim["better"] and "8" in claim["than"]
+    ]
+    assert [claim["verdict"].startswith("faulty") for claim in claims] == [faulty] * 3
+
+
+def test_controls_are_shown_and_not_counted():
+    kept = reproductions.read_kept()
+    for own in kept.values():
+        for claim in own["results"]["claims"]:
+            claim["verdict"] = "reproduced"
+    page, count = reproductions.page(kept), sum(len(own["results"]["claims"]) for own in kept.values())
+    controls = [line for line in page.splitlines() if line.endswith("| control: our test holds |")]
+    assert len(controls) == 2 and "A control" in controls[0] and "The premise" in controls[1]
+    assert f"| All | {count - 2} | 0 | 0 |" in page
+
+
+@pytest.mark.parametrize("commits", [[], ["afca3c9"], ["afca3c9", "de37be9"]])
+def test_the_page_names_each_commit_that_is_not_published(commits):
+    kept = reproductions.read_kept()
+    for at, own in enumerate(kept.values()):
+        own["commit"] = commits[at] if at < len(commits) else "bf703b5"
+    page = reproductions.page(kept)
+    assert re.findall(r"commit (\w+), which is not in the published", page) == commits
+    assert ("6c13c22" in page) == bool(commits)
+
+
+def test_the_prose_on_replay_follows_the_figures():
+    kept = reproductions.read_kept()
+    curves = kept["mixer"]["results"]["curves"]["time/rollout"]
+    for arm in curves:
+        waits = (0, 5 if "target" in arm else 3, 4) if "replay" in arm else (4, 2, 4)
+        curves[arm] = [*enumerate(waits, 1)]
+    page = reproductions.page(kept)
+    assert "25 to 75% of the wait" in page and "falls by 10 to 30%" in page
 
 
 @pytest.mark.slow
