@@ -17,14 +17,7 @@ from mimo_jax.data.candidates import Candidates, vocabulary_chunk
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.matmul import matmul, matmul_gradients
 from mimo_jax.shapes import ceil_div
-from pallas_kernels.fused_loss import (
-    EXCLUDED,
-    WORD,
-    Softmax,
-    fused_loss,
-    fused_loss_gradients,
-    unpack_members,
-)
+from pallas_kernels.fused_loss import EXCLUDED, WORD, Softmax, unpack_members
 
 _RISING: dict[str, Any] = {"unique_indices": True, "indices_are_sorted": True}
 
@@ -54,17 +47,13 @@ class Walk:
     execution: Execution
     entropy_gradient: bool = False
 
-    @property
-    def kernel_options(self) -> dict[str, Any]:
-        return {"temperature": self.temperature, "interpret": self.execution.interpret}
-
     def _logits(self, block: _Block) -> Float[Array, "n C"]:
         logits = matmul(block.hidden, block.rows, True, self.execution) / self.temperature
         return jnp.where(unpack_members(block.members, len(block.rows)), logits, EXCLUDED)
 
     def softmax(self, block: _Block) -> Softmax:
-        if self.execution.pallas:
-            return fused_loss(*block, **self.kernel_options)
+        if kernel := self.execution.backend(block.rows.dtype).fused_loss:
+            return kernel(*block, temperature=self.temperature)
         logits = self._logits(block)
         chosen = jnp.take_along_axis(logits, block.ids, axis=1, mode="clip")
         normalizer = jax.nn.logsumexp(logits, axis=1)
@@ -75,8 +64,8 @@ class Walk:
 
     def gradients(self, block: _Block, normalizer: Array, *cotangents: Array) -> Any:
         """The formula of `Softmax.cotangents` on the set, and 0 off it."""
-        if self.execution.pallas:
-            return fused_loss_gradients(*block, normalizer, cotangents, **self.kernel_options)
+        if kernel := self.execution.backend(block.rows.dtype).fused_loss_gradients:
+            return kernel(*block, normalizer, cotangents, temperature=self.temperature)
         logits, (d_logits, d_normalizer, *d_moment) = self._logits(block), cotangents
         chosen = block.ids[..., None] == jnp.arange(len(block.rows))
         slopes = jnp.where(chosen, d_logits[..., None], 0).sum(axis=1)

@@ -3,8 +3,6 @@
 Tokens × vocabulary is never held. These functions see one device's arrays: see docs/kernels/fused_loss.md.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -12,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from mimo_jax.data.candidates import Candidates
 from mimo_jax.losses.head_walk import Piece, Walk, walked_softmax
 from mimo_jax.model.execution import Execution
-from pallas_kernels.fused_loss import Softmax, fused_loss
+from pallas_kernels.fused_loss import Softmax
 
 _DEFAULT = Execution()
 
@@ -79,9 +77,9 @@ def _softmax(
     pieces = 1 if candidates is None else rows * candidates.ids.shape[1]
     hidden = hidden.astype(head.dtype).reshape(pieces, -1, width)
     ids = targets.reshape(*hidden.shape[:2], -1)
-    if candidates is None and walk.execution.pallas:
-        options: Any = walk.kernel_options | {"entropy_gradient": walk.entropy_gradient}
-        softmax = jax.tree.map(lambda x: x[None], fused_loss(hidden[0], head, ids[0], **options))
+    if candidates is None and (kernel := walk.execution.backend(head.dtype).fused_loss):
+        options = {"temperature": walk.temperature, "entropy_gradient": walk.entropy_gradient}
+        softmax = jax.tree.map(lambda x: x[None], kernel(hidden[0], head, ids[0], **options))
     else:
         sets = jax.tree.map(lambda x: x.reshape(pieces, *x.shape[2:]), candidates)
         softmax = walked_softmax(walk, head, Piece(hidden, ids, sets))

@@ -1,34 +1,26 @@
 """Grouped-query attention, global or in a sliding window with sinks (report, section 2)."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mimo_jax import native
-from mimo_jax.model import blockwise, context, softmax
-from mimo_jax.model.blockwise import Spans
-from mimo_jax.model.cache import KV, Cursor, Pages, Ring
+from mimo_jax.model import blockwise, context, softmax, visibility
+from mimo_jax.model.backends import Backend
+from mimo_jax.model.cache import KV, Past
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, RMSNorm, Rotation, rotate
 from mimo_jax.model.layout import Layout
-from pallas_kernels import splash
-from pallas_kernels.span_attention import span_attention
-from pallas_kernels.window_attention import window_attention
+from mimo_jax.model.visibility import Spans
 
 # (q [B T H D], the same tokens' keys and values [B T K D], sinks [H]) → [B T H V]
 Mix = Callable[[Array, KV, Array | None], Array]
-Past = tuple[Ring | Pages, Array, Cursor]  # This kind of layer's cache, the layer's index in it, the cursor.
 
 _SHORT_ROW = 2048  # Up to here, XLA may hold a row's logits.
-_SPAN_BLOCK = 512
-_KERNEL_MIN_QUERIES = 32  # A decode step or a draft block would leave the kernels' tiles empty.
 
 
 def local_heads(config: AttentionConfig, execution: Execution) -> AttentionConfig:
@@ -72,11 +64,11 @@ class Attention(nn.Module):
         return jax.lax.dynamic_slice_in_dim(heads, execution.index("kv_heads") * count // shards, 1, axis=2)
 
     def _rotated(self, heads: Float[Array, "B T H D"], norm: RMSNorm, rotation: Rotation) -> Array:
-        natively = self.execution.native(heads.dtype)
+        backend = self.execution.backend(heads.dtype)
         if self.config.qk_norm:
-            heads = norm(heads, natively).astype(heads.dtype)
-        if natively:
-            return native.rotate(heads, rotation.cos, rotation.sin, self.config.rope_dim // 2)
+            heads = norm(heads, backend).astype(heads.dtype)
+        if backend.rotate:
+            return backend.rotate(heads, rotation.cos, rotation.sin, self.config.rope_dim // 2)
         return rotate(heads, rotation)
 
     def keys_values(self, x: Float[Array, "B T D"], rotation: Rotation) -> KV:
@@ -106,30 +98,20 @@ def causal_attention(
 ) -> Float[Array, "B T H V"]:
     """Attention within packed rows, and to the cached tokens before them if `past` is given.
 
-    Without `past`, these are one shard of the rows if the mesh splits the sequence. Every path computes the
-    same: across shards, in C++, in linear time for a window, in blocks for a long row, or else plainly.
+    Without `past`, the arrays are one shard of the rows if the mesh splits the sequence. All paths give the
+    same result. The back end's kernel is tried first; the rest are XLA's paths for long and short rows.
     """
-    length = q.shape[1]
-    kernel = execution.pallas and length >= _KERNEL_MIN_QUERIES
+    backend, length = execution.backend(q.dtype), q.shape[1]
     if past is None and execution.shards("sequence") > 1:
-        assert not layout.shared, "a shared prefix would have to be sent to every shard"
-        if window:
-            before = context.halo((*kv, layout.reach), window - 1, execution)
-            return _in_window(q, kv, sinks, layout, window, execution, before)
-        return _over_shards(q, kv, sinks, layout, execution)
-    if execution.native(q.dtype) and (past is None or window or execution.shards("cached_tokens") == 1):
-        return native.attention(q, *kv, sinks, layout.positions, layout.reach, window, past and _cached(past))
-    if window and not layout.shared:
-        if kernel:
-            return _in_window(q, kv, sinks, layout, window, execution, past and _from_ring(past, kv, layout))
-        if past is None and length > 2 * max(window, blockwise.QUERY_BLOCK):
-            return _in_window(q, kv, sinks, layout, window, execution, None)
-    if not window and past is None:
-        if kernel and not layout.shared and length <= splash.MAX_LENGTH:
-            options = {"segment_ids": layout.reach, "sinks": sinks, "interpret": execution.interpret}
-            return splash.splash_attention(q, *kv, **options)
-        if kernel or length > _SHORT_ROW:
-            return _in_spans(q, kv, sinks, _spans(layout), execution)
+        return _over_shards(q, kv, sinks, layout, window, execution)
+    split_pages = past is not None and not window and execution.shards("cached_tokens") > 1
+    kernel = None if split_pages else backend.causal_attention
+    if kernel and (out := kernel(q, kv, sinks, layout, window, past)) is not None:
+        return out
+    if past is None and window and not layout.shared and length > 2 * max(window, blockwise.QUERY_BLOCK):
+        return _in_window(q, kv, sinks, layout.reach, window, None)
+    if past is None and not window and length > _SHORT_ROW:
+        return _in_spans(q, kv, sinks, visibility.row_spans(layout), backend)
 
     piece = blockwise.triangular(q, kv.k.swapaxes(1, 2), kv.v.swapaxes(1, 2), layout, window)
     if past is not None:
@@ -148,71 +130,45 @@ def two_sided_attention(
     execution: Execution,
 ) -> Float[Array, "B T H V"]:
     """Each query sees the keys of its context, before and after it; with `radius`, only those so near."""
+    backend = execution.backend(q.dtype)
     if radius is None:
-        return _in_spans(q, kv, sinks, contexts, execution)
-    if execution.pallas:
+        return _in_spans(q, kv, sinks, contexts, backend)
+    if backend.span_attention:
         own = jnp.arange(q.shape[1])
         near = Spans(jnp.maximum(contexts.first, own - radius), jnp.minimum(contexts.last, own + radius))
-        return _in_spans(q, kv, sinks, near, execution, blockwise.QUERY_BLOCK)
+        return backend.span_attention(q, kv, sinks, near, narrow=True)
     piece = blockwise.banded(*softmax.by_kv_head(q, *kv), contexts.last + 1, radius + 1, two_sided=True)
     return softmax.normalize(piece, sinks)
 
 
-def _cached(past: Past) -> native.Cached:
-    cache, layer, cursor = past
-    return native.Cached(*cache.kv, layer, cursor.lengths, cursor.pages if isinstance(cache, Pages) else None)
-
-
-def _from_ring(past: Past, like: KV, layout: Layout) -> tuple[Array, Array, Array]:
-    ring, layer, cursor = past
-    assert isinstance(ring, Ring)
-    k, v, exists = ring.in_order(layer, cursor, like)
-    return k, v, jnp.where(exists, layout.reach[:, :1], 0)
-
-
 def _in_window(
-    q: Array,
-    kv: KV,
-    sinks: Array | None,
-    layout: Layout,
-    window: int,
-    execution: Execution,
-    before: tuple[Array, Array, Array] | None,
+    q: Array, kv: KV, sinks: Array | None, reach: Array, window: int, before: tuple[Array, ...] | None
 ) -> Array:
     """`before` holds the keys, values and reach of the tokens that come just before the row."""
-    if execution.pallas:
-        kernel = functools.partial(window_attention, window=window, interpret=execution.interpret)
-        return kernel(q, *kv, segment_ids=layout.reach, sinks=sinks, prefix=before)
-    own = (*kv, layout.reach)
-    k, v, reach = own if before is None else context.joined(before, own)
+    k, v, reach = (*kv, reach) if before is None else context.joined(before, (*kv, reach))
     return softmax.normalize(blockwise.banded(*softmax.by_kv_head(q, k, v), reach, window), sinks)
 
 
-def _spans(layout: Layout) -> Spans:
-    last = jnp.broadcast_to(jnp.arange(layout.reach.shape[1]), layout.reach.shape)
-    if not layout.shared:
-        return Spans(last - layout.positions, last)
-    # A query's first key is the first that reaches past it.
-    first = jax.vmap(functools.partial(jnp.searchsorted, side="right"))(jax.lax.cummax(layout.reach, 1), last)
-    return Spans(jnp.where(layout.real, first, last + 1), last, layout.reach)
-
-
-def _in_spans(
-    q: Array, kv: KV, sinks: Array | None, spans: Spans, execution: Execution, block: int = _SPAN_BLOCK
-) -> Array:
-    if execution.pallas:
-        options: Any = {"sinks": sinks, "block": block, "interpret": execution.interpret}
-        return span_attention(q, kv.k, kv.v, **spans._asdict(), **options)
+def _in_spans(q: Array, kv: KV, sinks: Array | None, spans: Spans, backend: Backend) -> Array:
+    if backend.span_attention:
+        return backend.span_attention(q, kv, sinks, spans, narrow=False)
     return softmax.normalize(blockwise.spanned(*softmax.by_kv_head(q, *kv), spans), sinks)
 
 
-def _over_shards(q: Array, kv: KV, sinks: Array | None, layout: Layout, execution: Execution) -> Array:
-    """A query's own position says where its context starts, so only keys and values are gathered."""
+def _over_shards(
+    q: Array, kv: KV, sinks: Array | None, layout: Layout, window: int | None, execution: Execution
+) -> Array:
+    """Context parallelism. A window layer fetches one window of keys, and a global layer fetches all."""
+    assert not layout.shared, "a shared prefix would have to be sent to every shard"
+    backend = execution.backend(q.dtype)
+    if window:
+        before = context.halo((*kv, layout.reach), window - 1, execution)
+        return (backend.window_attention or _in_window)(q, kv, sinks, layout.reach, window, before)
     with jax.named_scope("gather_kv"):
         whole = execution.gather(kv, "sequence", 1)
     last = jnp.broadcast_to(context.row_indices(q.shape[1], execution), layout.positions.shape)
 
     def attend(queries: tuple[Array, Spans]) -> Array:
-        return _in_spans(queries[0], whole, sinks, queries[1], execution)
+        return _in_spans(queries[0], whole, sinks, queries[1], backend)
 
     return context.balanced(attend, (q, Spans(last - layout.positions, last)), execution)

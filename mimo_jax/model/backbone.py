@@ -91,7 +91,7 @@ class Backbone(nn.Module):
         x = embed(embedding, tokens, execution).astype(jnp.float32)
         if media is not None:
             x = jnp.where(media.mask[..., None], media.values, x)
-        if execution.native(embedding.dtype):  # Zeros stay zeros in every layer, and its products skip them.
+        if execution.backend(embedding.dtype).skips_zero_rows:  # Zeros stay zeros in every layer.
             x = jnp.where(layout.real[..., None], x, 0)
         # The rest of the carry is made from x, so that its types do not change in the loop.
         tapped = jnp.stack([jnp.zeros_like(x)] * (len(taps) + 1)) if taps else None

@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from mimo_jax.model.attention import Attention, Mix
+from mimo_jax.model.backends import XLA
 from mimo_jax.model.cache import KV, Writes
 from mimo_jax.model.config import AttentionConfig, DeltaConfig, ModelConfig, MoEConfig
 from mimo_jax.model.delta_net import DeltaNet, Recurrence
@@ -54,16 +55,16 @@ class Block(nn.Module, Generic[Heads]):
         replay: Int[Array, "B T k"] | None = None,
     ) -> tuple[Float[Array, "B T D"], KV | Writes | None, Int[Array, "B T k"] | None]:
         execution, routes = self.execution, None
-        natively = not self.is_initializing() and execution.native(self._dtype)
+        backend = XLA if self.is_initializing() else execution.backend(self._dtype)
         with jax.named_scope("attention"):
-            normed = self.attention_norm(execution.gather(x, "width", -1), natively)
+            normed = self.attention_norm(execution.gather(x, "width", -1), backend)
             y, kv = self.attention(normed, mix) if rotation is None else self.attention(normed, rotation, mix)
             x += execution.scatter_sum(y, "width", -1)
         with jax.named_scope("ffn"):
-            normed = self.ffn_norm(execution.gather(x, "width", -1), natively)
+            normed = self.ffn_norm(execution.gather(x, "width", -1), backend)
             if isinstance(self.ffn, MixtureOfExperts):
                 assert real is not None
-                y, routes = self.ffn(normed, real, replay, natively)
+                y, routes = self.ffn(normed, real, replay, backend)
             else:
                 y = self.ffn(normed)
             return x + execution.scatter_sum(y, "width", -1), kv, routes

@@ -1,7 +1,7 @@
 """XLA's attention over whole rows: the paths of CPUs and GPUs. Each returns an unnormalised `Piece`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 from mimo_jax.model import softmax
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import matmul, matmul_gradients
+from mimo_jax.model.visibility import Spans
 from mimo_jax.shapes import ceil_div, in_pieces, padded, rejoined
 
 QUERY_BLOCK = 128
 _MAX_QUERY_BLOCKS = 8
 _LEAST_BLOCK = 16
 _SPAN_BLOCK = (512, 1024)  # Queries and keys.
-
-
-class Spans(NamedTuple):
-    """Query i sees key j if first[i] ≤ j ≤ last[i], and, in rows that share prefixes, last[i] < reach[j]."""
-
-    first: Int[Array, "B T"]
-    last: Int[Array, "B T"]
-    key_reach: Int[Array, "B S"] | None = None
 
 
 def triangular(

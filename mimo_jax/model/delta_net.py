@@ -18,7 +18,6 @@ from mimo_jax.model.layers import Linear, rms_norm
 from mimo_jax.shapes import ceil_div, in_pieces, rejoined, round_up
 
 SPAN = 1024  # The backward pass keeps one state for so many tokens, and computes what lies between again.
-_CPU_CHUNK = 32  # Less arithmetic, where no matrix unit wants filling.
 _UNIT_EPS = 1e-6
 
 
@@ -71,7 +70,7 @@ class DeltaNet(nn.Module):
         init = nn.initializers.normal(config.conv_taps**-0.5)
         taps = [self.param(f"{name}_taps", init, (config.conv_taps, 1, n)) for name, n in widths.items()]
         scale = self.param("scale", nn.initializers.ones, (config.value_dim,))
-        chunk = _CPU_CHUNK if self.execution.platform == "cpu" else delta_rule.CHUNK
+        chunk = self.execution.tuning.delta_chunk
         mix = functools.partial(
             _mix, config, chunk, jnp.concatenate(taps, axis=-1)[:, 0], scale, self.norm_eps
         )

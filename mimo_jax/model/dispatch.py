@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from mimo_jax import native
 from mimo_jax.model import grouped
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import PROJECTION, swiglu
@@ -64,8 +63,8 @@ def _spread(execution: Execution, x: Float[Array, "N D"], seating: _Seating) -> 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _collect(execution: Execution, y: Float[Array, "R D"], seating: _Seating) -> Float[Array, "N D"]:
-    if execution.native(y.dtype):
-        return native.sum_rows(y, seating.rows)
+    if kernel := execution.backend(y.dtype).sum_rows:
+        return kernel(y, seating.rows)
     return y.at[seating.rows.T].get(mode="fill", fill_value=0).sum(axis=0, dtype=jnp.float32)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
-from mimo_jax import native
+from mimo_jax.model import backends
 
 Kernels = Literal["auto", "xla", "interpret"]
 Remat = Literal["none", "matmuls", "full"]
@@ -22,8 +22,8 @@ class Execution:
 
     Attributes:
       mesh: The devices; None leaves placement to JAX.
-      kernels: "auto" uses the Pallas kernels on a TPU, the C++ kernels for bfloat16 on a CPU, and their
-        twins elsewhere. "xla" always uses the twins, and "interpret" runs Pallas's slow interpreter.
+      kernels: "auto" uses the platform's back end (see `backends`): Pallas on a TPU, and C++ for bfloat16 on
+        a CPU. "xla" uses plain JAX everywhere, and "interpret" runs the TPU's kernels in a slow interpreter.
       remat: What the backward pass keeps of each layer: everything ("none"), the outputs of its
         projections ("matmuls"), or only its input ("full").
       unroll: Whether to write out every layer, which makes compile time grow with depth.
@@ -43,17 +43,19 @@ class Execution:
         return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
 
     @property
-    def pallas(self) -> bool:
-        return self.kernels == "interpret" or (self.kernels == "auto" and self.platform == "tpu")
+    def tuning(self) -> backends.Platform:
+        return backends.tuning(self.platform, self.kernels)
+
+    def backend(self, dtype: jax.typing.DTypeLike) -> backends.Backend:
+        """The kernels for a model that computes in `dtype`."""
+        return backends.choose(self.tuning, dtype)
 
     @property
-    def interpret(self) -> bool:
-        return self.kernels == "interpret"
+    def pallas(self) -> bool:
+        return self.backend(jnp.float32).name == "pallas"
 
     def native(self, dtype: jax.typing.DTypeLike) -> bool:
-        """Whether arrays of this type go to the C++ kernels."""
-        wanted = self.kernels == "auto" and self.platform == "cpu" and dtype == jnp.bfloat16
-        return wanted and native.available()
+        return self.backend(dtype).name == "native"
 
     def shards(self, logical: str) -> int:
         return 1 if self.mesh is None or self.alone else mesh_lib.shards(self.mesh, logical)
@@ -116,7 +118,7 @@ class Execution:
         XLA's CPU back end widens a whole bfloat16 array to float32 to touch any part of it, so there
         such arrays are held as their bits.
         """
-        if self.platform != "cpu":
+        if not self.tuning.bfloat16_as_bits:
             return tree
         return jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, tree)
 

@@ -1,28 +1,23 @@
 """The grouped matrix product: rows sorted by expert, each run of them times its own matrix.
 
-A TPU multiplies the rows as they lie, with JAX's megablox kernels or, from packed MXFP4, with ours, and so
-do the C++ kernels. XLA pads each expert's rows to whole tiles, and a batched product serves many at once.
+A back end's kernel multiplies the rows as they are. XLA's path, which is here, pads each expert's rows to
+whole tiles, so that one batched product serves many experts.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Float, Int
 
 from mimo_jax import native
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.matmul import matmul, matmul_gradients
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.shapes import ceil_div
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
-from pallas_kernels.mxfp4_matmul import mxfp4_matmul
 
-_KERNEL_ROWS = 512
-_KERNEL_BYTES = 2048  # Of a tile's side; three such tiles, twice over, fit every TPU's vector memory.
 _COPIED_WEIGHTS = 1 << 25  # The most that XLA's path gathers at a time.
 
 
@@ -34,6 +29,10 @@ class Stack:
     first: Int[Array, ""]
     count: int = flax.struct.field(pytree_node=False)
     dtype: Any = flax.struct.field(pytree_node=False)  # To compute in.
+
+    @staticmethod
+    def of(w: "Matrices", count: int) -> "Stack":
+        return w if isinstance(w, Stack) else Stack(w, jnp.int32(0), count, w.dtype)
 
     def __len__(self) -> int:
         return self.count
@@ -48,11 +47,9 @@ Matrices = Float[Array, "E I O"] | Stack
 
 def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int]:
     """The tile to which each expert's rows are padded, and how many rows any load then needs."""
-    experts = len(w)
-    if execution.native(w.dtype):
-        return 1, pairs
-    if execution.pallas:
-        return 1, round_up(pairs, _kernel_rows(pairs))
+    experts, backend = len(w), execution.backend(w.dtype)
+    if backend.grouped_matmul:
+        return 1, backend.grouped_rows(pairs)
     mean = pairs // experts
     # A power of two near a quarter of the mean load; beyond 256 rows, near a sixteenth.
     tile = max(8, min(1 << (mean // 4).bit_length(), 256), min(1 << (mean // 16).bit_length(), 2048))
@@ -67,55 +64,21 @@ def grouped_matmul(
 
 
 def _product(tile: int, execution: Execution, x: Array, w: Matrices, sizes: Array) -> Array:
-    stack = w if isinstance(w, Stack) else Stack(w, jnp.int32(0), len(sizes), w.dtype)
-    matrices: Any = stack.matrices
-    if execution.native(w.dtype):
-        return native.product(x, matrices, sizes, stack.first)
-    if not execution.pallas:
-        return _tiled(x, stack, sizes, tile)
-    if isinstance(matrices, PackedMxfp4):
-        return mxfp4_matmul(x, matrices, sizes, stack.first, interpret=execution.interpret).astype(x.dtype)
-    if isinstance(w, Stack):  # The kernel skips the other layers' groups, which are empty.
-        sizes = jax.lax.dynamic_update_slice(jnp.zeros(len(matrices), sizes.dtype), sizes, (w.first,))
-    return _megablox(gmm, x, from_storage(matrices), sizes, matrices.shape[1:], execution)
+    kernel = execution.backend(w.dtype).grouped_matmul
+    return kernel(x, w, sizes) if kernel else _tiled(x, Stack.of(w, len(sizes)), sizes, tile)
 
 
 def _gradients(tile: int, execution: Execution, operands: Any, cotangent: Array) -> tuple[Array, Array, None]:
     x, w, sizes = operands
-    if execution.native(w.dtype):
-        grad_x = native.product(cotangent, w, sizes, transposed=True)
-        return grad_x, native.outer_product(x, cotangent, sizes), None
-    if not execution.pallas:
-        return *_tiled_gradients(x, w, sizes, tile, cotangent), None
-    transposed = functools.partial(gmm, transpose_rhs=True)
-    grad_x = _megablox(transposed, cotangent, w, sizes, w.shape[:0:-1], execution)
-    grad_w = _megablox(
-        lambda x, *rest, **options: tgmm(x.T, *rest, **options), x, cotangent, sizes, w.shape[1:], execution
-    )
-    return grad_x, grad_w, None
+    kernel = execution.backend(w.dtype).grouped_gradients
+    grads = kernel(x, w, sizes, cotangent) if kernel else _tiled_gradients(x, w, sizes, tile, cotangent)
+    return *grads, None
 
 
 _grouped = jax.custom_vjp(_product, nondiff_argnums=(0, 1))
 _grouped.defvjp(
     lambda tile, execution, *operands: (_product(tile, execution, *operands), operands), _gradients
 )
-
-
-def _kernel_rows(rows: int) -> int:
-    return min(round_up(rows, 16), _KERNEL_ROWS)
-
-
-def _megablox(
-    kernel: Callable[..., Array],
-    a: Array,
-    b: Array,
-    sizes: Array,
-    sides: tuple[int, ...],
-    execution: Execution,
-) -> Array:
-    tiling = (_kernel_rows(len(a)), *(min(side, _KERNEL_BYTES // a.dtype.itemsize) for side in sides))
-    with jax.default_matmul_precision("highest" if a.dtype == jnp.float32 else "default"):
-        return kernel(a, b, sizes, a.dtype, tiling, interpret=execution.interpret)
 
 
 def computed_once(indices: Any) -> Any:

@@ -21,7 +21,7 @@ Matrices = dict[tuple[str, ...], Stack]  # Of all layers of one kind, by their p
 
 def split(stacks: Params, dtype: Any, execution: Execution) -> tuple[Params, dict[str, Matrices]]:
     """What stays in each kind's stack, and what is taken out."""
-    dense = execution.native(dtype) and execution.shards("embed") == 1
+    dense = execution.backend(dtype).dense_as_grouped and execution.shards("embed") == 1
     rest: Params = {}
     apart: dict[str, Matrices] = {}
     for kind, stack in stacks.items():

@@ -10,7 +10,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from mimo_jax import native
+from mimo_jax.model.backends import XLA, Backend
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.grouped import Stack, grouped_matmul
@@ -31,7 +31,7 @@ class Linear(nn.Module):
         shape = (x.shape[-1], self.features)
         # Not `param`, whose check of the shape would refuse a `Stack`.
         kernel = self.variable("params", "kernel", lambda: init(self.make_rng("params"), shape)).value
-        if self.execution.native(kernel.dtype):
+        if self.execution.backend(kernel.dtype).dense_as_grouped:
             one = kernel if isinstance(kernel, Stack) else jax.tree.map(lambda x: x[None], kernel)
             y = grouped_matmul(rows, one, jnp.array([len(rows)]), 1, self.execution)
         else:
@@ -49,10 +49,10 @@ class RMSNorm(nn.Module):
     centered: bool = False
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*B D"], natively: bool = False) -> Float[Array, "*B D"]:
+    def __call__(self, x: Float[Array, "*B D"], backend: Backend = XLA) -> Float[Array, "*B D"]:
         init = nn.initializers.zeros if self.centered else nn.initializers.ones
         scale = self.param("scale", init, (x.shape[-1],)).astype(jnp.float32)
-        normalize = native.rms_norm if natively else rms_norm
+        normalize = backend.rms_norm or rms_norm
         return normalize(x.astype(jnp.float32), 1 + scale if self.centered else scale, self.eps)
 
 
@@ -84,10 +84,8 @@ def swiglu(
     gate: Float[Array, "*B F"], up: Float[Array, "*B F"], execution: Execution, scales: Array | None = None
 ) -> Float[Array, "*B F"]:
     """silu(gate) · up, and times `scales` [*B 1]."""
-    if execution.native(gate.dtype):
-        rows = [x.reshape(-1, x.shape[-1]) for x in (gate, up)]
-        scales = jnp.ones((len(rows[0]), 1)) if scales is None else scales.reshape(-1, 1)
-        return native.swiglu(*rows, scales).reshape(gate.shape)
+    if kernel := execution.backend(gate.dtype).swiglu:
+        return kernel(gate, up, scales)
     hidden = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
     return hidden if scales is None else hidden * scales
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mimo_jax import native
 from mimo_jax.model.execution import Execution
 
 _XLA = Execution(kernels="xla")
@@ -50,10 +49,7 @@ def _matmul(a: Array, b: Array, transpose: bool, execution: Execution) -> Array:
 
 
 def _forward(a: Array, b: Array, transpose: bool, execution: Execution) -> tuple[Array, tuple[Array, Array]]:
-    if execution.native(b.dtype):
-        one = jax.tree.map(lambda x: x[None], b)  # The sampler's may be `Strips`.
-        return native.product(a, one, transposed=transpose, dtype=jnp.float32), (a, b)
-    return _product(a, b, transpose), (a, b)
+    return (execution.backend(b.dtype).matmul or _product)(a, b, transpose), (a, b)
 
 
 def matmul_gradients(
@@ -61,10 +57,9 @@ def matmul_gradients(
 ) -> tuple[Array, Array]:
     """The float32 gradients of `matmul(a, b, transpose)` with respect to `a` and `b`."""
     cotangent = cotangent.astype(b.dtype)
+    if kernel := execution.backend(b.dtype).matmul_gradients:
+        return kernel(a, b, cotangent, transpose)
     left, right = (cotangent, a) if transpose else (a, cotangent)
-    if execution.native(b.dtype):
-        grad_a = native.product(cotangent, b[None], transposed=not transpose, dtype=jnp.float32)
-        return grad_a, native.outer_product(left, right, dtype=jnp.float32)[0]
     if left.size > 2 * right.size:  # Transposing the small operand and the result is cheaper.
         grad_b = _transposed(jax.lax.optimization_barrier(_product(_transposed(right), left, False)))
     else:
@@ -86,7 +81,8 @@ _matmul.defvjp(_forward, _backward)
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def take_rows(table: Float[Array, "R D"], ids: Int[Array, "*B"], execution: Execution = _XLA) -> Array:
     """`table[ids]`, with the gradient summed in float32: a bfloat16 sum stalls on a row that comes often."""
-    return native.take_rows(table, ids) if execution.native(table.dtype) else table.at[ids].get(mode="clip")
+    kernel = execution.backend(table.dtype).take_rows
+    return kernel(table, ids) if kernel else table.at[ids].get(mode="clip")
 
 
 def _add_rows(execution: Execution, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:

@@ -1,14 +1,13 @@
 """A dropless mixture of experts behind a sigmoid router (report, sections 2 and 6.4)."""
 
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mimo_jax import native
+from mimo_jax.model.backends import XLA, Backend
 from mimo_jax.model.config import MoEConfig
 from mimo_jax.model.dispatch import NO_ROUTE, mix_experts
 from mimo_jax.model.execution import Execution
@@ -43,15 +42,13 @@ class Router(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T D"], replay: Int[Array, "B T k"] | None, natively: bool = False
+        self, x: Float[Array, "B T D"], replay: Int[Array, "B T k"] | None, backend: Backend
     ) -> tuple[Array, Array]:
         kernel = self.param(
             "kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.config.experts)
         )
         bias = self.param("bias", nn.initializers.zeros, (self.config.experts,))
-        product: Any = (
-            native.exact_product if natively else functools.partial(jnp.matmul, precision="highest")
-        )
+        product = backend.router_logits or functools.partial(jnp.matmul, precision="highest")
         logits = product(x, kernel.astype(jnp.float32))
         self.sow("intermediates", "logits", logits)
         return route(logits, bias, self.config, replay)
@@ -89,9 +86,9 @@ class MixtureOfExperts(nn.Module):
         x: Float[Array, "B T D"],
         real: Bool[Array, "B T"],
         replay: Int[Array, "B T k"] | None,
-        natively: bool = False,
+        backend: Backend = XLA,
     ) -> tuple[Float[Array, "B T D"], Int[Array, "B T k"]]:
-        experts, gates = Router(self.config, self.init_std, name="router")(x, replay, natively)
+        experts, gates = Router(self.config, self.init_std, name="router")(x, replay, backend)
         experts = jnp.where(real[..., None], experts, NO_ROUTE)
         y = Experts(self.config, self.init_std, self.execution, name="experts")(x, experts, gates)
         return y, experts.astype(jnp.int16)

@@ -16,7 +16,7 @@ from mimo_jax.model import fp8
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.reshard import reshard
-from pallas_kernels.mxfp4 import BLOCK_SIZE, PackedMxfp4, mxfp4_pack, mxfp4_qdq, mxfp4_qdq_reference
+from pallas_kernels.mxfp4 import BLOCK_SIZE, PackedMxfp4, mxfp4_pack, mxfp4_qdq_reference
 
 Params = dict[str, Any]
 Role = Literal["table", "matrix", "expert", "router", "router_bias", "vector", "ids"]
@@ -198,15 +198,14 @@ def publish(masters: Params, precision: Precision, execution: Execution) -> Para
 def _round_experts(
     parameter: Parameter, stack: jax.Array, span: int | None, execution: Execution
 ) -> jax.Array:
-    if not (execution.pallas and _in_whole_blocks(parameter, stack, execution)):
+    qdq = execution.backend(stack.dtype).mxfp4_qdq
+    if not (qdq and _in_whole_blocks(parameter, stack, execution)):
         return mxfp4_qdq_reference(stack, max_exponent_span=span)
 
     def over_shards(x: jax.Array) -> jax.Array:
         return execution.max(execution.max(x, "embed"), "mlp")
 
-    kernel = functools.partial(
-        mxfp4_qdq, max_exponent_span=span, reduce_max=over_shards, interpret=execution.interpret
-    )
+    kernel = functools.partial(qdq, max_exponent_span=span, reduce_max=over_shards)
     spec: PartitionSpec = mesh_lib.partition_spec(*parameter.axes)
     return execution.per_device(kernel, (spec,), spec)(stack)
 
@@ -224,23 +223,23 @@ def rounding_error(masters: Params, precision: Precision, execution: Execution) 
     return jnp.sqrt(sum(jnp.sum((q - w) ** 2) for q, w in pairs) / sum(jnp.sum(w**2) for _, w in pairs))
 
 
-def reads_strips(precision: Precision, sampler: Execution) -> bool:
-    """Whether the sampler holds its matrices in the order of the C++ kernels."""
-    return (
-        sampler.shards("devices") == 1 and not sampler.unroll and sampler.native(jnp.dtype(precision.dtype))
-    )
+def matrix_reordering(precision: Precision, sampler: Execution) -> Callable[..., Any] | None:
+    """The kernel that puts the sampler's matrices in the order that its back end reads fastest, if any."""
+    if sampler.shards("devices") > 1 or sampler.unroll:
+        return None
+    return sampler.backend(jnp.dtype(precision.dtype)).reorder_matrices
 
 
-def _in_strips(weights: Params) -> Params:
-    """A tied embedding stays as it is, and gives a head."""
+def _reordered(weights: Params, reorder: Callable[..., Any]) -> Params:
+    """A tied embedding stays as it is for lookups, and a reordered copy is added as the head."""
 
     def convert(parameter: Parameter, weight: Any) -> Any:
         plain = isinstance(weight, jax.Array) and weight.dtype in (jnp.bfloat16, jnp.uint16)  # Not quantised.
         decodes = parameter.role in ("matrix", "expert") and not parameter.encoder
-        return native.to_strips(weight) if plain and decodes else weight
+        return reorder(weight, False) if plain and decodes else weight
 
     head = weights.get("head", weights.get("embedding"))
-    return map_parameters(convert, weights) | ({} if head is None else {"head": native.to_strips(head, True)})
+    return map_parameters(convert, weights) | ({} if head is None else {"head": reorder(head, True)})
 
 
 def for_sampler(weights: Params, precision: Precision, trainer: Execution, sampler: Execution) -> Params:
@@ -270,5 +269,5 @@ def for_sampler(weights: Params, precision: Precision, trainer: Execution, sampl
             return moved(parameter, packed(parameter, weight, trainer))
         return packed(parameter, moved(parameter, weight), sampler)
 
-    converted = map_parameters(convert, weights)
-    return _in_strips(converted) if reads_strips(precision, sampler) else converted
+    converted, reorder = map_parameters(convert, weights), matrix_reordering(precision, sampler)
+    return _reordered(converted, reorder) if reorder else converted

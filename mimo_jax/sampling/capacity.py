@@ -13,10 +13,6 @@ from mimo_jax.sampling.state import Spec, allocate
 from mimo_jax.shapes import ceil_div, round_up
 
 HOST_BYTES = 1 << 30
-_PREFILL_TOKENS = 256  # For each lane and call: enough to keep its matrix units busy.
-_GPU_PREFILL_TOKENS = 2048
-_MAX_CHUNK = 512
-_XLA_MIN_SLOTS = 2  # XLA's CPU back end multiplies a single row ten times slower than two.
 _NARROWING = 4  # From one width of the batch to the next. Each is a program to compile.
 
 
@@ -55,15 +51,14 @@ class Capacity:
           cache_tokens: The size of the pool of pages. By default, groups at their longest never wait.
           min_slots: With few live slots, ticks compute narrower batches, down to this. By default, never.
         """
-        lanes, size = spec.execution.shards("batch"), page_size(spec.execution)
-        chunk = min(round_up(max_prompt_tokens, 8), 64 if spec.execution.platform == "cpu" else _MAX_CHUNK)
-        fewest = 1 if spec.execution.native(jnp.dtype(spec.precision.dtype)) else _XLA_MIN_SLOTS
+        lanes, size, tuning = spec.execution.shards("batch"), page_size(spec.execution), spec.execution.tuning
+        chunk = min(round_up(max_prompt_tokens, 8), tuning.prefill_chunk)
+        fewest = spec.execution.backend(jnp.dtype(spec.precision.dtype)).min_slots
         widest, narrowest = (ceil_div(max(n, fewest), lanes) for n in (slots, min_slots or slots))
         widths = [widest]
         while widths[0] > narrowest:
             widths.insert(0, max(ceil_div(widths[0], _NARROWING), narrowest))
-        at_once = _GPU_PREFILL_TOKENS if spec.execution.platform == "gpu" else _PREFILL_TOKENS
-        rows = min(ceil_div(slots, lanes), ceil_div(at_once, chunk))
+        rows = min(ceil_div(slots, lanes), ceil_div(tuning.prefill_tokens, chunk))
         max_tokens = max_prompt_tokens + max_new_tokens
 
         longest = ceil_div(max_tokens, size)

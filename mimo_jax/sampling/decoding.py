@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mimo_jax import native
 from mimo_jax.mesh import partition_spec
 from mimo_jax.sampling import speculation
 from mimo_jax.sampling.drafting import propose
 from mimo_jax.sampling.feeding import commit, feed, head_logits, with_whole_drafter
-from mimo_jax.sampling.filters import Distribution, Filters, filtered, filtered_natively, to_bitmap
+from mimo_jax.sampling.filters import Distribution, Filters, filtered, to_bitmap
 from mimo_jax.sampling.slots import MAX_ALTERNATIVES, TICK_STEPS, Alternatives, Emitted, Slots
 from mimo_jax.sampling.state import STATE_SPECS, Spec, State, Weights, weight_specs
 
@@ -46,10 +45,6 @@ def _if_wanted(wanted: Bool[Array, "S"], compute: Callable[[], Any]) -> Any:
     return jax.lax.cond(wanted.any(), compute, zeros)
 
 
-def _candidates(probs: Float[Array, "S T V"], natively: bool) -> Array:
-    return native.bitmap(probs) if natively else to_bitmap(probs > 0)
-
-
 def _alternatives(target: Distribution, filters: Filters) -> Alternatives:
     possible = (target.probs > 0) | (filters.temperature == 0)[..., None]
     logprobs = jnp.where(possible, target.logprobs, -jnp.inf)
@@ -69,14 +64,15 @@ def _step(spec: Spec, weights: Weights, state: State, slots: Slots) -> tuple[Sta
     fed = jnp.concatenate([slots.anchors[:, None], drafts], axis=1)
     out = feed(spec, weights, state, fed, slots.cursor, jnp.minimum(slots.budgets, spec.block))
     with jax.named_scope("sample"):
-        natively = spec.execution.native(weights.backbone["embedding"].dtype)
+        backend = spec.execution.backend(weights.backbone["embedding"].dtype)
         logits = head_logits(spec, weights, out.hidden)
-        distribution = functools.partial(filtered_natively if natively else filtered, logits, filters)
+        distribution = functools.partial(filtered, logits, filters, backend)
         target = distribution()
         tokens, counts = speculation.verify(target.probs, q, drafts, uniforms[:, :-1, 4], uniforms[..., :2])
         counts, stopped = speculation.truncate(tokens, counts, slots.budgets, spec.stop_tokens)
         logprobs = jnp.take_along_axis(target.logprobs, tokens[..., None], axis=-1)[..., 0]
-        candidates = _if_wanted(slots.wants_candidates, lambda: _candidates(target.probs, natively))
+        bitmap = backend.bitmap or (lambda probs: to_bitmap(probs > 0))
+        candidates = _if_wanted(slots.wants_candidates, lambda: bitmap(target.probs))
         # Filtered again, or every step would write out all log-probabilities for this branch to read.
         alternatives = _if_wanted(slots.wants_alternatives, lambda: _alternatives(distribution(), filters))
         emitted = Emitted(counts, tokens, logprobs, target.entropy, candidates, out.routes, alternatives)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from mimo_jax import native
+from mimo_jax.model.backends import XLA, Backend
 from mimo_jax.shapes import AnyArray, padded
 
 _BITS_OF_ONE = 0x3F800000  # Non-negative floats are ordered as their bits are.
@@ -62,11 +62,16 @@ def _threshold(
     return jnp.where(active, low.view(jnp.float32), 0)[..., None]
 
 
-def filtered(logits: Float[Array, "*B V"], filters: Filters) -> Distribution:
+def filtered(logits: Float[Array, "*B V"], filters: Filters, backend: Backend = XLA) -> Distribution:
     """Keeps the top k tokens, then the fewest of those whose share of the mass reaches p.
 
     Tokens that tie with the last one kept are kept too.
     """
+    if backend.filter_logits:
+        probs, peak, normalizer, entropy = backend.filter_logits(logits, *filters)
+        temperature = jnp.where(filters.temperature > 0, filters.temperature, 1)
+        logprobs = (logits - peak[..., None]) / temperature[..., None] - normalizer[..., None]
+        return Distribution(probs, logprobs, entropy)
     scaled = _scaled(logits, filters.temperature)
     weights = jnp.exp(scaled)
     total = weights.sum(axis=-1)
@@ -78,14 +83,6 @@ def filtered(logits: Float[Array, "*B V"], filters: Filters) -> Distribution:
     mass = weights.sum(axis=-1)
     normalizer = jnp.log(jnp.where(filters.temperature > 0, mass, total))
     return Distribution(weights / mass[..., None], scaled - normalizer[..., None], entropy)
-
-
-def filtered_natively(logits: Float[Array, "*B V"], filters: Filters) -> Distribution:
-    """The same by the C++ kernel."""
-    probs, peak, normalizer, entropy = native.filtered(logits, *filters)
-    temperature = jnp.where(filters.temperature > 0, filters.temperature, 1)
-    logprobs = (logits - peak[..., None]) / temperature[..., None] - normalizer[..., None]
-    return Distribution(probs, logprobs, entropy)
 
 
 def tempered(logits: Float[Array, "*B V"], temperature: Float[Array, "*#B"]) -> Float[Array, "*B V"]:

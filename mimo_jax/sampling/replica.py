@@ -18,7 +18,7 @@ from mimo_jax.model.cache import Cursor, Ring
 from mimo_jax.model.encoders.embedding import Embedded, Inputs, encode, encoders_of
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.moe import NO_ROUTE
-from mimo_jax.model.parameters import for_sampler, parameter_shardings, reads_strips
+from mimo_jax.model.parameters import for_sampler, matrix_reordering, parameter_shardings
 from mimo_jax.sampling import decoding, programs
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.offload import Cache, HostStore, Transfers
@@ -121,7 +121,7 @@ class Replica:
     def converts(self, weights: Weights) -> bool:
         """Whether the sampler needs weights of its own. Otherwise it reads the trainer's buffers."""
         precision = self.spec.precision
-        repacks = precision.mxfp4 or reads_strips(precision, self.spec.execution)
+        repacks = precision.mxfp4 or matrix_reordering(precision, self.spec.execution) is not None
         return repacks or self._source(weights) not in (None, self._mesh)
 
     @property

@@ -14,7 +14,6 @@ from mimo_jax.data.media.items import Encoders, items_of
 from mimo_jax.data.media.rounds import Run, deal, inputs_of, rounds_of
 from mimo_jax.mesh import make_mesh, sharding
 from mimo_jax.model.attention import two_sided_attention
-from mimo_jax.model.blockwise import Spans
 from mimo_jax.model.cache import KV
 from mimo_jax.model.config import AudioConfig, VisionConfig
 from mimo_jax.model.encoders.audio_tokenizer import AudioTokenizer, Frames, quantise
@@ -28,6 +27,7 @@ from mimo_jax.model.encoders.embedding import (
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
+from mimo_jax.model.visibility import Spans
 from mimo_jax.rl.media import Inset, Item, Media
 from mimo_jax.shapes import laid_out
 from pallas_kernels.span_attention import span_attention_reference

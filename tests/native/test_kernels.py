@@ -8,6 +8,8 @@ import pytest
 
 from mimo_jax import native
 from mimo_jax.model import layers
+from mimo_jax.model.backends import XLA
+from mimo_jax.model.backends.cpu import BACKEND
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.layout import Layout
 from mimo_jax.sampling import filters
@@ -245,7 +247,7 @@ def test_filters_equal_their_twin(vocabulary):
     logits = rng.normal(0, 4, (3, len(settings.top_k), vocabulary)).astype(np.float32)
     logits[1] = logits[1].round()  # Ties.
     logits[2, :, ::2] = -np.inf
-    ours, twin = (jax.jit(f)(logits, settings) for f in (filters.filtered_natively, filters.filtered))
+    ours, twin = (jax.jit(filters.filtered, static_argnums=2)(logits, settings, x) for x in (BACKEND, XLA))
     np.testing.assert_array_equal(ours.probs > 0, twin.probs > 0)
     np.testing.assert_allclose(ours.probs, twin.probs, rtol=1e-5)
     np.testing.assert_allclose(ours.logprobs, twin.logprobs, rtol=1e-6, atol=1e-5)
@@ -255,4 +257,4 @@ def test_filters_equal_their_twin(vocabulary):
 
 def test_a_row_of_nan_gives_nan_as_its_twin_does():
     settings = filters.Filters(np.float32([0, 1, 1]), np.int32([0, 0, 5]), np.float32([1, 0.9, 1]))
-    assert np.isnan(filters.filtered_natively(jnp.full((3, 50), jnp.nan), settings).logprobs).all()
+    assert np.isnan(filters.filtered(jnp.full((3, 50), jnp.nan), settings, BACKEND).logprobs).all()

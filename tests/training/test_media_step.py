@@ -18,6 +18,7 @@ from mimo_jax.data.packing import BatchShape, pack
 from mimo_jax.losses.supervised import SupervisedLoss, before_generated, supervised_examples
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.backbone import Backbone, head_matrix
+from mimo_jax.model.backends import PLATFORMS
 from mimo_jax.model.encoders.embedding import Embedded, encode, encoders_of
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
@@ -108,7 +109,7 @@ def test_the_step_gives_the_plain_gradient_of_backbone_and_encoders(mesh, share)
 
 @pytest.fixture(params=[MeshConfig(), pytest.param(MeshConfig(data=2, tensor=2), marks=pytest.mark.slow)])
 def engine(request, monkeypatch):
-    monkeypatch.setattr("mimo_jax.sampling.capacity._MAX_CHUNK", 64)  # As on a CPU.
+    monkeypatch.setitem(PLATFORMS, "gpu", dataclasses.replace(PLATFORMS["gpu"], prefill_chunk=64))  # A CPU's.
     mesh = make_mesh(request.param)
     engine = engine_for(Spec(MODEL, Execution(mesh)), 4, LENGTH - 4, 4)
     engine.replica.load(Weights(jax.device_put(PARAMS, parameter_shardings(PARAMS, mesh))))

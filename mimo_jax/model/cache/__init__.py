@@ -7,11 +7,14 @@ writes those of the tokens that are kept, so a rejected draft never has to be un
 All of this is per-device code, `empty` included: heads, rows and pages count the device's own.
 """
 
+from jaxtyping import Array
+
 from mimo_jax.model.cache.memory import Carried, Memory, Writes
 from mimo_jax.model.cache.pages import Pages, page_size
 from mimo_jax.model.cache.ring import Ring
 from mimo_jax.model.cache.stored import KV, Cursor
 
 Caches = dict[str, Ring | Pages | Memory]  # By kind of layer.
+Past = tuple[Ring | Pages, Array, Cursor]  # A kind's cache, the layer's index in it, and the cursor.
 
-__all__ = ["KV", "Caches", "Carried", "Cursor", "Memory", "Pages", "Ring", "Writes", "page_size"]
+__all__ = ["KV", "Caches", "Carried", "Cursor", "Memory", "Pages", "Past", "Ring", "Writes", "page_size"]

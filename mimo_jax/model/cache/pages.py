@@ -11,28 +11,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mimo_jax.model import softmax
+from mimo_jax.model.backends import Platform
 from mimo_jax.model.cache import stored
 from mimo_jax.model.cache.stored import KV, Cursor
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.shapes import ceil_div
-from pallas_kernels.decode_attention import paged_attention
 
-_PAGE_SIZE = 16  # A device's tokens in a page.
-_TPU_PAGE_SIZE = 128  # The kernel fetches each page by a copy of its own.
-_ROW_READ = 32  # XLA's path reads this many keys at a time for each row,
-_TILE_READ = 128  # and for each tile of rows that share them.
-_TILE = 8
-_GPU_READ = 512  # For both. There a read costs its kernels' launches, more than its bytes.
+_TILE = 8  # XLA's path looks for shared pages among this many neighbouring rows.
 
 
 def page_size(execution: Execution) -> int:
     """The tokens of one page, over all the devices that share it."""
-    return _own_page_size(execution) * execution.shards("cached_tokens")
-
-
-def _own_page_size(execution: Execution) -> int:
-    return _TPU_PAGE_SIZE if execution.pallas and execution.platform == "tpu" else _PAGE_SIZE
+    return execution.tuning.page_size * execution.shards("cached_tokens")
 
 
 def _own_tokens(before: Array, execution: Execution) -> Array:
@@ -41,14 +32,14 @@ def _own_tokens(before: Array, execution: Execution) -> Array:
     return before if devices == 1 else (before + devices - 1 - execution.index("cached_tokens")) // devices
 
 
-def _shared_prefix(cursor: Cursor) -> Cursor:
+def _shared_prefix(cursor: Cursor, size: int) -> Cursor:
     """For each tile of rows, the full pages that all of its rows that hold anything begin with."""
     lengths, tables = (x.reshape(-1, _TILE, *x.shape[1:]) for x in cursor)
     longest = jnp.take_along_axis(tables, lengths.argmax(axis=1)[:, None, None], axis=1)
-    full = jnp.arange(tables.shape[2]) < lengths[..., None] // _PAGE_SIZE
+    full = jnp.arange(tables.shape[2]) < lengths[..., None] // size
     common = jnp.all((tables == longest) & full | (lengths == 0)[..., None], axis=1) & full.any(axis=1)
     first_other = jnp.where(common, tables.shape[2], jnp.arange(tables.shape[2])).min(axis=1)
-    return Cursor(first_other * _PAGE_SIZE, longest[:, 0])
+    return Cursor(first_other * size, longest[:, 0])
 
 
 @flax.struct.dataclass
@@ -61,7 +52,12 @@ class Pages:
     def empty(
         cls, config: AttentionConfig, layers: int, pages: int, dtype: jnp.dtype, execution: Execution
     ) -> Self:
-        return cls(stored.allocate(config, layers, pages, _own_page_size(execution), dtype, execution))
+        return cls(stored.allocate(config, layers, pages, execution.tuning.page_size, dtype, execution))
+
+    @property
+    def size(self) -> int:
+        """The tokens that this device holds of each page."""
+        return self.kv.k.shape[3]
 
     def attend(
         self,
@@ -77,26 +73,23 @@ class Pages:
         cursor = cursor._replace(lengths=_own_tokens(cursor.lengths, execution))
         if execution.shards("cached_tokens") > 1:
             own = softmax.only_if(execution.index("cached_tokens") == 0, own)
-        if execution.pallas:
-            k, v = stored.for_kernel(self.kv)
-            v_dim, interpret = own.values.shape[-1], execution.interpret
-            cached = paged_attention(q, k, v, layer, *cursor, v_dim=v_dim, interpret=interpret)
-            piece = softmax.merge(own, softmax.Piece(*cached))
+        if kernel := execution.backend(q.dtype).paged_attention:
+            piece = softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1]))
         else:
-            piece = self._read_in_tiles(q, own, layer, cursor, execution.platform == "gpu")
+            piece = self._read_in_tiles(q, own, layer, cursor, execution.tuning)
         return softmax.merge_devices(piece, execution, "cached_tokens")
 
     def _read_in_tiles(
-        self, q: Array, own: softmax.Piece, layer: Array, cursor: Cursor, on_gpu: bool
+        self, q: Array, own: softmax.Piece, layer: Array, cursor: Cursor, tuning: Platform
     ) -> softmax.Piece:
         """XLA's path. The work follows the longest row, not the table's width.
 
         Neighbouring rows are often one group. Pages that a whole tile of them shares are read once.
         """
-        tile_read, row_read = (_GPU_READ, _GPU_READ) if on_gpu else (_TILE_READ, _ROW_READ)
-        if len(q) % _TILE or (on_gpu and cursor.pages.shape[1] * _PAGE_SIZE <= row_read):
+        tile_read, row_read = tuning.tile_read, tuning.row_read
+        if len(q) % _TILE or (tuning.costly_launches and cursor.pages.shape[1] * self.size <= row_read):
             return self._read(q, own, layer, cursor, jnp.zeros_like(cursor.lengths), tile_read)
-        shared = _shared_prefix(cursor)
+        shared = _shared_prefix(cursor, self.size)
 
         def tiled(x: Array) -> Array:  # [B K G ...] → [B/tile K tile·G ...]
             x = x.reshape(-1, _TILE, *x.shape[1:]).swapaxes(1, 2)
@@ -118,12 +111,12 @@ class Pages:
     ) -> softmax.Piece:
         """Merges in each row's keys from `starts`, where a page begins, up to its length."""
         batch, heads = q.shape[:2]
-        span = min(span, cursor.pages.shape[1] * _PAGE_SIZE)
+        span = min(span, cursor.pages.shape[1] * self.size)
 
         def read(step: Array, piece: softmax.Piece) -> softmax.Piece:
             positions = starts[:, None] + step * span + jnp.arange(span)
             pages = jnp.take_along_axis(
-                cursor.pages, positions[:, ::_PAGE_SIZE] // _PAGE_SIZE, axis=1, mode="clip"
+                cursor.pages, positions[:, :: self.size] // self.size, axis=1, mode="clip"
             )
             index = (layer, pages[:, None], jnp.arange(heads)[:, None])
             k, v = (
@@ -136,7 +129,7 @@ class Pages:
 
     def commit(self, new: KV, cursor: Cursor, counts: Int[Array, "B"], execution: Execution) -> Self:
         """Appends the first `counts` of each row's new tokens [L B T K D]."""
-        size, devices = self.kv.k.shape[3], execution.shards("cached_tokens")
+        size, devices = self.size, execution.shards("cached_tokens")
         steps = jnp.arange(new.k.shape[2])
         positions = cursor.lengths[:, None] + steps
         keep = (steps < counts[:, None]) & (positions % devices == execution.index("cached_tokens"))

@@ -12,7 +12,6 @@ from mimo_jax.model.cache import stored
 from mimo_jax.model.cache.stored import KV, Cursor
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution, from_storage
-from pallas_kernels.decode_attention import ring_attention, ring_size
 
 
 @flax.struct.dataclass
@@ -32,7 +31,8 @@ class Ring:
         execution: Execution,
     ) -> Self:
         size = min(config.window or limit, limit)
-        if execution.pallas:  # A query's own key is never cached, so 128 serve a window of 129.
+        if ring_size := execution.backend(dtype).ring_size:
+            # A query's own key is never cached, so a ring of 128 serves a window of 129.
             size = ring_size(size - 1 if size == config.window else size)
         return cls(stored.allocate(config, layers, rows, size, dtype, execution))
 
@@ -51,13 +51,8 @@ class Ring:
     ) -> softmax.Piece:
         """Adds the cached keys to `own`, for queries that follow them directly."""
         window = window or self.size + q.shape[3]
-        if execution.pallas:
-            k, v = stored.for_kernel(self.kv)
-            v_dim, interpret = own.values.shape[-1], execution.interpret
-            cached = ring_attention(
-                q, k, v, layer, cursor.lengths, window=window, v_dim=v_dim, interpret=interpret
-            )
-            return softmax.merge(own, softmax.Piece(*cached))
+        if kernel := execution.backend(q.dtype).ring_attention:
+            return softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1], window))
         newest = cursor.lengths[:, None] - 1
         age = (newest - jnp.arange(self.size)) % self.size
         visible = (age <= newest)[:, None] & (age[:, None] + jnp.arange(1, q.shape[3] + 1)[:, None] < window)

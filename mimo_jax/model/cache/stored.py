@@ -32,15 +32,11 @@ def allocate(
     config: AttentionConfig, layers: int, rows: int, size: int, dtype: jnp.dtype, execution: Execution
 ) -> KV:
     def zeros(dim: int) -> Array:
-        if execution.pallas:
+        if execution.backend(dtype).flat_caches:
             return jnp.zeros((layers, rows, 1, size, round_up(config.kv_heads * dim, LANES)), dtype)
         return jnp.zeros((layers, rows, config.kv_heads, size, dim), dtype)
 
     return execution.to_storage(KV(zeros(config.qk_dim), zeros(config.v_dim)))
-
-
-def for_kernel(stored: KV) -> KV:
-    return KV(*(from_storage(x).squeeze(2) for x in stored))
 
 
 def write(

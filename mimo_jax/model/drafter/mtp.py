@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mimo_jax.model import context
-from mimo_jax.model.attention import Past, causal_attention
+from mimo_jax.model.attention import causal_attention
 from mimo_jax.model.block import Block
-from mimo_jax.model.cache import KV
+from mimo_jax.model.cache import KV, Past
 from mimo_jax.model.drafter.base import Drafter
 from mimo_jax.model.layers import Linear, RMSNorm, rotation
 from mimo_jax.model.layout import Layout

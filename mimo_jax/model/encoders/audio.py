@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mimo_jax.model.attention import Mix, two_sided_attention
-from mimo_jax.model.blockwise import Spans
 from mimo_jax.model.config import AudioConfig
 from mimo_jax.model.encoders.stack import GLOBAL, NORM_EPS, Projector, block_of, run_stack
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import RMSNorm, rotation
 from mimo_jax.model.matmul import take_rows
+from mimo_jax.model.visibility import Spans
 
 _EXPANSION = 4  # Of the projector.
 

@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mimo_jax.model.attention import Mix, two_sided_attention
-from mimo_jax.model.blockwise import Spans
 from mimo_jax.model.cache import KV
 from mimo_jax.model.config import VisionConfig
 from mimo_jax.model.encoders.stack import GLOBAL, LOCAL, NORM_EPS, Projector, block_of, run_stack
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, rotation_by
+from mimo_jax.model.visibility import Spans
 from mimo_jax.shapes import AnyArray
 
 _ROPE_THETA = 10_000.0

@@ -1,0 +1,50 @@
+"""Chooses the kernels and the tuning for each platform. The model asks through `Execution`.
+
+To add a back end, write a file here that defines a `Backend`, and name it in the platform's line of
+`PLATFORMS`.
+"""
+
+import dataclasses
+import pkgutil
+
+import jax
+
+from mimo_jax.model.backends.interface import Backend
+
+XLA = Backend("xla")  # It has no kernels, so the plain JAX code runs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Platform:
+    """A platform's back end, and the sizes that run fastest on it."""
+
+    backend: str | None = None  # "file:NAME" in this folder. Other platforms never import that file.
+    bfloat16_as_bits: bool = False  # See `Execution.to_storage`.
+    page_size: int = 16  # The tokens that one device holds of a cache page.
+    row_read: int = 32  # XLA's paged attention reads this many keys at a time for one row,
+    tile_read: int = 128  # and this many for a tile of rows that share their pages.
+    costly_launches: bool = False  # Whether starting an operation costs more than a small one's work.
+    delta_chunk: int = 64  # The tokens in a chunk of the delta rule. Smaller chunks need less arithmetic.
+    prefill_chunk: int = 512  # The most tokens of one prompt that are prefilled in one call.
+    prefill_tokens: int = 256  # The tokens of all prompts in one call: enough to fill the matrix units.
+
+
+PLATFORMS = {
+    "cpu": Platform("cpu:BACKEND", bfloat16_as_bits=True, delta_chunk=32, prefill_chunk=64),
+    "gpu": Platform(None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048),
+    "tpu": Platform("pallas:COMPILED", page_size=128),  # Its kernel makes one memory transfer for each page.
+}
+
+
+def tuning(platform: str, kernels: str) -> Platform:
+    """The platform's entry, changed as the `kernels` setting of `Execution` asks."""
+    entry = PLATFORMS.get(platform, Platform())
+    if kernels == "xla":
+        return dataclasses.replace(entry, backend=None, page_size=Platform.page_size)
+    return dataclasses.replace(entry, backend="pallas:INTERPRETED") if kernels == "interpret" else entry
+
+
+def choose(platform: Platform, dtype: jax.typing.DTypeLike) -> Backend:
+    """The platform's back end if it can compute in `dtype` on this machine, and otherwise `XLA`."""
+    backend = pkgutil.resolve_name(f"{__name__}.{platform.backend}") if platform.backend else XLA
+    return backend if backend.supports(dtype) else XLA
