@@ -134,9 +134,7 @@ def two_sided_attention(
     if radius is None:
         return _in_spans(q, kv, sinks, contexts, backend)
     if backend.span_attention:
-        own = jnp.arange(q.shape[1])
-        near = Spans(jnp.maximum(contexts.first, own - radius), jnp.minimum(contexts.last, own + radius))
-        return backend.span_attention(q, kv, sinks, near, narrow=True)
+        return backend.span_attention(q, kv, sinks, visibility.near(contexts, radius), narrow=True)
     piece = blockwise.banded(*softmax.by_kv_head(q, *kv), contexts.last + 1, radius + 1, two_sided=True)
     return softmax.normalize(piece, sinks)
 
@@ -166,9 +164,9 @@ def _over_shards(
         return (backend.window_attention or _in_window)(q, kv, sinks, layout.reach, window, before)
     with jax.named_scope("gather_kv"):
         whole = execution.gather(kv, "sequence", 1)
-    last = jnp.broadcast_to(context.row_indices(q.shape[1], execution), layout.positions.shape)
+    spans = visibility.row_spans(layout, context.row_indices(q.shape[1], execution))
 
     def attend(queries: tuple[Array, Spans]) -> Array:
         return _in_spans(queries[0], whole, sinks, queries[1], backend)
 
-    return context.balanced(attend, (q, Spans(last - layout.positions, last)), execution)
+    return context.balanced(attend, (q, spans), execution)

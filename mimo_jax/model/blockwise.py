@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from mimo_jax.model import softmax
+from mimo_jax.model import softmax, visibility
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import matmul, matmul_gradients
 from mimo_jax.model.visibility import Spans
@@ -33,7 +33,7 @@ def triangular(
     starts = list(range(0, length, block))
     for start, queries in zip(starts, jnp.split(q, starts[1:], axis=1), strict=True):
         end = min(start + block, length)
-        visible = layout.visible(jnp.arange(start, end)[None], slice(end), window)
+        visible = visibility.in_rows(layout, jnp.arange(start, end)[None], end, window)
         pieces.append(
             softmax.attend(softmax.group_queries(queries, k.shape[1]), k[:, :, :end], v[:, :, :end], visible)
         )
@@ -70,9 +70,7 @@ def banded(
         x = jnp.moveaxis(x, 3, 1)
         return jnp.moveaxis(x.reshape(batch, count * block, *x.shape[2:])[:, :length], 1, 3)
 
-    distance = jnp.arange(block, 2 * block)[:, None] - jnp.arange(seen * block)
-    together = blocks(segments, 1, False)[:, :, None] == blocks(segments, 1, True)[:, None]
-    visible = together & (distance > (-window if two_sided else -1)) & (distance < window)
+    visible = visibility.in_band(blocks(segments, 1, False), blocks(segments, 1, True), window, two_sided)
     piece = softmax.attend(blocks(q, 3, False), blocks(k, 2, True), blocks(v, 2, True), visible)
     return jax.tree.map(joined, piece)
 
@@ -92,17 +90,12 @@ def spanned(
 def _over_keys(visit: Callable[..., Any], state: Any, k: Array, v: Array, spans: Spans) -> Any:
     """Folds `visit(state, start, keys, values, visible)` over the blocks of keys that some query sees."""
     size = min(_SPAN_BLOCK[1], k.shape[2])
-    first, last = spans.first[..., None], spans.last[..., None]
+    first, last = spans.first, spans.last
 
     def step(number: Array, state: Any) -> Any:
         start = number * size
-        indices = start + jnp.arange(size)
-        visible: Bool[Array, "B Q S"] = (first <= indices) & (indices <= last)
-        if spans.key_reach is not None:
-            visible &= last < jax.lax.dynamic_slice_in_dim(spans.key_reach, start, size, 1)[:, None]
-        return visit(
-            state, start, *(jax.lax.dynamic_slice_in_dim(x, start, size, 2) for x in (k, v)), visible
-        )
+        keys, values = (jax.lax.dynamic_slice_in_dim(x, start, size, 2) for x in (k, v))
+        return visit(state, start, keys, values, visibility.in_spans(spans, start, size))
 
     sees = first <= last
     lowest, highest = jnp.where(sees, first, k.shape[2]).min(), jnp.where(sees, last, 0).max()

@@ -68,11 +68,11 @@ def _product(tile: int, execution: Execution, x: Array, w: Matrices, sizes: Arra
     return kernel(x, w, sizes) if kernel else _tiled(x, Stack.of(w, len(sizes)), sizes, tile)
 
 
-def _gradients(tile: int, execution: Execution, operands: Any, cotangent: Array) -> tuple[Array, Array, None]:
+def _gradients(tile: int, execution: Execution, operands: Any, cotangent: Array) -> tuple[Array | None, ...]:
     x, w, sizes = operands
-    kernel = execution.backend(w.dtype).grouped_gradients
-    grads = kernel(x, w, sizes, cotangent) if kernel else _tiled_gradients(x, w, sizes, tile, cotangent)
-    return *grads, None
+    if kernel := execution.backend(w.dtype).grouped_gradients:
+        return *kernel(x, w, sizes, cotangent), None
+    return *_tiled_gradients(x, w, sizes, tile, cotangent), None
 
 
 _grouped = jax.custom_vjp(_product, nondiff_argnums=(0, 1))

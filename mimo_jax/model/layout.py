@@ -28,12 +28,3 @@ class Layout:
     @property
     def real(self) -> Bool[Array, "B T"]:
         return self.positions >= 0
-
-    def visible(self, queries: Int[Array, "#B Q"], keys: slice, window: int | None) -> Bool[Array, "B Q S"]:
-        """Whether the tokens at the indices `queries` see those in `keys`."""
-        i, j = queries[:, :, None], jnp.arange(self.reach.shape[1])[keys]
-        visible = (j <= i) & (i < self.reach[:, None, keys])
-        if window is not None:
-            positions = jnp.take_along_axis(self.positions, queries, axis=1)
-            visible &= positions[:, :, None] - self.positions[:, None, keys] < window
-        return visible

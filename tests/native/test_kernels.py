@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mimo_jax import native
-from mimo_jax.model import layers
+from mimo_jax.model import layers, visibility
 from mimo_jax.model.backends import XLA
 from mimo_jax.model.backends.cpu import BACKEND
 from mimo_jax.model.config import AttentionConfig
@@ -197,7 +197,7 @@ def test_attention_and_its_gradients_equal_the_plain_formulas(length, heads, kv_
     q, d_out = (normal(rng, 2, length, heads, dim) for dim in dims)
     k, v = (normal(rng, 2, length, kv_heads, dim) for dim in dims)
     inputs = (q, k, v, rng.normal(1, 2, heads).astype(np.float32) if sinks else None)
-    visible = layout.visible(np.tile(np.arange(length), (2, 1)), slice(None), window)
+    visible = visibility.in_rows(layout, np.tile(np.arange(length), (2, 1)), length, window)
 
     def plain(*inputs):
         return plain_attention(*inputs, visible) * layout.real[..., None, None]
@@ -233,7 +233,7 @@ def test_attention_to_pages_and_rings_equals_that_over_the_whole_row(window, v_d
         return native.attention(*fed, None, positions, reach, window, cached)
 
     prefilled, decoded = attended(positions), attended(positions[:, :1])
-    visible = Layout.causal((3, total)).visible(positions, slice(None), window)
+    visible = visibility.in_rows(Layout.causal((3, total)), positions, total, window)
     expected = plain_attention(*(x.astype(np.float32) for x in (q[rows, positions], k, v)), None, visible)
     assert_close(prefilled, np.asarray(expected))
     np.testing.assert_array_equal(decoded, prefilled[:, :1])

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mimo_jax.model import softmax
+from mimo_jax.model import softmax, visibility
 from mimo_jax.model.backends import Platform
 from mimo_jax.model.cache import stored
 from mimo_jax.model.cache.stored import KV, Cursor
@@ -122,7 +122,7 @@ class Pages:
             k, v = (
                 x.at[index].get(mode="promise_in_bounds").reshape(batch, heads, span, -1) for x in self.kv
             )
-            visible = (positions < cursor.lengths[:, None])[:, None]
+            visible = visibility.in_pages(cursor.lengths, positions)
             return softmax.merge(piece, softmax.attend(q, from_storage(k), from_storage(v), visible))
 
         return jax.lax.fori_loop(0, ceil_div(jnp.max(cursor.lengths - starts), span), read, piece)

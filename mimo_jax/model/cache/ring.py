@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mimo_jax.model import softmax
+from mimo_jax.model import softmax, visibility
 from mimo_jax.model.cache import stored
 from mimo_jax.model.cache.stored import KV, Cursor
 from mimo_jax.model.config import AttentionConfig
@@ -53,9 +53,7 @@ class Ring:
         window = window or self.size + q.shape[3]
         if kernel := execution.backend(q.dtype).ring_attention:
             return softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1], window))
-        newest = cursor.lengths[:, None] - 1
-        age = (newest - jnp.arange(self.size)) % self.size
-        visible = (age <= newest)[:, None] & (age[:, None] + jnp.arange(1, q.shape[3] + 1)[:, None] < window)
+        visible = visibility.in_ring(cursor.lengths, self.size, q.shape[3], window)
         k, v = from_storage(jax.tree.map(lambda x: x[layer, : len(q)], self.kv))
         return softmax.merge(own, softmax.attend(q, k, v, visible))
 

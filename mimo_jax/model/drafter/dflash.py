@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mimo_jax.model import context, softmax
+from mimo_jax.model import context, softmax, visibility
 from mimo_jax.model.cache import KV
 from mimo_jax.model.drafter.base import Drafter
 from mimo_jax.model.layers import Linear, RMSNorm, rotation
@@ -84,9 +84,9 @@ class DFlash(Drafter):
         indices = start + jnp.arange(taps.shape[1] - keys.reach.shape[1], taps.shape[1])
 
         def attend(layer: int, q: Array, anchors: Array, positions: Array) -> softmax.Piece:
-            before = (indices < anchors[..., None]) & (anchors[..., None] < keys.reach[:, None])
-            distance = (positions[..., None] + jnp.arange(block))[..., None] - keys.positions[:, None, None]
-            visible = (before[:, :, None] & (distance < window)).reshape(len(taps), -1, len(indices))
+            visible = visibility.before_anchors(
+                keys, indices, anchors, positions[..., None] + jnp.arange(block), window
+            )
             k, v = (x[:, :, layer].swapaxes(1, 2) for x in kv)
             return softmax.attend(q, k, v, visible)
 
