@@ -58,6 +58,12 @@ def choices(text: str) -> Iterator[re.Match[str]]:
     return _CHOICE.finditer(text)
 
 
+def variables(text: str) -> set[str]:
+    """Returns the letters that stand alone inside the text's formulas, such as the x of "$x$" or "2x"."""
+    found = " ".join(formula[0] for formula in _ANY.finditer(text) if len(formula[0]) > 1)
+    return set(re.findall(rf"(?<!\\){_LETTER}", found))
+
+
 def _has_number(found: re.Match[str]) -> bool:
     in_name = _NAME.fullmatch(found[0]) or re.fullmatch(
         r"[A-Z]\d", found.string[max(found.start() - 1, 0) : found.start() + 1]

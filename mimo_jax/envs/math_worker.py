@@ -26,7 +26,7 @@ _SPELLINGS = (
     (r"(?<=\d)[eE]([-+]?\d{1,3})$", r"\\times 10^{\1}"),
     # math-verify would drop these as units, and with them a second guess or a variable.
     (r"\\text\w*+ ?\{[^{}]{0,20}?\b(?:or|maybe|perhaps)\b([^{}]*+)\}", r", \1"),
-    (r"(?<=[\d}])(ab|bc|[cdot])$", r"{\1}"),
+    (r"(?:(?<=[\d}])|(?<=\D ))(ab|bc|[cdot])$", r"{\1}"),
 )
 _EQUALS = r"(?<![<>!])=(?![^{}]*+\})"  # Not that of a sum's index.
 _FRACTION = re.compile(r"[-$ ]*+(?:\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}|(\d{1,99}) ?/ ?(\d{1,99}))[$. ]*+")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mimo_jax.data.replies import final_answer
-from mimo_jax.envs import answers, formulas, numbers
+from mimo_jax.envs import answers, formulas, numbers, words
 from mimo_jax.envs.workers import Died, NotStarted, Workers
 from mimo_jax.errors import UserError
 from mimo_jax.plugins import require_extra
@@ -84,8 +84,10 @@ class MathVerifier(Workers):
         answer = final_answer(solution_str, prompt_text)
         if len(reference) == 1 and (option := _OPTION.fullmatch(reference[0])):
             return float(_options(answer) == {option[1]})
-        given = _expressions(answer)
-        return float(bool(given) and self._verify(reference, given, _question(prompt_text)))
+        if not (given := _expressions(answer)):
+            return 0.0
+        alike = words.spelled_alike(reference, given, prompt_text)
+        return float(self._verify(reference, given, _question(prompt_text)) if alike is None else alike)
 
     def check_reference(self, ground_truth: Any) -> None:
         require_extra("the reward 'math'", "math", "math_verify")

@@ -375,6 +375,48 @@ def test_math(reference, right, wrong):
     assert (math(right, reference), math(wrong, reference), math(str(reference), reference)) == (1, 0, 1)
 
 
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("no", ["No", r"\text{no}", r"\textbf{No.}"], ["on", "ON", "o n", r"o \cdot n", "(on)", "no, on"]),
+        (r"\text{no}", ["no", r"\mathrm{No}"], ["on", r"\text{on}"]),
+        ("listen", [], ["silent", "enlist"]),
+        ("ACB", ["acb"], ["ABC", "BCA"]),
+        ("x = seat", ["seat", "x=Seat"], ["east", "x = east"]),
+        ("x = east", ["x=East"], ["x = seat", "x = west"]),
+        (r"\boxed{(ten, 1)}", ["(ten,1)"], ["(net,1)", "(ten,2)"]),
+        (r"\boxed{(dog, god)}", [], ["(god, dog)", "(dog, dog)"]),
+        (r"\boxed{no solution}", [r"\text{No solution}"], ["on solution", "solution no"]),
+        ("3 cats", [], ["3 acts", "4 cats"]),
+        ("twenty-one", [], ["twenty-neo"]),
+        ("PV", [r"P \cdot V"], ["P"]),
+        ("xy", ["yx", r"y \cdot x"], ["xz"]),
+        ("mgh", ["hgm"], ["mg"]),
+        ("2ab", ["2ba"], ["ab"]),
+        (r"\pi ab", [r"ba\pi"], [r"\pi"]),
+        ("x + ab", ["ba + x"], ["x + bc"]),
+    ],
+)
+def test_math_tells_words_from_products(reference, right, wrong):
+    math.check_reference(reference)
+    grades = [math(rf"\boxed{{{each}}}", reference) for each in (*right, *wrong)]
+    assert (math(reference, reference), grades) == (1, [1] * len(right) + [0] * len(wrong))
+
+
+def test_the_prompts_variables_make_letters_a_product():
+    assert math("ba", "ab", "A rectangle has sides $a$ and $b$. Its area?") == 1
+    assert math("ba", "ab", "Reverse the string $ba$.") == math("ba", "ab", "Sort b and a.") == 0
+    assert math("BA", "AB", "Put $A$ and $B$ in order.") == 0
+
+
+def test_no_shuffle_of_a_word_is_that_word():
+    rng = random.Random(0)
+    for _ in range(200):
+        word = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randrange(4, 10)))
+        shuffled = "".join(rng.sample(word, len(word)))
+        assert math(rf"So \boxed{{{shuffled}}}.", word) == (shuffled == word), (word, shuffled)
+
+
 def test_an_answer_cannot_run_code(tmp_path):
     path = tmp_path / "ran"
     # SymPy compiles the terms of an infinite sum, and a symbol's name goes into the source as it is.
