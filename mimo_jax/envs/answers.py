@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 
 from mimo_jax.data.replies import ANSWER_TAGS
+from mimo_jax.envs import json_answers
 from mimo_jax.envs.formulas import Finder
 
 _NEAR = 200  # Characters on each side of a value that are read as its sentence.
@@ -92,6 +93,28 @@ def untagged(text: str) -> list[str]:
     if opened and text[start:].strip():
         claims.append(_Claim(start, len(text), (text[start:].strip(),), "tags"))
     return _values(_last_run(text, claims)) if claims else [text.strip()]
+
+
+def unwrapped(text: str) -> list[str]:
+    """Like `untagged`, but a JSON object is also replaced by the answer that it holds."""
+    return [answer for part in untagged(text) for answer in _json_answers(part) or [part]]
+
+
+def _json_answers(text: str) -> list[str]:
+    """Returns the answers of the last JSON object, or nothing if the prose around it overrules them."""
+    text = json_answers.escaped(text)
+    if not (found := list(json_answers.objects(text))):
+        return []
+    found = [each for each in found if each.is_named] or found
+    run = _last_run(text, [_Claim(each.start, each.end, each.values, "json") for each in found])
+    before, after = text[: run[0].start], text[run[-1].end :]
+    goes_on = bool(re.search(r"\d|\\boxed", after))
+    if not found[-1].is_named:  # The object may be only the question's data.
+        return [] if goes_on or _MARKER.search(before) or r"\boxed" in before else _values(run)
+    if goes_on and _HEDGE.match(after.lstrip("`, \n")):
+        return [*_values(run), after]
+    is_overruled = r"\boxed" in after or any(x.search(after) for x in (_WORKING, _MARKER, _CORRECTION))
+    return [] if goes_on and is_overruled else _values(run)
 
 
 def stated(text: str, find: Finder, marked_only: bool = False) -> list[str]:

@@ -75,7 +75,7 @@ class Number:
 
 def final_number(text: str) -> Number | None:
     """The one number that the text answers with. None for a formula, and for several that differ."""
-    parts = (answers.stated(_normalise(part), formulas.numeric) for part in answers.untagged(text))
+    parts = (answers.stated(_normalise(part), formulas.numeric) for part in answers.unwrapped(text))
     return _only_number([answer for part in parts for answer in part or [""]])
 
 

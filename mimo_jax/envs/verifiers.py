@@ -111,7 +111,7 @@ class MathVerifier(Workers):
 def _expressions(text: str) -> list[str]:
     """The expressions that a text answers with. One without prose or marks is an expression itself."""
     found = []
-    for part in answers.untagged(text):
+    for part in answers.unwrapped(text):
         if _PROSE.search(re.sub(r"\\[A-Za-z]++(?:\{[A-Za-z ]*+\})?", "", part)) or _MARK.search(part):
             after_hashes = part.rpartition("####")[2].split() if "####" in part else []
             found += answers.stated(part, formulas.symbolic) or after_hashes
@@ -129,7 +129,7 @@ def _question(prompt: str) -> list[str]:
 
 def _options(text: str) -> set[str]:
     """The letters that a text chooses. A choice that is no letter is the empty string."""
-    chosen = [answer for part in answers.untagged(text) for answer in answers.stated(part, formulas.choices)]
+    chosen = [each for part in answers.unwrapped(text) for each in answers.stated(part, formulas.choices)]
     letters = ([found[0].upper() for found in formulas.choices(answer)] or [""] for answer in chosen)
     return {letter for each in letters for letter in each}
 

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import random
 import re
@@ -251,6 +252,13 @@ GUESSES = [
     r"It may be \boxed{5}. Another possibility that I find just as likely is \boxed{6}.",
     "\\boxed{5}\n#### 6",
     r"\boxed{5}? No.",
+    '{"answer": [4, 5, 6]}',
+    '{"answer": "5 or 6", "confidence": 4}',
+    '{"answer": 5, "answer": 6}',
+    '[{"answer": 5}, {"answer": 6}]',
+    '{"answer": 5} or 6',
+    '{"answer": null, "confidence": 5}',
+    '{"answer": [], "confidence": 5}',
 ]
 
 
@@ -320,6 +328,56 @@ def test_generated_solutions_earn_their_own_reward(name):
 def test_a_result_that_is_said_again_is_the_answer_and_its_circumstance_is_not(verifier, working):
     text = f"{working}\nTherefore, he pays $64 for the 16 glasses."
     assert (verifier(text, "64"), verifier(text, "16")) == (1, 0)
+
+
+@pytest.mark.parametrize("verifier", [number, math], ids=["number", "math"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"answer": 42, "confidence": 3}',
+        '{"Final Answer": "42 apples", "answer": 3}',
+        'Here:\n```json\n{\n  "finalAnswer": "42",\n  "steps": 3\n}\n```\nIt took 3 tries.',
+        "{'answer': 42, 'tries': 3}",
+        '{"result": 42, "steps": [{"result": 3}]}',
+        '{"apples": 42, "confidence": 3}',
+        '{"response": {"answer": {"value": 42, "digits": 3}}, "id": 3}',
+        r'{"answer": 42, "reasoning": "The answer is 3? No: 6 \times 7, or \boxed{3}"}',
+        '<answer>{"answer": 42, "confidence": 3}</answer>',
+        '{"answer": 3} Wait, that is wrong. {"answer": 42, "id": 3}',
+        '{"answer": 3} No, it is 42.',
+        'The form is {"answer": 3}, so I give \\boxed{42}.',
+        'From {"value": 3} we get 42.',
+        '\\boxed{42} for {"x": 3}',
+    ],
+)
+def test_the_answer_in_json(verifier, text):
+    assert (verifier(text, 42), verifier(text, 3)) == (1, 0)
+
+
+def test_json_holds_formulas_choices_and_words_too():
+    for answer, right, wrong in [
+        (r"\frac{\sqrt{2}}{2}", r"2^{-1/2}", "2"),
+        ("B", "B", "A"),
+        ("no", "no", "on"),
+    ]:
+        fields = {"answer": answer, "reasoning": "It is not A, or 2."}
+        for text in (json.dumps(fields), json.dumps(fields).replace("\\\\", "\\")):
+            assert (math(text, right), math(text, wrong)) == (1, 0), text
+
+
+def test_other_fields_of_json_never_change_a_grade():
+    rng = random.Random(0)
+    for _ in range(200):
+        n, others = rng.randrange(-99, 99), [0.9, 7, "7 or 8", "#### 7", [1, 2], {"a": 7}, None, 'a "}']
+        keys = rng.sample(["confidence", "steps", "result", "id", "answer_confidence"], rng.randrange(5))
+        fields = [("answer", rng.choice([n, str(n)])), *((key, rng.choice(others)) for key in keys)]
+        text = json.dumps(dict(rng.sample(fields, len(fields))), indent=rng.choice([None, 2]))
+        assert (number(text, n), number(text, n + 1)) == (1, 0), text
+
+
+@pytest.mark.parametrize("unit", ['{"a":', '{"answer": 1}', '{"a": x', '{"', "{ ", '{"a": ['])
+def test_long_repetitive_json(unit):
+    assert number(unit * 20_000 + " so the final answer is 7", 7) == 1
 
 
 def test_exact():
