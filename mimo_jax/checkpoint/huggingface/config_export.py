@@ -8,7 +8,7 @@ from mimo_jax.checkpoint.huggingface import qwen3_5
 from mimo_jax.checkpoint.huggingface.config_fields import rotary_share
 from mimo_jax.checkpoint.huggingface.config_import import ARCHITECTURES, from_hf_config
 from mimo_jax.errors import UserError
-from mimo_jax.model.config import AttentionConfig, ModelConfig
+from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
 
 _MIMO_LIMITS = (
     "transformers gives MiMo's window layers sinks and twice the KV heads of its global layers, "
@@ -124,23 +124,40 @@ def _window_attention(config: ModelConfig) -> AttentionConfig | None:
     return config.window_attention if "sliding_attention" in _layer_types(config) else None
 
 
+def backbone_fields(config: ModelConfig) -> dict[str, Any]:
+    """Returns the fields that every family and every layout stores under the same names."""
+    return {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.ffn_width,
+        "num_hidden_layers": len(config.layers),
+        "hidden_act": "silu",
+        "tie_word_embeddings": config.tie_embeddings,
+        "max_position_embeddings": config.max_positions,
+        "initializer_range": float(config.init_std),
+    }
+
+
+def expert_fields(moe: MoEConfig) -> dict[str, Any]:
+    return {
+        "n_routed_experts": moe.experts,
+        "num_experts_per_tok": moe.top_k,
+        "moe_intermediate_size": moe.width,
+        "norm_topk_prob": moe.normalize,
+        "routed_scaling_factor": float(moe.scale),
+    }
+
+
 def _shared_fields(config: ModelConfig, family: str) -> dict[str, Any]:
     attention = _main_attention(config)
     return {
         "architectures": [ARCHITECTURES[family]],
         "model_type": family,
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.width,
-        "intermediate_size": config.ffn_width,
-        "num_hidden_layers": len(config.layers),
+        **backbone_fields(config),
         "num_attention_heads": attention.heads,
         "num_key_value_heads": attention.kv_heads,
         "head_dim": attention.qk_dim,
-        "hidden_act": "silu",
         "rms_norm_eps": float(config.norm_eps),
-        "tie_word_embeddings": config.tie_embeddings,
-        "max_position_embeddings": config.max_positions,
-        "initializer_range": float(config.init_std),
     }
 
 
@@ -181,15 +198,7 @@ def _mimo_fields(config: ModelConfig) -> dict[str, Any]:
         fields["sliding_window"] = window.window
     if "full_attention" not in fields["layer_types"]:
         fields["num_key_value_heads"] = max(attention.kv_heads // 2, 1)
-    if config.moe:
-        fields |= {
-            "n_routed_experts": config.moe.experts,
-            "num_experts_per_tok": config.moe.top_k,
-            "moe_intermediate_size": config.moe.width,
-            "norm_topk_prob": config.moe.normalize,
-            "routed_scaling_factor": float(config.moe.scale),
-        }
-    return fields
+    return fields | (expert_fields(config.moe) if config.moe else {})
 
 
 def _mimo_rope(attention: AttentionConfig) -> dict[str, Any]:

@@ -71,6 +71,19 @@ class Fields:
         return [entry == on for entry in value]
 
 
+def backbone_sizes(fields: Fields, default_eps: float = 1e-6) -> dict[str, Any]:
+    """Returns the arguments of `ModelConfig` that every family stores under the same names."""
+    return {
+        "vocab_size": fields.count("vocab_size"),
+        "width": fields.count("hidden_size"),
+        "ffn_width": fields.count("intermediate_size"),
+        "norm_eps": fields.number("rms_norm_eps", default_eps),
+        "tie_embeddings": fields.flag("tie_word_embeddings"),
+        "max_positions": fields.count("max_position_embeddings"),
+        "init_std": fields.number("initializer_range", 0.02),
+    }
+
+
 def rebuilt(values: Any, kind: type[Settings]) -> Settings:
     """Undoes `dataclasses.asdict` and JSON, and checks every type."""
     return _rebuilt(values, kind, kind.__name__)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.checkpoint.huggingface import qwen3_5
-from mimo_jax.checkpoint.huggingface.config_fields import Fields
+from mimo_jax.checkpoint.huggingface.config_fields import Fields, backbone_sizes
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig, RopeScaling
 
@@ -119,7 +119,8 @@ def _dense(fields: Fields, family: str) -> ModelConfig:
         if any(windowed) and not sliding:
             raise UserError("layer_types has sliding_attention: set use_sliding_window and sliding_window")
     window = dataclasses.replace(attention, window=fields.count("sliding_window")) if any(windowed) else None
-    return _model(fields, windowed, [False] * depth, attention, window, moe=None, default_eps=1e-6)
+    layers, sizes = _layers(windowed, [False] * depth), backbone_sizes(fields)
+    return ModelConfig(layers=layers, global_attention=attention, window_attention=window, **sizes)
 
 
 def _rope_scaling(rope: Fields, supported: tuple[str, ...] = ("default", "llama3")) -> RopeScaling | None:
@@ -162,7 +163,11 @@ def _mimo(fields: Fields) -> ModelConfig:
         )
     attention = _mimo_attention(fields, sliding=False)
     window = _mimo_attention(fields, sliding=True) if any(windowed) else None
-    return _model(fields, windowed, sparse, attention, window, moe, fields.number("layernorm_epsilon", 1e-5))
+    layers, sizes = (
+        _layers(windowed, sparse),
+        backbone_sizes(fields, fields.number("layernorm_epsilon", 1e-5)),
+    )
+    return ModelConfig(layers=layers, global_attention=attention, window_attention=window, moe=moe, **sizes)
 
 
 def _mimo_attention(fields: Fields, sliding: bool) -> AttentionConfig:
@@ -194,28 +199,8 @@ def _mimo_attention(fields: Fields, sliding: bool) -> AttentionConfig:
     )
 
 
-def _model(
-    fields: Fields,
-    windowed: list[bool],
-    sparse: list[bool],
-    global_attention: AttentionConfig,
-    window_attention: AttentionConfig | None,
-    moe: MoEConfig | None,
-    default_eps: float,
-) -> ModelConfig:
-    return ModelConfig(
-        vocab_size=fields.count("vocab_size"),
-        width=fields.count("hidden_size"),
-        ffn_width=fields.count("intermediate_size"),
-        layers=tuple(
-            f"{'window' if is_windowed else 'global'}_{'moe' if is_sparse else 'dense'}"
-            for is_windowed, is_sparse in zip(windowed, sparse, strict=True)
-        ),
-        global_attention=global_attention,
-        window_attention=window_attention,
-        moe=moe,
-        norm_eps=fields.number("rms_norm_eps", default_eps),
-        tie_embeddings=fields.flag("tie_word_embeddings"),
-        max_positions=fields.count("max_position_embeddings"),
-        init_std=fields.number("initializer_range", 0.02),
+def _layers(windowed: list[bool], sparse: list[bool]) -> tuple[Any, ...]:
+    return tuple(
+        f"{'window' if is_windowed else 'global'}_{'moe' if is_sparse else 'dense'}"
+        for is_windowed, is_sparse in zip(windowed, sparse, strict=True)
     )

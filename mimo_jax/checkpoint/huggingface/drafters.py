@@ -11,6 +11,7 @@ from etils import epath
 from mimo_jax.checkpoint.huggingface import mask_file, reading, released, tensor_files, tensor_names
 from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed, rotary_share
 from mimo_jax.checkpoint.huggingface.reading import MTP, Weights
+from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
 from mimo_jax.data import model_files
 from mimo_jax.errors import UserError, about
 from mimo_jax.model.config import ModelConfig
@@ -27,56 +28,44 @@ _PLAIN_DFLASH = {"attention_value_scale": 1, "attention_sink_bias": False, "part
 _STRING_OR_LAST_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*+")|,(?=\s*+[}\]])')
 
 
-class _Tensor(tensor_names.Tensor):
-    """A drafter's layers are not stacked."""
-
-    @property
-    def transposed(self) -> bool:
-        return self.path.endswith("kernel")
-
-    @property
-    def always_float32(self) -> bool:
-        return self.path == "tokens"
-
-
-def tensors(drafter: DrafterConfig, backbone: ModelConfig) -> list[tensor_names.Tensor]:
+def tensors(drafter: DrafterConfig, backbone: ModelConfig) -> list[Tensor]:
     """Every tensor of a drafter. DFlash's last is its mask vector, which is stored apart."""
     width, prefix = backbone.width, MTP if drafter.kind == "mtp" else ""
-    found: list[tensor_names.Tensor] = []
+    found: list[Tensor] = []
 
-    def norms(name: str, path: str, **names: str) -> list[_Tensor]:
+    def norms(name: str, path: str, **names: str) -> list[Tensor]:
         return [
-            _Tensor(f"{name}{theirs}.weight", f"{path}{ours}/scale", (width,))
+            Tensor(f"{name}{theirs}.weight", f"{path}{ours}/scale", (width,))
             for theirs, ours in names.items()
         ]
 
     if size := drafter.vocabulary:
-        found += [_Tensor(f"{prefix}draft_head.weight", "head", (size, width))]
-        found += [_Tensor(f"{prefix}draft_tokens", "tokens", (size,))]
+        found += [Tensor(f"{prefix}draft_head.weight", "head", (size, width))]
+        found += [Tensor(f"{prefix}draft_tokens", "tokens", (size,))]
     if drafter.kind == "mtp":
         for depth in range(drafter.cached_layers):
             name, path = f"{MTP}layers.{depth}.", f"depths_{depth}/"
             found += norms(
                 name, path, enorm="embedding_norm", hnorm="hidden_norm", final_layernorm="final_norm"
             )
-            found += [_Tensor(f"{name}eh_proj.weight", f"{path}fuse/kernel", (width, 2 * width))]
+            found += [Tensor(f"{name}eh_proj.weight", f"{path}fuse/kernel", (width, 2 * width))]
             found += _block(drafter, backbone, name, f"{path}block/")
         return found
-    found += [_Tensor("fc.weight", "fuse/kernel", (width, len(drafter.tapped(backbone)) * width))]
+    found += [Tensor("fc.weight", "fuse/kernel", (width, len(drafter.tapped(backbone)) * width))]
     found += norms("", "", hidden_norm="context_norm", norm="final_norm")
     for layer in range(drafter.layers):
         found += _block(drafter, backbone, f"layers.{layer}.", f"blocks_{layer}/")
-    return [*found, _Tensor(MASK, "mask", (width,))]
+    return [*found, Tensor(MASK, "mask", (width,))]
 
 
-def _block(drafter: DrafterConfig, backbone: ModelConfig, name: str, path: str) -> Iterator[_Tensor]:
+def _block(drafter: DrafterConfig, backbone: ModelConfig, name: str, path: str) -> Iterator[Tensor]:
     heads = drafter.attention(backbone)
     one_layer = ModelConfig(1, backbone.width, backbone.ffn_width, ("window_dense",), heads, heads)
     for tensor in tensor_names.tensors(one_layer):
         if tensor.stack:
             own = tensor.name.removeprefix("model.layers.0.")
             own = own.replace("post_attention", "pre_mlp") if drafter.kind == "mtp" else own
-            yield _Tensor(name + own, path + tensor.path.removeprefix("layers/window_dense/"), tensor.shape)
+            yield Tensor(name + own, path + tensor.path.removeprefix("layers/window_dense/"), tensor.shape)
 
 
 def find_drafter(folder: epath.PathLike, backbone: ModelConfig) -> DrafterConfig | None:

@@ -5,10 +5,8 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from mimo_jax.checkpoint.huggingface import tensor_names
-from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
+from mimo_jax.checkpoint.huggingface.tensor_names import TOKENIZER, Tensor
 from mimo_jax.model.config import (
     MEL_FRAMES_PER_CODE,
     AttentionConfig,
@@ -18,41 +16,9 @@ from mimo_jax.model.config import (
 )
 
 VISION, AUDIO = ("visual.",), ("audio_encoder.", "speech_embeddings.")  # How their names begin.
-TOKENIZER = "audio_tokenizer"  # Its folder, and its key in the tree.
 TOKENIZER_WEIGHTS = f"{TOKENIZER}/model.safetensors"
 # Of the released tokenizer: what turns codes back into sound, and the running means of its codebooks.
 UNMODELLED = re.compile(r"^(decoder|vocoder)\.|\._codebook\.(cluster_size|embed_avg|inited)$|\.inv_freq$")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tensor(Tensor):
-    """A convolution is a matrix here, and is stored with the `axes` of its inputs apart."""
-
-    axes: tuple[int, ...] = ()
-
-    @property
-    def transposed(self) -> bool:
-        return self.path.endswith("kernel")
-
-    @property
-    def always_float32(self) -> bool:
-        """Rounding the tokenizer changes which codes are chosen."""
-        return self.path.startswith(TOKENIZER)
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        return (self.shape[0], *self.axes) if self.axes else self.shape
-
-    def from_stored(self, rows: np.ndarray) -> np.ndarray:
-        return (rows.swapaxes(1, 2) if self._in_time else rows).reshape(len(rows), *self.shape[1:])
-
-    def to_stored(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(len(rows), *self.axes[::-1]).swapaxes(1, 2) if self._in_time else rows
-
-    @property
-    def _in_time(self) -> bool:
-        """Conv1d stores [channel, tap], and our inputs are whole frames side by side."""
-        return len(self.axes) == 2
 
 
 def tensors(config: ModelConfig) -> list[Tensor]:
@@ -80,7 +46,7 @@ def tokenizer_tensors(model: ModelConfig) -> list[Tensor]:
     config = model.audio.tokenizer
     width = config.width
 
-    def layer(kind: str) -> Iterator[_Tensor]:
+    def layer(kind: str) -> Iterator[Tensor]:
         names = {x: f"self_attn.{'out' if x == 'o' else x}_proj" for x in "qkvo"}
         yield from _attention(config.attention, width, names)
         yield from _norm("self_attn_layer_norm", "attention_norm", width, bias=True)
@@ -96,9 +62,7 @@ def tokenizer_tensors(model: ModelConfig) -> list[Tensor]:
         *_linear("encoder.down_sample_layer.0", "pool", width, width, 2),
         *_norm("encoder.down_sample_norm", "pool_norm", width, bias=True),
         *(
-            _Tensor(
-                f"encoder.quantizer.vq.layers.{level}._codebook.embed", f"codebook_{level}", (size, width)
-            )
+            Tensor(f"encoder.quantizer.vq.layers.{level}._codebook.embed", f"codebook_{level}", (size, width))
             for level, size in enumerate(config.codebooks)
         ),
     ]
@@ -112,12 +76,12 @@ def tokenizer_tensors(model: ModelConfig) -> list[Tensor]:
 def _vision(config: VisionConfig, out: int) -> list[Tensor]:
     width, joined = config.width, config.merge**2 * config.width
 
-    def layer(kind: str) -> Iterator[_Tensor]:
+    def layer(kind: str) -> Iterator[Tensor]:
         yield from _attention(
             config.attention, width, {x: f"attn.qkv.{x}" for x in "qkv"} | {"o": "attn.proj"}
         )
         if kind == "local" and config.sinks != "none":
-            yield _Tensor("attn.sinks", "attention/sinks", (config.heads,))
+            yield Tensor("attn.sinks", "attention/sinks", (config.heads,))
         yield from _norms_and_swiglu(("norm1", "norm2"), width, config.ffn_width, bias=True)
 
     found = [
@@ -133,13 +97,13 @@ def _vision(config: VisionConfig, out: int) -> list[Tensor]:
 def _audio(config: AudioConfig, out: int) -> list[Tensor]:
     width, joined, levels = config.width, config.group * config.width, len(config.tokenizer.codebooks)
 
-    def layer(kind: str) -> Iterator[_Tensor]:
+    def layer(kind: str) -> Iterator[Tensor]:
         yield from _attention(config.attention, width, {x: f"self_attn.{x}_proj" for x in "qkvo"})
         yield from _norms_and_swiglu(("input_layernorm", "post_attention_layernorm"), width, config.ffn_width)
 
     table = (config.vocab_size, width)
     found = [
-        *(_Tensor(f"speech_embeddings.{n}.weight", "tables", table, (n,), (levels,)) for n in range(levels)),
+        *(Tensor(f"speech_embeddings.{n}.weight", "tables", table, (n,), (levels,)) for n in range(levels)),
         *_layers("audio_encoder.input_local_transformer.layers", ["global"] * config.layers, layer),
         *_norm("audio_encoder.input_local_transformer.norm", "norm", width),
         *_linear("audio_encoder.projection.mlp.0", "projector/up", 4 * joined, joined),
@@ -148,30 +112,30 @@ def _audio(config: AudioConfig, out: int) -> list[Tensor]:
     return _under("audio", found)
 
 
-def _under(encoder: str, parts: Sequence[_Tensor]) -> list[Tensor]:
+def _under(encoder: str, parts: Sequence[Tensor]) -> list[Tensor]:
     return [dataclasses.replace(part, path=f"{encoder}/{part.path}") for part in parts]
 
 
-def _layers(name: str, kinds: list[str], layer: Callable[[str], Iterator[_Tensor]]) -> Iterator[_Tensor]:
+def _layers(name: str, kinds: list[str], layer: Callable[[str], Iterator[Tensor]]) -> Iterator[Tensor]:
     for depth, kind in enumerate(kinds):
         place = (kinds[:depth].count(kind),), (kinds.count(kind),)
         for part in layer(kind):
-            yield _Tensor(f"{name}.{depth}.{part.name}", f"layers/{kind}/{part.path}", part.shape, *place)
+            yield Tensor(f"{name}.{depth}.{part.name}", f"layers/{kind}/{part.path}", part.shape, *place)
 
 
-def _linear(name: str, path: str, out: int, *inputs: int, bias: bool = False) -> Iterator[_Tensor]:
-    yield _Tensor(f"{name}.weight", f"{path}/kernel", (out, math.prod(inputs)), axes=inputs)
+def _linear(name: str, path: str, out: int, *inputs: int, bias: bool = False) -> Iterator[Tensor]:
+    yield Tensor(f"{name}.weight", f"{path}/kernel", (out, math.prod(inputs)), axes=inputs)
     if bias:
-        yield _Tensor(f"{name}.bias", f"{path}/bias", (out,))
+        yield Tensor(f"{name}.bias", f"{path}/bias", (out,))
 
 
-def _norm(name: str, path: str, width: int, bias: bool = False) -> Iterator[_Tensor]:
-    yield _Tensor(f"{name}.weight", f"{path}/scale", (width,))
+def _norm(name: str, path: str, width: int, bias: bool = False) -> Iterator[Tensor]:
+    yield Tensor(f"{name}.weight", f"{path}/scale", (width,))
     if bias:
-        yield _Tensor(f"{name}.bias", f"{path}/bias", (width,))
+        yield Tensor(f"{name}.bias", f"{path}/bias", (width,))
 
 
-def _attention(config: AttentionConfig, width: int, names: dict[str, str]) -> Iterator[_Tensor]:
+def _attention(config: AttentionConfig, width: int, names: dict[str, str]) -> Iterator[Tensor]:
     for x, shape in tensor_names.projections(config, width).items():
         bias = {"k": config.key_bias, "o": config.output_bias}.get(x, True)
         yield from _linear(names[x], f"attention/{x}", *shape, bias=bias)
@@ -179,7 +143,7 @@ def _attention(config: AttentionConfig, width: int, names: dict[str, str]) -> It
 
 def _norms_and_swiglu(
     norms: tuple[str, str], width: int, hidden: int, bias: bool = False
-) -> Iterator[_Tensor]:
+) -> Iterator[Tensor]:
     yield from _norm(norms[0], "attention_norm", width)
     yield from _norm(norms[1], "ffn_norm", width)
     for name, shape in tensor_names.swiglu(width, hidden).items():

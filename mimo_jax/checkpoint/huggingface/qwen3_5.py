@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mimo_jax.checkpoint.huggingface.config_fields import Fields, rotary_share
+from mimo_jax.checkpoint.huggingface.config_fields import Fields, backbone_sizes, rotary_share
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import DELTA, AttentionConfig, DeltaConfig, ModelConfig
 
@@ -62,9 +62,7 @@ def architecture(fields: Fields) -> ModelConfig:
         (depth + 1) % interval == 0 for depth in range(fields.count("num_hidden_layers"))
     ]
     return ModelConfig(
-        vocab_size=fields.count("vocab_size"),
-        width=fields.count("hidden_size"),
-        ffn_width=fields.count("intermediate_size"),
+        **backbone_sizes(fields),
         layers=tuple("global_dense" if is_full else DELTA for is_full in full),
         global_attention=AttentionConfig(
             heads=fields.count("num_attention_heads"),
@@ -78,10 +76,6 @@ def architecture(fields: Fields) -> ModelConfig:
             output_bias=biased,
             gated=True,
         ),
-        norm_eps=fields.number("rms_norm_eps", 1e-6),
-        tie_embeddings=fields.flag("tie_word_embeddings"),
-        max_positions=fields.count("max_position_embeddings"),
-        init_std=fields.number("initializer_range", 0.02),
         delta=DeltaConfig(**{ours: fields.count(theirs) for ours, theirs in _DELTA_FIELDS.items()}),
         centered_norms=True,
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mimo_jax.checkpoint.huggingface.bundles import FP8, Bundle, bundled
-from mimo_jax.checkpoint.huggingface.config_export import differences
+from mimo_jax.checkpoint.huggingface.config_export import backbone_fields, differences, expert_fields
 from mimo_jax.checkpoint.huggingface.config_fields import rotary_share
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
@@ -150,10 +150,7 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
     full, moe = config.global_attention, config.moe
     window = config.window_attention or full
     fields = {
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.width,
-        "intermediate_size": config.ffn_width,
-        "num_hidden_layers": len(config.layers),
+        **backbone_fields(config),
         "hybrid_layer_pattern": [int(kind.startswith("window")) for kind in config.layers],
         "moe_layer_freq": [int(kind.endswith("moe")) for kind in config.layers],
         **heads(full, ""),
@@ -163,26 +160,13 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
         "attention_bias": full.qkv_bias,
         "add_full_attention_sink_bias": full.sinks,
         "add_swa_attention_sink_bias": window.sinks,
-        "hidden_act": "silu",
         "layernorm_epsilon": float(config.norm_eps),
-        "tie_word_embeddings": config.tie_embeddings,
-        "max_position_embeddings": config.max_positions,
-        "initializer_range": float(config.init_std),
     }
     if window.window:  # Xiaomi counts the keys before the query.
         fields |= dict.fromkeys(("sliding_window", "sliding_window_size"), window.window - 1)
     if moe:
-        fields |= {
-            "n_routed_experts": moe.experts,
-            "num_experts_per_tok": moe.top_k,
-            "moe_intermediate_size": moe.width,
-            "norm_topk_prob": moe.normalize,
-            "routed_scaling_factor": float(moe.scale),
-            "scoring_func": "sigmoid",
-            "topk_method": "noaux_tc",
-            "n_group": 1,
-            "topk_group": 1,
-        }
+        fields |= expert_fields(moe)
+        fields |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 1, "topk_group": 1}
     return fields
 
 

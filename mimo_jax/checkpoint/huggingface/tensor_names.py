@@ -10,6 +10,7 @@ from mimo_jax.model.config import DELTA, AttentionConfig, DeltaConfig, ModelConf
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+TOKENIZER = "audio_tokenizer"  # The name of its folder, and its key in the parameter tree.
 _NESTED = "model.language_model."  # Where a multimodal checkpoint keeps its text model.
 
 
@@ -22,10 +23,12 @@ class Tensor:
     shape: tuple[int, ...]  # As stored: kernels are [out, in], and convolutions [channels, 1, taps].
     index: tuple[int, ...] = ()  # The layer within its stack, then the expert.
     stack: tuple[int, ...] = ()  # The sizes of those axes.
+    axes: tuple[int, ...] = ()  # The stored input axes of an encoder's convolution, which we flatten.
 
     @property
     def transposed(self) -> bool:
-        return bool(self.stack) and len(self.shape) > 1
+        is_backbone_matrix = self.path.startswith("layers/") and len(self.shape) > 1
+        return is_backbone_matrix or self.path.endswith("kernel")
 
     @property
     def leaf_shape(self) -> tuple[int, ...]:
@@ -33,19 +36,20 @@ class Tensor:
 
     @property
     def always_float32(self) -> bool:
-        """Rounding the router or its bias changes which experts are chosen. A_log is an exponent."""
-        return "/router/" in self.path or self.path.endswith("/log_rate")
+        """Rounding would change which experts or audio codes are chosen, or spoil an exponent or an id."""
+        is_router_or_exponent = "/router/" in self.path or self.path.endswith("/log_rate")
+        return is_router_or_exponent or self.path.startswith(TOKENIZER) or self.path == "tokens"
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """An encoder's convolutions differ from their `shape`, in all but the rows."""
-        return self.shape
+        return (self.shape[0], *self.axes) if self.axes else self.shape
 
     def from_stored(self, rows: np.ndarray) -> np.ndarray:
-        return rows
+        """Conv1d stores its inputs as [channel, tap], whereas ours are whole frames side by side."""
+        return (rows.swapaxes(1, 2) if len(self.axes) == 2 else rows).reshape(len(rows), *self.shape[1:])
 
     def to_stored(self, rows: np.ndarray) -> np.ndarray:
-        return rows
+        return rows.reshape(len(rows), *self.axes[::-1]).swapaxes(1, 2) if len(self.axes) == 2 else rows
 
 
 def tensors(config: ModelConfig) -> list[Tensor]:
