@@ -17,28 +17,23 @@ from collections.abc import Mapping
 
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox import launch, process, seccomp, specs, view
-from mimo_jax.sandbox.base import Command, Limits, Process, Sandbox, Spec
+from mimo_jax.sandbox.base import Command, Process, Sandbox, Spec
 from mimo_jax.sandbox.inside import wire
 
 _VARIABLES = {"PATH": view.PATH, "HOME": "/tmp", "LANG": "C.UTF-8"}
 
 
-class Bubblewrap(Sandbox):
+class Bubblewrap(specs.BuiltInSandbox):
     def __init__(self, spec: Spec) -> None:
-        specs.check(spec)
-        self.spec, self._limits = spec, spec.limits or Limits()
+        super().__init__(spec)
         self._asking = threading.Lock()
-        self._closed = False
         self._open()
 
     def start(
         self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
     ) -> Process:
-        if self._closed:
-            raise InfrastructureError("the sandbox has been closed")
-        specs.check_variables(variables or {})
         words = specs.arguments(command)
-        environment = {**_VARIABLES, **self.spec.variables, **(variables or {})}
+        environment = _VARIABLES | self._variables(variables)
         request = [b"start", b"%d" % len(words), *words]
         request += [specs.encode(f"{name}={value}") for name, value in environment.items()]
 
@@ -68,11 +63,6 @@ class Bubblewrap(Sandbox):
         reply = self._ask([b"files"], about=self.spec.workdir)
         return dict(sorted(zip(map(specs.decode, reply[::2]), reply[1::2], strict=True)))
 
-    def reset(self) -> None:
-        self.close()
-        self._open()
-        self._closed = False
-
     def close(self) -> None:
         self._closed = True
         self._end()
@@ -93,6 +83,7 @@ class Bubblewrap(Sandbox):
             if error.errno == errno.ESHUTDOWN:
                 raise InfrastructureError("the sandbox ended as it began") from error
             raise specs.misfit(error) from None
+        self._closed = False
 
     def _ask(self, request: list[bytes], descriptors: tuple[int, ...] = (), about: str = "") -> list[bytes]:
         with self._asking:

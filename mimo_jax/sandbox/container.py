@@ -15,7 +15,7 @@ from pathlib import Path
 
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox import archives, engines, process, specs
-from mimo_jax.sandbox.base import Command, Limits, Process, Sandbox, Spec, last_words
+from mimo_jax.sandbox.base import Command, Limits, Process, Spec, last_words
 from mimo_jax.sandbox.children import Child, Guard
 from mimo_jax.sandbox.inside import relay
 from mimo_jax.sandbox.inside.keeper import SOCKETS
@@ -36,26 +36,20 @@ mv -f "$draft" "$1"
 _ERRNOS = (errno.ENOENT, errno.EINVAL, errno.EISDIR)
 
 
-class Container(Sandbox):
+class Container(specs.BuiltInSandbox):
     """`program` is the engine's. The image needs sh, tar and the core utilities; for ports, python3 too."""
 
     def __init__(self, program: str, spec: Spec) -> None:
-        specs.check(spec)
+        super().__init__(spec)
         assert spec.image
         engines.fetch(program, spec.image)
-        self.spec, self._limits, self._program = spec, spec.limits or Limits(), program
-        self._lock = threading.Lock()
+        self._program, self._lock = program, threading.Lock()
         self._open()
 
     def start(
         self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
     ) -> Process:
-        if self._closed:
-            raise InfrastructureError("the sandbox has been closed")
-        specs.check_variables(variables or {})
-        options = [
-            f"--env={name}={value}" for name, value in {**self.spec.variables, **(variables or {})}.items()
-        ]
+        options = [f"--env={name}={value}" for name, value in self._variables(variables).items()]
         script, words = _ENTER, [specs.encode(self.spec.workdir), *specs.arguments(command)]
         if self.spec.ports:
             ports = " ".join(map(str, self.spec.ports)).encode()
@@ -72,10 +66,6 @@ class Container(Sandbox):
         most = self._limits.disk_mib << 20
         packed = self._script('cd "$1" && tar -cf - .', ".", most=most + archives.OVERHEAD, as_root=True)
         return archives.unpack(packed, most)
-
-    def reset(self) -> None:
-        self.close()
-        self._open()
 
     def close(self) -> None:
         self._closed = True

@@ -11,37 +11,33 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.errors import UserError
 from mimo_jax.sandbox import process, specs
-from mimo_jax.sandbox.base import Command, Limits, Process, Sandbox, Spec
+from mimo_jax.sandbox.base import Command, Process, Spec
 from mimo_jax.sandbox.children import Child, Guard
 from mimo_jax.sandbox.inside import files
 
 
-class UnsafeHost(Sandbox):
+class UnsafeHost(specs.BuiltInSandbox):
     def __init__(self, spec: Spec) -> None:
-        specs.check(spec)
+        super().__init__(spec)
         moved = any(Path(place) != source for place, source in spec.mounts.items())
         for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
             if needed:
                 raise UserError(
                     f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"
                 )
-        self.spec, self._limits = spec, spec.limits or Limits()
         self._lock = threading.Lock()
-        self._started: list[process.Piped] | None = None  # None while it is closed.
+        self._started: list[process.Piped] = []
         self._open()
 
     def start(
         self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
     ) -> Process:
-        specs.check_variables(variables or {})
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         own = {"PATH": path, "HOME": self._home, "TMPDIR": self._home, "LANG": "C.UTF-8"}
-        options = {"cwd": self._folder, "env": {**own, **self.spec.variables, **(variables or {})}}
         with self._lock:
-            if self._started is None:
-                raise InfrastructureError("the sandbox has been closed")
+            options = {"cwd": self._folder, "env": own | self._variables(variables)}
             words = specs.arguments(command)
             started = process.start(
                 lambda ends: Child(words, ends, lambda: None, **options), self._limits, seconds
@@ -62,13 +58,9 @@ class UnsafeHost(Sandbox):
         found = files.collect(self._place(".", follow=True), self._limits.disk_mib << 20)
         return {specs.decode(path): found[path] for path in sorted(found)}
 
-    def reset(self) -> None:
-        self.close()
-        self._open()
-
     def close(self) -> None:
         with self._lock:
-            started, self._started = self._started or [], None
+            started, self._started, self._closed = self._started, [], True
         for each in started:
             each.kill()
         self._guard.release()
@@ -77,8 +69,7 @@ class UnsafeHost(Sandbox):
         first = specs.first_files(self.spec)
         self._home = os.path.realpath(tempfile.mkdtemp(prefix="mimo-jax-"))
         self._guard = Guard('chmod -R u+rwx "$1"; rm -rf "$1"', self._home)
-        self._folder = os.path.join(self._home, "workspace")
-        self._started = []
+        self._folder, self._closed = os.path.join(self._home, "workspace"), False
         try:
             os.mkdir(self._folder)
             for path, content, executable in first:
@@ -89,7 +80,7 @@ class UnsafeHost(Sandbox):
 
     def _place(self, path: str, follow: bool = False) -> bytes:
         """The working folder stands for `spec.workdir`. A path that leads out of it is refused."""
-        if self._started is None:
+        if self._closed:
             raise OSError(errno.ESHUTDOWN, "The sandbox has ended")
         root = os.fsencode(self._folder)
         inner = os.path.relpath(specs.place(self.spec.workdir, path), os.fsencode(self.spec.workdir))

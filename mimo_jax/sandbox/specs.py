@@ -1,15 +1,39 @@
 """What every kind of sandbox makes of a Spec, a command and a path."""
 
+import abc
 import errno
 import posixpath
 from collections.abc import Mapping
 
-from mimo_jax.errors import UserError
-from mimo_jax.sandbox.base import BadFiles, Command, Spec
+from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.sandbox.base import BadFiles, Command, Limits, Sandbox, Spec
 
 _LONGEST_PATH = 4095
 # Text goes to bash, which models write, or to sh where there is none.
 _SHELL = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
+
+
+class BuiltInSandbox(Sandbox):
+    """The life cycle that the built-in kinds share. A subclass's `_open` and `close` set `_closed`."""
+
+    def __init__(self, spec: Spec) -> None:
+        check(spec)
+        self.spec, self._limits, self._closed = spec, spec.limits or Limits(), True
+
+    @abc.abstractmethod
+    def _open(self) -> None:
+        """Creates the sandbox in its first state."""
+
+    def reset(self) -> None:
+        self.close()
+        self._open()
+
+    def _variables(self, given: Mapping[str, str] | None) -> dict[str, str]:
+        """Checks that a command can start, and returns its environment variables."""
+        if self._closed:
+            raise InfrastructureError("the sandbox has been closed")
+        check_variables(given or {})
+        return {**self.spec.variables, **(given or {})}
 
 
 def encode(text: str | bytes) -> bytes:
