@@ -1,9 +1,9 @@
 """Finds the environment that a name or a row means, and reads its tasks."""
 
 import dataclasses
-import importlib
 import inspect
 import os
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,8 +20,14 @@ from mimo_jax.rl.types import Task
 from mimo_jax.sandbox.base import Sandboxes
 
 FORMAT_VERSION = 1  # Of the rows of the built-in environments. One without a version is of the first.
-# Each is the package of that name, imported when it is wanted.
-BUILT_IN = ("code", "general", "visual", "crash", "following")
+# Each class is in the module `mimo_jax.envs.NAME.environment`, which is imported only when it is needed.
+BUILT_IN = {
+    "code": "CodeEnvironment",
+    "general": "General",
+    "visual": "VisualEnvironment",
+    "crash": "CrashEnvironment",
+    "following": "FollowingEnvironment",
+}
 _ID_COLUMNS = ("id", "task_id", "instance_id", "key", "name", "extra_info.instance_id")
 
 
@@ -38,7 +44,7 @@ def row_head(env: str, identifier: str) -> dict[str, Any]:
 
 def environment_class(name: str) -> type[Environment]:
     if name in BUILT_IN:
-        return importlib.import_module(f"mimo_jax.envs.{name}").ENVIRONMENT
+        return pkgutil.resolve_name(f"mimo_jax.envs.{name}.environment:{BUILT_IN[name]}")
     found: Any = load_plugin(name, dict.fromkeys(BUILT_IN), "environment")
     if not (inspect.isclass(found) and issubclass(found, Environment)):
         raise UserError(f"environment {name!r} must be a subclass of mimo_jax.Environment")
@@ -55,7 +61,7 @@ def load_environment(
 
 def environment_of(row: Row) -> str:
     """A built-in one, since opening a file of tasks must not run code that it names."""
-    if (name := row.get("env")) in BUILT_IN:
+    if isinstance(name := row.get("env"), str) and name in BUILT_IN:
         return name
     for name in BUILT_IN:
         if environment_class(name).recognizes(row):

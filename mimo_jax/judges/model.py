@@ -139,9 +139,8 @@ class ModelJudge(Judge):
         try:
             return self._ruling(case, self.rule_on_criteria)
         except Unanswered:
-            self._fitted(
-                Case(task, (Candidate(""),), texts, faults=faults), self.rule_on_criteria
-            )  # Past the cache.
+            empty = Case(task, (Candidate(""),), texts, faults=faults)
+            self._fitted(empty, self.rule_on_criteria)  # This must bypass the cache.
         try:
             return self._ruling(case, self.rule_on_criteria)
         except Unanswered:

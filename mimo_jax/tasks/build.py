@@ -18,7 +18,6 @@ from mimo_jax.envs.code.repair_rows import RepairTask
 from mimo_jax.envs.code.xiaomi import ImageTask, is_xiaomis
 from mimo_jax.errors import UserError
 from mimo_jax.limits import require_counts
-from mimo_jax.tasks import workspaces
 from mimo_jax.tasks.authoring import prompts
 from mimo_jax.tasks.authoring.drafts import Function, Repository
 from mimo_jax.tasks.authoring.rounds import write_task
@@ -28,6 +27,7 @@ from mimo_jax.tasks.from_removal import build_by_removal
 from mimo_jax.tasks.projects import read_folder
 from mimo_jax.tasks.validation import LeftOut, Results, check_runner
 from mimo_jax.tasks.workbench import Source, Workbench
+from mimo_jax.tasks.workspaces import writing
 
 __all__ = [
     "build_by_removal",
@@ -46,7 +46,7 @@ _MOST_CHARACTERS = 100_000
 def build_workspaces(bench: Workbench, request: str, *, count: int = 1) -> Results:
     """Tasks of the General environment, on workspaces that the model plans, fills and reviews."""
     client = bench.model("building a workspace")
-    return workspaces.build(request, client, bench.environment("general"), count=count)
+    return writing.build(request, client, bench.environment("general"), count=count)
 
 
 def build_from_requests(

@@ -16,21 +16,18 @@ from mimo_jax.rl.types import Message, Task
 class Attempt:
     verdict: Verdict
     contexts: list[list[Message]]  # The last one ends with the last reply.
-    tools: Sequence[Mapping[str, Any]]  # The schemas that the model was offered.
 
 
 def attempt(environment: Environment, task: Task, harness: Harness, chat: Chat, max_turns: int) -> Attempt:
     contexts: list[list[Message]] = []
-    offered: list[Sequence[Mapping[str, Any]]] = []
 
     async def recorded(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> Message:
         reply = await chat(messages, tools)
         contexts[:] = [other for other in contexts if list(messages[: len(other)]) != other]
         contexts.append([*messages, reply])
-        offered.append(tools)
         return reply
 
     with environment.start(task) as episode:
         work = harness.run(recorded, messages_of(task), episode.tools, episode.workspace, max_turns)
         verdict = episode.verdict(final_answer(asyncio.run(work)))
-        return Attempt(verdict, contexts, offered[0] if offered else ())
+        return Attempt(verdict, contexts)

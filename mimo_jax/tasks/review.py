@@ -32,10 +32,8 @@ def review_rollouts(
     for number in range(1, count + 1):
         attempt = dialogues.attempt(environment, task, harness, chat, max_turns)
         reward, work = attempt.verdict.reward, attempt.verdict.work or Candidate("")
-        passed, contexts = (
-            attempt.verdict.passes(FULL),
-            [*map(transcripts.without_reasoning, attempt.contexts)],
-        )
+        passed = attempt.verdict.passes(FULL)
+        contexts = [*map(transcripts.without_reasoning, attempt.contexts)]
         log = transcripts.log_of(contexts)
         text = f"Handed in:\n{work.text}\n\nThe agent's log:\n{log}" if work.text not in log else log
         with fatal():

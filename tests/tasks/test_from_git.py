@@ -9,7 +9,7 @@ from support.endpoints import scripted_endpoint
 
 from mimo_jax.agents.client import EndpointConfig
 from mimo_jax.data.rows import Row
-from mimo_jax.envs.code import ENVIRONMENT
+from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.envs.code.repair_rows import RepairTask, read_repair_task
 from mimo_jax.errors import UserError
 from mimo_jax.tasks import statements
@@ -109,7 +109,7 @@ def test_a_commit_becomes_a_task_and_each_other_gets_its_reason(repository, sand
     }
     assert task.reference == {"calc.py": (ADD + SCALE + UNUSED).encode(), "old é.py": None}
     assert sorted(task.tests) == ["setup.cfg", TESTS]
-    environment = ENVIRONMENT(sandboxes, None)
+    environment = CodeEnvironment(sandboxes, None)
     assert reward_faults(environment, environment.task(Row(row, "row")), reruns=1) == []
 
 

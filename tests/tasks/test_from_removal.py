@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from mimo_jax.data.rows import Row
-from mimo_jax.envs.code import ENVIRONMENT
+from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.errors import UserError
 from mimo_jax.tasks.build import build_by_removal
 from mimo_jax.tasks.check import reward_faults
@@ -86,7 +86,7 @@ def test_a_tested_function_loses_its_body_and_each_other_gets_its_reason(tmp_pat
     assert sorted(row["files"]) == ["broken.py", "notes.txt", "words.py"]
     assert row["files"]["words.py"] == f"{HEAD}        raise NotImplementedError\n{REST}"
     assert row["fail_to_pass"] == ["tests/test_words.py::Tests::test_initials"]
-    environment = ENVIRONMENT(sandboxes, None)
+    environment = CodeEnvironment(sandboxes, None)
     assert reward_faults(environment, environment.task(Row(row, "row")), reruns=1) == []
 
 

@@ -8,12 +8,13 @@ from support.endpoints import Refusal, scripted_endpoint
 
 from mimo_jax.agents.client import ChatClient, EndpointConfig
 from mimo_jax.envs import registry
-from mimo_jax.envs.general import ENVIRONMENT
+from mimo_jax.envs.general.environment import General
 from mimo_jax.errors import UserError
 from mimo_jax.judges.rules import RuleJudge
 from mimo_jax.tasks.check import reward_faults
 from mimo_jax.tasks.files import write_tasks
-from mimo_jax.tasks.workspaces import build, prompts
+from mimo_jax.tasks.workspaces import prompts
+from mimo_jax.tasks.workspaces.writing import build
 
 pytest.importorskip("openai")
 
@@ -48,7 +49,7 @@ class Author:
     def build(self, sandboxes=no_sandbox, judge=None, count=1, retries=1):
         with scripted_endpoint(self) as endpoint:
             client = ChatClient(EndpointConfig(endpoint.url, "scripted", retries=retries))
-            environment = ENVIRONMENT(sandboxes, judge or RuleJudge())
+            environment = General(sandboxes, judge or RuleJudge())
             results = list(build("a library", client, environment, count=count))
         reasons = ["{id}: {reason}".format(**result) for result in results if "reason" in result]
         return [result["row"] for result in results if "row" in result], reasons
@@ -182,4 +183,4 @@ def test_a_fault_of_the_set_up_is_not_blamed_on_the_model():
     with pytest.raises(UserError, match="count must be at least 1"):
         Author().build(count=0)
     with pytest.raises(UserError, match="the request is empty"):
-        next(build(" ", None, ENVIRONMENT(no_sandbox, RuleJudge())))
+        next(build(" ", None, General(no_sandbox, RuleJudge())))

@@ -1,5 +1,1 @@
 """Crash reproduction: find the input that makes a small C program fail in one named way (report 4.2.4)."""
-
-from mimo_jax.envs.crash.environment import CrashEnvironment
-
-ENVIRONMENT = CrashEnvironment

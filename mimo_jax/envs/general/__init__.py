@@ -1,5 +1,1 @@
 """The General environment (report, section 4.2.2): a workspace of files, and mock software on SQLite."""
-
-from mimo_jax.envs.general.environment import General
-
-ENVIRONMENT = General

@@ -1,5 +1,1 @@
 """Visual tasks: SVG and HTML, to replicate a picture or to design one (report, section 4.2.3)."""
-
-from mimo_jax.envs.visual.environment import VisualEnvironment
-
-ENVIRONMENT = VisualEnvironment

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from mimo_jax.data.rows import Row
+from mimo_jax.data.rows import Row, is_blank
 from mimo_jax.envs.fields import checked_path, from_json
 from mimo_jax.envs.visual import pictures
 from mimo_jax.envs.visual.sources import MAX_SOURCE, clean_svg
@@ -65,8 +65,7 @@ def read_brief(row: Row, workspace: bool) -> Brief:
 
 def _value(row: Row, column: str) -> Any:
     """None for a blank, which pandas spells as NaN."""
-    value = row.get(column)
-    return None if value != value or (isinstance(value, str) and not value.strip()) else value
+    return None if is_blank(value := row.get(column)) else value
 
 
 def _text(row: Row, column: str) -> str | None:

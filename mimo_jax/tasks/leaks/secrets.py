@@ -33,7 +33,7 @@ def quoted(secret: str) -> str:
 
 def is_about_code(row: Row) -> bool:
     """The other built-in environments hold logs and programs on purpose."""
-    return row.get("env") == "code" or row.get("env") not in BUILT_IN
+    return row.get("env") not in [name for name in BUILT_IN if name != "code"]
 
 
 def written_files(row: Row) -> set[str]:

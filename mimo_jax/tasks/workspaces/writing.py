@@ -13,7 +13,6 @@ from mimo_jax.envs import registry
 from mimo_jax.envs.base import Environment, Solution
 from mimo_jax.envs.fields import Fields
 from mimo_jax.envs.general.assignment import read_assignment
-from mimo_jax.envs.general.environment import General
 from mimo_jax.envs.general.programs import install
 from mimo_jax.envs.general.software import Software
 from mimo_jax.errors import UserError
@@ -47,8 +46,6 @@ def build(request: str, client: ChatClient, environment: Environment, *, count: 
     if not request.strip():
         raise UserError('the request is empty; say what work the tasks are about, such as "a hotel\'s desk"')
     require_counts(1, count=count)
-    if not isinstance(environment, General):
-        raise UserError("workspaces are built for the environment general; choose that one")
     rows: list[Json] = []
     scenarios: list[str] = []
     for first in range(1, count + 1, TASKS_PER_WORKSPACE):
@@ -74,7 +71,7 @@ def _write_task(
     workspace: Workspace,
     kept: Sequence[Json],
     client: ChatClient,
-    environment: General,
+    environment: Environment,
 ) -> Json:
     columns = workspace.columns
     earlier = [row["prompt"] for row in kept if all(row.get(key) == columns[key] for key in columns)]
@@ -96,7 +93,7 @@ def _write_task(
     return row_of(ask(client, what, instruction, given, check))
 
 
-def _validate(row: Row, environment: General) -> None:
+def _validate(row: Row, environment: Environment) -> None:
     """Raises ValueError for the task's faults. Those of the set-up, such as no sandbox, stay UserErrors."""
     with as_feedback():
         task = registry.task_of(environment, row)

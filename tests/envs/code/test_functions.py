@@ -6,7 +6,7 @@ import pytest
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.code import ENVIRONMENT
+from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.envs.code.replies import blocks_of
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.sandbox.base import Limits
@@ -128,7 +128,7 @@ RUNAWAYS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("body", "seconds", "reason"), RUNAWAYS.values(), ids=RUNAWAYS)
 def test_a_runaway_earns_0_and_raises_nothing(grade, sandboxes, body, seconds, reason):
-    small = ENVIRONMENT(
+    small = CodeEnvironment(
         lambda spec: sandboxes(dataclasses.replace(spec, limits=Limits(memory_mib=128, processes=16))), None
     )
     verdict = grade(
@@ -144,13 +144,15 @@ def test_waiting_does_not_use_up_the_time_limit(grade):
 
 
 def test_a_sandbox_without_python_is_not_the_policys_fault(grade, sandboxes):
-    bare = ENVIRONMENT(lambda spec: sandboxes(dataclasses.replace(spec, variables={"PATH": "/none"})), None)
+    bare = CodeEnvironment(
+        lambda spec: sandboxes(dataclasses.replace(spec, variables={"PATH": "/none"})), None
+    )
     with pytest.raises(InfrastructureError, match="python3"):
         grade(TRIPLE, environment=bare)
 
 
 def test_in_a_workspace_the_file_is_graded_and_not_the_reply(grade, sandboxes):
-    environment = ENVIRONMENT(sandboxes, None, workspace=True)
+    environment = CodeEnvironment(sandboxes, None, workspace=True)
     values = TRIPLE | {"starter": "def f(x): return x"}
     task = environment.task(Row(values, "row 1"))
     assert "solution.py" in task.prompt[0]["content"]
@@ -244,7 +246,7 @@ def test_mbpps_references_pass(code, grade, test_data):
 
 @pytest.mark.oracle
 def test_quixbugs_correct_programs_pass_and_buggy_ones_fail(sandboxes, test_data):
-    environment, failures = ENVIRONMENT(sandboxes, None, seconds=1), {}
+    environment, failures = CodeEnvironment(sandboxes, None, seconds=1), {}
     for values in real_rows(test_data / "quixbugs/quixbugs.jsonl"):
         task = environment.task(Row(values, values["name"]))
         assert environment.audit(task) == []
@@ -268,7 +270,7 @@ def test_installed_packages_can_be_imported_on_both_sides(grade, sandboxes):
         return sandbox
 
     values = row("import extra; assert f() == extra.X", reference="from extra import X\nf = lambda: X")
-    assert grade(values, environment=ENVIRONMENT(with_a_package, None)).reasons == ()
+    assert grade(values, environment=CodeEnvironment(with_a_package, None)).reasons == ()
     assert "No module named 'extra'" in grade(values).reasons[0]
 
 

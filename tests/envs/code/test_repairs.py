@@ -8,7 +8,8 @@ import pytest
 
 from mimo_jax.data.rows import Row
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.code import ENVIRONMENT, repair_grading
+from mimo_jax.envs.code import repair_grading
+from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.envs.code.repair_rows import RepairTask
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox.base import Limits
@@ -368,7 +369,7 @@ RUNAWAYS = {
 @pytest.mark.parametrize("limit", RUNAWAYS)
 def test_a_runaway_earns_0_and_raises_nothing(grade, sandboxes, limit):
     limits = Limits(memory_mib=128, processes=16)
-    small = ENVIRONMENT(lambda spec: sandboxes(dataclasses.replace(spec, limits=limits)), None)
+    small = CodeEnvironment(lambda spec: sandboxes(dataclasses.replace(spec, limits=limits)), None)
     verdict = grade(
         row(seconds=1 if limit == "time" else 60), files=running(RUNAWAYS[limit]), environment=small
     )
@@ -383,7 +384,7 @@ def test_a_runaway_earns_0_and_raises_nothing(grade, sandboxes, limit):
 @pytest.mark.parametrize("path", [".:lib", "/workspace:/workspace/lib", "/none::lib"])
 def test_a_path_into_the_workspace_serves_the_tests_and_not_the_graders_start(grade, sandboxes, path):
     """Images often set one."""
-    environment = ENVIRONMENT(load_sandboxes(SandboxConfig(variables={"PYTHONPATH": path})), None)
+    environment = CodeEnvironment(load_sandboxes(SandboxConfig(variables={"PYTHONPATH": path})), None)
     values = row(tests=f"import helper\n{UNITTEST}", files={"calc.py": BUGGY, "lib/helper.py": ""})
     shadows = dict.fromkeys(["json.py", "encodings/__init__.py", "lib/statistics.py"], "raise SystemExit")
     assert grade(values, files=shadows | {"calc.py": FIXED}, environment=environment).reasons == ()
@@ -396,7 +397,7 @@ def test_changes_that_keep_the_tests_from_starting_earn_0_but_a_broken_sandbox_d
                 dataclasses.replace(spec, variables={"PATH": "/none"} if name in spec.files else {})
             )
 
-        return ENVIRONMENT(make, None)
+        return CodeEnvironment(make, None)
 
     verdict = grade(row(), files={"new.py": ""}, environment=breaking_on("new.py"))
     assert verdict.reward == 0 and "cannot start with these changes" in verdict.reasons[0]
@@ -411,7 +412,7 @@ def test_a_mounted_package_reaches_the_agent_and_both_graders(grade, sandboxes, 
     (packages := next(folder.glob("lib/*/site-packages"))).joinpath("mine.py").write_text("ONE = 1")
     mount, value = (folder, f"{folder}/bin:/usr/bin:/bin") if by == "PATH" else (packages, str(packages))
     config = SandboxConfig(mounts=(str(mount),), variables={by: value})
-    environment = ENVIRONMENT(load_sandboxes(config), None)
+    environment = CodeEnvironment(load_sandboxes(config), None)
     with environment.start(environment.task(Row(row(), "row 1"))) as episode:
         assert episode.workspace.run("cd /tmp; python3 -c 'import calc, mine'").stderr == b""
         assert episode.play(Solution(files={"calc.py": f"import mine\n{FIXED}"})).reasons == ()
@@ -443,7 +444,7 @@ def test_without_pytest_anywhere_the_user_is_told_and_unittest_works(grade, sand
         variables = {"PYTHONPATH": "/tmp/site"}
         return sandboxes(dataclasses.replace(spec, files={**spec.files, **hiding}, variables=variables))
 
-    environment = ENVIRONMENT(without_pytest, None)
+    environment = CodeEnvironment(without_pytest, None)
     with pytest.raises(UserError, match=r"pip install 'mimo-jax\[code\]'"):
         grade(row("pytest"), environment=environment)
     assert grade(row(), environment=environment).reward == 1
@@ -451,11 +452,11 @@ def test_without_pytest_anywhere_the_user_is_told_and_unittest_works(grade, sand
 
 @pytest.mark.slow
 def test_a_sandbox_that_takes_no_mounts_uses_its_own_pytest(grade):
-    host = ENVIRONMENT(load_sandboxes(SandboxConfig("unsafe_host")), None)
+    host = CodeEnvironment(load_sandboxes(SandboxConfig("unsafe_host")), None)
     assert grade(row("pytest"), environment=host).reasons == ()
 
 
 def test_all_the_tests_of_a_generated_repair_count_apart(grade):
-    for values in ENVIRONMENT.generators["repairs"]("test")[:3]:
+    for values in CodeEnvironment.generators["repairs"]("test")[:3]:
         verdict = grade(values)
         assert (verdict.reward, verdict.scores["apart"]) == (1, 1)

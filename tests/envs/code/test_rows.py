@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
-from mimo_jax.envs.code import ENVIRONMENT
+from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.envs.code.function_rows import read_function_task
 from mimo_jax.envs.code.repair_rows import RepairTask, read_repair_task, repair_row
 from mimo_jax.errors import UserError
@@ -84,7 +84,7 @@ def test_rows_read_alike_from_any_file(tmp_path, write):
 )
 def test_a_bad_row_is_named_with_its_remedy(values, message):
     with pytest.raises(UserError, match=f"^row 7.*{message}"):
-        registry.task_of(ENVIRONMENT(None, None), Row(values, "row 7"))
+        registry.task_of(CodeEnvironment(None, None), Row(values, "row 7"))
 
 
 @pytest.mark.parametrize("options", [{"workspace": "no"}, {"seconds": 0}])
@@ -93,9 +93,9 @@ def test_a_bad_option_is_refused(options):
         registry.load_environment("code", None, None, options)
 
 
-@pytest.mark.parametrize("name", ENVIRONMENT.generators)
+@pytest.mark.parametrize("name", CodeEnvironment.generators)
 def test_generated_tasks_are_distinct_repeatable_and_solved_only_by_work(code, grade, name):
-    generate = ENVIRONMENT.generators[name]
+    generate = CodeEnvironment.generators[name]
     train, test = generate("train"), generate("test")
     assert (len(test), len(train) > 2000, test) == (256, True, generate("test"))
     asked = [values.get("prompt") or values["fail_to_pass"][0].split("::")[-1] for values in train + test]
@@ -107,7 +107,7 @@ def test_generated_tasks_are_distinct_repeatable_and_solved_only_by_work(code, g
 
 
 def test_tiny_functions_are_tiny(code):
-    for values in ENVIRONMENT.generators["tiny_functions"]("train")[:500]:
+    for values in CodeEnvironment.generators["tiny_functions"]("train")[:500]:
         task = code.task(Row(values, "tiny"))
         assert len(task.prompt[0]["content"]) < 60
         assert re.fullmatch(".{1,39}", code.solution(task).answer)

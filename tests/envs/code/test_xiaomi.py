@@ -12,8 +12,8 @@ from pyarrow import parquet
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.code import ENVIRONMENT
 from mimo_jax.envs.code.controls import failing_copies
+from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox.base import Limits
 
@@ -73,7 +73,7 @@ def with_images(sandboxes, build="true"):
         assert sandbox.run(build).status == 0
         return sandbox
 
-    return ENVIRONMENT(stand_in, None)
+    return CodeEnvironment(stand_in, None)
 
 
 def test_a_parquet_row_is_graded(sandboxes, tmp_path):
@@ -235,4 +235,4 @@ def test_new_tests_of_other_languages_fail_at_their_end(path, test, failure):
 )
 def test_other_rows_are_refused(changes, message):
     with pytest.raises(UserError, match=message):
-        ENVIRONMENT(None, None).task(Row(published(**changes), "row 1"))
+        CodeEnvironment(None, None).task(Row(published(**changes), "row 1"))

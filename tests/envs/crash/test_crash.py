@@ -8,8 +8,9 @@ import pytest
 
 from mimo_jax.data.rows import Row
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.crash import ENVIRONMENT, programs
+from mimo_jax.envs.crash import programs
 from mimo_jax.envs.crash.bugs import BUGS
+from mimo_jax.envs.crash.environment import CrashEnvironment
 from mimo_jax.envs.crash.rows import read_program
 from mimo_jax.envs.registry import load_environment, read_task_rows, task_of
 from mimo_jax.errors import UserError
@@ -314,11 +315,11 @@ def test_rows_read_alike_from_parquet_and_csv(tmp_path):
     for name in ("tasks.parquet", "map.parquet", "tasks.csv"):
         read = read_task_rows(tmp_path / name)
         assert [dict(read_program(row).files) for row in read] == [row["files"] for row in rows]
-        assert all(map(ENVIRONMENT.recognizes, read))
+        assert all(map(CrashEnvironment.recognizes, read))
 
 
 def generated(split):
-    return read_task_rows("generated:crashes", split, ENVIRONMENT)
+    return read_task_rows("generated:crashes", split, CrashEnvironment)
 
 
 def test_generated_tasks_load_without_a_sandbox_and_share_no_program_across_splits():

@@ -7,9 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from mimo_jax.data.rows import Row
-from mimo_jax.envs.following import ENVIRONMENT, text
+from mimo_jax.envs.following import text
 from mimo_jax.envs.following.checks import CHOICES
 from mimo_jax.envs.following.constraints import read_constraints
+from mimo_jax.envs.following.environment import FollowingEnvironment
 from mimo_jax.envs.registry import environment_of, load_environment, read_task_rows, task_of
 from mimo_jax.errors import UserError
 from mimo_jax.judges.rules import RuleJudge
@@ -186,12 +187,14 @@ def test_the_audit_finds_a_check_that_the_prompt_does_not_state():
     assert environment.audit(task) == ["keywords:existence checks for 'spout', which is not in the prompt"]
 
 
-@pytest.mark.parametrize("name", ENVIRONMENT.generators)
+@pytest.mark.parametrize("name", FollowingEnvironment.generators)
 def test_generated_references_earn_one_and_lazy_replies_nothing(name):
     environment = following()
-    train, test = (read_task_rows(f"generated:{name}", split, ENVIRONMENT) for split in ("train", "test"))
+    train, test = (
+        read_task_rows(f"generated:{name}", split, FollowingEnvironment) for split in ("train", "test")
+    )
     assert (len(train), len(test)) == (4096, 256)
-    assert [row.values for row in test] == ENVIRONMENT.generators[name]("test")
+    assert [row.values for row in test] == FollowingEnvironment.generators[name]("test")
     for column in ("id", "prompt"):
         assert len({row.get(column) for row in train + test}) == 4096 + 256
     for number, row in enumerate(test + train[::8]):
@@ -206,7 +209,7 @@ def test_generated_references_earn_one_and_lazy_replies_nothing(name):
 
 
 def test_tiny_tasks_are_tiny_and_one_answer_does_not_serve_for_many():
-    rows = ENVIRONMENT.generators["tiny_constraints"]("train")
+    rows = FollowingEnvironment.generators["tiny_constraints"]("train")
     assert max(len(row["prompt"]) for row in rows) < 60
     assert max(len(row["answer"]) for row in rows) < 30
     assert {len(row["kwargs"]) for row in rows} == {2, 3}

@@ -14,14 +14,14 @@ from mimo_jax.agents.harness import HARNESSES
 from mimo_jax.agents.tools import call_tool
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.general import ENVIRONMENT
+from mimo_jax.envs.general.environment import General
 
 SCENARIOS = ("meeting", "handover", "expenses", "invoice", "reorder", "refund")
 
 
 @functools.cache
 def rows(family, split="test"):
-    return ENVIRONMENT.generators[family](split)
+    return General.generators[family](split)
 
 
 def office(scenario):
@@ -48,7 +48,7 @@ class Folder(contextlib.nullcontext):
 def test_rows_are_fixed_and_none_occurs_twice(family, count):
     test, train = rows(family), rows(family, "train")
     assert (len(test), len(train)) == (256, count)
-    assert ENVIRONMENT.generators[family]("test") == test == json.loads(json.dumps(test))
+    assert General.generators[family]("test") == test == json.loads(json.dumps(test))
     for seen in (lambda row: row["id"], lambda row: (row["prompt"], str(row.get("files")))):
         assert len({seen(row) for row in test + train}) == 256 + count
 

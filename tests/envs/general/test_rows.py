@@ -10,7 +10,7 @@ from pyarrow import parquet
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.general import ENVIRONMENT
+from mimo_jax.envs.general.environment import General
 from mimo_jax.errors import UserError
 from mimo_jax.judges.rules import RuleJudge
 
@@ -85,7 +85,7 @@ def places(value):
 
 
 def test_a_damaged_row_is_refused_or_else_runs():
-    rng, environment, ran = random.Random(0), ENVIRONMENT(no_sandbox, RuleJudge()), 0
+    rng, environment, ran = random.Random(0), General(no_sandbox, RuleJudge()), 0
     junk = [None, 0, -1, 1.5, 10**400, True, "", "x", "\ud800", "\0", [], [[]], [None], [{}], {}, {"a": {}}]
     for _ in range(500):
         row = bank_row()
@@ -102,7 +102,7 @@ def test_a_damaged_row_is_refused_or_else_runs():
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])
 def test_rows_read_back_from_other_formats_grade_the_same(suffix, tmp_path):
-    [record] = ENVIRONMENT.generators["records"]("test")[:1]
+    [record] = General.generators["records"]("test")[:1]
     other = bank_row(rubric=[PAID | {"equals": "130"}], id="bank", format_version=1)
     path, rows = tmp_path / f"tasks.{suffix}", [record, other]
     if suffix == "parquet":  # Each row gets the other's tables, columns and parameters, as nulls.
@@ -117,7 +117,7 @@ def test_rows_read_back_from_other_formats_grade_the_same(suffix, tmp_path):
             writer.writeheader()
             for row in rows:
                 writer.writerow({k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()})
-    environment = ENVIRONMENT(no_sandbox, RuleJudge())
+    environment = General(no_sandbox, RuleJudge())
     for row in registry.read_task_rows(path):
         assert registry.environment_of(row) == "general"
         task = environment.task(row)

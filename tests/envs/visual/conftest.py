@@ -4,7 +4,8 @@ import shutil
 import pytest
 from support.sandboxes import sandboxes  # noqa: F401
 
-from mimo_jax.envs.visual import VisualEnvironment, browser
+from mimo_jax.envs.visual import browser
+from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.judges.rules import RuleJudge
 
 

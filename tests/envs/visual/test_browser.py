@@ -8,7 +8,7 @@ import pytest
 from support.endpoints import ruling, scripted_endpoint
 from support.pictures import data_url, play, png_of
 
-from mimo_jax.envs.visual import VisualEnvironment
+from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.envs.visual.pictures import decode
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.load import JudgeConfig, load_judge

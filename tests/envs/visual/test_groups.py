@@ -7,8 +7,9 @@ from support.pictures import visual_task
 
 from mimo_jax.data.rows import Row
 from mimo_jax.envs.base import Verdict
-from mimo_jax.envs.visual import VisualEnvironment, design
+from mimo_jax.envs.visual import design
 from mimo_jax.envs.visual.briefs import read_brief
+from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.envs.visual.looks import Design
 from mimo_jax.judges.load import JudgeConfig, load_judge
 from mimo_jax.judges.rules import RuleJudge

@@ -8,7 +8,7 @@ from support.pictures import data_url, png_of, visual_task
 
 from mimo_jax.agents.tools import call_tool
 from mimo_jax.data.tool_calls import ToolCall
-from mimo_jax.envs.visual import VisualEnvironment
+from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.envs.visual.pictures import decode
 from mimo_jax.judges.rules import RuleJudge
 from mimo_jax.rl.media import MARK

@@ -8,7 +8,7 @@ import pytest
 import resvg_py
 from support.pictures import data_url, play, png_of, visual_task
 
-from mimo_jax.envs.visual import VisualEnvironment
+from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.envs.visual.pictures import decode
 from mimo_jax.envs.visual.sources import markup_in
 from mimo_jax.errors import InfrastructureError, UserError
