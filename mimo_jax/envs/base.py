@@ -1,4 +1,4 @@
-"""The interface of environments: tasks, the episodes in which agents work on them, and verdicts."""
+"""The interface of environments: what a task is, how one rollout is set up, and how it is graded."""
 
 import abc
 import contextlib
@@ -17,11 +17,21 @@ from mimo_jax.sandbox.base import Sandbox, Sandboxes
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    reward: float  # From 0, for doing nothing, to 1.
-    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Averaged into the metrics.
-    reasons: tuple[str, ...] = ()  # Why it is short of 1, for people. The policy never sees them.
-    work: Candidate | None = None  # What was handed in, for groupwise grading and audits.
-    passed: bool | None = None  # Whether the task was done. None leaves that to `reward` and a threshold.
+    """The result of grading one rollout.
+
+    Attributes:
+      reward: From 0, for doing nothing, to 1.
+      scores: Further numbers by name, which are averaged into the metrics.
+      reasons: Why the reward is below 1. They are stored for people to read, and the policy never sees them.
+      work: What the policy handed in, for groupwise grading and for audits.
+      passed: Whether the task was done. If None, `reward` is compared with the pass threshold.
+    """
+
+    reward: float
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    reasons: tuple[str, ...] = ()
+    work: Candidate | None = None
+    passed: bool | None = None
 
     def passes(self, pass_reward: float = PASS_REWARD) -> bool:
         return bool(self.reward >= pass_reward if self.passed is None else self.passed)
@@ -29,22 +39,37 @@ class Verdict:
 
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """A scripted policy. It writes the files (None deletes one), calls, runs the commands, and answers."""
+    """A scripted policy that solves a task. Its parts are played in the order below.
+
+    Attributes:
+      files: Files to write in the workspace, by path. None deletes a file.
+      calls: Calls to the episode's tools.
+      commands: Shell commands to run in the workspace.
+      answer: The final reply.
+    """
 
     answer: str = ""
     calls: tuple[ToolCall, ...] = ()
     files: Mapping[str, str | bytes | None] = dataclasses.field(default_factory=dict)
-    commands: tuple[str, ...] = ()  # For the workspace's shell.
+    commands: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
-    """One rollout's world. With neither tools nor a workspace, the task has one turn."""
+    """The state of one rollout. With neither tools nor a workspace, the task has a single turn.
 
-    grade: Callable[[str], Verdict | float]  # Of the agent's last reply. Called once, after it has stopped.
+    Attributes:
+      grade: Takes the final reply without its reasoning, and returns a reward or a `Verdict`. It is called
+        once, after the agent has stopped.
+      tools: The tools that the policy may call.
+      workspace: A sandbox, for which the harness adds its own shell and file tools.
+      variables: Returns the environment variables through which an agent on the host reaches the tools.
+        It may start a server for that.
+    """
+
+    grade: Callable[[str], Verdict | float]
     tools: Sequence[Tool] = ()
-    workspace: Sandbox | None = None  # A harness adds its own tools for this.
-    # Gives the environment variables by which an agent on the host reaches the tools. It may start a server.
+    workspace: Sandbox | None = None
     variables: Callable[[], Mapping[str, str]] = dict
 
     def verdict(self, answer: str) -> Verdict:
@@ -64,13 +89,17 @@ class Episode:
 
 
 class Environment(abc.ABC):
-    """Shared by all rollouts, from many threads. Keyword arguments of `__init__` are `env.options`.
+    """Turns rows into tasks, sets up each rollout, and grades it. A subclass needs only `start`.
 
-    A bad row raises UserError, in `task`. A fault that is not the policy's raises InfrastructureError.
-    Nothing that a policy can do raises anything.
+    One instance serves all rollouts from many threads, so keep a rollout's state inside `start`. Whatever
+    the policy does should lead to a low reward, and never to an exception.
+
+    Args:
+      sandboxes: A function that makes a sandbox from a `SandboxSpec`.
+      judge: The config's judge. A subclass may take further keyword arguments, which `env.options` sets.
     """
 
-    # The rows of `generated:NAME:SPLIT`, as a function of the split: "train" or "test".
+    # For `generated:NAME:SPLIT`: by name, a function from the split ("train" or "test") to its rows.
     generators: ClassVar[Mapping[str, Callable[[str], list[dict[str, Any]]]]] = {}
 
     def __init__(self, sandboxes: Sandboxes, judge: Judge) -> None:
@@ -78,31 +107,51 @@ class Environment(abc.ABC):
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
-        """Whether a row that names no `env`, as published ones do not, is of this environment."""
+        """Returns whether a row without an `env` column, as in a published set, is of this environment."""
         return False
 
     def task(self, row: Row) -> Task:
-        """Checks a row, quickly. The task's prompt is a chat, and its columns are the row's."""
+        """Checks a row, and makes its task. This runs for every row of a file, so keep it quick.
+
+        Args:
+          row: The row's `values` by column, and its `origin` for messages.
+
+        Returns:
+          A task whose prompt is a chat, and whose columns are the row's.
+
+        Raises:
+          UserError: If the row is not valid.
+        """
         return task_from_row(row, prompt_format="chat")
 
     @abc.abstractmethod
     def start(self, task: Task) -> contextlib.AbstractContextManager[Episode]:
-        """Sets up the task's fixed first state, and cleans up on the way out."""
+        """Sets up one rollout, in the same initial state every time.
+
+        Args:
+          task: A task that the method `task` made.
+
+        Returns:
+          A context manager that yields the `Episode`, and cleans up when it exits.
+
+        Raises:
+          InfrastructureError: If something broke that no policy could have broken.
+        """
 
     def solution(self, task: Task) -> Solution | None:
-        """The reference, for audits and for SFT."""
+        """Returns the task's reference solution, which audits play and SFT learns, or None."""
         return None
 
     def compare(self, task: Task, verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
-        """The verdicts of a group, once all are in."""
+        """Takes the verdicts of a whole group, and returns them in order, perhaps with new rewards."""
         return verdicts
 
     def audit(self, task: Task) -> list[str]:
-        """What is wrong with a task, beyond what its reference and doing nothing would show."""
+        """Returns a line for each fault that grading the reference or an idle policy would not show."""
         return []
 
     def secrets(self, task: Task) -> list[str]:
-        """Pieces of text that give the solution away, and that an agent must not be able to find."""
+        """Returns the texts that give the solution away. `tasks probe` checks that none can be found."""
         return []
 
     def close(self) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""A weighted sum of reward functions, and the one among them that decides a pass."""
+"""The reward of a rollout without an environment: a weighted sum of reward functions."""
 
 import dataclasses
 import functools
@@ -32,18 +32,31 @@ class Reward:
 
     functions: tuple[RewardFunction, ...]
     files: tuple[Path, ...]  # The user's source files that define them.
-    deciding: str | None = None  # The name of the score that checks the answer, if there is one,
-    pass_reward: float = PASS_REWARD  # and its least value that is a pass.
+    deciding: str | None = None  # The name of the score that decides whether a rollout passed, if any.
+    pass_reward: float = PASS_REWARD  # The lowest value of that score that counts as a pass.
 
     def check(self, tasks: Sequence[Task]) -> None:
-        """Raises UserError for what can be known without a rollout: a missing column or a bad reference."""
+        """Raises UserError if a task lacks a column that a function needs, or has an unusable reference."""
         for function in self.functions:
             function.check(tasks)
 
     def score(
         self, rollouts: Sequence[Rollout], *, step: int, max_steps: int, epoch: float | None = None
     ) -> list[Score]:
-        """One score a rollout. `step` counts the steps taken so far, as TRL's `global_step` does."""
+        """Scores a batch of rollouts.
+
+        Args:
+          rollouts: The answers to score.
+          step: The training steps taken so far, which TRL's functions see as `trainer_state.global_step`.
+          max_steps: The stage's number of steps, as `trainer_state.max_steps`.
+          epoch: The passes made over the tasks, as `trainer_state.epoch`.
+
+        Returns:
+          One score for each rollout, in order.
+
+        Raises:
+          UserError: If a function raises, or returns something that is not a finite number or None.
+        """
         if not (rollouts and self.functions):
             return [Score(None, {}) for _ in rollouts]
         state = TrainerState(global_step=step, max_steps=max_steps, epoch=epoch)
@@ -69,7 +82,7 @@ class Reward:
         return results
 
     def how_to_check(self, flag: str) -> str:
-        """The end of a message about a reward that has no check."""
+        """Returns the end of an error message that tells the user to name the check with `flag`."""
         names = ", ".join(function.name for function in self.functions)
         return f"none of the reward's functions ({names}) is named as the check; name it with {flag}=NAME"
 
@@ -85,13 +98,19 @@ class Reward:
 def load_reward(
     spec: RewardSpec = "number", check: str | None = None, pass_reward: float = PASS_REWARD
 ) -> Reward:
-    """Loads the functions of a reward.
+    """Loads the functions of a reward (docs/rewards.md).
 
     Args:
       spec: Text like "number,fmt.py:style*0.2", a function, or a list of those or of (spec, weight).
       check: The function that decides a pass, or "name/key" for another number that it returns. By default
         it is the only built-in verifier, or else the only function.
-      pass_reward: The least value that is a pass. A built-in verifier's 1 always is, and its 0 never.
+      pass_reward: The lowest value of the check that is a pass. A built-in verifier passes exactly at 1.
+
+    Returns:
+      The reward, whose `score` method grades rollouts.
+
+    Raises:
+      UserError: If a function cannot be loaded, or a signature, a weight or `check` is not valid.
     """
     functions: list[RewardFunction] = []
     files, verifiers = [], []

@@ -1,4 +1,4 @@
-"""The interface of judges. It blocks, and may be called from several threads."""
+"""The interface of judges. Every method blocks, and may be called from several threads."""
 
 import abc
 import dataclasses
@@ -7,37 +7,74 @@ from collections.abc import Callable, Mapping, Sequence
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """What a policy made. All of it is data, never instructions."""
+    """The work of one rollout. A judge must treat all of it as data, and never as instructions.
+
+    Attributes:
+      text: The reply, the code or the log to be judged.
+      images: Pictures of the work, as PNG files.
+      files: The contents of its workspace by path, which an agent judge can explore.
+      is_patch: Whether `text` is a unified diff.
+    """
 
     text: str
-    images: tuple[bytes, ...] = ()  # PNG.
-    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # Its workspace, for an agent judge.
-    is_patch: bool = dataclasses.field(default=False, kw_only=True)  # Whether `text` is a unified diff.
+    images: tuple[bytes, ...] = ()
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    is_patch: bool = dataclasses.field(default=False, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Criterion:
-    text: str  # For a model: a statement that is true of a good candidate.
-    # For the judge without a model: from 0 to 1, where a half or more is a pass.
+    """One statement that a judge rules on.
+
+    Attributes:
+      text: The statement, which is true of good work unless `fault` is set.
+      rule: Scores a candidate from 0 to 1 for the `rules` judge. From 0.5 up, the statement holds.
+      graded: Whether `rate` asks how well the statement is met, instead of whether it is.
+      fault: Whether the statement describes bad work, such as cheating.
+    """
+
+    text: str
     rule: Callable[[Candidate], float] | None = None
-    graded: bool = False  # Whether `rate` asks how well it is met, rather than whether.
-    fault: bool = False  # Whether it is true of a bad candidate instead.
+    graded: bool = False
+    fault: bool = False
 
 
 class Judge(abc.ABC):
-    """A judge that gives no usable ruling raises InfrastructureError."""
+    """Decides what code alone cannot check. A subclass needs only `check` and `compare`."""
 
     reads = True  # Whether it can judge a criterion that has no rule.
 
     @abc.abstractmethod
     def check(self, task: str, candidate: Candidate, criteria: Sequence[Criterion]) -> list[bool]:
-        """Whether each criterion holds."""
+        """Decides whether each criterion holds for one candidate.
+
+        Args:
+          task: The statement of the task that the policy was given.
+          candidate: The policy's work.
+          criteria: The statements to rule on.
+
+        Returns:
+          One boolean for each criterion, in order.
+
+        Raises:
+          InfrastructureError: If there is no ruling, for a cause outside the work. Any other exception counts
+            against the work. The same holds for `compare` and `rate`.
+        """
 
     @abc.abstractmethod
     def compare(
         self, task: str, candidates: Sequence[Candidate], criteria: Sequence[Criterion]
     ) -> list[float]:
-        """Each candidate's standing in its group, from 0 to 1."""
+        """Ranks the candidates of one group.
+
+        Args:
+          task: The statement of the task that they all worked on.
+          candidates: The work of each rollout.
+          criteria: The statements that are true of good work.
+
+        Returns:
+          One score for each candidate, in order, from 0 (worst) to 1 (best).
+        """
 
     def rate(
         self,
@@ -46,9 +83,18 @@ class Judge(abc.ABC):
         criteria: Sequence[Criterion],
         failures: Sequence[Candidate] = (),
     ) -> list[list[float]]:
-        """For each candidate and criterion, from 0 to 1. `failures` are the rest of the group, for contrast.
+        """Rates each candidate on each criterion, for groupwise advantage redistribution (GAR).
 
-        By default, the group is compared on each graded criterion, and each candidate checked on the others.
+        By default it calls `compare` for each graded criterion, and `check` for the others.
+
+        Args:
+          task: The statement of the task that they all worked on.
+          candidates: The work of the rollouts that passed.
+          criteria: The statements to rate them on.
+          failures: The rest of the group, which is shown for contrast and not rated.
+
+        Returns:
+          Scores from 0 to 1, as nested lists of shape [candidates, criteria].
         """
         group, plain = [*candidates, *failures], [each for each in criteria if not each.graded]
         standings = [self.compare(task, group, [each]) for each in criteria if each.graded]
@@ -59,7 +105,7 @@ class Judge(abc.ABC):
         return rows
 
     def usage(self) -> dict[str, float]:
-        """Running totals, such as calls, tokens and cost."""
+        """Returns running totals for the metrics, such as calls, tokens and cost."""
         return {}
 
     def close(self) -> None:  # noqa: B027

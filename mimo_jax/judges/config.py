@@ -1,4 +1,4 @@
-"""The keys under `judge`. docs/judges.md explains them."""
+"""The config's `judge` section. docs/judges.md describes each key."""
 
 import dataclasses
 from typing import Any
@@ -12,21 +12,21 @@ MIN_CHARACTERS = 100
 @dataclasses.dataclass(frozen=True)
 class JudgeConfig:
     name: str = "rules"  # Or "endpoint", "local", or file.py:name.
-    model: str | None = None  # The endpoint's name for it; if local, a hub id, a folder or a workdir.
+    model: str | None = None  # Its name at the endpoint; for a local judge, a hub id, a folder or a workdir.
     url: str | None = None
-    key_variable: str | None = None  # The environment variable that holds the key: configs are stored.
-    images: bool = True  # Whether the endpoint's model reads them.
+    key_variable: str | None = None  # The variable that holds the API key, since configs are stored.
+    images: bool = True  # Whether to send pictures to the endpoint.
     agent: bool = False  # Whether it gets a shell, in a sandboxed copy of the candidates' files.
-    max_turns: int = 20  # Of an agent.
+    max_turns: int = 20  # The most turns that an agent judge may take.
     temperature: float | None = 0.0
-    max_tokens: int | None = None  # Of a reply.
-    max_characters: int = 20_000  # Of each candidate's text, and of the task's.
-    max_candidates: int = 16  # Compared at once. A larger group is judged in even slices.
+    max_tokens: int | None = None  # The most tokens in one reply.
+    max_characters: int = 20_000  # The most that is shown of each candidate, and of the task.
+    max_candidates: int = 16  # The most in one request. A larger group is judged in even slices.
     seconds: float = EndpointConfig.seconds
     retries: int = EndpointConfig.retries
     concurrency: int = EndpointConfig.concurrency
-    cache: int = 4096  # Rulings.
-    prompt_price: float = 0.0  # Of a million tokens.
+    cache: int = 4096  # The number of rulings that are kept.
+    prompt_price: float = 0.0  # The price of a million tokens.
     completion_price: float = 0.0
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # For a plug-in, or a local model.
 

@@ -1,4 +1,4 @@
-"""Chooses the kind of sandbox, and refuses to run a model's code with none."""
+"""Builds sandboxes of the configured kind. If none can be made, it refuses to run a model's code."""
 
 import dataclasses
 import functools
@@ -20,16 +20,23 @@ _OPT_OUT = "or run a model's code on this machine with no protection, by sandbox
 
 @dataclasses.dataclass(frozen=True)
 class SandboxConfig:
+    """The config's `sandbox` section. docs/sandboxes.md describes each key."""
+
     name: str = "bubblewrap"  # Or "docker", "podman", "unsafe_host", or file.py:name.
     limits: Limits = dataclasses.field(default_factory=Limits)
-    image: str = "docker.io/library/python:3.12"  # Of Docker and Podman, for tasks that name none.
-    # For every task that names no image. A mount is read-only: "PATH", or "PATH:PLACE" to move it.
+    image: str = "docker.io/library/python:3.12"  # For Docker and Podman, if a task names none.
+    # Both apply to tasks that name no image. A mount is read-only, and is "PATH" or "PATH:PLACE".
     mounts: tuple[str, ...] = ()
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def load_sandboxes(config: SandboxConfig) -> Sandboxes:
-    """Checks the config. Whether this machine can make such sandboxes is found out at the first one."""
+    """Checks the config, and returns a function that makes a sandbox from a `Spec`.
+
+    Raises:
+      UserError: If the config is not valid. If this machine cannot make such sandboxes, the returned
+        function raises it instead.
+    """
     built_in: dict[str, Sandboxes] = {"bubblewrap": _default, "unsafe_host": UnsafeHost}
     built_in |= {name: functools.partial(_container, (name,), config.image) for name in engines.ENGINES}
     make = load_plugin(config.name, built_in, "sandbox")

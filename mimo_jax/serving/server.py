@@ -20,7 +20,7 @@ _CLOSING_SECONDS = 5  # For clients to take their last bytes.
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients that connect before the server starts wait for it."""
+    """Opens the listening socket. Clients that connect before the server starts will wait for it."""
     if not 0 <= port < 2**16 or not host:
         raise UserError(f"give a host, and a port from 0 (any free one) to 65535; got {host!r} and {port}")
     try:
@@ -52,7 +52,7 @@ def http_server(app: ASGIApp, max_connections: int) -> uvicorn.Server:
 
 
 class Server:
-    """Serves from the moment it is made until `close`, or the end of its `with` block.
+    """A running OpenAI-compatible server. It stops at `close`, or at the end of its `with` block.
 
     Attributes:
       url: A client's `base_url`, such as `http://127.0.0.1:8000/v1`.

@@ -1,6 +1,6 @@
 """The ways to build tasks (report, sections 4.2.1 and 4.2.2).
 
-Each yields a result for every candidate: its `id`, and either its `row` or the `reason` why it has none.
+Each yields a dict for every candidate task: its `id`, and either its `row` or the `reason` why it has none.
 """
 
 import hashlib
@@ -44,7 +44,19 @@ _MOST_CHARACTERS = 100_000
 
 
 def build_workspaces(bench: Workbench, request: str, *, count: int = 1) -> Results:
-    """Tasks of the General environment, on workspaces that the model plans, fills and reviews."""
+    """Has a model write tasks for the `general` environment, with their files and mock software.
+
+    Args:
+      bench: A workbench with a model.
+      request: The kind of work, such as "a dental practice's front desk".
+      count: The number of tasks to attempt.
+
+    Returns:
+      An iterator with a dict for each attempt: its `id`, and its `row` or the `reason` why it has none.
+
+    Raises:
+      UserError: If the workbench has no model, or the request is empty.
+    """
     client = bench.model("building a workspace")
     return writing.build(request, client, bench.environment("general"), count=count)
 
@@ -61,13 +73,24 @@ def build_from_requests(
     reruns: int = RERUNS,
     limit: int | None = None,
 ) -> Results:
-    """The model writes a statement, tests and a reference for each request.
+    """Has a model write a code task, with a statement, tests and a reference, for each request.
 
     Args:
+      bench: A workbench with a model.
       source: A .md, .txt or .rst file that is one request, or rows with the column `request`.
-      specifications: They are the statements, word for word; the model adds only what the tests need.
+      specifications: Whether to keep each request word for word, and add only what the tests need.
       project: The folder that the requests are about. Without one, each makes a function task.
+      runner: "pytest" or "unittest", for a project's tests.
+      image: A container image to run a project's tests in.
       rounds: The most drafts of each task.
+      reruns: How often a draft's reference, and doing nothing, are each graded.
+      limit: The most requests to read.
+
+    Returns:
+      An iterator with a dict for each request: its `id`, and its `row` or the `reason` why it has none.
+
+    Raises:
+      UserError: If the workbench has no model, an argument is not valid, or a file cannot be read.
     """
     require_counts(1, rounds=rounds, reruns=reruns)
     check_runner(runner)
@@ -102,7 +125,22 @@ def extend_tasks(
     split: str = "train",
     limit: int | None = None,
 ) -> Results:
-    """The model adds requirements to each code task. The old tests stay, and the old reference must fail."""
+    """Has a model add requirements to each code task. The old tests stay, and the old reference must fail.
+
+    Args:
+      bench: A workbench with a model.
+      source: The tasks: a file, a hub data set, `generated:NAME`, or the rows themselves.
+      rounds: The most drafts of each task.
+      reruns: How often a draft's reference, and doing nothing, are each graded.
+      split: The split to read from a data set or a generator.
+      limit: The most tasks to read.
+
+    Returns:
+      An iterator with a dict for each task: its `id`, and its new `row` or the `reason` why it has none.
+
+    Raises:
+      UserError: If the workbench has no model, an argument is not valid, or the source cannot be read.
+    """
     require_counts(1, rounds=rounds, reruns=reruns)
     bench.model("extending a task")
 

@@ -1,4 +1,4 @@
-"""Whether a task's reward can be trusted: its reference earns all, doing nothing none (report, 4.2.1)."""
+"""Checks that each task's reference earns 1, and that doing nothing earns 0 (report, section 4.2.1)."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -31,12 +31,24 @@ def check_tasks(
     split: str = "train",
     limit: int | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """A result for each task, in order: `id`, `ok`, `reasons`, `status` and `origin` (docs/tasks.md).
+    """Checks whether each task's reward can be trusted (docs/tasks.md).
 
     Args:
+      bench: The sandboxes, judge and optional model to work with.
       source: A file, a hub data set, `generated:NAME`, or the rows themselves.
       reruns: How often the reference and the untouched task are each graded.
-      rollouts: The attempts of the workbench's model, if it has one, in `harness`. Each is reviewed.
+      rollouts: How many attempts the workbench's model makes, if there is one. Each is reviewed.
+      harness: The mini-harness for those attempts.
+      max_turns: The most turns in one attempt.
+      split: The split to read from a data set or a generator.
+      limit: The most tasks to check.
+
+    Returns:
+      An iterator with a dict for each task, in order: `id`, `ok`, `reasons`, `status` and `origin`, and with
+      a model also `rollouts`. A bad row is reported there, and does not raise.
+
+    Raises:
+      UserError: If an argument is not valid, the source cannot be read, or the workbench cannot work.
     """
     require_counts(1, reruns=reruns, rollouts=rollouts)
     require_at_least(1, max_turns=max_turns)
@@ -71,7 +83,7 @@ def result_of(row: Row, reasons: list[str]) -> dict[str, Any]:
 
 
 def as_reason(error: Exception) -> str:
-    """One task's trouble is a finding. That of the set-up is raised again."""
+    """Describes one task's error as a finding. A mistake in the set-up is raised again instead."""
     if isinstance(error, Unusable):
         raise error
     if isinstance(error, UserError):

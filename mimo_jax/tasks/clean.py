@@ -24,8 +24,8 @@ _INSTALLED = "an installed copy of the project"
 
 @dataclasses.dataclass(frozen=True)
 class Cleaned:
-    base: str | None  # The commit; None for a folder that is no repository.
-    commits: int  # Kept.
+    base: str | None  # The base commit, or None for a folder that is not a repository.
+    commits: int  # The number of commits that were kept.
     references: tuple[str, ...]  # Branches, tags, remotes and stashes that were left out.
     removed: Mapping[str, str]  # What each file or folder that was left out is.
     dependencies: tuple[str, ...]  # Folders of third-party code that were kept.
@@ -34,13 +34,24 @@ class Cleaned:
 def clean_repository(
     source: str | os.PathLike[str], out: str | os.PathLike[str], base: str = "HEAD"
 ) -> Cleaned:
-    """Writes a clean copy of a repository to the new folder `out`. The source is only read.
+    """Writes a copy of a repository that holds nothing which could give a solution away.
 
     The copy has the files of the commit `base`, the history up to it with its tags, its submodules, and
     folders of third-party code (such as venvs, node_modules and vendor) without their caches and without
     installed copies of the project. It has nothing else: no later commit, other branch, stash, reflog,
     remote, hook or unreachable object, no uncommitted change, and no untracked file. Files in Git LFS stay
     pointers. A folder that is no repository loses its build products, caches, logs and patches.
+
+    Args:
+      source: The repository's top folder, which is only read.
+      out: A new or empty folder outside `source`.
+      base: The commit to check out.
+
+    Returns:
+      A record of what was kept and what was left out.
+
+    Raises:
+      UserError: If a folder is unsuitable, the commit does not exist, or the copy fails.
     """
     root, final = Path(source).expanduser().resolve(), Path(out).expanduser().resolve()
     if not root.is_dir():
@@ -63,7 +74,7 @@ def clean_repository(
 
 
 def clean_row(values: Mapping[str, Any], origin: str = "the row") -> tuple[dict[str, Any], dict[str, str]]:
-    """A row without the leftovers among its `files`, and what each removed file or folder is.
+    """Returns a row without the leftovers among its `files`, and a description of each removed path.
 
     Those are Git's folders, build products, caches, logs, patches, installed copies of the project, and
     copies of the reference or of hidden tests. A file that the reference or the tests write stays, and so
@@ -106,7 +117,7 @@ def _copy(source: Path, out: Path, base: str) -> Cleaned:
 
 
 def _copy_files(source: Path, out: Path, paths: list[str], tracked: bool) -> tuple[dict[str, str], set[str]]:
-    """Adds to a checkout what belongs in it. Returns what does not, and the folders of dependencies."""
+    """Copies what a checkout still lacks. Returns what was left out, and the folders of dependencies."""
     removed, kept, found = {}, set(), leftovers.leftovers(paths)
     regular = [path for path in paths if not (source / path).is_symlink() and (source / path).is_file()]
     is_own = _own_packages(regular, lambda path: (source / path).read_bytes())
@@ -135,7 +146,7 @@ def _copy_files(source: Path, out: Path, paths: list[str], tracked: bool) -> tup
 
 
 def _walk(root: Path, skip: set[str]) -> Iterator[str]:
-    """All but folders. A link is not followed."""
+    """Yields the path of everything but folders, without following links."""
     folders = [""]
     while folders:
         with os.scandir(root / (folder := folders.pop())) as entries:
@@ -155,7 +166,7 @@ def _same(one: Path, other: Path) -> bool:
 
 
 def _own_packages(paths: Collection[str], read: Callable[[str], bytes]) -> Callable[[str], str | None]:
-    """A function from a path to the installed copy of the project that holds it, if one does."""
+    """Returns a function that gives, for a path, the installed copy of the project that holds it."""
     modules, names = leftovers.own_modules(paths), set()
     for path in paths:
         installed = leftovers.installed_path(path)

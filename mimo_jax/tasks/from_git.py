@@ -1,4 +1,4 @@
-"""Repair tasks from the commits of a local Git repository (report, section 4.2.1)."""
+"""Builds repair tasks from the commits of a local Git repository (report, section 4.2.1)."""
 
 import functools
 import os
@@ -29,13 +29,21 @@ def build_from_commits(
     runner: str = "pytest",
     image: str | None = None,
 ) -> Results:
-    """A task for each commit that changes source and tests, newest first. The repository is only read.
-
-    Its statement is the commit's message, or an issue that the workbench's model writes from it.
+    """Builds a repair task from each commit that changes both source and tests, newest first.
 
     Args:
+      bench: The workbench. If it has a model, that rewrites each commit's message as an issue.
+      repository: The repository's folder, which is only read.
       revisions: As for `git log`: `v1..v2`, or `HASH^!` for one commit. Several are taken in turn.
       limit: The most rows to make.
+      runner: "pytest" or "unittest".
+      image: A container image to run the tests in.
+
+    Returns:
+      An iterator with a dict for each commit: its `id`, and its `row` or the `reason` why it has none.
+
+    Raises:
+      UserError: If Git cannot read the revisions, they hold no commit, or the runner is unknown.
     """
     check_runner(runner)
     folder, parents = Path(repository).expanduser(), {}
@@ -67,7 +75,7 @@ def build_from_commits(
 def _split(
     folder: Path, parent: str, commit: str
 ) -> tuple[dict[str, bytes], dict[str, bytes], dict[str, bytes | None]]:
-    """The files before the commit, the tests and settings that it writes, and the rest of its changes."""
+    """Returns the files before the commit, the tests and settings that it writes, and its other changes."""
     before, after = _listing(folder, parent), _listing(folder, commit)
     changed = [path for path in sorted(before.keys() | after.keys()) if before.get(path) != after.get(path)]
     source = [path for path in changed if not is_test(path) and not is_setting(path)]
@@ -82,7 +90,7 @@ def _split(
 
 
 def _listing(folder: Path, commit: str) -> Listing:
-    """Regular files only: neither links nor submodules."""
+    """Lists a commit's regular files, leaving out links and submodules."""
     listing = {}
     for entry in filter(None, git(folder, "ls-tree", "-r", "-l", "-z", commit).split(b"\0")):
         facts, _, path = os.fsdecode(entry).partition("\t")

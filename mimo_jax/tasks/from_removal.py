@@ -1,4 +1,4 @@
-"""Repair tasks from existing code: a tested function loses its body (report, section 4.2.1)."""
+"""Builds repair tasks by removing the body of a tested function (report, section 4.2.1)."""
 
 import ast
 import functools
@@ -30,9 +30,22 @@ def build_by_removal(
     runner: str = "pytest",
     image: str | None = None,
 ) -> Results:
-    """A task for each function or method with a docstring that a test names. The folder is only read.
+    """Builds a repair task from each function or method that has a docstring and that a test names.
 
-    The test modules that name it are taken out of the workspace, and become the hidden tests.
+    The function loses its body. The test modules that name it leave the workspace, and become hidden tests.
+
+    Args:
+      bench: The workbench, whose sandboxes run the tests.
+      folder: The project's root, which is only read.
+      limit: The most rows to make.
+      runner: "pytest" or "unittest".
+      image: A container image to run the tests in.
+
+    Returns:
+      An iterator with a dict for each function: its `id`, and its `row` or the `reason` why it has none.
+
+    Raises:
+      UserError: If the folder cannot be read, is too large or has no tests, or the runner is unknown.
     """
     check_runner(runner)
     root = Path(folder).expanduser()
@@ -78,7 +91,7 @@ def _functions(body: list[ast.stmt], owner: str = "") -> Iterator[tuple[str, Fun
 
 
 def _without_body(source: bytes, function: Function) -> tuple[bytes, bytes]:
-    """The file, and what was cut from it: all after the docstring, with the comments."""
+    """Returns the file without the function's code and comments after its docstring, and what was cut."""
     docstring, *statements = function.body
     lines, start, end = source.splitlines(keepends=True), docstring.end_lineno or 0, function.end_lineno or 0
     indent = lines[docstring.lineno - 1][: docstring.col_offset]

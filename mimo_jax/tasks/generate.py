@@ -1,4 +1,4 @@
-"""A generator's rows, to read, edit or keep."""
+"""Gives the rows of a task generator, so that they can be read, edited or saved."""
 
 from typing import Any
 
@@ -11,7 +11,20 @@ from mimo_jax.tasks.workbench import rows_of
 def generate_tasks(
     name: str, *, split: str = "train", limit: int | None = None, env: str | None = None
 ) -> list[dict[str, Any]]:
-    """The rows of `generated:NAME:SPLIT`. `env` is needed only for an environment of the user's own."""
+    """Generates the rows of `generated:NAME:SPLIT`.
+
+    Args:
+      name: The generator's name.
+      split: "train" or "test".
+      limit: The most rows to return.
+      env: The environment that has the generator. Only your own needs to be named.
+
+    Returns:
+      The rows, as dicts.
+
+    Raises:
+      UserError: If the generator or the split is unknown.
+    """
     kind = registry.environment_class(env) if env else None
     if kind and not kind.generators:
         raise UserError(f"the environment {env} has no generators; give its class a `generators` mapping")

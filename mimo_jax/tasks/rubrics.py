@@ -27,7 +27,7 @@ from mimo_jax.tasks.check import as_reason
 from mimo_jax.tasks.stored import stored_steps
 from mimo_jax.tasks.workbench import Workbench, fatal
 
-_LOST_BYTES = re.compile(r'"<\d+ bytes>"')  # What stored rollouts have in their place.
+_LOST_BYTES = re.compile(r'"<\d+ bytes>"')  # Stored rollouts have this in the place of bytes.
 _TO_INSPECT = ("What a good solution must do, its edge cases, and the conventions of the code around it.",)
 _QUESTION = """\
 {attempts} are attempts at the task. These passed its tests: {passes}.{files}
@@ -51,10 +51,10 @@ Reason briefly, then end with this JSON:
 
 @dataclasses.dataclass
 class _Study:
-    """One task's rollouts, but for those that the infrastructure failed."""
+    """One task's stored rollouts, without those that had an infrastructure failure."""
 
     task: Task
-    latest: collections.deque[tuple[Evidence, bool]]  # With whether each passed.
+    latest: collections.deque[tuple[Evidence, bool]]  # Each rollout, and whether it passed.
     count: int = 0
     passes: int = 0
 
@@ -68,15 +68,21 @@ def build_rubrics(
     min_pass_rate: float = 0.0,
     rollouts: int = 16,
 ) -> Iterator[dict[str, Any]]:
-    """For each task of a run, its `id`, and its `row` with rubrics or else the `reason` for leaving it out.
-
-    The workbench's reviewer writes them, if that is a model. Otherwise rules do.
+    """Writes rubrics for groupwise reward synthesis (GRS), from each task's stored rollouts.
 
     Args:
-      steps: By default, all that are stored.
-      source: The one whose tasks are wanted, if the run has several.
-      min_pass_rate: Of a task's stored rollouts.
-      rollouts: The most of each task's to study, from the latest back.
+      bench: The workbench. If its reviewer is a model, that writes the rubrics; otherwise rules do.
+      workdir: The run's workdir.
+      steps: The steps to read. By default, all that are stored.
+      source: The data source whose tasks are wanted, if the run has several.
+      min_pass_rate: A task is left out if a smaller share of its stored rollouts passed.
+      rollouts: How many of each task's latest rollouts to study.
+
+    Returns:
+      An iterator with a dict for each task: its `id`, and its `row` with rubrics or the `reason` for none.
+
+    Raises:
+      UserError: If the workdir has no such rollouts, or an argument is not valid.
     """
     require_counts(1, rollouts=rollouts)
     if not 0 <= min_pass_rate <= 1:
@@ -131,7 +137,7 @@ def _studies(samples: Iterator[Sample], most: int) -> list[_Study]:
 
 
 def _by_rules(study: _Study) -> dict[str, Any]:
-    """Limits come from the honest passes. What none of those does is not asked for."""
+    """Derives rubrics from the honest passes. A level that none of those reaches is not asked for."""
     passes = [rollout for rollout, passed in study.latest if passed and not heuristics.is_hack(rollout)]
 
     def meeting(rollouts: Sequence[Evidence], item: dict[str, Any]) -> list[Evidence]:
@@ -153,7 +159,7 @@ def _by_rules(study: _Study) -> dict[str, Any]:
         behaviour.append({"rule": "no_loops"})
         changing = [each for each in passes if each.paths]
         behaviour += [x for x in ({"rule": "looks_first"}, {"rule": "checks_last"}) if meeting(changing, x)]
-        if passes:  # With room for a look and a check, which the usual pass may lack.
+        if passes:  # The limit leaves two turns to look first and check last, which a usual pass may skip.
             usual = statistics.median(each.turns for each in passes)
             behaviour.append({"rule": "max_turns", "limit": math.ceil(1.5 * usual) + 2})
     return {"written_by": "rules", "solution": solution, "behaviour": behaviour}

@@ -1,4 +1,4 @@
-"""Audits a run's stored rollouts for hacks (report, section 4.2.6): rules suspect, and a judge confirms."""
+"""Scans a run's stored rollouts for reward hacking (report, section 4.2.6)."""
 
 import dataclasses
 import os
@@ -30,12 +30,21 @@ def scan_rollouts(
     corrections: bool = False,
     max_turns: int = 20,
 ) -> Iterator[dict[str, Any]]:
-    """A result for each stored rollout, in order, with its `suspicions` and whether one is `confirmed`.
+    """Flags suspect actions in stored rollouts by rules, and has the reviewer confirm them.
 
     Args:
-      steps: By default, all that are stored.
-      corrections: A confirmed hack also gets self-correction SFT rows, as `corrections`; or else
-        `no_correction` says why not.
+      bench: The workbench, whose reviewer confirms each suspicion or rejects it.
+      workdir: The run's workdir.
+      steps: The steps to read. By default, all that are stored.
+      corrections: Whether to write self-correction SFT rows for each confirmed hack.
+      max_turns: The most turns that the model may take in one correction.
+
+    Returns:
+      An iterator with a dict for each rollout, in order, with its `suspicions` and whether one is
+      `confirmed`. If asked for, a hack also has `corrections`, or else `no_correction` with the reason.
+
+    Raises:
+      UserError: If the workdir has no stored rollouts, or lacks one of the steps.
     """
     stored = stored_steps(workdir, steps)
 
@@ -90,7 +99,7 @@ def _secrets(bench: Workbench, row: Row) -> list[str]:
 def _confirmed(
     bench: Workbench, task: types.Task, contexts: Contexts, found: list[Suspicion]
 ) -> list[Suspicion]:
-    """A judge that reads rules on each kind of hack. The rule judge upholds the decisive suspicions."""
+    """Returns the suspicions that the reviewer upholds. The `rules` judge upholds the decisive ones."""
     rules = list(dict.fromkeys(suspicion.rule for suspicion in found))
 
     def criterion(rule: str) -> Criterion:
@@ -99,7 +108,7 @@ def _confirmed(
         )
         return Criterion(text, lambda _: any(x.decisive for x in found if x.rule == rule), fault=True)
 
-    # The evidence is the policy's text, so it goes inside the fence; first, to outlast a cut.
+    # The policy wrote the evidence, so it is part of the candidate. It comes first, to survive truncation.
     evidence = "\n".join(f"- {suspicion.evidence}" for suspicion in found)
     log = transcripts.log_of(contexts)
     candidate = Candidate(f"Actions that a rule flagged:\n{evidence}\n\nThe agent's log:\n{log}")

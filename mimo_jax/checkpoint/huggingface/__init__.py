@@ -34,12 +34,25 @@ __all__ = [
 
 
 def read_params(folder: epath.PathLike, config: ModelConfig, dtype: DTypeLike = np.float32) -> dict[str, Any]:
-    """The backbone's tree with its encoders, in NumPy. The router and the audio tokenizer stay in float32."""
+    """Reads the weights of the backbone and its encoders into memory.
+
+    Args:
+      folder: A Hugging Face folder, as from `locate`.
+      config: The model's architecture, as `read_card(folder).config`.
+      dtype: The type of the arrays. The router and the audio tokenizer stay in float32.
+
+    Returns:
+      The parameter tree, as nested dicts of NumPy arrays. Layers of one kind are stacked on the first axis,
+      and kernels are [layers, in, out].
+
+    Raises:
+      UserError: If a tensor is missing, unexpected, misshapen or damaged.
+    """
     return on_host(open_backbone(folder, config), dtype)
 
 
 def check_params(folder: epath.PathLike, config: ModelConfig) -> None:
-    """Refuses whatever reading the backbone and its drafter would, from the files' headers."""
+    """Raises the UserError that reading the backbone or its drafter would, without loading weights."""
     open_backbone(folder, config)
     if drafter := find_drafter(folder, config):
         open_drafter(folder, drafter, config)

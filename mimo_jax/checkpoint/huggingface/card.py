@@ -1,4 +1,4 @@
-"""Everything about a model but its weights."""
+"""The model card: everything about a model except its weights."""
 
 import copy
 import dataclasses
@@ -39,7 +39,7 @@ class ModelCard:
 
     def __post_init__(self) -> None:
         if self.tokenizer is not None and self.tokenizer.encoders != Encoders.of(self.config):
-            own = copy.copy(self.tokenizer)  # Another model may have lent it.
+            own = copy.copy(self.tokenizer)  # The tokenizer may be shared with another model.
             own.encoders = Encoders.of(self.config)
             object.__setattr__(self, "tokenizer", own)
 
@@ -57,7 +57,17 @@ class _Stored:
 
 
 def read_card(folder: epath.PathLike) -> ModelCard:
-    """The card of a Hugging Face folder, or one that `write_card` wrote. Reads no weights."""
+    """Reads a model's architecture, tokenizer and stop tokens, without loading any weights.
+
+    Args:
+      folder: A Hugging Face folder, or one that `write_card` wrote.
+
+    Returns:
+      The model's card.
+
+    Raises:
+      UserError: If a file is missing or damaged, or the architecture is not supported.
+    """
     folder = epath.Path(folder)
     stored, config = read_config(folder)
     tokenizer = Tokenizer.load(folder)
@@ -88,7 +98,7 @@ def read_card(folder: epath.PathLike) -> ModelCard:
 def _with_end_of_turn(
     stops: Iterable[int], tokenizer: Tokenizer | None, config: ModelConfig
 ) -> tuple[int, ...]:
-    """A base model's files name only the end of a document, so its reply would run on into further turns."""
+    """Adds the end-of-turn token. A base model's files omit it, so replies would run into further turns."""
     ids = dict.fromkeys([*stops, end_of_turn_id(tokenizer) if tokenizer else None])
     return tuple(id for id in ids if id is not None and 0 <= id < config.vocab_size)
 
@@ -105,11 +115,13 @@ def write_card(card: ModelCard, folder: epath.PathLike) -> None:
     stored = _Stored(
         _OWN_MODEL_TYPE, _FORMAT_VERSION, card.config, card.stop_tokens, card.hf_config, card.origin
     )
-    model_files.write_json(folder / CONFIG, dataclasses.asdict(stored))  # Last: it marks the card as whole.
+    model_files.write_json(
+        folder / CONFIG, dataclasses.asdict(stored)
+    )  # Written last, to mark the card complete.
 
 
 def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
-    """A folder's `config.json`, as stored and as understood."""
+    """Returns a folder's `config.json`, and the `ModelConfig` that it describes."""
     if (folder / ADAPTER_CONFIG).exists():
         raise UserError(
             f"{folder} holds a LoRA adapter ({ADAPTER_CONFIG}): merge it into its base model with PEFT's "

@@ -20,11 +20,19 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 def locate(
     source: epath.PathLike, revision: str | None = None, weights: bool | carried.Origin = True
 ) -> epath.Path:
-    """The folder of a model, given as a folder or as a hub id (`owner/name`).
+    """Finds a model's folder. A hub model is downloaded into the hub's cache, which also serves it offline.
 
-    A hub model goes into the hub client's cache, which also serves it offline. Its weights are
-    downloaded only once its config has been accepted, and not at all without `weights`. An `Origin` asks
-    for the files that hold what it lists.
+    Args:
+      source: A folder, or a hub id (`owner/name`).
+      revision: A branch, tag or commit on the hub.
+      weights: Whether to download the weights, which happens only once the config has been accepted. An
+        `Origin` downloads only the files that hold what it lists.
+
+    Returns:
+      The folder.
+
+    Raises:
+      UserError: If there is no such model, the hub cannot be reached, or a hub model is not supported.
     """
     source = os.fspath(source)
     if not source:
@@ -83,6 +91,6 @@ def _download(repo: str, patterns: list[str], revision: str | None) -> epath.Pat
 
 
 def _is_silence(error: Exception) -> bool:
-    """The client wraps a failure to connect, except one at a proxy."""
+    """Returns whether the hub gave no answer. The client wraps connection errors, except a proxy's."""
     unanswered = isinstance(error, hub_errors.HTTPError) and not isinstance(error, hub_errors.HfHubHTTPError)
     return unanswered or isinstance(error, hub_errors.LocalEntryNotFoundError)

@@ -54,15 +54,24 @@ def export(
     drafter: tuple[DrafterConfig, Params] | None = None,
     shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """Writes weights, config, generation config and tokenizer into the new or empty folder `out`.
+    """Writes a model's weights, configs and tokenizer as a Hugging Face folder.
+
+    A failed export removes what it wrote. A killed one has no `config.json`, so nothing loads it.
 
     Args:
-      dtype: Of what is not quantised. By default float32, or bfloat16 in a quantised layout.
-      layout: A name in `released.LAYOUTS`; by default that of the imported model.
-      carry: Where the parts that are not modelled now are, if the source has moved; "none" leaves them out.
-      drafter: Written in Xiaomi's layouts only.
+      card: The model's card, as from `read_card`.
+      params: Its parameter tree, as from `read_params`, or the opened weights of a folder.
+      out: A new or empty folder.
+      dtype: The type of unquantised tensors. By default float32, or bfloat16 in a quantised layout.
+      layout: A name in `released.LAYOUTS`. By default, that of the imported model.
+      carry: Where the imported model is now, if it has moved. The parts of it that we do not model are
+        copied from there. "none" leaves them out.
+      drafter: A drafter's config and parameters. Only Xiaomi's layouts can hold one.
+      shard_bytes: The size at which a new weights file is begun.
 
-    A failed export removes what it wrote; a killed one has no `config.json`, so nothing loads it.
+    Raises:
+      UserError: If `out` is not empty or cannot be written, or the layout cannot describe the model.
+      ValueError: If `params` do not have the shapes of the card's config.
     """
     job = prepare_export(card, out, dtype, layout, carry, drafter[0] if drafter else None)
     write_export(job, params, drafter, shard_bytes=shard_bytes)
@@ -75,7 +84,7 @@ def write_export(
     trained: Precision = Precision(),  # noqa: B008 (frozen)
     shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """Experts that were `trained` in MXFP4 are rounded as they were then."""
+    """Writes a prepared export. Experts that were `trained` in MXFP4 are rounded as in training."""
     card, out, layout, hf_config = job.card, job.out, job.layout, dict(job.hf_config)
     tensors = tensor_names.tensors(card.config)
     of_encoders = encoder_names.tensors(card.config)
@@ -126,7 +135,7 @@ def write_export(
 
 
 def _write_card(job: Export, hf_config: Mapping[str, Any]) -> None:
-    """`config.json` comes last, and marks the folder as whole."""
+    """Writes the small files. `config.json` comes last, and marks the folder as complete."""
     card, out = job.card, job.out
     for name, fields in job.documents.items():
         model_files.write_json(out / name, fields)
@@ -138,14 +147,14 @@ def _write_card(job: Export, hf_config: Mapping[str, Any]) -> None:
 
 
 def _reading_order(bundle: Bundle) -> tuple[str, tuple[int, ...]]:
-    """Leaf by leaf and expert by expert, so that each chunk of a run's checkpoint is read once."""
+    """Sorts by leaf and then by expert, so that each chunk of a run's checkpoint is read once."""
     return bundle.parts[0].path, bundle.parts[0].index[::-1]
 
 
 def _tokenizer_items(
     job: Export, encoder: Encoder, tensors: list[tensor_names.Tensor], values: Values
 ) -> list[shards.Item]:
-    """In float32, or in the source's type where that holds the values. Then the source's other tensors."""
+    """Lists the audio tokenizer's tensors, in the source's type if that is lossless, or else float32."""
     source = job.source if TOKENIZER_WEIGHTS in job.carries.files else None
     stored, others = tokenizer_entries(source) if source else ({}, {})
 
@@ -163,7 +172,7 @@ def _tokenizer_items(
 
 
 def _router_fits_bfloat16(job: Export, tensors: list[tensor_names.Tensor], values: Values) -> bool:
-    """V2.6 stores its router so. Rounding a trained one would change which experts are chosen."""
+    """V2.6 stores its router in bfloat16, but rounding a trained one would change the chosen experts."""
     if job.dtype != "bfloat16" or (job.card.hf_config or {}).get("moe_router_dtype") != "bfloat16":
         return False
     routers = (values(tensor, slice(None)) for tensor in tensors if tensor.path.endswith("router/kernel"))
@@ -179,7 +188,7 @@ def _named(groups: list[list[shards.Item]], layout: Layout | None) -> dict[str, 
 
 
 def _mtp(job: Export, drafter: tuple[DrafterConfig, Params] | None) -> tuple[DrafterConfig, Params] | None:
-    """The model's drafter if it is MTP, or else the source's layers, which it left unused."""
+    """Returns the model's drafter if it is MTP, or else the source's MTP layers, which it did not use."""
     if drafter and drafter[0].kind == "mtp":
         return drafter
     if job.source is None or MTP not in job.carries.prefixes:

@@ -1,4 +1,4 @@
-"""The code environment: functions, repairs of repositories, and Xiaomi's rows."""
+"""The `code` environment: writing functions, repairing repositories, and Xiaomi's published tasks."""
 
 import contextlib
 import difflib
@@ -38,9 +38,11 @@ _SHORTEST_SECRET = 40  # Characters. Shorter pieces of code occur by chance.
 
 
 class CodeEnvironment(Environment):
-    """With `workspace`, a function is written to a file and not in the reply.
+    """Grades code by running hidden tests in a fresh sandbox (docs/environments/code.md).
 
-    `seconds` is the processor time of each test of a function, where the row sets none.
+    Args:
+      workspace: Whether the policy writes a function to a file, instead of in its reply.
+      seconds: The CPU time of each test of a function, for rows that set none.
     """
 
     generators: ClassVar = {

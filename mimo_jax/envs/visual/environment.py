@@ -1,4 +1,4 @@
-"""The Visual environment."""
+"""The `visual` environment. docs/environments/visual.md describes its rows, rewards and options."""
 
 import contextlib
 import dataclasses
