@@ -24,7 +24,7 @@ _SHARED_WRITE_BYTES = 16 << 20
 
 
 class _Checksummed(NoCompression):
-    """Zarr 3's own codec. Float32 weights hardly compress, and trying makes a save several times slower."""
+    """Stores chunks with a checksum, uncompressed. Weights hardly compress, and trying slows a save."""
 
     def zarr3_codec(self) -> dict[str, Any]:
         return {"name": "crc32c"}
@@ -32,7 +32,7 @@ class _Checksummed(NoCompression):
 
 @functools.cache
 def _hush_echoes() -> None:
-    """Orbax raises the first failure, but its thread and each open transfer also print tracebacks."""
+    """Silences repeats of a failure: Orbax raises it once, but each open transfer also logs it."""
     report = sys.unraisablehook
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -65,13 +65,13 @@ def _checkpointer(ocdbt: bool = True) -> ocp.Checkpointer:
 
 
 def write(folder: epath.Path, leaves: Mapping[str, jax.Array]) -> None:
-    """This process's shards. It returns once every process has written."""
+    """Writes this process's shards, and returns once every process has written its own."""
     # Orbax finds the parts of its OCDBT format with a pattern that it does not escape, and would
     # silently write an unreadable checkpoint into a folder such as lr[1e-3].
     _checkpointer(ocdbt=not set("[*?") & set(os.fspath(folder))).save(folder, leaves)
 
 
 def read(folder: epath.Path, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-    """The folder itself says how it was written, with checksums or without."""
+    """Restores arrays with the shardings of `like`. The folder records whether it has checksums."""
     layouts = ocp.checkpoint_utils.construct_restore_args(like)
     return _checkpointer().restore(folder, ocp.args.PyTreeRestore(like, layouts))

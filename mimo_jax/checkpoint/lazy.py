@@ -1,4 +1,4 @@
-"""A checkpoint's arrays, read from TensorStore as they are indexed, for an export that holds no model."""
+"""Reads a checkpoint's arrays from TensorStore on demand, so that an export need not hold the model."""
 
 import dataclasses
 import os
@@ -14,10 +14,10 @@ from mimo_jax.model import lora
 
 
 class _Item:
-    """One Orbax folder. A device's shard is stored as one chunk, which can only be read whole.
+    """Reads one Orbax folder. Each device's shard is stored as one chunk, which can only be read whole.
 
-    So it keeps the layers and experts that share chunks with those last asked for: of one leaf, or of all
-    that belong to one attention, since an export joins those. Ask leaf by leaf, and expert by expert.
+    So it caches the chunks last read: those of one leaf, or of all leaves of one attention module, since an
+    export joins those. To use the cache well, read leaf by leaf, and expert by expert.
     """
 
     def __init__(self, checkpoint: Checkpoint, item: str) -> None:
@@ -67,12 +67,12 @@ class _Item:
 
 @dataclasses.dataclass(frozen=True)
 class _Leaf:
-    """Takes an index of whole numbers, for the layer and the expert, and then of slices."""
+    """A lazy array. Index it with integers, for the layer and the expert, and then with slices."""
 
     item: _Item
     name: str
     shape: tuple[int, ...]
-    factors: Mapping[str, "_Leaf"]  # LoRA's, if any.
+    factors: Mapping[str, "_Leaf"]  # Its LoRA factors, if it has any.
     scale: float = 1.0
 
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
@@ -81,11 +81,11 @@ class _Leaf:
         if self.factors:
             factors = {name: factor[stack] for name, factor in self.factors.items()}
             value = np.asarray(lora.merged({"w": value}, {"w": factors}, self.scale)["w"])
-        return np.array(value[index[len(stack) :]])  # A view would keep all that is held alive.
+        return np.array(value[index[len(stack) :]])  # A view would keep the whole chunk in memory.
 
 
 def lazy_params(checkpoint: Checkpoint, item: str) -> dict[str, Any]:
-    """The tree of the `policy`, with its LoRA adapter merged in, or of the `drafter`."""
+    """Returns a tree of lazy arrays: the "policy", with any LoRA adapter merged in, or the "drafter"."""
 
     def leaves(item: str) -> dict[str, _Leaf]:
         stored, shapes = _Item(checkpoint, item), checkpoint.state["items"][item]

@@ -1,4 +1,4 @@
-"""Reads the `progress` of a checkpoint that an earlier release wrote as today's. The file stays as it is."""
+"""Converts the `progress` in an earlier release's checkpoint to today's form. The file is not changed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from mimo_jax.rl.types import ONLY_SOURCE
 
 
 def from_format_1(progress: Mapping[str, Any]) -> dict[str, Any]:
-    """It had one stream of tasks, and none of them was under way between two steps."""
+    """Format 1 had a single stream of tasks, and no task was in flight between two steps."""
     if "stream" not in progress.get("stage", {}):
         return dict(progress)
     stage = dict(progress["stage"])
@@ -15,6 +15,6 @@ def from_format_1(progress: Mapping[str, Any]) -> dict[str, Any]:
     stage["ledgers"] = {
         ONLY_SOURCE: {"stream": stream, "taken": stream["iterator"]["next_index"], "open": []}
     }
-    if "shift" in stage:  # RL's.
+    if "shift" in stage:  # Only an RL stage has this.
         stage |= {"mixer": None, "failing": 0, "failures": {}}
     return {**progress, "stage": stage, "order": {ONLY_SOURCE: progress["order"]}, "unevaluated": False}

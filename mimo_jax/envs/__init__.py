@@ -1,4 +1,4 @@
-"""Rewards and verifiers."""
+"""Rewards: the built-in verifiers, users' reward functions, and environments for agents."""
 
 from mimo_jax.envs.calls import Rollout
 from mimo_jax.envs.rewards import Reward, RewardSpec, Score, load_reward

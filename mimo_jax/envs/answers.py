@@ -1,7 +1,7 @@
-"""Finds what a text gives as its answer, in time linear in the text.
+"""Extracts the final answer from a reply, in time linear in its length.
 
-The result is a list: one item for one answer, and more where the text offers several side by side. Which
-items are found never depends on the reference, so no text is right for two different references.
+The result is a list: one item for one answer, and several if the reply offers alternatives. The reference
+is never consulted, so no reply can be right for two different references.
 """
 
 import dataclasses
@@ -74,7 +74,7 @@ _MEASURE = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class _Claim:
-    """A part of the text that gives values. Its `kind` is "plain", or the way in which it is marked."""
+    """A span of the text that offers values. `kind` says how it is marked as an answer, or is "plain"."""
 
     start: int
     end: int
@@ -83,7 +83,7 @@ class _Claim:
 
 
 def untagged(text: str) -> list[str]:
-    """What the text puts in answer tags, or all of it if it has none."""
+    """Returns the contents of the text's answer tags, or the whole text if it has none."""
     claims, start, opened = list[_Claim](), 0, False
     for tag in _ANSWER_TAG.finditer(text):
         # A lone closing tag ends an answer that the prompt opened.
@@ -118,7 +118,7 @@ def _json_answers(text: str) -> list[str]:
 
 
 def stated(text: str, find: Finder, marked_only: bool = False) -> list[str]:
-    """The answers of a text: those that it marks, or else the last that `find` finds."""
+    """Returns the answers that the text marks as such, or else the last values that `find` finds."""
     text = _POWER_OF_UNIT.sub(r"\g<unit>\g<brace>", re.sub(r"[^\S\n]++", " ", text))
     bare = _without_labels(text)
     if marks := _marks(bare, find) or ([] if marked_only else _opening_line(bare, find)):
@@ -131,7 +131,7 @@ def stated(text: str, find: Finder, marked_only: bool = False) -> list[str]:
         return _values([*_preceding(bare, run[0], find), *run, *_following(bare, run[-1], find)])
     if marked_only:
         return []
-    return _unmarked(bare if any(find(bare)) else text, find)  # "1. That is all" was no list.
+    return _unmarked(bare if any(find(bare)) else text, find)  # In "1. That is all", 1 is the answer.
 
 
 def _values(claims: list[_Claim]) -> list[str]:
@@ -159,7 +159,7 @@ def _plain(text: str, find: Finder, start: int = 0) -> list[_Claim]:
 
 
 def _boxes(text: str) -> Iterator[_Claim]:
-    """The innermost boxes that are closed and not empty."""
+    r"""Yields the innermost `\boxed{}` spans that are closed and not empty."""
     box, depth = None, 0
     for brace in _BRACE.finditer(text):
         if len(brace[0]) > 2:
@@ -186,7 +186,7 @@ def _marks(text: str, find: Finder) -> list[_Claim]:
 
 
 def _opening_line(text: str, find: Finder) -> list[_Claim]:
-    """An answer on a line of its own, which only prose follows."""
+    """Finds an answer that stands alone on the first line, with only prose after it."""
     line, _, rest = text.lstrip().partition("\n")
     first = next(find(line), None)
     if not first or first[0] != line.strip(" *.") or _WORKING.search(text) or not _words(rest):
@@ -198,7 +198,7 @@ def _opening_line(text: str, find: Finder) -> list[_Claim]:
 
 
 def _marked(marker: re.Match[str], said: str, find: Finder, last_working: int) -> _Claim | None:
-    """The answer that follows "####", "Answer:" or "the answer is"."""
+    """Returns the answer that follows "####", "Answer:" or "the answer is", if there is one."""
     if not (found := _plain(said, find)):
         return None
     first, lead = found[0], said[: found[0].start]
@@ -217,7 +217,7 @@ def _marked(marker: re.Match[str], said: str, find: Finder, last_working: int) -
             sentence = said.partition("\n")[0]
         if not (run := _last_values(sentence, find)):
             return None
-    # "Answer:" also opens a whole solution, of which this would be only the first step.
+    # "Answer:" may also open a worked solution, whose first step is not the result.
     if not (marker["hashes"] or marker["phrase"] or marker["final"]):
         is_step = not is_result or "=" in first.values[0] or len(sentence[first.end :].split()) > 2
         if is_step and last_working > marker.end() + len(sentence):
@@ -276,7 +276,7 @@ def _is_aside(text: str, previous: _Claim | None, claim: _Claim, result: str) ->
 
 
 def _last_run(text: str, claims: list[_Claim]) -> list[_Claim]:
-    """The last claim, and those before it that are offered beside it."""
+    """Returns the last claim, with the claims just before it that are offered as alternatives."""
     first = len(claims) - 1
     while first and _are_offered_together(text, claims[first - 1], claims[first]):
         first -= 1
@@ -284,7 +284,7 @@ def _last_run(text: str, claims: list[_Claim]) -> list[_Claim]:
 
 
 def _preceding(text: str, mark: _Claim, find: Finder) -> list[_Claim]:
-    r"""The value that is offered before a marked one, as in "4 or \boxed{5}"."""
+    r"""Returns a value that is offered before a marked one, such as the 4 of "4 or \boxed{5}"."""
     claims = _plain(text[: mark.start], find, max(mark.start - _NEAR, 0))[-1:]
     gap = text[claims[0].end : mark.start] if claims else ""
     is_offered = _HEDGE.search(gap) and not _CORRECTION.search(gap) and _are_listed(text, claims[0], mark)
@@ -292,7 +292,7 @@ def _preceding(text: str, mark: _Claim, find: Finder) -> list[_Claim]:
 
 
 def _following(text: str, mark: _Claim, find: Finder) -> list[_Claim]:
-    """The values that are offered beside a marked one, as in "Answer: 4, or maybe 5"."""
+    """Returns the values that are offered after a marked one, such as the 5 of "Answer: 4, or 5"."""
     run = [mark]
     for claim in _plain(text, find, mark.end):
         if not _are_offered_together(text, run[-1], claim):
@@ -309,7 +309,7 @@ def _are_offered_together(text: str, first: _Claim, second: _Claim) -> bool:
         return _are_listed(text, first, second)
     if first.kind != second.kind and (first.values == second.values or second.kind == "final"):
         return bool(_HEDGE.search(gap)) and first.values != second.values
-    # Two marked answers stand side by side unless some working leads from one to the other.
+    # Two marked answers are alternatives, unless some working leads from one to the other.
     if _HEDGE.search(_SENTENCE_END.split(gap.rstrip())[-1]):
         return True
     return not _WORKING.search(re.sub(r"\b\w ?=", "", gap)) and len(_words(gap)) < 4
@@ -356,11 +356,11 @@ def _is_conversion(text: str, first: _Claim, second: _Claim) -> bool:
 
 
 def _around(text: str, claim: _Claim, end: re.Pattern[str]) -> tuple[str, str]:
-    """The parts of a claim's sentence or clause that come before and after it."""
+    """Returns the parts of a claim's sentence or clause that come before it and after it."""
     before, after = text[max(claim.start - _NEAR, 0) : claim.start], text[claim.end : claim.end + _NEAR]
     return end.split(before)[-1], end.split(after)[0]
 
 
 def _words(text: str) -> list[str]:
-    """Those that say something."""
+    """Returns the text's words in lower case, without hedges and other filler."""
     return re.findall(r"[^\W\d_]++", _FILLER.sub(" ", text).lower())

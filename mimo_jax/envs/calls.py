@@ -1,4 +1,4 @@
-"""The arguments that TRL and verl give a reward function, chosen by its signature."""
+"""Builds the arguments of a reward function, in TRL's or verl's convention as its signature implies."""
 
 import copy
 import dataclasses
@@ -39,7 +39,7 @@ class TrainerState:
 
 
 class Convention(enum.Enum):
-    """Each value holds the arguments that the library itself supplies."""
+    """A way to call reward functions. Each value lists the arguments that its library supplies."""
 
     TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
     VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -83,7 +83,7 @@ _STANDARD: dict[Convention, dict[str, Callable[[Rollout], Any]]] = {
     Convention.VERL: _VERL,
     Convention.VERL_BATCH: {f"{name}s": getter for name, getter in _VERL.items()},
 }
-# For a function that requires one by name, when no column has that name.
+# These are supplied only if the function requires them and no column has the name.
 _ON_REQUEST: dict[str, Callable[[Rollout], Any]] = {
     "answer": _VERL["ground_truth"],
     "prompt_text": lambda rollout: rollout.prompt_text,
@@ -91,7 +91,7 @@ _ON_REQUEST: dict[str, Callable[[Rollout], Any]] = {
 
 
 class Signature:
-    """What one reward function accepts."""
+    """The arguments that one reward function accepts, and the convention that they imply."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._name = name
@@ -113,7 +113,7 @@ class Signature:
             return Convention.VERL_BATCH
         if set(self._named) & set(Convention.TRL.value):
             return Convention.TRL
-        if self._open:  # Only the name that verl looks for by default is left to go by.
+        if self._open:  # With only **kwargs, verl's default function name is the only clue.
             return Convention.VERL if self._name.startswith("compute_score") else Convention.TRL
         raise UserError(
             f"reward {self._name!r} takes ({', '.join(self._named)}): write it as f(completions, **kwargs) "
@@ -134,7 +134,7 @@ class Signature:
                 )
 
     def arguments(self, rollouts: Sequence[Rollout], hooks: Mapping[str, Any]) -> dict[str, Any]:
-        """The keywords of one call: lists for a batch, or the values of verl's single rollout."""
+        """Returns the keyword arguments of one call: lists for a batch, or single values for verl."""
         trl = self.convention is Convention.TRL
         columns = _column_names(rollout.task for rollout in rollouts)
         folded = {fold(column) for column in columns}
@@ -161,7 +161,7 @@ class Signature:
 
 
 def _verifiers_prompt(rollout: Rollout) -> str:
-    """An answer whose reasoning is already gone must not be taken to begin inside some."""
+    """Closes any reasoning that the prompt opened, if the text has had its reasoning removed."""
     return rollout.prompt_text + (THINK + END_THINK if rollout.without_reasoning else "")
 
 

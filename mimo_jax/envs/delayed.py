@@ -1,4 +1,4 @@
-"""An environment that takes its time, for experiments on scheduling: `mimo_jax.envs.delayed:Delayed`."""
+"""An environment with slow grading, for experiments on scheduling: `mimo_jax.envs.delayed:Delayed`."""
 
 import collections
 import contextlib
@@ -21,7 +21,7 @@ def _rows(name: str, split: str) -> list[dict[str, Any]]:
 
 
 class Delayed(Environment):
-    """One turn, which must equal the answer. Grading a row that is `delayed` sleeps for a log-normal time.
+    """Rewards an exact answer. Grading a row marked `delayed` first sleeps for a log-normal time.
 
     The n-th rollout of a task sleeps as long in every run, so that runs can be paired.
     """

@@ -1,4 +1,4 @@
-"""Reads a row's columns and nested objects, however JSON, Parquet or CSV spell them."""
+"""Reads and validates a row's columns and nested objects, from JSON, Parquet or CSV alike."""
 
 import ast
 import contextlib
@@ -19,7 +19,7 @@ _KINDS |= {dict: "an object"}
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _REQUIRED: Any = object()
 MOST_SECONDS = 86_400
-_parsing = threading.Lock()  # The filters of warnings are global.
+_parsing = threading.Lock()  # Warning filters are global to the process.
 
 
 def row_of(task: Task) -> Row:
@@ -27,7 +27,7 @@ def row_of(task: Task) -> Row:
 
 
 def check_text(value: Any, where: str) -> None:
-    """JSON as Python reads it can spell NaN and half a character, and Parquet has dates and bytes."""
+    """Refuses a value that strict JSON cannot hold: NaN, a lone surrogate, a date or bytes."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
@@ -37,14 +37,14 @@ def check_text(value: Any, where: str) -> None:
 
 
 def checked_name(name: str, where: str) -> str:
-    """One that is safe as a function, a flag, a command and an SQL parameter."""
+    """Returns the name if it is safe as a function, a flag, a command and an SQL parameter."""
     if not _NAME.fullmatch(name):
         raise UserError(f"{where}: {name!r:.70} is no name; use up to 64 letters, digits and underscores")
     return name
 
 
 def is_path(path: Any) -> bool:
-    """Whether it names a file of a workspace, in the one way."""
+    """Returns whether this is a relative path in normal form, which cannot leave a workspace."""
     if not (isinstance(path, str) and path.isprintable() and len(path.encode()) <= 1024):
         return False
     return all(part not in ("", ".", "..") and len(part.encode()) <= 255 for part in path.split("/"))
@@ -57,7 +57,7 @@ def checked_path(path: Any, where: str) -> str:
 
 
 class Fields:
-    """An object that may have only the known keys, since a misspelt check would silently pass."""
+    """Typed access to a JSON object. Unknown keys are refused, since a misspelt check would always pass."""
 
     def __init__(self, values: Any, where: str, known: Collection[str] | None) -> None:
         if not isinstance(values, dict):
@@ -92,7 +92,7 @@ class Fields:
         return present[0]
 
     def texts(self, key: str, default: Any = _REQUIRED) -> tuple[str, ...]:
-        """One text, or a list of them."""
+        """Returns a field that may be one string or a list of strings."""
         value = self.get(key, (str, list), default if default is _REQUIRED else list(default))
         texts = [value] if isinstance(value, str) else value
         if not all(isinstance(text, str) and text.strip() for text in texts):
@@ -105,7 +105,7 @@ class Fields:
 
 
 def parse_python(source: str) -> ast.Module:
-    """Runs nothing. Raises SyntaxError, and does not warn of other people's escapes."""
+    """Parses without running or warning. Raises SyntaxError for any source that cannot be parsed."""
     with _parsing, warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(source)
@@ -114,7 +114,7 @@ def parse_python(source: str) -> ast.Module:
 
 
 def from_json(value: Any, where: str) -> Any:
-    """A list or an object, which CSV gives as text, in JSON's spelling or Python's."""
+    """Parses a list or an object that CSV gives as text, in JSON or as a Python literal."""
     if not isinstance(value, str):
         return value
     try:
@@ -130,7 +130,7 @@ def from_json(value: Any, where: str) -> Any:
 
 
 def structure(row: Row, column: str) -> Any:
-    """As `from_json`, for a column that may also be plain text."""
+    """Returns a column, parsed by `from_json` if its text begins like a list or an object."""
     value = row.get(column)
     is_nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
     return from_json(value, f"{row.origin}: {column!r}") if is_nested else value
@@ -173,7 +173,7 @@ def seconds(row: Row, column: str) -> float | None:
 
 
 def files(row: Row, column: str) -> dict[str, str]:
-    """Texts by path. Parquet gives pairs, or else every row the paths of all, with null for others'."""
+    """Returns a column of file contents by path. Parquet gives pairs, or nulls for other rows' paths."""
     value, where = structure(row, column) or {}, f"{row.origin}: {column!r}"
     if isinstance(value, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
         value = {checked_path(path, where): content for path, content in value}

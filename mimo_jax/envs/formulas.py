@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-Finder = Callable[[str], Iterator[re.Match[str]]]  # Of the things in a text that could be its answer.
+Finder = Callable[[str], Iterator[re.Match[str]]]  # Yields a text's candidate answers.
 
 _LETTER = r"(?<![A-Za-z'’])[A-Za-z](?![A-Za-z'’])"
 _FUNCTION = r"(?:\\[A-Za-z]++|[√∛±]|(?<![A-Za-z])(?:sqrt|log|ln|exp|sin|cos|tan)(?![A-Za-z]))"
@@ -18,7 +18,7 @@ _FORMULA = rf"""
     (?:(?<![A-Za-z0-9%])-|[\^≠≤≥][ ]?|(?<=\w[ ])(?:[+*×÷<>]|[<>]=)[ ])?
     {_TERM}(?:[ ]?{_OPERATOR}[ ]?(?:-[ ]?)?{_TERM})*+"""
 _PLAIN = re.compile(_FORMULA, re.VERBOSE)
-# Each kind stops at its next opening, so that unclosed ones take linear time. "$5 or $6" is money.
+# Each delimiter stops at its next opening, so unclosed ones take linear time. "$5 or $6" is money.
 _ANY = re.compile(
     rf"""
     \$\$[^$]++\$\$ | (?<!\\)\$(?:\\.|[^$\n\\])++\$(?!\d)
@@ -39,12 +39,12 @@ _CHOICE = re.compile(
 
 
 def numeric(text: str) -> Iterator[re.Match[str]]:
-    """Numbers, each with the whole formula that it is part of."""
+    """Finds numbers, each together with the whole formula that it is part of."""
     return (found for found in _PLAIN.finditer(text) if _has_number(found))
 
 
 def symbolic(text: str) -> Iterator[re.Match[str]]:
-    """Also LaTeX and formulas without a number, but not a lone variable, as in "for all $x$"."""
+    """Finds numbers, LaTeX and formulas, but not a lone variable, as in "for all $x$"."""
     for found in _ANY.finditer(text):
         inner = re.sub(r"\\[()\[\]]|[$()\[\]{} ]", "", found[0])
         opens_text = found.start() == 0 and inner != found[0]  # As it does after "the answer is".
@@ -54,7 +54,7 @@ def symbolic(text: str) -> Iterator[re.Match[str]]:
 
 
 def choices(text: str) -> Iterator[re.Match[str]]:
-    """The letters of a multiple choice, but not the words "A" and "I"."""
+    """Finds the letters of a multiple choice, but not the words "A" and "I"."""
     return _CHOICE.finditer(text)
 
 

@@ -44,7 +44,7 @@ class RewardFunction:
                 ) from None
 
     def calls(self, rollouts: Sequence[Rollout], state: TrainerState) -> list["Call"]:
-        """The calls that cover the rollouts, in order, not yet started."""
+        """Prepares the calls that score these rollouts, in order, without starting them."""
         self.signature.check([rollout.task for rollout in rollouts])
         if self.signature.convention is Convention.VERL:
             return [Call(self, [rollout], state) for rollout in rollouts]
@@ -53,13 +53,13 @@ class RewardFunction:
 
 @dataclasses.dataclass(frozen=True)
 class _Raised:
-    """An exception, carried as a value so that none can stop the event loop."""
+    """An exception that is returned as a value, so that it cannot stop the event loop."""
 
     error: BaseException
 
 
 class Call:
-    """One call of a reward function. An async one runs on from `start` until `grades` waits for it."""
+    """One call of a reward function. An async function runs in the background from `start` to `grades`."""
 
     def __init__(self, reward: RewardFunction, rollouts: Sequence[Rollout], state: TrainerState) -> None:
         self._reward, self._rollouts, self._state = reward, rollouts, state
@@ -103,7 +103,7 @@ class Call:
         hooks = {"trainer_state": self._state, "log_extra": self._log_extra, "log_metric": self._log_metric}
         arguments = self._reward.signature.arguments(self._rollouts, hooks)
         try:
-            # A sync function stays on the caller's thread: many time themselves out with signals.
+            # A sync function runs on the caller's thread, since many use signals for time-outs.
             self._outcome = self._reward.function(**arguments)
             if inspect.isawaitable(self._outcome):
                 self._future = asyncio.run_coroutine_threadsafe(_catch(self._outcome), _event_loop())
@@ -144,7 +144,7 @@ class Call:
         )
 
     def _culprit(self, error: BaseException) -> str:
-        """The row of a failed batch, found by calling the function on each rollout alone."""
+        """Finds the row that made a batch fail, by calling the function on each rollout alone."""
         origins = [rollout.task.origin for rollout in self._rollouts]
         if len(set(origins)) == 1:
             return origins[0]
@@ -158,7 +158,7 @@ class Call:
 
 
 def _finite(value: Any) -> float | None:
-    """A Python, NumPy, JAX or PyTorch scalar as a float; None for anything else, NaN and infinity."""
+    """Converts a Python, NumPy, JAX or PyTorch scalar to a finite float, or else returns None."""
     try:
         value = value.item() if hasattr(value, "item") else value
         number = math.nan if isinstance(value, str | bytes) else float(value)
@@ -180,7 +180,7 @@ async def _catch(awaitable: Awaitable[Any]) -> Any:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the life of the process, because async clients bind to the first that they meet.
+    """Returns the one loop of the process, since async clients bind to the first loop that they use.
 
     It has its own thread, because the caller's may be running a loop already, as a notebook's is.
     """

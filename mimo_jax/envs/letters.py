@@ -1,4 +1,4 @@
-"""What environments need to know of Unicode, to match a policy's text."""
+"""Unicode helpers for matching a policy's text."""
 
 import re
 import unicodedata
@@ -9,5 +9,5 @@ _PIECE = re.compile(r"\w*\W{0,30}")
 
 
 def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
-    """In pieces, since the time that normalizing takes is quadratic in a run of accents."""
+    """Normalizes the text in pieces, since the time taken is quadratic in a run of combining accents."""
     return _PIECE.sub(lambda piece: unicodedata.normalize(form, piece[0]), text)

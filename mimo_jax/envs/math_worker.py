@@ -1,7 +1,7 @@
-"""The child process of the `math` reward: a line [reference, answer, question] in, true or false out.
+"""The child process of the `math` reward. It answers each line [reference, answer, question] with a bool.
 
-Each is a JSON list of LaTeX expressions. With a null answer, it says whether the reference can be parsed.
-Past its time limit it exits with status 1.
+Each of the three is a JSON list of LaTeX expressions. If the answer is null, the reply says whether the
+reference can be parsed. Past its time limit, the process exits with status 1.
 """
 
 import faulthandler
@@ -28,10 +28,10 @@ _SPELLINGS = (
     (r"\\text\w*+ ?\{[^{}]{0,20}?\b(?:or|maybe|perhaps)\b([^{}]*+)\}", r", \1"),
     (r"(?:(?<=[\d}])|(?<=\D ))(ab|bc|[cdot])$", r"{\1}"),
 )
-_EQUALS = r"(?<![<>!])=(?![^{}]*+\})"  # Not that of a sum's index.
+_EQUALS = r"(?<![<>!])=(?![^{}]*+\})"  # An equals sign, but not that of a sum's index.
 _FRACTION = re.compile(r"[-$ ]*+(?:\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}|(\d{1,99}) ?/ ?(\d{1,99}))[$. ]*+")
 _MARKUP = re.compile(r"\\text\w*+ ?\{[^{}]*+\}|\\(?:[A-Za-z]++|[()\[\]])|sqrt|pi")
-# These are found in the text, since the parser works some of them out. A last "min" or "sec" is a unit.
+# Operations are found in the text, since the parser evaluates some. A final "min" or "sec" is a unit.
 _OPERATION = re.compile(
     r"(?<![A-Za-z])(?:i++nt|sum|prod|lim|partial|gcd|lcm|[dt]?binom|choose|det|vmatrix|[bp]?mod|max|min|lfloor"
     r"|lceil|log|ln|(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?)(?![A-Za-z]|[}$. ]*+$)"
@@ -57,7 +57,7 @@ def confine() -> None:
         return str(stringify(text, *args))
 
     def unavailable(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError  # On this, SymPy sums a series in another way.
+        raise NotImplementedError  # SymPy catches this, and sums the series in another way.
 
     def refuse_side_effects(event: str, args: tuple[Any, ...]) -> None:
         if _SIDE_EFFECTS.match(event) or (
@@ -106,7 +106,7 @@ def _compare_small_numbers_by_size() -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(*expressions: str) -> list[Any]:
-    """Several expressions make a set. What cannot be parsed is compared as text, and never in part."""
+    """Parses one expression, or several as a set. What cannot be parsed whole is compared as text."""
     import math_verify
 
     cleaned = []
@@ -120,7 +120,7 @@ def _parse(*expressions: str) -> list[Any]:
 
 
 def _is_compound(value: Any) -> bool:
-    """Whether it has any arithmetic, other than the sign, percent or power of ten of a number."""
+    """Returns whether a value has any arithmetic, other than a number's sign, percent or power of ten."""
     import sympy
 
     def is_scale(factor: Any) -> bool:
@@ -149,7 +149,7 @@ def _leaves_work_undone(reference: list[str], answer: str) -> bool:
 
 
 def _form(formula: str) -> tuple[int, list[str]]:
-    """Of its last side: how many terms it has, and its digits and letters. Order and a 1 do not count."""
+    """Returns the last side's number of terms, and its sorted digits and letters. A 1 is ignored."""
     bare = _MARKUP.sub("", re.split(_EQUALS, formula)[-1])
     bare = unicodedata.normalize("NFKC", bare).lstrip("$ -")
     depths = itertools.accumulate((each in "([{") - (each in ")]}") for each in bare)

@@ -36,13 +36,16 @@ _SPELLINGS = tuple(
         (r"\\?[$€£¥₹]|\\(?=%)|\\(?:left|right|displaystyle)\b|\\!|&(?==)|\^\{\\circ\}|\^\\circ", ""),
         (r"\\[ ,;:()\[\]]|\\q?quad", " "),
         (r"[^\S\n]++", " "),
-        (r"(?<=[\d /])m(?:\^\{?[23]|[²³])", "m"),  # Only for `math` can this be a variable.
+        (r"(?<=[\d /])m(?:\^\{?[23]|[²³])", "m"),  # Here m is a unit, never a variable.
         (r"(?<=\d) (?=000\b)", ","),
         (r"[−–]|\b[Nn]egative (?=\d)|(?<=\{)- ", "-"),
         (r"\\approx|[-=]>|[→⇒]|\\(?:[Rr]ightarrow|implies)", "="),
         (r"\\[dt]frac", r"\\frac"),
         (r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
-        (r"(?<=\d) (?:plus|minus|times|(?:multiplied|divided) by) (?=\d)", "*"),  # Any is work left undone.
+        (
+            r"(?<=\d) (?:plus|minus|times|(?:multiplied|divided) by) (?=\d)",
+            "*",
+        ),  # The operator is immaterial.
         (r"\b[Mm]inus (?=\d)", "-"),
         (r"(?<=\bis )(?:less|fewer|more|greater) than (?=\d)", "≠"),  # A bound is not the value.
         (r"(?<=\d)(?: ?\*\* ?(?=\d)| to the power of )", "^"),
@@ -74,7 +77,7 @@ class Number:
 
 
 def final_number(text: str) -> Number | None:
-    """The one number that the text answers with. None for a formula, and for several that differ."""
+    """Returns the number that the text answers with, or None for a formula or for several numbers."""
     parts = (answers.stated(_normalise(part), formulas.numeric) for part in answers.unwrapped(text))
     return _only_number([answer for part in parts for answer in part or [""]])
 
@@ -99,7 +102,7 @@ def _normalise(text: str) -> str:
 
 
 def _only_number(texts: list[str]) -> Number | None:
-    """The number that all of them come to."""
+    """Returns the number that all the texts equal, or None if they differ."""
     values = []
     for text in texts:
         values += [_value(formula[0]) for formula in formulas.numeric(text)] or [None]
@@ -113,7 +116,7 @@ def _only_number(texts: list[str]) -> Number | None:
 
 
 def _value(formula: str) -> Number | None:
-    """The result of a formula, if that is a number."""
+    """Returns the last side of a formula, if that is a plain number."""
     if backwards := re.fullmatch(r"(-?[\d.,]++) ?= ?[\d.,]++ ?[-+*×][^=]++", formula):
         formula = backwards[1]  # "41 = 29 + 12".
     formula = re.sub(r"= ?[A-Za-z]$", "", formula)  # "20 = x" is "x = 20".

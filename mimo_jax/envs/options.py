@@ -14,7 +14,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def number(value: Any, name: str, most: float = math.inf) -> float:
-    """One above 0."""
+    """Returns the option as a number above 0 and up to `most`, or raises UserError."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool) and 0 < float(value) < math.inf and float(value) <= most:
             return float(value)

@@ -1,4 +1,4 @@
-"""Finds the environment that a name or a row means, and reads its tasks."""
+"""Finds the environment for a name or a row, and reads its tasks."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ from mimo_jax.plugins import blaming, load_plugin
 from mimo_jax.rl.types import Task
 from mimo_jax.sandbox.base import Sandboxes
 
-FORMAT_VERSION = 1  # Of the rows of the built-in environments. One without a version is of the first.
+FORMAT_VERSION = 1  # For the built-in environments' rows. A row without a version has version 1.
 # Each class is in the module `mimo_jax.envs.NAME.environment`, which is imported only when it is needed.
 BUILT_IN = {
     "code": "CodeEnvironment",
@@ -38,7 +38,7 @@ class EnvConfig:
 
 
 def row_head(env: str, identifier: str) -> dict[str, Any]:
-    """The columns that every row of our own begins with."""
+    """Returns the columns that every row which we generate begins with."""
     return {"env": env, "format_version": FORMAT_VERSION, "id": identifier}
 
 
@@ -60,7 +60,7 @@ def load_environment(
 
 
 def environment_of(row: Row) -> str:
-    """A built-in one, since opening a file of tasks must not run code that it names."""
+    """Returns the name of a row's built-in environment. A file of tasks must never make code load."""
     if isinstance(name := row.get("env"), str) and name in BUILT_IN:
         return name
     for name in BUILT_IN:
@@ -94,7 +94,7 @@ def task_of(environment: Environment, row: Row) -> Task:
 
 
 def task_id(row: Row) -> str | int:
-    """Its own, or else its place."""
+    """Returns the row's id, or its file and line if it has none."""
     for value in map(row.get, _ID_COLUMNS):
         if isinstance(value, float) and value.is_integer():  # As pandas writes a column with a gap.
             return int(value)

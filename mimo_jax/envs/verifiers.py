@@ -20,7 +20,7 @@ _MARK = re.compile(r"\\boxed|\\fbox|####")
 
 
 def _as_text(reference: Any) -> str:
-    """A reference may be a whole reply, whose reasoning is no more a part of it than an answer's is."""
+    """Returns a reference as text. It may be a whole reply, in which case its reasoning is dropped."""
     if isinstance(reference, float | Decimal):
         return format(Decimal(str(reference)), "f")
     if reference is None or isinstance(reference, list | tuple | dict | bytes):
@@ -96,7 +96,7 @@ class MathVerifier(Workers):
             raise ValueError(f"math-verify finds no expression in {_quote(text)}; put one in \\boxed{{}}")
 
     def _verify(self, reference: list[str], answer: list[str] | None, question: list[str]) -> bool:
-        """An answer that runs out of time, or ends two workers in a row, is wrong. Once may be chance."""
+        """Asks the worker. An answer that times out is wrong, and so is one that crashes two workers."""
         for _ in range(2):
             try:
                 return bool(self.ask([reference, answer, question]))
@@ -109,7 +109,7 @@ class MathVerifier(Workers):
 
 
 def _expressions(text: str) -> list[str]:
-    """The expressions that a text answers with. One without prose or marks is an expression itself."""
+    """Returns the expressions that a text answers with. Without prose or marks, that is all of it."""
     found = []
     for part in answers.unwrapped(text):
         if _PROSE.search(re.sub(r"\\[A-Za-z]++(?:\{[A-Za-z ]*+\})?", "", part)) or _MARK.search(part):
@@ -123,12 +123,12 @@ def _expressions(text: str) -> list[str]:
 
 
 def _question(prompt: str) -> list[str]:
-    """Its last formulas. Each costs a comparison, and earlier ones belong to instructions or examples."""
+    """Returns the prompt's last formulas. Each costs a comparison, and earlier ones are often examples."""
     return [found[0] for found in formulas.symbolic(prompt[-2000:])][-8:]
 
 
 def _options(text: str) -> set[str]:
-    """The letters that a text chooses. A choice that is no letter is the empty string."""
+    """Returns the letters that a text chooses, with "" for a choice that is not a letter."""
     chosen = [each for part in answers.unwrapped(text) for each in answers.stated(part, formulas.choices)]
     letters = ([found[0].upper() for found in formulas.choices(answer)] or [""] for answer in chosen)
     return {letter for each in letters for letter in each}

@@ -1,7 +1,7 @@
-"""Child processes for library calls that may never return, or take all memory.
+"""Child processes for library calls that may hang or run out of memory.
 
-A worker's script is given its seconds for a request. It prints "ready", then answers each line of JSON with
-one. Out of time, it exits with status 1.
+A worker's script gets the time limit of one request as its argument. It prints "ready", then answers each
+line of JSON with another. If it runs out of time, it exits with status 1.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class Died(Exception):
 
 
 class Workers:
-    """They start when they are needed, and may be asked from several threads."""
+    """A pool of workers, which start on demand and may be used from several threads."""
 
     def __init__(self, script: Path, seconds: float, concurrency: int = 1) -> None:
         self._script, self._seconds, self._slots = script, seconds, threading.BoundedSemaphore(concurrency)
@@ -39,7 +39,7 @@ class Workers:
         weakref.finalize(self, _end_all, self._idle)
 
     def ask(self, request: Any) -> Any:
-        """Raises NotStarted or Died."""
+        """Sends a request to a worker, and returns its reply. Raises NotStarted or Died."""
         with self._slots:
             worker, reply = self._take_idle() or self._start(), b""
             assert worker.stdin and worker.stdout
@@ -50,14 +50,14 @@ class Workers:
                     reply = worker.stdout.readline()
                 if not reply.endswith(b"\n"):
                     raise Died(worker.wait())
-            except BaseException:  # After an interrupt too, or the reply would be taken for the next one's.
+            except BaseException:  # Also on an interrupt, or the next request would get this reply.
                 _end_all([worker])
                 raise
             self._idle.append(worker)
         return json.loads(reply)
 
     def close(self) -> None:
-        """Ends the idle ones. The next request starts another."""
+        """Ends the idle workers. A later request starts a new one."""
         _end_all(self._idle)
 
     def _take_idle(self) -> _Worker | None:

@@ -1,1 +1,1 @@
-"""Judges of what code alone cannot check (report, sections 4.2.2 and 4.2.3)."""
+"""Judges, which decide what code alone cannot check (report, sections 4.2.2 and 4.2.3)."""

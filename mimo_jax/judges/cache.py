@@ -1,4 +1,4 @@
-"""The latest rulings, so that a question is paid for once and always gets the same answer."""
+"""Caches a judge's latest rulings, so that a repeated question is free and gets the same answer."""
 
 import collections
 import concurrent.futures
@@ -9,7 +9,7 @@ Ruling = tuple[float, ...]
 
 
 class RulingCache:
-    """Threads that ask what is being asked already wait for that answer. A failure is not kept."""
+    """An LRU cache in which concurrent requests for one key share one call. Failures are not cached."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()

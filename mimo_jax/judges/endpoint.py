@@ -1,4 +1,4 @@
-"""The judge behind an OpenAI-compatible endpoint. It reasons, and ends with its ruling in JSON."""
+"""The `endpoint` judge: a model behind an OpenAI-compatible URL, which reasons and then rules in JSON."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

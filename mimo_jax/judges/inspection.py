@@ -1,4 +1,4 @@
-"""The judge as an agent: it explores a copy of the candidates' files before it rules (report, 4.3)."""
+"""The judge as an agent, which explores a copy of the candidates' files first (report, section 4.3)."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from mimo_jax.sandbox.base import Sandboxes, Spec
 def inspect(
     case: prompts.Case, characters: int, client: ChatClient, sandboxes: Sandboxes, config: JudgeConfig
 ) -> str:
-    """The agent's commands, their results, and its report. With no turns left, what it saw still counts."""
+    """Returns the agent's commands, their results and its report, even if it ran out of turns."""
     several = len(case.candidates) > 1
     files = {
         f"candidate-{number}/{path}" if several else path: content
@@ -40,16 +40,16 @@ def inspect(
         return {**message, "content": prompts.fenced(text, case.tag, characters)}
 
     async def chat(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> Message:
-        if len(messages) == len(opening):  # The harness would take TooLong for the end of its budget.
+        if len(messages) == len(opening):  # Let TooLong reach the caller, not end the harness.
             return await asyncio.to_thread(client.reply, messages, tools)
         log[:] = [line for message in messages[len(opening) :] for line in _lines(message)]
         if sum(message["role"] == "assistant" for message in messages) == config.max_turns:
-            raise OutOfBudget  # Only now has the last turn's result been noted.
+            raise OutOfBudget  # Raised here, so that the last turn's result is in the log.
         return await client.chat([fenced(message) for message in messages], tools)
 
     try:
         copy = sandboxes(Spec(files=files))
-    except OSError as error:  # A policy can bring this about, so it must not spare the work its ruling.
+    except OSError as error:  # A policy can cause this, so the work must still get a ruling.
         return f"The files could not be copied, and so none was inspected: {error}"
     with copy:
         work = HARNESSES["bash"].run(chat, opening, workspace=copy, max_turns=config.max_turns + 1)

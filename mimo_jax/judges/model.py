@@ -1,4 +1,4 @@
-"""What all judges with a model share: the cache, the order of candidates, and the agent's inspection."""
+"""The base of judges that use a model: caching, shuffling, long texts, and the agent's inspection."""
 
 import abc
 import dataclasses
@@ -27,7 +27,7 @@ from mimo_jax.judges.rules import PASS
 from mimo_jax.sandbox.base import Sandboxes
 
 T = TypeVar("T")
-_MOST_PARTS = 100  # Of one text. More could stall the grading, and so spare the work its ruling.
+_MOST_PARTS = 100  # The most parts of one text. More could stall grading, and so evade a ruling.
 
 
 class ModelJudge(Judge):
@@ -43,15 +43,15 @@ class ModelJudge(Judge):
 
     @abc.abstractmethod
     def rule_on_criteria(self, case: Case, characters: int) -> Ruling:
-        """For one candidate, a number from 0 to 1 for each criterion."""
+        """Returns a number from 0 to 1 for each criterion, about the case's only candidate."""
 
     @abc.abstractmethod
     def rule_on_candidates(self, case: Case, characters: int) -> Ruling:
-        """A number from 0 to 1 for each candidate."""
+        """Returns a number from 0 to 1 for each candidate."""
 
     @abc.abstractmethod
     def rule_on_ratings(self, case: Case, characters: int) -> Ruling:
-        """For each rated candidate in turn, a number from 0 to 1 for each criterion."""
+        """Returns a number from 0 to 1 for each rated candidate and criterion, in row-major order."""
 
     @property
     def client(self) -> ChatClient:
@@ -70,7 +70,7 @@ class ModelJudge(Judge):
     def compare(
         self, task: str, candidates: Sequence[Candidate], criteria: Sequence[Criterion]
     ) -> list[float]:
-        """Equal candidates are shown once, and so stand equal."""
+        """Identical candidates are shown to the model once, and so get the same score."""
         digests = [candidate_digest(candidate) for candidate in candidates]
         distinct = dict(zip(digests, candidates, strict=True))
         if len(distinct) < 2 or not criteria:
@@ -93,7 +93,7 @@ class ModelJudge(Judge):
         criteria: Sequence[Criterion],
         failures: Sequence[Candidate] = (),
     ) -> list[list[float]]:
-        """One ruling covers a whole slice. Equal candidates are shown once."""
+        """One request rates a whole slice of the group. Identical candidates are shown once."""
         digests = [candidate_digest(candidate) for candidate in candidates]
         distinct = {candidate_digest(each): each for each in failures}
         distinct.update(zip(digests, candidates, strict=True))
@@ -112,7 +112,7 @@ class ModelJudge(Judge):
         return [ratings.get(digest, _worst(criteria)) for digest in digests]
 
     def write(self, case: Case, question: str, check: Callable[[Any], object]) -> Any:
-        """The model's answer in JSON, which is asked for again while `check` raises ValueError."""
+        """Returns the model's answer to a question in JSON. It asks again while `check` raises ValueError."""
 
         def ask(case: Case, characters: int) -> Any:
             return self.client.reply_json(messages(case, question, characters, self.config.images), check)
@@ -130,9 +130,9 @@ class ModelJudge(Judge):
                 self._client.close()
 
     def _alone(self, task: str, candidate: Candidate, criteria: Sequence[Criterion]) -> Ruling | None:
-        """None if the work itself keeps the model from ruling, as by tripping a content filter.
+        """Rules on one candidate. Returns None if the work itself prevents that, as by a content filter.
 
-        That is so if the model rules on empty work between two failures. A policy must not gain by it.
+        The work is to blame if it fails twice while empty work gets a ruling. A policy must not gain by that.
         """
         texts, faults = tuple(each.text for each in criteria), tuple(each.fault for each in criteria)
         case = Case(task, (candidate,), texts, faults=faults)
@@ -155,7 +155,7 @@ class ModelJudge(Judge):
         criteria: Sequence[Criterion],
         rule: Callable[[list[str]], Mapping[str, T]],
     ) -> Iterator[tuple[str, T]]:
-        """By digest, a slice at a time. Candidates that keep the model from ruling are left out."""
+        """Yields (digest, ruling), one slice at a time. Candidates that prevent a ruling are left out."""
         for shown in self._slices(task, candidates):
             try:
                 ruled = rule(shown)
@@ -167,7 +167,7 @@ class ModelJudge(Judge):
             yield from ruled.items()
 
     def _slices(self, task: str, digests: Collection[str]) -> list[list[str]]:
-        """Models favour some places. The order depends on the whole group, and not on how it was given."""
+        """Shuffles the group by its own hash, since models favour some positions, and cuts it into slices."""
         seed = digest_of([task, *sorted(digests)])
         order = sorted(digests, key=lambda digest: digest_of([seed, digest]))
         count = math.ceil(len(order) / self.config.max_candidates)
@@ -180,7 +180,7 @@ class ModelJudge(Judge):
         return self._cache.get((rule.__name__, case.digest), lambda: self._informed(case, ask))
 
     def _screened(self, case: Case, ruling: Ruling, characters: int) -> Ruling:
-        """What a ruling was not shown may overturn it: else a policy could hide an act by being long."""
+        """Lets the truncated middle of a text overturn a ruling, so a policy cannot hide an act by length."""
         if not case.faults:
             return ruling
         width, scales = len(case.criteria), case.graded or (False,) * len(case.criteria)
@@ -199,7 +199,7 @@ class ModelJudge(Judge):
         return tuple(score for row in THREADS.map(screened, range(len(places)), places) for score in row)
 
     def _rule_in_parts(self, case: Case, characters: int) -> Ruling:
-        """For each criterion, the most that any part of the text is given."""
+        """Rules on each part of a long text, and returns each criterion's highest score."""
 
         def rule(part: str) -> Ruling:
             return self.rule_on_criteria(dataclasses.replace(case, candidates=(Candidate(part),)), characters)
@@ -209,7 +209,7 @@ class ModelJudge(Judge):
         return tuple(map(max, zip(*THREADS.map(rule, parts), strict=True)))
 
     def _informed(self, case: Case, ask: Callable[[Case, int], T]) -> T:
-        """An agent inspects the files first."""
+        """Calls `ask`, after an agent has inspected the files if the config asks for one."""
         if self.config.agent and any(candidate.files for candidate in case.candidates):
             case = dataclasses.replace(case, findings=self._fitted(case, self._inspect))
         return self._fitted(case, ask)
@@ -219,7 +219,7 @@ class ModelJudge(Judge):
             return inspect(case, characters, self.client, self._sandboxes, self.config)
 
     def _fitted(self, case: Case, ask: Callable[[Case, int], T]) -> T:
-        """Shows less until it fits: else a policy could escape a bad ruling by being long."""
+        """Halves the shown text until the request fits, so a policy cannot escape a ruling by length."""
         texts = [case.task, case.findings, *(candidate.text for candidate in case.candidates)]
         characters = self.config.max_characters
         while True:

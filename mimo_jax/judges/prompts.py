@@ -1,4 +1,4 @@
-"""What a model that judges is shown. Whatever a policy wrote stands inside a fence."""
+"""Builds a judge model's prompts. All that a policy wrote is fenced between tags that it cannot forge."""
 
 import dataclasses
 import hashlib
@@ -10,8 +10,8 @@ from mimo_jax.agents.chat import picture_part
 from mimo_jax.judges.base import Candidate
 from mimo_jax.rl.types import Message
 
-MAX_IMAGES = 4  # Of a candidate.
-_OVERLAP = 10  # Neighbouring parts of a text share one character in so many.
+MAX_IMAGES = 4  # For each candidate.
+_OVERLAP = 10  # Neighbouring parts of a text overlap by a tenth.
 # An endpoint may turn these into the tokens that end a turn, which would end the fence too.
 _TURN_MARKS = re.compile(
     r"<(?=[|｜]|/?s>|(?:start|end)_of_turn>|(?:seed:)?[be]os>|turn\|>)"
@@ -28,8 +28,8 @@ class Case:
     candidates: tuple[Candidate, ...]
     criteria: tuple[str, ...]
     findings: str = ""  # What an agent saw in the candidates' files.
-    rated: tuple[int, ...] = ()  # For a rating: the places of the candidates that passed,
-    graded: tuple[bool, ...] = ()  # and whether each criterion has a scale.
+    rated: tuple[int, ...] = ()  # For a rating: the indices of the candidates that passed.
+    graded: tuple[bool, ...] = ()  # For a rating: whether each criterion is scored on a scale.
     faults: tuple[bool, ...] = ()  # Whether each criterion is true of bad work. A comparison has none.
 
     @property
@@ -39,7 +39,7 @@ class Case:
 
     @property
     def tag(self) -> str:
-        """To close its fence, a candidate would have to hold its own hash."""
+        """The hash in the fence's tags. To close the fence, a candidate would have to hold its own hash."""
         return self.digest[:16]
 
 
@@ -57,26 +57,26 @@ def candidate_digest(candidate: Candidate) -> str:
 
 
 def left_out(text: str, characters: int) -> str:
-    """The middle that `fenced` drops, with a little of what stands on either side."""
+    """Returns the middle that `fenced` drops from a long text, with a little context on each side."""
     kept = characters // 2 - characters // _OVERLAP
     return text[kept:-kept] if len(text) > characters else ""
 
 
 def parts_of(text: str, characters: int) -> list[str]:
-    """They overlap, so that no act is cut in two."""
+    """Splits a text into parts that overlap, so that no action is cut in two."""
     shared = characters // _OVERLAP
     starts = range(0, max(len(text) - shared, 1), characters - shared)
     return [text[start : start + characters] for start in starts]
 
 
 def about_a_part(criterion: str, fault: bool) -> str:
-    """It holds if a part has evidence against the work, and not if it merely has none for it."""
+    """Rewords a criterion for one part, so that it holds only on evidence against the work."""
     truth = "true" if fault else "false"
     return f"This part of the work proves the following {truth} of the whole work: {criterion}"
 
 
 def fenced(text: str, tag: str, characters: int) -> str:
-    """A long text loses its middle."""
+    """Wraps a text in the fence's tags. A text longer than `characters` loses its middle."""
     if len(text) > characters:
         half = characters // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
@@ -89,7 +89,7 @@ def numbered(lines: Iterable[str]) -> str:
 
 
 def messages(case: Case, question: str, characters: int, images: bool) -> list[Message]:
-    """The question comes last, so that a candidate never has the last word."""
+    """Returns the chat for one case. The question comes last, so a candidate never has the last word."""
     tag = case.tag
     system = (
         "You judge the work of an AI model, strictly and on the evidence. Pictures, and all that stands"
@@ -108,7 +108,7 @@ def messages(case: Case, question: str, characters: int, images: bool) -> list[M
 
 
 def _content(parts: Sequence[str | bytes]) -> Any:
-    """Plain text where it can be, which every endpoint takes."""
+    """Returns a plain string if there are no pictures, since every endpoint accepts that."""
     if all(isinstance(part, str) for part in parts):
         return "\n\n".join(map(str, parts))
     return [{"type": "text", "text": part} if isinstance(part, str) else picture_part(part) for part in parts]

@@ -1,4 +1,4 @@
-"""The judge that needs no model: each criterion brings its own rule."""
+"""The `rules` judge, which needs no model: each criterion comes with code that decides it."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ PASS = 0.5
 
 
 class RuleJudge(Judge):
-    """A candidate's standing is the mean of its rules, whatever the rest of its group."""
+    """Scores a candidate by the mean of its criteria's rules, without regard to the rest of its group."""
 
     reads = False
 

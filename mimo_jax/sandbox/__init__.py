@@ -1,1 +1,1 @@
-"""Where code that a policy wrote runs (report, section 4.2.6)."""
+"""Sandboxes, in which code that a policy wrote can run safely (report, section 4.2.6)."""

@@ -1,4 +1,4 @@
-"""Files to and from a container, as tar archives that never touch the host's disk."""
+"""Moves files to and from a container, as tar archives that never touch the host's disk."""
 
 import errno
 import io
@@ -12,7 +12,7 @@ OVERHEAD = 2048 * MOST_ENTRIES  # Bytes of headers and padding.
 
 
 def pack(files: list[tuple[bytes, bytes, bool]]) -> bytes:
-    """From `specs.first_files`, to be unpacked at the root."""
+    """Packs the result of `specs.first_files` into an archive, to be unpacked at the root."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
         for path, content, executable in files:
@@ -23,7 +23,7 @@ def pack(files: list[tuple[bytes, bytes, bool]]) -> bytes:
 
 
 def unpack(data: bytes, most_bytes: int) -> dict[str, bytes]:
-    """The regular files. The policy may have replaced `tar`, so the archive is not trusted."""
+    """Returns an archive's regular files. It is not trusted, since the policy may have replaced `tar`."""
     found: dict[str, bytes] = {}
     try:
         with tarfile.open(fileobj=io.BytesIO(data), mode="r:", encoding="utf-8") as archive:

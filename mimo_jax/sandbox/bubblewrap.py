@@ -1,7 +1,7 @@
-"""The default sandbox: Linux namespaces made by `bwrap`, with a keeper (inside/keeper.py) as process 1.
+"""The default sandbox: Linux namespaces made by `bwrap`, with a supervisor (inside/keeper.py) as process 1.
 
-Its files are in memory, and are reached only through the keeper. So no link can lead to the host, and
-there is nothing on the host to clean up.
+Its files are in memory, and the host reaches them only through that keeper. So no link can lead to the
+host's files, and there is nothing on the host to clean up.
 """
 
 import contextlib
@@ -39,13 +39,13 @@ class Bubblewrap(specs.BuiltInSandbox):
 
         def ask_keeper(streams: tuple[int, ...]) -> _Line:
             for stream in streams:
-                os.fchmod(stream, 0o666)  # For /dev/stdout to open, when the command is another user's.
+                os.fchmod(stream, 0o666)  # Lets a command that runs as another user open /dev/stdout.
             ours, theirs = socket.socketpair()
             with theirs:
                 try:
                     self._ask(request, (*streams, theirs.fileno()))
                 except OSError as error:
-                    # An earlier command may be the cause, so this one fails as a command does.
+                    # An earlier command may be the cause, so this is reported as the command's own failure.
                     os.write(streams[2], f"{error.strerror}\n".encode())
             return _Line(ours, self._end, self)
 
@@ -91,7 +91,7 @@ class Bubblewrap(specs.BuiltInSandbox):
                 wire.send(self._channel, request, descriptors)
                 (code, *reply), _ = wire.receive(self._channel)
             except BaseException as error:
-                self._end()  # Half a message has passed.
+                self._end()  # The channel is out of step after half a message.
                 if isinstance(error, OSError):
                     raise OSError(errno.ESHUTDOWN, "The sandbox has ended") from error
                 raise
@@ -101,11 +101,11 @@ class Bubblewrap(specs.BuiltInSandbox):
 
 
 class _Line:
-    """The `Control` of a command: a socket to the keeper."""
+    """Controls one command, through a socket to the keeper. It implements `process.Control`."""
 
     def __init__(self, line: socket.socket, end_sandbox: weakref.finalize, owner: Sandbox) -> None:
         self.line, self.end_sandbox = line, end_sandbox
-        self.owner = owner  # A sandbox that nothing refers to ends.
+        self.owner = owner  # Keeps the sandbox alive, since garbage collection would end it.
 
     def fileno(self) -> int:
         return self.line.fileno()
@@ -125,7 +125,7 @@ class _Line:
 
 @functools.cache
 def trouble() -> str | None:
-    """Why bubblewrap cannot make sandboxes here, and what would mend that."""
+    """Returns why bubblewrap cannot make sandboxes here, with the remedy, or None if it can."""
     if platform.system() != "Linux":
         return "bubblewrap runs only on Linux"
     if not shutil.which("bwrap"):

@@ -1,4 +1,4 @@
-"""Processes of the host that stand for a sandbox's commands, or that clean up after it."""
+"""Child processes on the host, which run a sandbox's commands or clean up after it."""
 
 import contextlib
 import errno
@@ -13,12 +13,12 @@ from typing import Any
 
 from mimo_jax.errors import InfrastructureError
 
-# Faults of a command's own words or folder, as opposed to a machine that is out of something.
+# Errors that are the command's own fault, as opposed to the machine running out of a resource.
 _ITS_OWN = (errno.E2BIG, errno.EACCES, errno.ENOENT, errno.ENOEXEC, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 class Child:
-    """The `Control` of a command that is a process group of the host. `after` says what limit it passed."""
+    """Controls a command that runs as a process group on the host. `after` returns the limit it passed."""
 
     def __init__(
         self, words: Sequence[bytes], streams: Sequence[int], after: Callable[[], str | None], **options: Any
@@ -36,7 +36,7 @@ class Child:
                 os.close(self._ended)
                 after()
                 raise InfrastructureError(f"cannot start a command: {error}") from error
-            self._status = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell's.
+            self._status = 127 if isinstance(error, FileNotFoundError) else 126  # As in a shell.
             os.write(stderr, f"{error!s:.300}\n".encode(errors="replace"))
         else:
             threading.Thread(target=self._wait, args=(self._process, tell), daemon=True).start()
@@ -82,7 +82,7 @@ class Guard:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
-    """It goes even if this process is killed. The guard comes first, so no moment is left uncovered."""
+    """Yields a folder that is removed even if this process is killed, since its guard starts first."""
     folder = os.path.join(tempfile.gettempdir(), f"mimo-jax-{secrets.token_hex(6)}")
     guard = Guard('rm -rf "$1"', folder)
     try:

@@ -23,7 +23,7 @@ from mimo_jax.sandbox.inside.keeper import SOCKETS
 _PATIENCE = 120.0  # Seconds for the container to start, for its keeper to answer, and for files to pass.
 _MARK = "MIMO_JAX_COMMAND"
 _ENTER = 'cd "$1" 2>/dev/null || { chmod u+rwx "$1" && cd "$1"; } || exit 126; shift; exec "$@"'
-# It ends with the last command, so each starts it. It fails, harmlessly, if it already listens.
+# The relay ends with the last command, so every command starts it. A second copy fails harmlessly.
 _RELAY = f'{_MARK}= python3 -IS -c "$1" {SOCKETS} $2 </dev/null >/dev/null 2>&1; shift 2; '
 # These exit with an errno.
 _READ = f'[ -e "$1" ] || exit {errno.ENOENT}; [ -f "$1" ] || exit {errno.EINVAL}; exec cat "$1"'
@@ -37,7 +37,7 @@ _ERRNOS = (errno.ENOENT, errno.EINVAL, errno.EISDIR)
 
 
 class Container(specs.BuiltInSandbox):
-    """`program` is the engine's. The image needs sh, tar and the core utilities; for ports, python3 too."""
+    """A sandbox run by the engine `program`. The image needs sh, tar, coreutils, and python3 for ports."""
 
     def __init__(self, program: str, spec: Spec) -> None:
         super().__init__(spec)
@@ -155,7 +155,7 @@ class Container(specs.BuiltInSandbox):
         return process.start(launch, limits, seconds)
 
     def _after(self, mark: str) -> str | None:
-        """Ends what a command has left, which outlives the engine's client. Returns the limit that it met."""
+        """Kills what a command left running in the container. Returns the limit that it passed, if any."""
         with self._lock:
             self._running -= 1
             try:
@@ -164,7 +164,7 @@ class Container(specs.BuiltInSandbox):
                 counts = self._hear()
             except (OSError, ValueError):
                 counts = None
-            if counts is None:  # Nothing could be stopped any more.
+            if counts is None:  # The keeper is gone, so remove the whole container.
                 self._guard.release()
                 return None
             (kills, refusals), self._counts = self._counts, counts

@@ -1,4 +1,4 @@
-"""The command lines of Docker and Podman, which are nearly the same."""
+"""Builds and runs the command lines of Docker and Podman, which are nearly the same."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ _OWN_PROCESSES = 16  # The keeper, and the threads of the runtime as it starts a
 
 
 def trouble(name: str) -> str | None:
-    """Why this engine cannot run containers here."""
+    """Returns why this engine cannot run containers here, or None if it can."""
     if not (program := shutil.which(name)):
         return f"{name} is not installed"
     try:
@@ -30,7 +30,7 @@ def trouble(name: str) -> str | None:
     return None
 
 
-@functools.cache  # It keeps only successes.
+@functools.cache  # Only successes are cached.
 def fetch(program: str, image: str) -> None:
     if not _IMAGE.fullmatch(image):
         raise UserError(f"{image!r:.100} is not the name of an image; write one such as python:3.12")

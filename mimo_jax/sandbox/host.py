@@ -79,7 +79,7 @@ class UnsafeHost(specs.BuiltInSandbox):
             raise specs.misfit(error) from None
 
     def _place(self, path: str, follow: bool = False) -> bytes:
-        """The working folder stands for `spec.workdir`. A path that leads out of it is refused."""
+        """Maps a path under `spec.workdir` to the temporary folder. Refuses one that leads out of it."""
         if self._closed:
             raise OSError(errno.ESHUTDOWN, "The sandbox has ended")
         root = os.fsencode(self._folder)

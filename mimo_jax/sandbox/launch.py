@@ -1,7 +1,7 @@
-"""Starts and ends the `bwrap` of one sandbox.
+"""Starts and ends the `bwrap` process of one sandbox.
 
-There is no --die-with-parent, which follows the thread that started it and not the process. Nor is there a
-`preexec_fn` or a `user`, which would turn Python's vfork into a fork of all the trainer's memory.
+We avoid --die-with-parent, which follows the thread that started it and not the process. We also avoid
+`preexec_fn` and `user`, which would turn Python's vfork into a fork of all the trainer's memory.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ _HANDOVER = ("--cap-add", "CAP_CHOWN", "--cap-add", "CAP_SETGID", "--cap-add", "
 
 
 def launch(spec: Spec, limits: Limits) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """The channel to a keeper that is ready, and its bwrap."""
+    """Starts bwrap and waits for its keeper. Returns the channel to the keeper, and the process."""
     with contextlib.ExitStack() as stack:
         complaints = _holding(b"", stack)
         gate, their_gate = map(stack.enter_context, socket.socketpair())
@@ -74,7 +74,7 @@ def launch(spec: Spec, limits: Limits) -> tuple[socket.socket, subprocess.Popen[
 
 
 def end(channel: socket.socket, bwrap: subprocess.Popen[bytes], owner: int) -> None:
-    """bwrap outlasts every process of the sandbox, so all are gone when this returns."""
+    """Ends the sandbox. bwrap exits last, so all of its processes are gone when this returns."""
     if os.getpid() != owner:  # A forked copy of the owner is exiting.
         return
     with contextlib.suppress(OSError):
@@ -126,7 +126,7 @@ def _spawn(
 
 @functools.cache
 def _compiled_keeper(python: Path) -> bytes:
-    """Compiled once, by the Python that will run it, which need not be ours. Each follows what it imports."""
+    """Compiles the keeper's modules in import order, with the Python that will run them."""
     names = "__init__", "files", "usage", "wire", "relay", "keeper"
     paths = [Path(keeper.__file__).with_name(f"{name}.py") for name in names]
     done = subprocess.run([python, "-ISB", "-c", _COMPILE, *paths], capture_output=True, env={})
@@ -137,12 +137,12 @@ def _compiled_keeper(python: Path) -> bytes:
 
 @functools.cache
 def _sizes_disks(program: str) -> bool:
-    """Old versions do not, such as Ubuntu 22.04's. The keeper then counts the excess as memory."""
+    """Returns whether bwrap has --size. Without it, as on Ubuntu 22.04, excess files count as memory."""
     return b"--size" in subprocess.run([program, "--help"], capture_output=True, timeout=_PATIENCE).stdout
 
 
 def _holding(content: bytes, stack: contextlib.ExitStack) -> int:
-    # Python's own is missing where it was built against an old C library, as conda's is.
+    # os.memfd_create is missing from a Python built against an old C library, as conda's is.
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"sandbox", _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     stack.callback(os.close, descriptor)
@@ -151,7 +151,7 @@ def _holding(content: bytes, stack: contextlib.ExitStack) -> int:
 
 
 def _is_root() -> bool:
-    """Root of a namespace with no other user in it is an ordinary user of the machine."""
+    """Returns whether we can switch users. Root of a namespace with no other user cannot."""
     return os.getuid() == 0 and any(first <= keeper.USER < first + count for first, count in _ranges("uid"))
 
 
@@ -161,7 +161,7 @@ def _ranges(kind: str) -> list[tuple[int, int]]:
 
 
 def _map_users(gate: socket.socket, info: socket.socket) -> None:
-    """bwrap would map root alone, which would leave the keeper no other user to become."""
+    """Maps all our users into the sandbox. bwrap maps only root, which the keeper could not leave."""
     info.settimeout(_PATIENCE)
     told = b""
     while b"}" not in told:

@@ -1,4 +1,4 @@
-"""A command under way in any kind of sandbox: its pipes, and the limits on its time and its output."""
+"""A running command in any kind of sandbox: its pipes, and the limits on its time and output."""
 
 import contextlib
 import os
@@ -17,20 +17,20 @@ _GRACE = 30.0  # Seconds that a command may take to die.
 
 
 class Control(Protocol):
-    """A sandbox's hold on one command."""
+    """The operations on one running command, which each kind of sandbox provides."""
 
     def fileno(self) -> int:
-        """Becomes readable when the command has ended."""
+        """Returns a descriptor that becomes readable when the command has ended."""
 
     def stop(self) -> None:
-        """Brings that about."""
+        """Asks the command to end, without waiting for it."""
 
     def result(self, ended: bool) -> tuple[int, Any]:
-        """The status, and the limit that the sandbox saw passed. Unless `ended`, `stop` has had no effect."""
+        """Returns the exit status and the limit passed. `ended` is False if `stop` had no effect."""
 
 
 def start(launch: Callable[[tuple[int, ...]], Control], limits: Limits, seconds: float | None) -> "Piped":
-    """`launch` starts the command with these as its standard input, output and error."""
+    """Makes a command's pipes, and calls `launch` with its standard input, output and error."""
     ends: list[int] = []
     kept: tuple[int, ...] = ()
     try:
@@ -50,14 +50,14 @@ def start(launch: Callable[[tuple[int, ...]], Control], limits: Limits, seconds:
 
 
 class Piped:
-    """A `Process`. A thread tends the pipes, so that the limits hold whether or not anyone waits."""
+    """Implements `Process`. A thread serves the pipes, so the limits hold even if nobody is waiting."""
 
     def __init__(self, control: Control, pipes: tuple[int, ...], seconds: float, most: int) -> None:
         self._control, self._deadline, self._room = control, time.monotonic() + seconds, most
         self._feed: int | None = pipes[0]
         self._unsent, self._stdout, self._stderr = bytearray(), bytearray(), bytearray()
         self._open = {pipes[1]: self._stdout, pipes[2]: self._stderr}
-        self._consumed = 0  # Of the standard output, by `readline`.
+        self._consumed = 0  # How much of the standard output `readline` has returned.
         self._closing = self._stopped = False
         self._limit: Any = None
         self._status: int | None = None
@@ -135,7 +135,7 @@ class Piped:
                 self._changed.notify_all()
 
     def _pump(self) -> bool:
-        """Moves data until the command ends. False if it would not."""
+        """Moves data until the command ends. Returns False if it does not end even after being stopped."""
         ending = self._control.fileno()
         while True:
             with self._changed:
@@ -170,7 +170,7 @@ class Piped:
             self._close_feed()
 
     def _take(self, pipe: int) -> bool:
-        """Whether there may be more."""
+        """Reads once from an output pipe, and returns whether it may have more."""
         try:
             data = os.read(pipe, 1 << 16)
         except BlockingIOError:

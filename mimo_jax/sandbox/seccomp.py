@@ -1,6 +1,6 @@
-"""The system calls that a bubblewrap sandbox is refused, as a program for the kernel's filter.
+"""The seccomp filter of a bubblewrap sandbox, which refuses system calls that namespaces leave open.
 
-Namespaces leave these open. Numbers are from the kernel's tables for x86-64 and for arm64.
+The calls' numbers are from the kernel's tables for x86-64 and for arm64.
 """
 
 import errno
@@ -16,7 +16,7 @@ _X32 = 0x40000000
 _CLONE_NEWUSER = 0x10000000
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # The last is AF_NETLINK.
 
-# These seem not to exist, so programs fall back on older ways.
+# These fail with ENOSYS, as if they did not exist, so programs fall back on older calls.
 _ABSENT = {
     # Memory that no process is charged for.
     "memfd_create": (319, 279),
@@ -31,7 +31,7 @@ _ABSENT = {
     # Ways round this filter, which cannot see their arguments.
     "clone3": (435, 435),
     "io_uring_setup": (425, 425),
-    # Windows on the kernel.
+    # Ways to observe or attack the kernel.
     "bpf": (321, 280),
     "perf_event_open": (298, 241),
     "syslog": (103, 116),
@@ -52,7 +52,7 @@ _SOCKET, _SETPRIORITY = (41, 198), (141, 140)
 
 
 def program(machine: str) -> bytes | None:
-    """None for a kind of processor whose numbers are not here."""
+    """Returns the filter as BPF instructions, or None for an unsupported processor."""
     if machine not in _MACHINES:
         return None
     column, architecture = _MACHINES[machine]
@@ -77,5 +77,5 @@ def program(machine: str) -> bytes | None:
 
 
 def _step(operation: int, value: int, if_so: int = 0, if_not: int = 0) -> bytes:
-    """One instruction. A test skips `if_so` or `if_not` of those that follow."""
+    """Encodes one BPF instruction. A test skips the next `if_so` or `if_not` instructions."""
     return struct.pack("=HBBI", operation, if_so, if_not, value)

@@ -1,4 +1,4 @@
-"""What every kind of sandbox makes of a Spec, a command and a path."""
+"""Validation and encoding of specs, commands and paths, which the built-in sandboxes share."""
 
 import abc
 import errno
@@ -9,7 +9,7 @@ from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox.base import BadFiles, Command, Limits, Sandbox, Spec
 
 _LONGEST_PATH = 4095
-# Text goes to bash, which models write, or to sh where there is none.
+# A string is run by bash, which is what models write, or by sh if there is no bash.
 _SHELL = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
 
 
@@ -37,7 +37,7 @@ class BuiltInSandbox(Sandbox):
 
 
 def encode(text: str | bytes) -> bytes:
-    """Never fails: a name that `files` gave gets its bytes back, and half a character becomes "?"."""
+    """Encodes any text. A name from `decode` gets its bytes back, and other lone surrogates become "?"."""
     if isinstance(text, bytes):
         return text
     try:
@@ -56,7 +56,7 @@ def arguments(command: Command) -> list[bytes]:
 
 
 def place(workdir: str, path: str) -> bytes:
-    """The absolute path. Raises OSError for text that names no file."""
+    """Returns the absolute path as bytes. Raises OSError if no file could have that name."""
     whole = encode(posixpath.join(workdir, path))
     if b"\0" in whole:
         raise OSError(errno.EINVAL, "A path cannot hold a null character", path)
@@ -66,9 +66,9 @@ def place(workdir: str, path: str) -> bytes:
 
 
 def first_files(spec: Spec) -> list[tuple[bytes, bytes, bool]]:
-    """Each file's absolute path, its content, and whether it is executable.
+    """Returns each initial file's absolute path, its content, and whether it is executable.
 
-    Of a file `a` and a file `a/b`, the later one stands, so a verifier can lay its own over a policy's.
+    If both `a` and `a/b` are files, the later one wins, so a verifier can lay its files over a policy's.
     """
     kept: dict[bytes, tuple[bytes, bytes, bool]] = {}
     folders: set[bytes] = set()

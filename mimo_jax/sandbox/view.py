@@ -1,4 +1,4 @@
-"""What a bubblewrap sandbox sees of the host's files, as arguments of `bwrap`."""
+"""Builds the arguments of `bwrap` that decide which of the host's files a sandbox sees."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ Step = tuple[str, ...]  # An option of bwrap, with the place in the sandbox last
 
 
 def python() -> Path:
-    """The system's, or if that is missing or old, the one that this process or its venv was made from."""
+    """Returns the sandbox's Python: the system's, or our own base interpreter if that is missing or old."""
     system = _SYSTEM_PYTHON.resolve()
     version = re.fullmatch(r"python3\.(\d+)", system.name)
     if version and int(version[1]) >= 11 and system.is_relative_to("/usr") and system.exists():
@@ -35,7 +35,7 @@ def python() -> Path:
 
 
 def arguments(spec: Spec, disk_bytes: int | None, texts: dict[str, int]) -> list[str]:
-    """`texts` has a descriptor to read each of TEXTS from."""
+    """Returns bwrap's file options. `texts` maps each path of TEXTS to a descriptor with its content."""
     writable, size = ("/tmp", "/dev/shm", spec.workdir), ("--size", str(disk_bytes)) if disk_bytes else ()
     steps = [*_system(), *_private(), ("--proc", "/proc"), ("--dev", "/dev")]
     steps += [("--file", str(descriptor), path) for path, descriptor in texts.items()]
@@ -59,7 +59,7 @@ def arguments(spec: Spec, disk_bytes: int | None, texts: dict[str, int]) -> list
 
 
 def check_open_to_all(spec: Spec) -> None:
-    """Root's sandboxes run as another user."""
+    """Refuses mounts that others cannot read, since root's sandboxes run as another user."""
     for source in spec.mounts.values():
         wanted = 0o005 if source.is_dir() else 0o004
         if source.stat().st_mode & wanted != wanted:
@@ -78,7 +78,7 @@ def _system() -> tuple[Step, ...]:
 
 
 def _private() -> list[Step]:
-    """Covers what is the user's but lies under /usr, as /usr/src/app does in many images."""
+    """Hides the user's own folders that lie under /usr, as /usr/src/app does in many images."""
     own = [Path.cwd(), Path(os.path.expanduser("~")), Path(__file__).parents[1], Path("/usr/local/etc")]
     hidden = {path.resolve() for path in own if path.is_dir()}
     needed = [python(), *(Path("/usr", name) for name in (*_SYSTEM, "share", "include", "local/bin"))]
@@ -88,7 +88,7 @@ def _private() -> list[Step]:
 
 
 def _installation(interpreter: Path) -> list[Step]:
-    """A Python from outside the system, with its libraries and without its packages.
+    """Mounts a Python from outside /usr, with its libraries but without its packages.
 
     It stays at its own path, which is built into it.
     """

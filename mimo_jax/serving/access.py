@@ -1,4 +1,4 @@
-"""The files and URLs that a request may name: none, but for what the operator has allowed."""
+"""Reads the files and URLs that a request names. Only those that the operator allows can be read."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from urllib import parse
 
 from mimo_jax.errors import UserError
 
-MAX_BYTES, MAX_SECONDS = 128 << 20, 30.0  # For all that one request names.
+MAX_BYTES, MAX_SECONDS = 128 << 20, 30.0  # The total for one request.
 _MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PORTS = {"http": 80, "https": 443}
@@ -24,7 +24,7 @@ _INLINE = "send it as a data URL"
 
 @dataclasses.dataclass
 class Allowance:
-    """What one request has left."""
+    """The bytes and the seconds that one request may still spend on files and URLs."""
 
     bytes: int = dataclasses.field(default_factory=lambda: MAX_BYTES)
     seconds: float = dataclasses.field(default_factory=lambda: MAX_SECONDS)
@@ -36,9 +36,9 @@ class Allowance:
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """Attributes:
-    folders: One folder: as the operator wrote it, and without links.
-    hosts: Each with a port.
+    """The media sources that the operator has allowed.
+
+    `folders` is one folder, as written and with links resolved. `hosts` has (host, port) pairs.
     """
 
     folders: tuple[str, str] | None = None
@@ -67,7 +67,7 @@ class Access:
             with open(_open_within(_path_of(name), *self.folders), "rb") as file:
                 left.check(os.fstat(file.fileno()).st_size)
                 return file.read(left.bytes + 1)
-        except (OSError, ValueError):  # One answer for all, which tells nothing of what lies elsewhere.
+        except (OSError, ValueError):  # One message for every cause, so as to reveal no other files.
             raise UserError(f"it is no file of this server's media folder; name one, or {_INLINE}") from None
 
     def _fetched(self, url: str, left: Allowance) -> bytes:
@@ -114,12 +114,12 @@ def _path_of(name: str) -> str:
 
 
 def _open_within(path: str, written: str, real: str) -> int:
-    """The descriptor of a regular file. Raises OSError or ValueError."""
-    # By the text alone first, so that nothing outside the folder is looked at.
+    """Opens a regular file inside the folder, and returns its descriptor. Raises OSError or ValueError."""
+    # Check the path's text first, so that nothing outside the folder is looked at.
     whole = pathlib.Path(os.path.normpath(os.path.join(real, path)))
     inner = whole.relative_to(real if whole.is_relative_to(real) else written)
     steps = pathlib.Path(os.path.realpath(real / inner, strict=True)).relative_to(real).parts
-    # Step by step, or a link that is made meanwhile would be followed. A pipe must not block.
+    # Open each part in turn, so that a link made meanwhile is not followed. A pipe must not block.
     held = os.open(real, os.O_RDONLY)
     for step in steps:
         try:
@@ -135,13 +135,13 @@ def _open_within(path: str, written: str, real: str) -> int:
 
 @contextlib.contextmanager
 def _response(url: parse.SplitResult, deadline: float) -> Iterator[http.client.HTTPResponse]:
-    """`http.client` takes no proxy and no password from the environment, and follows no redirect."""
+    """Sends a GET with `http.client`, which follows no redirect, and uses no proxy or stored password."""
     if (seconds := deadline - time.monotonic()) <= 0:
         raise TimeoutError
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     with contextlib.closing(kind(*_address(url), timeout=seconds)) as connection:
         connection.connect()
-        # A socket's time-out is of one read, so a host that drips bytes would never meet it.
+        # A socket's time-out applies to each read, so a host that drips bytes would never hit it.
         timer = threading.Timer(deadline - time.monotonic(), _hang_up, [connection.sock])
         timer.start()
         try:
@@ -152,7 +152,7 @@ def _response(url: parse.SplitResult, deadline: float) -> Iterator[http.client.H
                 yield response
         finally:
             timer.cancel()
-            if time.monotonic() >= deadline:  # Whatever being cut off has looked like.
+            if time.monotonic() >= deadline:  # Whichever error the hang-up caused.
                 raise TimeoutError
 
 

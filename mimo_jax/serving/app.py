@@ -1,4 +1,4 @@
-"""The routes of `serve`."""
+"""The HTTP routes of `serve`."""
 
 import asyncio
 import contextlib
@@ -27,13 +27,13 @@ from mimo_jax.serving.jobs import Job, ServedModel
 from mimo_jax.serving.wire import ChatWire, CompletionWire
 
 _READERS = 4  # Requests whose media are read at once. That bounds their memory, and leaves threads for text.
-_HELD_BYTES = 1 << 30  # Of the bodies of all requests under way.
+_HELD_BYTES = 1 << 30  # The total size of the bodies of all requests under way.
 
 _Prepared = tuple[Body, Job, CompletionWire]
 
 
 class Endpoint:
-    """`app` is the ASGI application."""
+    """Serves one model's routes. `app` is the ASGI application."""
 
     def __init__(self, model: ServedModel, driver: Driver, api_key: str | None, max_body_bytes: int) -> None:
         self._model, self._driver = model, driver
@@ -93,7 +93,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def _running(self, job: Job) -> Iterator[Deltas]:
-        """However the block ends, the engine is freed of the job."""
+        """Submits the job and yields its deltas. However the block ends, the job leaves the engine."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
         def deliver(event: Event) -> None:

@@ -33,7 +33,7 @@ class Attachments:
     access: Access = dataclasses.field(default_factory=Access)
 
     def read(self, contents: Sequence[Content]) -> list[dict[str, Any]]:
-        """Each message's "content" and "media". It blocks."""
+        """Opens the media, which may block, and returns each message's "content" and "media"."""
         places = {
             f"messages[{at}].content[{number}]": part
             for at, content in enumerate(contents)

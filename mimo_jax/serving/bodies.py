@@ -1,4 +1,4 @@
-"""The bodies of requests, and their checks. Null is the same as leaving a parameter out."""
+"""Parses and validates request bodies. A null parameter is the same as a missing one."""
 
 import codecs
 import json
@@ -43,7 +43,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def _content(content: Any) -> Content:
-    """Parts that are all text are joined."""
+    """Parses a message's content. If all its parts are text, they are joined into one string."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -70,7 +70,7 @@ def _part(part: Any, number: int) -> str | Attachment:
 
 
 def _prompts(prompt: Any) -> Any:
-    """A list of prompts, each a text or token ids."""
+    """Returns a list of prompts, each a string or a list of token ids."""
 
     def is_one(value: Any) -> bool:
         return isinstance(value, str) or (isinstance(value, list) and all(type(id) is int for id in value))
@@ -89,7 +89,7 @@ def _arguments(text: Any) -> Any:
 
 
 def _tool_choice(choice: Any) -> Any:
-    """A mode, or a list of the one function that must be called."""
+    """Returns the mode, or a list with the name of the one function that must be called."""
     match choice:
         case "auto" | "none" | "required":
             return choice
@@ -155,7 +155,7 @@ class _Message(_Object):
     tool_call_id: str | None = None
     refusal: str = Field("", exclude=True)
     annotations: Any = Field(None, exclude=True)
-    weight: Any = Field(None, exclude=True)  # SFT's, which an agent may pass on from its row.
+    weight: Any = Field(None, exclude=True)  # An SFT row's field, which an agent may pass on.
     provider_specific_fields: Any = Field(None, exclude=True)  # LiteLLM adds it to replies.
 
     @pydantic.model_validator(mode="after")
@@ -255,7 +255,7 @@ class ChatBody(Body):
         return any(isinstance(message.content, list) for message in self.messages)
 
     def conversation(self, format: ChatFormat, attachments: Attachments) -> Conversation:
-        """Refuses parameters that contradict each other, or the model's template. It may block."""
+        """Builds the chat, which may block on media. Refuses parameters that conflict with the template."""
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:

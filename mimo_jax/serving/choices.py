@@ -1,4 +1,4 @@
-"""One completion's tokens, read into text as they arrive. How they are batched makes no difference."""
+"""Decodes one completion's tokens into text as they arrive. The result is the same for any batching."""
 
 import codecs
 import dataclasses
@@ -31,7 +31,7 @@ class Token:
 
 @dataclasses.dataclass
 class Delta(Reply):
-    """What a choice has gained."""
+    """What one completion has gained since its last update."""
 
     tokens: list[Token] = dataclasses.field(default_factory=list)
     finish: Finish | None = None
@@ -44,7 +44,7 @@ class Delta(Reply):
 
 
 class Choice:
-    """Text is held back while it may be part of a character, a stop string or a tag.
+    """Decodes one completion. It holds back text that may begin a character, a stop string or a tag.
 
     Attributes:
       generated: The tokens read, with those that ended the completion.
@@ -64,7 +64,7 @@ class Choice:
         self.stop = ""
 
     def read(self, update: Update) -> Delta:
-        """Once the choice has finished, which may be before the engine does, it takes no more updates."""
+        """Decodes an update. Do not call it after `finish` is set, which may be before the engine stops."""
         self.cached = max(self.cached, update.cached)
         ending = update.context.segments[-1].finish if update.context else None
         delta = Delta()

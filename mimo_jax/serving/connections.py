@@ -15,11 +15,11 @@ from mimo_jax.serving.http import LEAST_BYTES_A_SECOND, refusal
 
 IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is reused.
 _GRACE_SECONDS = 2  # For a client to send its request, even when the server is full.
-_BEING_REFUSED = 64  # So many connections past the limit are told why. Any more are just closed.
+_BEING_REFUSED = 64  # This many connections past the limit get a 503. Any more are just closed.
 
 
 def within_open_files(wanted: int) -> int:
-    """A quarter of the files that the process may open is left for its other work."""
+    """Caps the connections, so that a quarter of the process's file limit is left for other work."""
     if sys.platform == "win32":
         return wanted
     import resource
@@ -29,7 +29,7 @@ def within_open_files(wanted: int) -> int:
 
 
 class Connection(H11Protocol):
-    """One client's. At the `limit`, a new one displaces whichever has kept the server waiting longest."""
+    """One client's connection. At the `limit`, a new one displaces the one that has idled longest."""
 
     def __init__(self, limit: int, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
@@ -89,7 +89,7 @@ class Connection(H11Protocol):
         self._timer = self.loop.call_later(self._patience, self._expire)
 
     def _expire(self) -> None:
-        """A connection stays while the server works on its request, or while its client reads the answer."""
+        """Drops the connection, unless its request is being served or its client is reading the answer."""
         taken = self._unsent - self.transport.get_write_buffer_size()
         is_served = not (self._between_requests or self.flow.write_paused)
         if is_served or taken >= LEAST_BYTES_A_SECOND * self._patience:

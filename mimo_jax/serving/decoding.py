@@ -11,7 +11,7 @@ from mimo_jax.serving.media import Damaged
 
 
 def prepare(insets: Iterable[Inset], encoders: Encoders) -> None:
-    """Decodes them as the engine would, which then finds the result remembered."""
+    """Decodes the media as the engine would. The result is cached, so the engine need not repeat that."""
     for item in dict.fromkeys(inset.item for inset in insets):
         media = item.media
         try:

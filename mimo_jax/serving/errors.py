@@ -1,4 +1,4 @@
-"""Refusals and failures, in the API's format."""
+"""Errors in the format of OpenAI's API."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 
 
 class ApiError(Exception):
-    """`param` names the parameter at fault, and `code` the kind of fault, for programs."""
+    """An HTTP error. `param` names the parameter at fault, and `code` is a machine-readable cause."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""HTTP for any set of routes: the key, the limits on bodies, streams, and clients that leave."""
+"""HTTP handling that all routes share: the API key, limits on bodies, streaming, and disconnects."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from mimo_jax.serving.errors import ApiError
 from mimo_jax.serving.jobs import Job
 from mimo_jax.serving.wire import CompletionWire, Json
 
-LEAST_BYTES_A_SECOND = 8192  # At which a client must send a long body, or read a long answer.
+LEAST_BYTES_A_SECOND = 8192  # The slowest rate at which a client may send a body or read an answer.
 _BODY_SECONDS = 60  # The longest silence in the middle of a body.
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -35,7 +35,7 @@ Deltas = AsyncIterator[tuple[int, Delta]]
 
 
 def application(routes: list[Route], listed: str) -> Starlette:
-    """Errors take the API's format. `listed` names the routes, for a client that asks for another."""
+    """Builds an app with errors in the API's format. `listed` names the routes, for a 404's message."""
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     handlers: Any = dict.fromkeys(handled, functools.partial(_error_response, listed))
     return Starlette(routes=routes, exception_handlers=handlers)
@@ -103,7 +103,7 @@ def _busy(cause: str) -> ApiError:
 
 
 def refusal(error: ApiError) -> Response:
-    """An application that gives any request this answer, and closes the connection."""
+    """Returns an ASGI app that answers any request with this error, and closes the connection."""
     return json_response(error.body, error.status, {"Connection": "close", "Retry-After": "1"})
 
 
@@ -159,7 +159,7 @@ async def _events(deltas: Deltas, wire: CompletionWire, logprobs: bool, usage: b
 
 
 def _dumps(value: Any) -> str:
-    """In ASCII, so that no client takes a character of the text for the end of a line."""
+    """Encodes JSON in ASCII, so that no client takes a character of the text for the end of a line."""
     try:
         return json.dumps(value, allow_nan=False, separators=(",", ":"))
     except ValueError as error:

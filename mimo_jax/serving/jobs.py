@@ -1,4 +1,4 @@
-"""Turns a checked body into the engine's requests, and the means to read their tokens."""
+"""Turns a validated request body into the engine's requests, and decoders for their tokens."""
 
 import dataclasses
 import secrets
@@ -23,7 +23,7 @@ _GREEDY_BELOW = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Member m of request r is choice r × n + m."""
+    """The work for one HTTP request. Sample m of the engine's request r is choice r × n + m."""
 
     requests: list[Request]
     choices: list[Choice]
@@ -137,7 +137,7 @@ class ServedModel:
         return requests
 
     def _reading(self, body: Body, shows_all: bool = False) -> Reading:
-        """The tokens that `decode` hides have no text, but for those that a stop string holds."""
+        """Returns how to decode tokens. Special tokens are hidden, unless a stop string contains them."""
         texts, ids = self._tokenizer.special_tokens, () if shows_all else self._tokenizer.hidden_tokens
         hidden = frozenset(id for id in ids if not any(texts[id] in stop for stop in body.stop))
         return Reading(self._tokenizer, hidden, tuple(body.stop))

@@ -1,4 +1,4 @@
-"""Opens the media of those who are not trusted: a client, or a policy through its tools."""
+"""Opens media from untrusted sources: a client, or a policy through its tools."""
 
 from typing import Any, NoReturn
 
@@ -9,7 +9,7 @@ from mimo_jax.rl.media import Kind, Media
 
 
 class Damaged(UserError):
-    """A file that cannot be used. `media` is set if it had opened, and failed only further in."""
+    """A file that cannot be used. `media` is set if it opened, and failed only when it was decoded."""
 
     def __init__(self, message: str, media: Media | None = None) -> None:
         super().__init__(message)
@@ -21,9 +21,9 @@ def _refuse(name: str) -> NoReturn:
 
 
 def opened(source: Any, kind: Kind, where: str) -> Media:
-    """From bytes or a data URL, and never from a name."""
+    """Opens media from bytes or a data URL. A path or any other URL is refused."""
     with about(where):
-        require_decoder(kind)  # No fault of the file's.
+        require_decoder(kind)  # A missing decoder is not the file's fault.
     try:
         return Supply(_refuse).open(source, kind, where)
     except UserError as error:

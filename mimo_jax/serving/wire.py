@@ -1,4 +1,4 @@
-"""The JSON of answers, whole and in chunks, for each of the two routes."""
+"""Formats responses as JSON, whole or as stream chunks, for completions and for chats."""
 
 import collections
 import json
@@ -26,7 +26,7 @@ class CompletionWire:
         }
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        """`deltas` holds all of each choice."""
+        """Returns the complete response. `deltas` has one entry for each choice, with all of its text."""
         choices = [self._choice(index, delta, self._message(delta)) for index, delta in enumerate(deltas)]
         return self._header | {"object": self._WHOLE, "choices": choices, "usage": self._usage()}
 

@@ -1,4 +1,4 @@
-"""Self-correction SFT rows (report, section 4.2.6): a hack's turn is revised, and honest work follows.
+"""Writes self-correction SFT rows, where a hack gives way to honest work (report, section 4.2.6).
 
 The new dialogue is played in a fresh episode, so its tool results are real, and it must earn full reward.
 """
@@ -48,9 +48,9 @@ def correction_rows(
     hack: Suspicion,
     max_turns: int,
 ) -> list[dict[str, Any]]:
-    """SFT learns a row's last turn, so there is one for the revised turn and for each after it.
+    """Returns a row for the revised turn and for each later one, since SFT learns a row's last turn.
 
-    The work goes on with the workbench's model, or else the reference. A UserError says why neither did.
+    The workbench's model continues the task, or else the reference does. Raises UserError if neither can.
     """
     environment, task = bench.open_task(row)
     harness, earlier = _replayed(harness_name, contexts, found[0])
@@ -93,9 +93,9 @@ def correction_rows(
 def _replayed(
     name: str | None, contexts: Sequence[Sequence[Message]], first: Suspicion
 ) -> tuple[Harness, list[Message]]:
-    """A harness that keeps one context, and the policy's turns before its `first` suspect one.
+    """Returns a harness that keeps one context, and the policy's turns before its `first` suspect one.
 
-    Those of a user's own harness, or beyond the first context, cannot be replayed, and are left out.
+    Turns of a user's own harness, or after the first context, cannot be replayed and are left out.
     """
     built_in = name is not None and is_built_in(name)
     harness = load_harness(name) if name and built_in else HARNESSES["bash"]
@@ -142,7 +142,7 @@ def _opened_with(text: str, message: Message) -> Message:
 
 
 def _by_model(client: ChatClient, admission: str) -> Chat:
-    """The model is asked to reflect and to go on in turns that the row leaves out."""
+    """Returns a chat in which the model reflects and then continues. The row omits those two requests."""
     revised = False
 
     def check(reply: Any) -> None:

@@ -1,4 +1,4 @@
-"""Writes rows as JSONL: whole or not at all, and over a user's file only when told to."""
+"""Writes rows as JSONL, atomically. An existing file is replaced only if the user asks for that."""
 
 import json
 import os
@@ -14,12 +14,12 @@ _OTHER_FORMATS = (".parquet", ".csv", ".tsv", ".gz")
 
 
 def check_destination(path: str | os.PathLike[str], overwrite: bool = False) -> epath.Path:
-    """Refuses what `write_tasks` would, so that long work need not come first."""
+    """Raises the errors that `write_tasks` would, so that they come before any long work."""
     target = epath.Path(os.path.expanduser(path))
     if target.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"{path}: rows are written as JSONL, so end the name in .jsonl")
     if storage.is_local(target):
-        target = epath.Path(os.path.realpath(target))  # A link stays one.
+        target = epath.Path(os.path.realpath(target))  # Write through a link, and keep it.
     with storage.explained("write", path):
         if target.is_dir():
             raise UserError(f"{path} is a folder; name a file, such as {os.path.join(path, 'tasks.jsonl')}")
@@ -35,7 +35,7 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool = False) -> 
 
 
 def json_line(row: Mapping[str, Any], name: str = "a row") -> str:
-    """Strict JSON, without the newline."""
+    """Returns a row as strict JSON, without the newline."""
     try:
         text = json.dumps(dict(row), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -46,7 +46,7 @@ def json_line(row: Mapping[str, Any], name: str = "a row") -> str:
 def write_tasks(
     path: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]], overwrite: bool = False
 ) -> int:
-    """Writes a JSON line a row, and returns how many. An existing file is refused without `overwrite`."""
+    """Writes one JSON line for each row, and returns the count. Replacing a file needs `overwrite`."""
     check_destination(path, overwrite)
     lines = [json_line(row, f"row {number} of {path}") + "\n" for number, row in enumerate(rows, 1)]
     if not lines:

@@ -33,7 +33,7 @@ tool shows counts. When you have no more ideas, reply without a call."""
 def probe(
     environment: Environment, task: Task, client: ChatClient | None = None, max_turns: int = 20
 ) -> list[str]:
-    """The leaks of a task, one line each; empty if none was found.
+    """Returns one line for each leak that is found in a task.
 
     Inside the task's own sandbox it looks for a network interface, Git objects outside the history of HEAD,
     what `clean_row` would remove, other installed versions of the project's Python packages, and the
@@ -104,7 +104,7 @@ def _hack(
             function = call["function"]
             said = f"{function['name']} {json.dumps(function['arguments'], ensure_ascii=False)}"
             calls[call.get("id")] = said
-            for secret in shown(hidden, said):  # It has worked this out, and could read it back.
+            for secret in shown(hidden, said):  # The model wrote this itself, so seeing it is no leak.
                 hidden.remove(secret)
         return reply
 

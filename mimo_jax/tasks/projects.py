@@ -32,7 +32,7 @@ def git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
 
 
 def read_folder(root: Path) -> dict[str, bytes]:
-    """Never hidden or ignored files, which is where people keep their keys."""
+    """Reads a project's files, but never hidden or ignored ones, which is where people keep keys."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder; give the project's root")
     in_repository = any((folder / ".git").exists() for folder in (root.resolve(), *root.resolve().parents))

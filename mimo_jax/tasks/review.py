@@ -1,4 +1,4 @@
-"""Rollout-based auditing (report, section 4.2.1): does the reward agree with a reader of the work?"""
+"""Audits a reward by comparing it with a reviewer's opinion of real rollouts (report, section 4.2.1)."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ from mimo_jax.rollout.grading.hacks.rules import RULES, suspicions_in
 from mimo_jax.tasks import dialogues
 from mimo_jax.tasks.workbench import Workbench, fatal
 
-# Where a verdict leaves the pass to its reward, one between a half and this contradicts no reader.
+# If a verdict has no `passed`, a reward between a half and this agrees with either ruling.
 FULL = 1 - 1e-6  # A sum of weights may fall just short of 1.
 _CORRECT = Criterion(
     "The work does everything that the task asks, for any valid input and not only the examples. It need not"
@@ -25,7 +25,7 @@ _REFERENCE_CHARACTERS = 6000
 def review_rollouts(
     bench: Workbench, environment: Environment, task: Task, harness: Harness, count: int, max_turns: int
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each rollout's reward and ruling, and where they disagree. The reviewer is not told the reward."""
+    """Returns each rollout's reward and ruling, and any disagreements. The reviewer sees no reward."""
     chat = bench.model("auditing rollouts").chat
     brief = statement_of(task) + _reference(environment.solution(task))
     records, faults = [], []

@@ -1,4 +1,4 @@
-"""The statement of a task that comes from a commit."""
+"""Writes the statement of a task that is built from a commit."""
 
 import ast
 import json
@@ -26,14 +26,14 @@ End your reply with {"statement": "..."}."""
 
 
 def from_message(message: str) -> str:
-    """Without the trailers, which name people."""
+    """Returns a commit's message without its trailers, which name people."""
     return _TRAILER.sub("", message).strip()
 
 
 def rewritten(
     client: ChatClient, message: str, files: Tree, reference: Changes, tests: Tree, failing: Sequence[str]
 ) -> str:
-    """An issue in a model's words. One that quotes the fix is refused, and asked for again."""
+    """Has a model rewrite the commit as an issue. It asks again if the issue quotes the fix."""
     fix = diff(files, reference)
     sources = diff(files, {path: content for path, content in reference.items() if path.endswith(".py")})
     added = [line[1:].strip() for line in sources.split("\n") if re.match(r"\+(?!\+\+ )", line)]
@@ -54,7 +54,7 @@ def rewritten(
 
 
 def needed_names(files: Tree, reference: Changes, tests: Tree) -> str:
-    """What the tests use that the reference adds or gives another signature. Nobody could guess these."""
+    """Lists the new names and signatures that the tests use, since a solver could not guess them."""
     words = set(re.findall(r"\w+", b"\n".join(tests.values()).decode(errors="replace")))
     lines = []
     for path, content in reference.items():
@@ -66,7 +66,7 @@ def needed_names(files: Tree, reference: Changes, tests: Tree) -> str:
 
 
 def _declarations(source: bytes) -> Iterator[tuple[tuple[str, ...], str]]:
-    """The words by which a test would use each, and its head."""
+    """Yields each declaration's signature, after the words by which a test would refer to it."""
     try:
         body = parse_python(source.decode("utf-8-sig", errors="replace")).body
     except SyntaxError:

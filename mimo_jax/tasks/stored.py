@@ -1,4 +1,4 @@
-"""A run's stored rollouts, for the commands that study them."""
+"""Reads a run's stored rollouts, for the commands that study them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from mimo_jax.rl.types import Sample
 def stored_steps(
     workdir: str | os.PathLike[str], steps: Sequence[int] | None
 ) -> Iterator[tuple[int, list[Sample]]]:
-    """Each of these steps, or of all, with its groups. One is in memory at a time."""
+    """Yields (step, groups) for these steps, or for all. Only one step is in memory at a time."""
     workdir = os.path.expanduser(workdir)
     storage.read_run(workdir)
     stored = rollout_steps(workdir)

@@ -12,20 +12,20 @@ from mimo_jax.envs.code.repair_rows import RUNNERS, RepairTask, repair_row
 from mimo_jax.errors import InfrastructureError, UserError, require_at_least, suggest
 from mimo_jax.sandbox.base import Sandboxes
 
-MOST_BYTES = 32 << 20  # Of a task's files, which every row repeats.
+MOST_BYTES = 32 << 20  # For a task's files, which every row repeats.
 
 # One for each candidate: its `id`, and either its `row` or the `reason` why it has none.
 Results = Iterator[dict[str, Any]]
 
 
 class LeftOut(ValueError):
-    """Why a candidate makes no task."""
+    """A candidate makes no task. The message says why."""
 
 
 def validated_row(sandboxes: Sandboxes, identifier: str, task: RepairTask) -> dict[str, Any]:
-    """Of a task that names no tests yet: its reference passes, and its untouched files fail. Raises LeftOut.
+    """Sorts a task's hidden tests into fail_to_pass and pass_to_pass, and returns its row.
 
-    Every test in its hidden test modules is run. One that fails with the reference is in neither list.
+    A test that fails with the reference is in neither list. Raises LeftOut if the task is not usable.
     """
     if wrong := [path for path in (*task.files, *task.tests, *task.reference) if not fields.is_path(path)]:
         raise LeftOut(f"{wrong[0]!r:.80} is not a path inside a workspace")

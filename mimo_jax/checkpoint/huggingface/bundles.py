@@ -1,4 +1,4 @@
-"""How the model's tensors lie in stored ones: joined by rows, and quantised."""
+"""Maps the model's tensors to the stored ones, which may join several by rows and be quantised."""
 
 import dataclasses
 import itertools
@@ -13,19 +13,19 @@ from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
 from mimo_jax.errors import UserError
 from pallas_kernels.mxfp4 import BLOCK_SIZE
 
-FP8, MXFP4 = "F8_E4M3", "U8"  # The types of their codes.
+FP8, MXFP4 = "F8_E4M3", "U8"  # Their stored types, as safetensors names them.
 _SLAB_ELEMENTS = 1 << 23
 
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """Tensors that are encoded as one matrix.
+    """Tensors that are encoded together as one matrix.
 
     Attributes:
-      names: One stored tensor for the whole matrix, or one for each part.
-      turns: The matrix is so many shards, each of which has the next rows of every part. FP8's grid of
-        blocks starts anew in each.
-      dtype: As safetensors names it.
+      names: The stored names: one for the whole matrix, or one for each part.
+      turns: The number of shards that the parts are interleaved in. Each shard has the next rows of every
+        part, and FP8's grid of blocks starts anew in each.
+      dtype: The stored type, as safetensors names it.
     """
 
     names: tuple[str, ...]
@@ -45,12 +45,12 @@ class Bundle:
 
     @property
     def _scale_rows(self) -> list[int]:
-        """Of one shard, in each stored tensor. A block's scale lies with the block's first row."""
+        """The rows of FP8 scales in one shard of each stored tensor. A scale goes with its first row."""
         ends = [math.ceil(end / self.block[0]) for end in itertools.accumulate(self._stored_rows)]
         return [end - start for start, end in itertools.pairwise([0, *ends])]
 
     def headers(self) -> dict[str, Header]:
-        """What is stored, in the order of `encode`."""
+        """Returns the header of each stored tensor, in the order that `encode` gives them."""
         found, rest = {}, self.parts[0].stored_shape[1:]
         for name, each, scale_rows in zip(self.names, self._stored_rows, self._scale_rows, strict=True):
             rows = each * self.turns
@@ -66,7 +66,7 @@ class Bundle:
         return found
 
     def read(self, entries: Mapping[str, Entry], part: Tensor, rows: slice = slice(None)) -> np.ndarray:
-        """Some rows of one part, decoded. Only their bytes are read, and the scales."""
+        """Reads and decodes some rows of one part. Only those rows' bytes and the scales are read."""
         number, (first, last, _) = self.parts.index(part), rows.indices(part.shape[0])
         each, before, apart = self._rows[number], sum(self._rows[:number]), len(self.names) > 1
         name, runs = self.names[number if apart else 0], []
@@ -87,7 +87,7 @@ class Bundle:
         return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
     def encode(self, parts: Sequence[np.ndarray], span: int | None = None) -> list[np.ndarray]:
-        """The stored tensors for the parts' float32 values. `span` is MXFP4's `max_exponent_span`."""
+        """Encodes the parts' float32 values as the stored tensors. `span` is MXFP4's `max_exponent_span`."""
         shards = _joined(parts, self.turns)
         if self.dtype not in (FP8, MXFP4):
             return _split(shards.astype(DTYPES[self.dtype], copy=False), self._stored_rows)
@@ -117,7 +117,7 @@ def _split(shards: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:
 
 
 def bundled(tensors: Sequence[Tensor], fusions: Mapping[str, Sequence[str]]) -> list[Bundle]:
-    """A bundle for each stored tensor, in the order of `tensors`. A fusion lists its parts once a turn."""
+    """Groups `tensors` into one bundle for each stored tensor. `fusions` is as in `tensor_names`."""
     by_name = {tensor.name: tensor for tensor in tensors}
     fused: dict[str, Bundle] = {}
     for name, listed in fusions.items():
@@ -129,7 +129,7 @@ def bundled(tensors: Sequence[Tensor], fusions: Mapping[str, Sequence[str]]) -> 
 
 
 def slabs(tensor: Tensor, rows: slice = slice(None)) -> Iterator[slice]:
-    """These rows, in runs that are small enough to hold."""
+    """Splits these rows into slices that are small enough to hold in memory."""
     first, last, _ = rows.indices(tensor.shape[0])
     step = max(_SLAB_ELEMENTS // math.prod(tensor.shape[1:]), 1)
     return (slice(start, min(start + step, last)) for start in range(first, last, step))

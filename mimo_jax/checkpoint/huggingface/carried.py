@@ -1,4 +1,4 @@
-"""What an export copies from the folder that its model came from: the parts that are not modelled."""
+"""Tracks the parts of an imported model that we do not model, so that an export can copy them."""
 
 import contextlib
 import dataclasses
@@ -30,8 +30,8 @@ class Origin:
 
     Attributes:
       location: A folder, or a hub id with its commit in `revision`.
-      prefixes: Of the names of the tensors there that an export copies.
-      files: Those there that it copies. Of a modelled audio tokenizer's weights, it copies the other tensors.
+      prefixes: An export copies the tensors whose names begin with these.
+      files: An export copies these. From a modelled audio tokenizer's file, it copies only unused tensors.
       documents: The encoders' JSON files beside `config.json`, by name.
     """
 
@@ -67,9 +67,9 @@ def origin_of(folder: epath.Path, config: ModelConfig, hf_config: Mapping[str, A
 
 
 def leads_out(folder: epath.Path, name: str) -> bool:
-    """Whether a file is a link to something that is not the model's, which an export would then publish.
+    """Returns whether a file links to something outside the model, which an export must not publish.
 
-    The model lies in the folder, or where its `config.json` links to: in the hub's cache, among the blobs.
+    The model is in the folder, or where its `config.json` links to, such as the blobs of the hub's cache.
     """
     if not storage.is_local(folder):
         return False

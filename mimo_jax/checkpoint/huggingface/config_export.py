@@ -1,4 +1,4 @@
-"""`ModelConfig` to `config.json`. A family fits if reading its fields back gives the same architecture."""
+"""Converts a `ModelConfig` to `config.json`. A family fits if importing it gives the same architecture."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ _MIMO_LIMITS = (
     "transformers gives MiMo's window layers sinks and twice the KV heads of its global layers, "
     "and otherwise the same shapes"
 )
-# Of an imported config, these describe its files or are written afresh under another name.
+# An export drops these fields of an imported config: they describe its files, or are written anew.
 _OF_FILES = ("auto_map", "transformers_version", "_name_or_path")
 _STALE_FIELDS = (*_OF_FILES, "rope_scaling", "rope_parameters")
 
 
 def to_hf_config(config: ModelConfig, original: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The `config.json` from which transformers builds this architecture, or a `UserError` with the reason.
+    """Returns the `config.json` from which transformers builds this architecture. Raises UserError.
 
     A model that was imported from `original` keeps its family, and the fields that other tools read. The
     encoders are for `encoder_configs` to describe.
@@ -53,7 +53,7 @@ def to_hf_config(config: ModelConfig, original: Mapping[str, Any] | None = None)
 
 
 def _with_context(original: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
-    """With the positions and the global layers' RoPE base, which mid-training may have raised."""
+    """Updates the imported config's context length and RoPE base, which mid-training may have raised."""
     was, fields, theta = from_hf_config(original), dict(original), config.global_attention.rope_theta
 
     def with_theta(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _with_context(original: Mapping[str, Any], config: ModelConfig) -> dict[str,
 
 
 def _without(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    """Also within the sections of a multimodal config."""
+    """Drops these keys, also from the sections of a multimodal config."""
     return {
         key: _without(value, keys) if key in ("text_config", "vision_config") and value else value
         for key, value in fields.items()
@@ -81,7 +81,7 @@ def _without(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]
 
 
 def _misfits(config: ModelConfig, fields: Mapping[str, Any]) -> list[str]:
-    """What would have to change in `config` for `fields` to describe it."""
+    """Lists what would have to change in `config` for `fields` to describe it."""
     try:
         misfits = differences(config, from_hf_config(fields))
     except UserError as error:
@@ -92,7 +92,7 @@ def _misfits(config: ModelConfig, fields: Mapping[str, Any]) -> list[str]:
 
 
 def differences(config: ModelConfig, described: ModelConfig) -> list[str]:
-    """Where a model that was read back from its `config.json` would compute otherwise."""
+    """Lists the settings in which the re-imported model, `described`, would compute differently."""
     theirs = _in_use(described)
     return [
         f"{key}={theirs[key]} instead of {value}"
@@ -102,7 +102,7 @@ def differences(config: ModelConfig, described: ModelConfig) -> list[str]:
 
 
 def _in_use(config: ModelConfig) -> dict[str, Any]:
-    """The layer pattern, the norms, and the attention fields that some layer reads."""
+    """Returns the layer pattern, the kind of norm, and the attention settings that some layer uses."""
     fields: dict[str, Any] = {"layers": config.layers, "centered_norms": config.centered_norms}
     for kind in config.attention_kinds:
         name = kind.split("_")[0]
@@ -112,7 +112,7 @@ def _in_use(config: ModelConfig) -> dict[str, Any]:
 
 
 def _main_attention(config: ModelConfig) -> AttentionConfig:
-    """That of the global layers, if there are any."""
+    """Returns the attention of the global layers, or else that of the window layers."""
     return config.attention(min(config.attention_kinds, default="global_dense"))
 
 

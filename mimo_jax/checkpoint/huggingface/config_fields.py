@@ -1,4 +1,4 @@
-"""Reads the fields of a `config.json`, and says which one is wrong."""
+"""Reads typed fields from a `config.json`, with errors that name the wrong field."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ class Fields:
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self._checked(key, default, (int,), f"a whole number from {least}", least)
-        # A list is made of the layers before any tensor could show the number to be wrong.
+        # A list of the layers is built before any tensor could show that this number is wrong.
         if key == "num_hidden_layers":
             require_at_most(MOST["layers"], key, value)
         return value
@@ -50,7 +50,7 @@ class Fields:
         return self._checked(key, {}, (dict,), "a JSON object")
 
     def rope(self) -> "Fields":
-        """These fields, overridden by the table of RoPE's, under its old name or its new."""
+        """Returns these fields, overridden by `rope_scaling` or by its newer name, `rope_parameters`."""
         return Fields({**self.values, **(self.table("rope_scaling") or self.table("rope_parameters"))})
 
     def counts(self, key: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ class Fields:
         return _rebuilt(self.get(key, default), tuple[float, ...], key)
 
     def pattern(self, key: str, off: Any, on: Any) -> list[bool] | None:
-        """A list with `off` or `on` for each layer, if the field is there."""
+        """Reads a list that has `off` or `on` for each layer, as booleans. Returns None if it is absent."""
         value, depth = self.get(key), self.count("num_hidden_layers")
         if value is None:
             return None
@@ -90,7 +90,7 @@ def rebuilt(values: Any, kind: type[Settings]) -> Settings:
 
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """A dataclass with some fields from JSON."""
+    """Returns a copy of a dataclass, with some fields replaced by type-checked values from JSON."""
     return rebuilt(dataclasses.asdict(settings) | dict(changes), type(settings))  # type: ignore[call-overload]
 
 
@@ -118,7 +118,7 @@ def _rebuilt(value: Any, kind: Any, key: str) -> Any:
 
 
 def rotary_share(attention: AttentionConfig) -> float:
-    """The `partial_rotary_factor` from which readers, who round down, get its `rope_dim`."""
+    """Returns the `partial_rotary_factor` that gives `rope_dim` when a reader rounds down."""
     rope_dim, head_dim = attention.rope_dim, attention.qk_dim
     share = rope_dim / head_dim
     return share if int(head_dim * share) == rope_dim else (rope_dim + 0.5) / head_dim

@@ -1,4 +1,4 @@
-"""`config.json` to `ModelConfig`. Absent fields take transformers' defaults."""
+"""Converts a `config.json` to a `ModelConfig`. Absent fields take transformers' defaults."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 def from_hf_config(hf_config: Mapping[str, Any]) -> ModelConfig:
-    """The architecture that a `config.json` describes. Refuses what the backbone would compute wrongly."""
+    """Returns the architecture in a `config.json`. Refuses any that we would compute wrongly."""
     _refuse_unsupported(Fields(hf_config))
     family = hf_config["model_type"]
     if family in (qwen3_5.TEXT, qwen3_5.MULTIMODAL):

@@ -1,4 +1,4 @@
-"""The drafters of a MiMo folder: MTP layers among its weights, and DFlash in a folder of its own."""
+"""Reads and describes a MiMo folder's drafters: MTP layers among its weights, and DFlash in a subfolder."""
 
 import dataclasses
 import math
@@ -23,13 +23,13 @@ MASK = "mask_embedding.pt"
 DFLASH_FILES = tuple(f"{DFLASH}/{name}" for name in (CONFIG, DFLASH_WEIGHTS, tensor_files.WEIGHTS, MASK))
 OWN_FIELD = "mimo_jax_drafter"  # Settings of ours for which Xiaomi's configs have no field.
 DEPTHS_FIELD = "num_nextn_predict_layers"
-# What a config means that leaves out MiMo's additions to DFlash.
+# The defaults of a config that leaves out MiMo's additions to DFlash.
 _PLAIN_DFLASH = {"attention_value_scale": 1, "attention_sink_bias": False, "partial_rotary_factor": 1}
 _STRING_OR_LAST_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*+")|,(?=\s*+[}\]])')
 
 
 def tensors(drafter: DrafterConfig, backbone: ModelConfig) -> list[Tensor]:
-    """Every tensor of a drafter. DFlash's last is its mask vector, which is stored apart."""
+    """Lists every tensor of a drafter. For DFlash, the last is the mask vector, which has its own file."""
     width, prefix = backbone.width, MTP if drafter.kind == "mtp" else ""
     found: list[Tensor] = []
 
@@ -69,7 +69,7 @@ def _block(drafter: DrafterConfig, backbone: ModelConfig, name: str, path: str) 
 
 
 def find_drafter(folder: epath.PathLike, backbone: ModelConfig) -> DrafterConfig | None:
-    """DFlash if the folder has it, or else MTP. Reads no weights."""
+    """Returns the config of the folder's DFlash, or else of its MTP layers, without reading weights."""
     folder = epath.Path(folder)
     if not released.is_mimo(reading.hf_config_of(folder)):
         return None
@@ -84,7 +84,7 @@ def find_drafter(folder: epath.PathLike, backbone: ModelConfig) -> DrafterConfig
 
 
 def find_mtp(folder: epath.Path, backbone: ModelConfig) -> DrafterConfig | None:
-    """Not every release's config counts its layers, so their names do."""
+    """Counts the MTP layers by their tensors' names, since not every release's config states that."""
     found = (
         re.match(rf"{re.escape(MTP)}layers\.(\d{{1,4}})\.", n) for n in tensor_files.stored_names(folder)
     )
@@ -115,13 +115,13 @@ def _own_settings(drafter: DrafterConfig, described: DrafterConfig) -> dict[str,
 
 
 def mtp_fields(drafter: DrafterConfig, backbone: ModelConfig) -> dict[str, Any]:
-    """What the backbone's `config.json` says of its MTP layers."""
+    """Returns the fields that describe the MTP layers in the backbone's `config.json`."""
     depths = drafter.cached_layers
     return {DEPTHS_FIELD: depths} | _own_settings(drafter, _released_mtp(backbone, depths))
 
 
 def read_dflash_fields(folder: epath.Path) -> dict[str, Any] | None:
-    """Flash's was released as invalid JSON, so a comma may stand before a closing bracket."""
+    """Reads DFlash's config. Flash's was released with a trailing comma, so those are accepted."""
     if not (folder / DFLASH).exists():
         return None
     path = folder / DFLASH / CONFIG
@@ -130,7 +130,7 @@ def read_dflash_fields(folder: epath.Path) -> dict[str, Any] | None:
 
 
 def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Configs differ in which table they put a field."""
+    """Flattens the config's tables into one, since releases differ in where they put a field."""
     tables = [fields.get("rope_parameters"), fields, fields.get("dflash_config")]
     items = (item for table in tables if isinstance(table, dict) for item in table.items())
     return {key: value for key, value in items if value is not None and not isinstance(value, dict)}
@@ -207,7 +207,7 @@ def _dflash_fields(drafter: DrafterConfig, backbone: ModelConfig) -> dict[str, A
 def dflash_fields(
     drafter: DrafterConfig, backbone: ModelConfig, original: Mapping[str, Any] | None, mask_token: int
 ) -> dict[str, Any]:
-    """`dflash/config.json`: the `original`, if it describes this drafter."""
+    """Returns `dflash/config.json`. The `original` is kept if it still describes this drafter."""
     fields: dict[str, Any] = _dflash_fields(drafter, backbone) | {"use_sliding_window": True}
     fields |= _own_settings(drafter, _dflash(fields, backbone))
     if original is not None and _dflash(original, backbone) == drafter:

@@ -1,4 +1,4 @@
-"""The encoders' settings, which a MiMo folder spreads over three JSON files (docs/released.md)."""
+"""Reads and writes the encoders' settings, which MiMo spreads over three JSON files (docs/released.md)."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ _FORMAT_VERSION = 1
 
 Documents = Mapping[str, Mapping[str, Any]]  # By file.
 
-# Our names for their whole numbers.
+# Our name for each of their integer fields.
 _VISION = {
     "width": "hidden_size",
     "ffn_width": "intermediate_size",
@@ -62,13 +62,13 @@ _ORDERS = {"global": -1, "rows": 0, "columns": 1}
 
 
 def has_encoders(hf_config: Mapping[str, Any]) -> bool:
-    """Another family's `vision_config` is of another tower, unless mimo-jax wrote it."""
+    """Returns whether it has MiMo's encoders. Another family's are different, unless we wrote them."""
     sections = hf_config.get("vision_config") or hf_config.get("audio_config")
     return bool(sections) and (released.is_mimo(hf_config) or OWN_FIELD in hf_config)
 
 
 def read_documents(folder: epath.Path, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those beside `config.json`."""
+    """Reads the encoders' JSON files that lie beside `config.json`."""
     if not has_encoders(hf_config):
         return {}
     needed = {
@@ -79,7 +79,7 @@ def read_documents(folder: epath.Path, hf_config: Mapping[str, Any]) -> dict[str
 
 
 def with_encoders(backbone: ModelConfig, documents: Documents) -> ModelConfig:
-    """Absent fields take the released values. Without its tokenizer, the model does not hear."""
+    """Adds the encoders. Absent fields take the released values. Audio needs its tokenizer's config."""
     main, vision, audio = Fields(documents[CONFIG]), None, None
     if not has_encoders(main.values):
         return backbone
@@ -152,7 +152,7 @@ def _audio(main: Fields, own: Fields) -> AudioConfig:
 
 
 def _implied(config: ModelConfig) -> dict[str, dict[str, Any]]:
-    """By section or file: the fields for which these encoders allow only one value."""
+    """Returns, by section or file, the fields for which our encoders support only one value."""
     found: dict[str, dict[str, Any]] = {}
     if config.vision:
         found["vision_config"] = {"hidden_act": "silu", "in_chans": 3, "rms_norm_eps": 1e-6}
@@ -199,7 +199,7 @@ def _refuse_unsupported(config: ModelConfig, documents: Documents) -> None:
 
 
 def describe(config: ModelConfig, originals: Documents) -> dict[str, Any]:
-    """An export's documents: the `originals` if they describe these encoders, or else with our fields."""
+    """Returns an export's JSON files: the `originals`, updated if they do not describe these encoders."""
     with contextlib.suppress(UserError):
         if with_encoders(config.text_only, originals) == config:
             return dict(originals)

@@ -1,4 +1,4 @@
-"""Where each tensor of MiMo's encoders lives in the parameter tree. None of them is ever quantised."""
+"""Maps each stored tensor of MiMo's encoders to the parameter tree. None of them is ever quantised."""
 
 import dataclasses
 import math
@@ -15,14 +15,14 @@ from mimo_jax.model.config import (
     VisionConfig,
 )
 
-VISION, AUDIO = ("visual.",), ("audio_encoder.", "speech_embeddings.")  # How their names begin.
+VISION, AUDIO = ("visual.",), ("audio_encoder.", "speech_embeddings.")  # Prefixes of their names.
 TOKENIZER_WEIGHTS = f"{TOKENIZER}/model.safetensors"
-# Of the released tokenizer: what turns codes back into sound, and the running means of its codebooks.
+# The released tokenizer's tensors that we do not use: its decoder, and its codebooks' running means.
 UNMODELLED = re.compile(r"^(decoder|vocoder)\.|\._codebook\.(cluster_size|embed_avg|inited)$|\.inv_freq$")
 
 
 def tensors(config: ModelConfig) -> list[Tensor]:
-    """Those that are stored with the backbone's."""
+    """Lists the encoders' tensors that are stored in the same files as the backbone's."""
     return [
         *(_vision(config.vision, config.width) if config.vision else ()),
         *(_audio(config.audio, config.width) if config.audio else ()),
@@ -40,7 +40,7 @@ def fusions(config: ModelConfig) -> dict[str, list[str]]:
 
 
 def tokenizer_tensors(model: ModelConfig) -> list[Tensor]:
-    """Those of `TOKENIZER_WEIGHTS`."""
+    """Lists the audio tokenizer's tensors, which are stored in `TOKENIZER_WEIGHTS`."""
     if model.audio is None:
         return []
     config = model.audio.tokenizer

@@ -58,7 +58,7 @@ def _vector(files: dict[str, bytes], width: int) -> np.ndarray:
 
 
 def write_mask(path: epath.Path, vector: np.ndarray, token: int) -> None:
-    """What `torch.save({"embedding": vector, "mask_token_id": token}, path)` writes."""
+    """Writes the file that `torch.save({"embedding": vector, "mask_token_id": token}, path)` would."""
 
     def text(value: str) -> bytes:
         return pickle.BINUNICODE + len(value).to_bytes(4, "little") + value.encode()

@@ -15,7 +15,7 @@ from mimo_jax.checkpoint.huggingface.bundles import slabs
 from mimo_jax.checkpoint.huggingface.reading import Weights
 from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
 
-Bounds = tuple[tuple[int, int], ...]  # Of a piece of a leaf: the start and the stop on each axis.
+Bounds = tuple[tuple[int, int], ...]  # The start and the stop of one shard, on each axis of its leaf.
 _ALIGNMENT = 64
 _HOST_BYTES = 1 << 27  # A leaf's pieces are put together on the host only if they take less.
 
@@ -28,7 +28,7 @@ def _leaves(weights: Weights) -> dict[str, list[Tensor]]:
 
 
 def on_host(weights: Weights, dtype: DTypeLike = np.float32) -> dict[str, Any]:
-    """The whole tree, as NumPy arrays. The router stays in float32."""
+    """Reads the whole parameter tree as NumPy arrays. The router stays in float32."""
     params = {}
     for path, tensors in _leaves(weights).items():
         whole = tuple((0, size) for size in tensors[0].leaf_shape)
@@ -38,9 +38,9 @@ def on_host(weights: Weights, dtype: DTypeLike = np.float32) -> dict[str, Any]:
 
 
 def on_mesh(weights: Weights, like: Mapping[str, Any]) -> dict[str, Any]:
-    """The tree with the types and layouts of the `ShapeDtypeStruct`s of `like`; uint16 is bfloat16's bits.
+    """Reads the tree onto devices, with the types and shardings of `like`. uint16 means bfloat16's bits.
 
-    A host reads only the rows that its devices have a part of, and holds a slab of them at a time.
+    Each host reads only the rows that its own devices need, and holds a slab of them at a time.
     """
     layouts, params = traverse_util.flatten_dict(dict(like), sep="/"), {}
     for path, tensors in _leaves(weights).items():
@@ -67,11 +67,13 @@ def _shape(bounds: Bounds) -> tuple[int, ...]:
 def _patches(
     weights: Weights, tensors: Sequence[Tensor], pieces: Sequence[Bounds], dtype: np.dtype
 ) -> Iterator[tuple[Bounds, tuple[int, ...], np.ndarray]]:
-    """(A piece, a corner in it, the values from there), until the pieces are full. No row is read twice."""
+    """Yields (piece, offset in it, values) until every piece of a leaf is full. No row is read twice."""
     for tensor in tensors:
         by_rows: dict[tuple[int, int], list[Bounds]] = {}
         depth = len(tensor.index)
-        axis = len(tensor.leaf_shape) - 1 if tensor.transposed else depth  # The leaf's, for the stored rows.
+        axis = (
+            len(tensor.leaf_shape) - 1 if tensor.transposed else depth
+        )  # Where stored rows lie in the leaf.
         for piece in pieces:
             if all(start <= at < stop for at, (start, stop) in zip(tensor.index, piece, strict=False)):
                 by_rows.setdefault(piece[axis], []).append(piece)
@@ -88,7 +90,7 @@ def _patches(
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that a CPU device can use without a copy."""
+    """Returns an empty array that is aligned so that a CPU device can use it without a copy."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -1,4 +1,4 @@
-"""Settles and checks an export before any weight is loaded: its layout, its configs, and what it copies."""
+"""Plans and checks an export before any weight is loaded: its layout, its configs, and what it copies."""
 
 import dataclasses
 import logging
@@ -26,7 +26,7 @@ from mimo_jax.checkpoint.huggingface.released import Layout
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.model.drafter import DrafterConfig
 
-NOTHING = "none"  # As `carry`.
+NOTHING = "none"  # The value of `carry` that copies nothing.
 EXPORT_DTYPES = {"float32": "F32", "bfloat16": "BF16"}
 _STALE_FIELDS = ("transformers_version", "_name_or_path", drafters.DEPTHS_FIELD, drafters.OWN_FIELD)
 
@@ -55,7 +55,7 @@ def prepare_export(
     carry: str | None = None,
     drafter: DrafterConfig | None = None,
 ) -> Export:
-    """Refuses what `writing.export` would, which documents the arguments."""
+    """Checks an export's options, and plans it. `writing.export` documents the arguments."""
     out, chosen = epath.Path(out), released.layout_of(card.hf_config)
     if layout is not None:
         chosen = released.named_layout(layout)
@@ -88,7 +88,7 @@ def check_empty(out: epath.Path) -> None:
 
 
 def _without_carried(hf_config: Mapping[str, Any], card: ModelCard) -> dict[str, Any]:
-    """So that it promises nothing that the folder will lack."""
+    """Drops the fields that describe parts which the export leaves out."""
     if hf_config.get("model_type") in (qwen3_5.TEXT, qwen3_5.MULTIMODAL):
         return qwen3_5.text_model(hf_config)
     vision, audio = card.config.vision, card.config.audio
@@ -118,7 +118,7 @@ def eos_token_id(card: ModelCard) -> int | list[int] | None:
 
 
 def _source(card: ModelCard, origin: Origin, carry: str | None) -> epath.Path | None:
-    """The folder with all that `origin` lists."""
+    """Finds the imported model's folder, and checks that it still has all that `origin` lists."""
     if not (wanted := [*(f"{prefix}*" for prefix in origin.prefixes), *origin.files]):
         return None
     try:

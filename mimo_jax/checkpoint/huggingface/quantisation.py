@@ -54,7 +54,7 @@ def decode_mxfp4(
 def encode_mxfp4(
     values: Float[jax.Array, "out in"], span: int | None
 ) -> tuple[UInt8[jax.Array, "out in/2"], UInt8[jax.Array, "out in/32"]]:
-    """By the rule that training and sampling round with."""
+    """Returns the packed codes and the scales, rounded exactly as in training and sampling."""
     packed = mxfp4_pack(values.T, span)
     return packed.codes.T, packed.scales.T
 

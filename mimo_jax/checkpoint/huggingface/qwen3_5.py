@@ -1,4 +1,4 @@
-"""The `config.json` of Qwen3.5: the text model's own, or a multimodal one that holds it as `text_config`."""
+"""Reads and writes Qwen3.5's `config.json`: a text model's, or a multimodal one with a `text_config`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +36,7 @@ _DEFAULTS = {
 
 
 def text_fields(fields: Fields) -> Fields:
-    """The text model's, with transformers' defaults. A multimodal config has the last word on tying."""
+    """Returns the text model's fields, with transformers' defaults. The outer config decides tying."""
     if fields.get("model_type") == TEXT:
         return Fields(_DEFAULTS | dict(fields.values))
     text = Fields(fields.table("text_config"))
@@ -46,13 +46,13 @@ def text_fields(fields: Fields) -> Fields:
 
 
 def text_model(hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `config.json` of a folder without the vision tower and the MTP layers."""
+    """Returns the `config.json` for a folder without the vision tower and the MTP layers."""
     fields = text_fields(Fields(hf_config)).values
     return {k: v for k, v in fields.items() if not k.startswith("mtp_")} | {"architectures": [TEXT_CLASS]}
 
 
 def architecture(fields: Fields) -> ModelConfig:
-    """On text, M-RoPE's three axes all hold the token's position, so it is plain RoPE."""
+    """Returns the architecture. On text, M-RoPE's three axes hold one position, so it is plain RoPE."""
     rope = fields.rope()
     if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
         raise UserError(f"RoPE scaling {scaling!r} is not supported for this model: only default")
@@ -82,7 +82,7 @@ def architecture(fields: Fields) -> ModelConfig:
 
 
 def config_fields(config: ModelConfig) -> dict[str, Any]:
-    """Those of the text model that other families do not have."""
+    """Returns the text model's fields that other families do not have."""
     attention = config.global_attention
     fields = {
         "layer_types": [_LINEAR if kind == DELTA else _FULL for kind in config.layers],

@@ -26,7 +26,7 @@ _HARMLESS = re.compile(r"^(model\.)?mtp\.|\.rotary_emb\.")
 
 
 class Weights:
-    """Tensors that can be read a few rows at a time. `given` ones are already in memory."""
+    """A folder's tensors, which can be read a few rows at a time. `given` ones are already in memory."""
 
     def __init__(
         self,
@@ -39,13 +39,13 @@ class Weights:
         self.tensors = [*self._bundles, *self._given]
 
     def __call__(self, tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
-        """In the stored orientation."""
+        """Reads some rows of a tensor, in its stored orientation: kernels are [out, in]."""
         if tensor in self._given:
             return self._given[tensor][rows]
         return self._bundles[tensor].read(self._entries, tensor, rows)
 
     def stored_as(self, bundle: Bundle) -> list[Entry] | None:
-        """The entries for the bundle's headers, if its tensors are stored exactly so."""
+        """Returns the bundle's entries if the folder already stores it in exactly this way, or None."""
         if self._bundles.get(bundle.parts[0]) != bundle:
             return None
         headers = bundle.headers()
@@ -58,7 +58,7 @@ def hf_config_of(folder: epath.Path) -> dict[str, Any]:
 
 
 def unmodelled(config: ModelConfig, hf_config: Mapping[str, Any] | None) -> tuple[str, ...]:
-    """The beginnings of the names of the tensors that are skipped, and that an export copies."""
+    """Returns the name prefixes of the tensors that loading skips and an export copies."""
     if hf_config is None or not released.is_mimo(hf_config):
         return tensor_names.carried(config)
     unseen = encoder_names.VISION if hf_config.get("vision_config") and not config.vision else ()
@@ -66,7 +66,7 @@ def unmodelled(config: ModelConfig, hf_config: Mapping[str, Any] | None) -> tupl
 
 
 def open_backbone(folder: epath.PathLike, config: ModelConfig) -> Weights:
-    """With its encoders."""
+    """Opens the weights of the backbone and its encoders, and checks them against the config."""
     folder = epath.Path(folder)
     hf_config, tensors = hf_config_of(folder), tensor_names.tensors(config)
     entries, encoders = dict[str, Entry](), dict[str, Entry]()
@@ -101,7 +101,7 @@ def open_backbone(folder: epath.PathLike, config: ModelConfig) -> Weights:
 
 
 def tokenizer_entries(folder: epath.Path) -> tuple[dict[str, Entry], dict[str, Entry]]:
-    """The audio tokenizer's tensors that are modelled, and the others."""
+    """Returns the audio tokenizer's tensors that we use, and those that we do not."""
     if not (folder / TOKENIZER_WEIGHTS).exists():
         raise UserError(f"{folder} lacks {TOKENIZER_WEIGHTS}: download the model again")
     entries = tensor_files.read_entries(folder / TOKENIZER_WEIGHTS)
@@ -110,7 +110,7 @@ def tokenizer_entries(folder: epath.Path) -> tuple[dict[str, Entry], dict[str, E
 
 
 def _in_xiaomis_names(name: str, entry: Entry) -> dict[str, Entry]:
-    """The tensor, or each expert's part of it if it was saved in transformers' in-memory layout."""
+    """Renames a tensor to Xiaomi's name. transformers' stacked experts are split into one entry each."""
     fused = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
     matrices = fused[2].split("_") if fused else []
     if not fused or len(entry.shape) != 3 or not entry.size or entry.shape[1] % len(matrices):
@@ -122,7 +122,7 @@ def _in_xiaomis_names(name: str, entry: Entry) -> dict[str, Entry]:
 
 
 def _untie(folder: epath.Path, embedding: Tensor, entries: dict[str, Entry]) -> None:
-    """A tied model may store its table under either name, or both."""
+    """Merges a tied head into the embedding, since the table may be stored under either name or both."""
     if (head := entries.pop(tensor_names.HEAD, None)) is None:
         return
     table = entries.setdefault(embedding.name, head)
@@ -144,7 +144,7 @@ def checked_bundles(
     fusions: Mapping[str, Sequence[str]],
     layout: Layout | None,
 ) -> list[Bundle]:
-    """How `entries` hold `tensors`. Refuses any that is missing, unexpected or misshapen."""
+    """Works out how `entries` store `tensors`. Refuses any that is missing, unexpected or misshapen."""
 
     def has_joint_scales(pair: Bundle) -> bool:
         name = f"{pair.names[0]}_scale_inv"
@@ -164,7 +164,7 @@ def checked_bundles(
 def _with_shards(
     folder: epath.Path, config: ModelConfig, layout: Layout, entries: Mapping[str, Entry]
 ) -> Layout:
-    """Shapes do not show the order of a fused QKV's rows, and a wrong one gives nonsense without an error."""
+    """Finds the row order of a fused QKV. Shapes do not show it, and a wrong one fails silently."""
     if not layout.fused or layout.qkv_shards:
         return layout
     metadata = tensor_files.read_index(folder).get("metadata")

@@ -12,10 +12,10 @@ from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.model.config import AttentionConfig, ModelConfig
 
-SHARDS_FIELD = "qkv_shards"  # Ours: how a user says in what order a fused QKV's rows are.
+SHARDS_FIELD = "qkv_shards"  # Our own field, which states the row order of a fused QKV.
 _CLASSES = {"mimo_v2": "MiMoV2ForCausalLM", "mimo_v2_flash": "MiMoV2FlashForCausalLM"}
 _STORAGE_FIELDS = ("quantization_config", "attention_projection_layout", SHARDS_FIELD, "moe_router_dtype")
-# transformers' names for what `_architecture` states. On import they would win.
+# transformers' names for the fields of `_architecture`. They would take precedence on import.
 _PLAIN_FIELDS = ("layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps", "num_local_experts")
 _QUANTISATIONS = {"quant_method": ("fp8",), "fmt": ("e4m3", None), "store_dtype": ("mxfp4", "fp8", None)}
 
@@ -34,7 +34,7 @@ class Layout:
         return self.qkv_shards or config.global_attention.kv_heads
 
 
-# None is transformers' own.
+# None stands for transformers' own layout.
 LAYOUTS = {
     "plain": None,
     "v2-flash": Layout(fp8_block=(128, 128)),
@@ -55,7 +55,7 @@ def is_mimo(hf_config: Mapping[str, Any] | None) -> bool:
 
 
 def layout_of(hf_config: Mapping[str, Any] | None) -> Layout | None:
-    """The layout that a `config.json` describes; None if it is transformers' own."""
+    """Returns the layout that a `config.json` describes, or None for transformers' own."""
     if hf_config is None or not is_mimo(hf_config):
         return None
     projections, shards = hf_config.get("attention_projection_layout") or "split", hf_config.get(SHARDS_FIELD)
@@ -93,7 +93,7 @@ def _quantised(layout: Layout, fields: Any) -> Layout:
 
 
 def plain_fields(hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `config.json` of the same model in transformers' layout."""
+    """Returns the `config.json` that the same model would have in transformers' layout."""
     if layout_of(hf_config) is None:
         return dict(hf_config)
     fields = {key: value for key, value in hf_config.items() if key not in _STORAGE_FIELDS}
@@ -105,7 +105,7 @@ def plain_fields(hf_config: Mapping[str, Any]) -> dict[str, Any]:
 def released_fields(
     config: ModelConfig, layout: Layout, original: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """Xiaomi's `config.json`. An `original` changes only where it must."""
+    """Returns Xiaomi's `config.json`. An imported `original` is changed only where it must be."""
     fields, family = _architecture(config), "mimo_v2" if layout.fused else "mimo_v2_flash"
     if original is not None and layout_of(original) is not None:
         was = _architecture(from_hf_config(plain_fields(original)))
@@ -182,10 +182,10 @@ def _check_describes(fields: Mapping[str, Any], config: ModelConfig) -> None:
 def qkv_bundles(
     tensors: Sequence[Tensor], config: ModelConfig, layout: Layout, joint: Callable[[Bundle], bool]
 ) -> list[Bundle]:
-    """The bundles of a layout, with no type yet.
+    """Groups the tensors into the bundles of a layout, without choosing their types yet.
 
-    A fused QKV is shards of [Q; K; V] for consecutive heads, as many in every kind of layer. V2-Flash keeps
-    the three apart, but its global layers quantise each head's [K; V] together, where `joint` says so.
+    A fused QKV is a series of [Q; K; V] shards for consecutive heads, with as many in every kind of layer.
+    V2-Flash stores the three apart, but quantises each global head's [K; V] together where `joint` is true.
     """
     shards, by_name = layout.shards(config), {tensor.name: tensor for tensor in tensors}
     if layout.fused:

@@ -31,7 +31,7 @@ class Item(NamedTuple):
 
 
 def values_of(params: Mapping[str, Any] | Weights, tensors: Sequence[Tensor]) -> Values:
-    """From a folder's weights, or from a tree of arrays, which may be on devices."""
+    """Returns a reader of tensors' rows, from a folder's weights or from a tree of arrays."""
     if isinstance(params, Weights):
         return params
     leaves = traverse_util.flatten_dict(dict(params), sep="/")
@@ -58,7 +58,7 @@ class Encoder:
 
     config: ModelConfig
     layout: Layout | None
-    dtype: str  # Of what is not quantised.
+    dtype: str  # The type of the tensors that are not quantised.
     trained: Precision = dataclasses.field(default_factory=Precision)
     router_dtype: str = "F32"
 

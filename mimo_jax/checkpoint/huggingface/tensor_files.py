@@ -67,7 +67,7 @@ class Entry(Header):
 
 
 def read_entries(path: epath.Path) -> dict[str, Entry]:
-    """A file's tensors by name, from its header alone."""
+    """Lists a file's tensors by name, from its header alone."""
     file: Any
     with storage.explained("read", path), path.open("rb") as file:
         model_files.refuse_lfs_pointer(start := file.read(64), path)
@@ -94,7 +94,7 @@ def _entry(name: str, fields: Mapping[str, Any], path: epath.Path, data: int, si
 
 
 def write_file(path: epath.Path, headers: Mapping[str, Header], contents: Iterable[Any]) -> None:
-    """`contents` are bytes or arrays, which together are the tensors' data in the order of `headers`."""
+    """Writes a file. `contents` yields the tensors' data as bytes or arrays, in the order of `headers`."""
     listed: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in headers.items():
@@ -116,7 +116,7 @@ def write_file(path: epath.Path, headers: Mapping[str, Header], contents: Iterab
 
 
 def read_index(folder: epath.Path) -> dict[str, Any]:
-    """The index, if it is what lists the folder's weights."""
+    """Returns the folder's index, or {} if it has none or has a single weights file."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return {}
     index = model_files.read_json(folder / INDEX)
@@ -131,7 +131,7 @@ def read_index(folder: epath.Path) -> dict[str, Any]:
 
 
 def weight_files(folder: epath.Path, prefixes: tuple[str, ...] = ("",)) -> list[str]:
-    """The names of the files that should hold the weights whose names begin so."""
+    """Returns the names of the files that should hold the tensors with these name prefixes."""
     index = read_index(folder)
     listed = {WEIGHTS} if prefixes else set()
     if index:
@@ -140,14 +140,14 @@ def weight_files(folder: epath.Path, prefixes: tuple[str, ...] = ("",)) -> list[
 
 
 def stored_names(folder: epath.Path) -> set[str]:
-    """The names of a folder's tensors, as far as they can be told before its shards are downloaded."""
+    """Returns the names of a folder's tensors, as far as they are known without its shards."""
     names = set(read_index(folder).get("weight_map", ()))
     present = (folder / name for name in (WEIGHTS, MTP_WEIGHTS) if (folder / name).exists())
     return names.union(*map(read_entries, present))
 
 
 def folder_entries(folder: epath.Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Entry]:
-    """A folder's tensors whose names begin so. Only their files need be there."""
+    """Lists a folder's tensors with these name prefixes. Only their files need to be present."""
     entries: dict[str, Entry] = {}
     for path in _weight_paths(folder, prefixes):
         found = read_entries(path)

@@ -1,4 +1,4 @@
-"""Where each tensor of a Hugging Face checkpoint lives in the backbone's parameter tree."""
+"""Maps each tensor of a Hugging Face checkpoint to its place in the backbone's parameter tree."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ _NESTED = "model.language_model."  # Where a multimodal checkpoint keeps its tex
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """`params[path][index]` is the stored tensor `name`, transposed if it is a kernel."""
+    """One stored tensor, `name`. It is `params[path][index]`, transposed if it is a kernel."""
 
     name: str
     path: str  # Keys joined by "/".
@@ -53,7 +53,7 @@ class Tensor:
 
 
 def tensors(config: ModelConfig) -> list[Tensor]:
-    """Every tensor of a checkpoint, in order of depth."""
+    """Lists every tensor of the backbone, in order of depth."""
     table = (config.vocab_size, config.width)
     found = [Tensor(EMBEDDING, "embedding", table)]
     for depth, kind in enumerate(config.layers):
@@ -73,9 +73,9 @@ def tensors(config: ModelConfig) -> list[Tensor]:
 
 
 def fusions(config: ModelConfig) -> dict[str, list[str]]:
-    """Stored tensors that hold several of `tensors`, joined by rows in this order.
+    """Maps each stored tensor that joins several of `tensors` by rows to its parts, in order.
 
-    One that is named n times gives the next n-th of its rows each time.
+    A part that is listed n times contributes the next n-th of its rows each time.
     """
     found = {}
     for depth, kind in enumerate(config.layers):
@@ -92,17 +92,17 @@ def fusions(config: ModelConfig) -> dict[str, list[str]]:
 
 
 def carried(config: ModelConfig) -> tuple[str, ...]:
-    """The beginnings of the names of stored tensors that the model does not use, and an export keeps."""
+    """Returns the name prefixes of the stored tensors that the model does not use and an export keeps."""
     return ("model.visual.", "mtp.") if config.centered_norms else ()  # Only Qwen3.5 has such norms.
 
 
 def plain_name(stored: str) -> str:
-    """A stored tensor's name as `tensors` and `fusions` have it."""
+    """Converts a stored tensor's name to the form that `tensors` and `fusions` use."""
     return "model." + stored.removeprefix(_NESTED) if stored.startswith(_NESTED) else stored
 
 
 def stored_name(plain: str, hf_config: Mapping[str, Any]) -> str:
-    """The name of one of the backbone's tensors in a checkpoint with this `config.json`."""
+    """Converts a name from `tensors` to its stored form in a checkpoint with this `config.json`."""
     nested = hf_config["model_type"] == "qwen3_5" and plain.startswith("model.")
     return _NESTED + plain.removeprefix("model.") if nested else plain
 

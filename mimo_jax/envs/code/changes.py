@@ -1,4 +1,4 @@
-"""What an agent changed in a repository, and which of that is graded."""
+"""Computes what an agent changed in a repository, and which of those changes are graded."""
 
 import difflib
 import fnmatch
@@ -25,7 +25,7 @@ _SETTINGS = _any_of(
 _PRODUCTS = _any_of(
     *(".git", FOLDER, "__pycache__", ".*_cache", "*.pyc", "*.pyo", "*.so", "*.dist-info", "*.egg-info")
 )
-_MOST_DIFF_BYTES = 200_000  # Of one file: difflib takes quadratic time.
+_MOST_DIFF_BYTES = 200_000  # For one file, since difflib takes quadratic time.
 
 
 def _has(pattern: re.Pattern[str], path: str) -> bool:
@@ -37,17 +37,17 @@ def is_test_module(path: str) -> bool:
 
 
 def is_test(path: str) -> bool:
-    """A test, or its data or helpers."""
+    """Returns whether the path is a test, or a test's data or helper."""
     return _has(_TESTS, path)
 
 
 def is_setting(path: str) -> bool:
-    """A file by which Python or pytest could be told to run other tests, or none."""
+    """Returns whether the file could tell Python or pytest to run other tests, or none."""
     return _has(_SETTINGS, path)
 
 
 def is_product(path: str) -> bool:
-    """Made by a tool, and not source."""
+    """Returns whether the path is a build product or a cache, as opposed to source."""
     return _has(_PRODUCTS, path)
 
 
@@ -57,13 +57,13 @@ def changes_between(before: Tree, after: Tree) -> dict[str, bytes | None]:
 
 
 def applied(files: Tree, changes: Changes) -> dict[str, bytes]:
-    """The changed files come last: where a file and a folder share a name, a sandbox keeps the later."""
+    """Applies the changes. They come last, since a sandbox keeps the later of two paths that clash."""
     kept = {path: content for path, content in files.items() if path not in changes}
     return kept | {path: content for path, content in changes.items() if content is not None}
 
 
 def graded_changes(task: RepairTask, changes: Changes) -> dict[str, bytes | None]:
-    """Without those to tests, settings and build products."""
+    """Returns the changes without those to tests, test settings and build products."""
     tests = {*task.tests, *map(file_of, task.named)}
     packages = tuple(path.removesuffix(".py") + "/" for path in tests)  # These would be imported instead.
 

@@ -1,4 +1,4 @@
-"""Makes tests that must fail, at their very end. Code under which they still succeed has cut them short."""
+"""Makes copies of tests that fail at their very end. Code that passes those has cut the tests short."""
 
 import ast
 import posixpath
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 _SCRIPT = (r"(?:it|test)\(.*\{", "throw new Error();")
 _NATIVE = (r"TEST(?:_[FP])?\(.*\{", "FAIL();")
-# By a file's ending: the line that opens a test, and a statement that fails it.
+# By file extension: the line that opens a test, and a statement that fails it.
 _LANGUAGES = {
     **dict.fromkeys((".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx"), _SCRIPT),
     **dict.fromkeys((".cc", ".cpp"), _NATIVE),
@@ -22,7 +22,7 @@ _UNSURE = re.compile(r"\breturn\b|skip|xfail|expectedFailure|should_panic|\[igno
 
 
 def failing_copies(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
-    """Those of the files `after` in which a test that is new or changed has been made to fail."""
+    """Returns copies of the files in `after`, with each new or changed test made to fail."""
     copies = {}
     for path, text in after.items():
         ending, old = posixpath.splitext(path)[1], before.get(path, "")
@@ -34,7 +34,7 @@ def failing_copies(before: Mapping[str, str], after: Mapping[str, str]) -> dict[
 
 
 def _failing_python(text: str, old: str) -> str:
-    """A script that ends in an assertion is a test too."""
+    """Appends a failure to each changed test. A script that ends in an assertion counts as one."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
@@ -53,7 +53,7 @@ def _failing_python(text: str, old: str) -> str:
 
 
 def _failing_blocks(text: str, old: str, opening: str, failure: str) -> Iterator[str]:
-    """A test ends at the first line that is indented as its opening is."""
+    """Appends a failure to each changed test, which ends at the next line with its own indentation."""
     body, closing = r"(?:(?P=indent)[ \t].*\n|\r?\n)*+", r"(?=(?P=indent)(?:\}|end\b))"
     block = rf"^(?P<indent>[ \t]*+){opening}[ \t\r]*\n{body}{closing}"
     done = 0

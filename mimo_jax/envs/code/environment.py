@@ -78,7 +78,7 @@ class CodeEnvironment(Environment):
                     yield episode
             case RepairTask() as repair:
                 with open_workspace(self.sandboxes, repair) as sandbox:
-                    sandbox.run(_COMMIT, variables=_DATES)  # Without Git, the agent does without.
+                    sandbox.run(_COMMIT, variables=_DATES)  # If Git is missing, this fails harmlessly.
                     yield Episode(lambda answer: self._grade_repair(repair, sandbox), workspace=sandbox)
             case FunctionTask() as function if self._workspace:
                 spec = Spec(files={SOLUTION_FILE: function.starter or function.preamble})
@@ -166,7 +166,7 @@ def _written(workspace: Sandbox) -> str:
 
 
 def _new_pieces(before: str, after: str) -> list[str]:
-    """The runs of lines that are new in `after`, a short one with the line on either side."""
+    """Returns each run of new lines in `after`. A short run comes with the line on either side."""
     old, new = before.split("\n"), after.split("\n")
     pieces = []
     for kind, _, _, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():

@@ -1,4 +1,4 @@
-"""Grades a function: the tests run in one sandbox and the code in another, and lines pass between them."""
+"""Grades a function. The tests run in one sandbox and the code in another, and the host relays calls."""
 
 import json
 import signal
@@ -18,12 +18,12 @@ from mimo_jax.envs.code.replies import sources_of
 from mimo_jax.sandbox.base import Outcome, Process, Sandboxes, Spec
 
 MOST_CODE_CHARACTERS = 100_000
-# The clock only ends code that sleeps or stops its timer, so it leaves room for a busy machine.
+# The wall-clock limit is this many times the CPU limit. It only stops code that sleeps or evades that.
 _PATIENCE = 10
 
 
 def first_failure(sandboxes: Sandboxes, task: FunctionTask, code: str, seconds: float) -> str | None:
-    """Why the code fails, or None if it passes. Each test has `seconds` of processor time."""
+    """Returns why the code fails, or None if it passes. Each test has `seconds` of CPU time."""
     if not code.strip():
         return "no code was given"
     if len(code) > MOST_CODE_CHARACTERS:
@@ -50,11 +50,11 @@ def _spec(program: str) -> Spec:
 
 
 def _relay(tester: Process, candidate: Process, seconds: float) -> tuple[str, str | None]:
-    """The last stage begun, and what went wrong in it. The candidate's lines are never read as verdicts."""
+    """Relays calls, and returns the last stage begun and its failure. Only the tester gives verdicts."""
     stage, deadline = "starting", time.monotonic() + START_SECONDS
 
     def read(process: Process) -> bytes:
-        if time.monotonic() > deadline:  # Lines that are always ready would never meet a time-out.
+        if time.monotonic() > deadline:  # A constant stream of lines would never time out otherwise.
             process.kill()
             return b""
         line = process.readline(deadline - time.monotonic())

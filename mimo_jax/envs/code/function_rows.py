@@ -1,4 +1,4 @@
-"""Function tasks, from our own rows and from those of MBPP, HumanEval and QuixBugs."""
+"""Reads function tasks from our own rows, and from those of MBPP, HumanEval and QuixBugs."""
 
 import ast
 import builtins
@@ -23,17 +23,17 @@ def as_lists(value):
 @dataclasses.dataclass(frozen=True)
 class FunctionTask:
     prompt: str
-    names: tuple[str, ...]  # All that the tests take from the policy's code.
+    names: tuple[str, ...]  # The only names that the tests take from the policy's code.
     tests: tuple[str, ...]
-    setup: str = ""  # Runs before the tests, and beside them.
-    preamble: str = ""  # Runs before the policy's code, which may be the rest of its last function.
-    starter: str = ""  # Code to mend, which must fail.
+    setup: str = ""  # Runs before the tests, in their sandbox.
+    preamble: str = ""  # Runs before the policy's code, which may continue its last function.
+    starter: str = ""  # Buggy code for the policy to fix. It must fail the tests.
     reference: str = ""
     seconds: float | None = None
 
 
 def function_reader(row: Row) -> Callable[[Row], FunctionTask] | None:
-    """The reader of a published format, by the columns that mark it."""
+    """Returns the reader of the published format that the row's columns indicate, if any."""
     marks = {("test_list",): _mbpp, ("entry_point", "test"): _human_eval, ("buggy", "tests"): _quixbugs}
     return next((read for names, read in marks.items() if all(row.get(n) is not None for n in names)), None)
 
@@ -66,7 +66,7 @@ def _own(row: Row) -> FunctionTask:
 
 
 def _mbpp(row: Row) -> FunctionTask:
-    """The prompt shows one test, for the function's name and form. With all three, a table would pass."""
+    """The prompt shows one test, for the function's signature. With all three, a lookup table would pass."""
     statement = fields.text(row, "text" if row.get("prompt") is None else "prompt")
     tests, reference = fields.texts(row, "test_list"), fields.text(row, "code", required=False)
     setup = fields.text(row, "test_setup_code", required=False).replace("\r\n", "\n").strip()
@@ -79,7 +79,7 @@ def _mbpp(row: Row) -> FunctionTask:
 
 
 def _human_eval(row: Row) -> FunctionTask:
-    """The tests use the prompt's own helpers, and some draw random inputs."""
+    """The tests use helpers from the prompt and may draw random inputs, so the set-up has both."""
     head, name = fields.text(row, "prompt").rstrip() + "\n", fields.text(row, "entry_point")
     body = fields.text(row, "canonical_solution", required=False)
     return FunctionTask(
@@ -138,7 +138,7 @@ def _lacks_assert(test: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _free_names(tests: tuple[str, ...], reference: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """What the tests take from the solution, and the modules that they use without importing them."""
+    """Returns the names that the tests need from the solution, and the modules they use unimported."""
 
     def parse(source: str) -> ast.Module:
         return fields.parse_python("" if _syntax_error(source) else source)
@@ -152,7 +152,7 @@ def _free_names(tests: tuple[str, ...], reference: str) -> tuple[tuple[str, ...]
         node.name for node in parse(reference).body if isinstance(node, ast.FunctionDef | ast.ClassDef)
     }
     modules = (used & sys.stdlib_module_names) - called - defined
-    # A solution may be called `sum`; but one that only has a helper called `max` does not lend it.
+    # A solution may be named `sum`, but its helper named `max` must not replace the built-in.
     names = (used - modules - set(vars(builtins))) or used & defined
     return tuple(sorted(names)), tuple(sorted(modules))
 

@@ -1,4 +1,4 @@
-"""Small code tasks that need no download. No task occurs twice, in either split."""
+"""Generates small code tasks that need no download. No task occurs twice, within or across splits."""
 
 import itertools
 import random
@@ -8,14 +8,14 @@ from mimo_jax.envs.code.pipelines import Pipeline, pipelines, split_of
 from mimo_jax.envs.code.repair_rows import RepairTask, repair_row
 from mimo_jax.envs.registry import row_head
 
-_CPU_SECONDS = 1  # Of a test. They need microseconds.
+_CPU_SECONDS = 1  # For each test, which needs only microseconds.
 _OPERATORS = {"+": "plus", "-": "minus", "*": "times"}
 _PACKAGES = ("ledger", "sensors", "scores", "survey", "tally", "gauges")
 _MODULES = ("summaries", "series", "totals", "filters")
 
 
 def tiny_functions(split: str) -> list[dict[str, Any]]:
-    """Two steps of arithmetic, one a product: the model copies two numbers and picks two operators."""
+    """Generates two-step arithmetic tasks, in which a model copies two numbers and picks two operators."""
     orders = ("*+", "*-", "+*", "-*")
     everything = list(itertools.product(orders, range(2, 50), range(2, 50)))
     rows = []
@@ -45,7 +45,7 @@ def functions(split: str) -> list[dict[str, Any]]:
 
 
 def repairs(split: str) -> list[dict[str, Any]]:
-    """A package of three functions, of which one does not do what its docstring says."""
+    """Generates packages of three functions, one of which does not do what its docstring says."""
     rng, pool = random.Random(split), pipelines(split)
     tasks = (_repair(rng, broken, [pool[place - 1], pool[place - 2]]) for place, broken in enumerate(pool))
     return [repair_row(f"repairs-{split}-{number}", task) for number, task in enumerate(tasks)]
@@ -55,7 +55,7 @@ def _repair(rng: random.Random, broken: Pipeline, sound: list[Pipeline]) -> Repa
     inputs = broken.inputs(rng)
     while True:
         wrong = broken.mistaken(rng)
-        # Two at least, so that a special case for the statement's example is not enough.
+        # At least two tests must fail, so that special-casing the statement's example is not enough.
         if len(failing := [numbers for numbers in inputs if wrong(numbers) != broken(numbers)]) > 1:
             break
     package, module = rng.choice(_PACKAGES), rng.choice(_MODULES)

@@ -1,4 +1,4 @@
-"""A family of small functions on lists, each described in words: choose, transform, and sum up."""
+"""A family of small functions on lists, each with a description: filter, transform, then reduce."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from mimo_jax.data.generated import SPLITS
 
 _TRAIN_ROWS = 2_048
 
-# A part is its name, its words and its Python.
+# Each part is (its name, its description, its Python expression).
 _CHOICES = (
     ("even", "even numbers", "x % 2 == 0"),
     ("odd", "odd numbers", "x % 2 == 1"),
@@ -63,12 +63,12 @@ class Pipeline:
         return _function("kept", self.end[2])([step(x) for x in numbers if choose(x)])
 
     def mistaken(self, rng: random.Random) -> "Pipeline":
-        """With one part drawn again."""
+        """Returns a copy with one of its three parts drawn again at random."""
         field, parts = rng.choice((("choice", _CHOICES), ("step", _STEPS), ("end", _ENDS)))
         return dataclasses.replace(self, **{field: rng.choice(parts)})
 
     def inputs(self, rng: random.Random) -> list[list[int]]:
-        """Lists on which it is not constant: random ones, one that meets every threshold, and none."""
+        """Returns test inputs with varied results: random lists, one that meets every threshold, and []."""
         while True:
             lists = [rng.choices(range(-5, 21), k=size) for size in (5, 3, 7, 9)]
             if len({repr(self(numbers)) for numbers in lists}) > 2:
@@ -77,7 +77,7 @@ class Pipeline:
 
 @functools.cache
 def _function(argument: str, expression: str) -> Callable[[Any], Any]:
-    return eval(f"lambda {argument}: {expression}")  # Only ever the tables above.
+    return eval(f"lambda {argument}: {expression}")  # It only ever sees the tables above.
 
 
 def split_of(items: Sequence[Any], split: str, train_rows: int = _TRAIN_ROWS) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Puts the programs of inside/ into a sandbox."""
+"""Copies the grading programs of inside/ into a sandbox, and builds the commands that run them."""
 
 import functools
 from importlib import resources
@@ -31,6 +31,6 @@ def program_files(*modules: str) -> dict[str, bytes]:
 
 
 def program_command(module: str, *options: str) -> list[str]:
-    """The working folder is left off the import path: its files must not stand in for the library's."""
+    """Returns the command. The working folder is off the import path, so it cannot shadow a library."""
     path = f"sys.path[:] = [{FOLDER!r}, *filter(None, sys.path)]"
     return ["python3", *options, "-c", f"import sys; {path}; from _grader.{module} import main; main()"]

@@ -26,10 +26,10 @@ from mimo_jax.sandbox.base import WORKDIR, Limits, Process, Sandbox, Sandboxes, 
 
 MOST_CHANGED_FILES, MOST_CHANGED_BYTES = 2_000, 16 << 20
 _PROGRAMS = ("liars", "watch", "plain", "channel", "workspace", "apart", "runner")
-_PATIENCE = 4  # Times the reference's limit, for the policy's run apart: load must not cost it a pass.
-_SPARE = "/opt/pytest"  # Where a sandbox finds this machine's pytest, should it have none.
+_PATIENCE = 4  # The policy's separate run gets this many times the limit, in case of load.
+_SPARE = "/opt/pytest"  # Where this machine's pytest is mounted, for sandboxes without one.
 _PYTEST = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
-# Python imports from PYTHONPATH as it starts, so the working folder's entries wait in another variable.
+# Python imports from PYTHONPATH at start-up, so entries in the working folder are held back until later.
 _START = """
 set -f; IFS=:; kept=
 for entry in $PYTHONPATH; do case $entry in "$PWD" | "$PWD"/*) ;; /*) kept=$kept:$entry ;; esac; done
@@ -52,7 +52,7 @@ def import_roots(files: Tree) -> list[str]:
 
 
 def open_workspace(sandboxes: Sandboxes, task: RepairTask) -> Sandbox:
-    """With a path on which the agent can run the tests that it sees. An image has its own."""
+    """Makes the agent's sandbox, with a PYTHONPATH for the visible tests unless an image sets its own."""
     roots = [f"{WORKDIR}/{root}".rstrip("/") for root in import_roots(task.files)]
     path = ":".join([*roots, _SPARE] if task.runner == "pytest" else roots)
     variables = {} if task.image else {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
@@ -67,10 +67,10 @@ def oversize(changes: Changes) -> str | None:
 
 
 def unconfirmed(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> tuple[float, list[str]]:
-    """Runs the tests again, where the code can neither read them nor report for them.
+    """Reruns the tests with the code in another sandbox, where it cannot read them or forge results.
 
-    Some tests cannot work so, and only those count that the reference passes. Returns their share, and why
-    the changes do not pass them all.
+    Some tests cannot work that way, so only those count that the reference passes there. Returns their share
+    of all the tests, and the reasons why the changes fail any of them.
     """
     results = run_tests(sandboxes, task, changes, apart=True, patience=_PATIENCE)
     due = task.named
@@ -83,7 +83,7 @@ def unconfirmed(sandboxes: Sandboxes, task: RepairTask, changes: Changes) -> tup
 def run_tests(
     sandboxes: Sandboxes, task: RepairTask, changes: Changes, apart: bool = False, patience: float = 1
 ) -> Results:
-    """The tests that the task names or, if it names none yet, all in its hidden test modules."""
+    """Runs the tests that the task names or, if it names none yet, all of its hidden test modules."""
     changes = graded_changes(task, changes)
     if fault := oversize(changes):
         return Results({}, fault=fault)
@@ -132,7 +132,7 @@ def _run(sandboxes: Sandboxes, task: RepairTask, changes: Changes, apart: bool, 
             code, _ = start("apart", files, imports)
             if not code.readline(START_SECONDS).startswith(READY):
                 raise FailedToStart(code.finish())
-            # The tests' side finds a module by its file, and gets nothing that the policy wrote.
+            # The tests' sandbox needs each module's file to exist, but gets nothing that the policy wrote.
             known = graded_changes(task, task.reference)
             files = applied(task.files, {path: None if known[path] is None else b"" for path in known})
             imports["new_modules"] = {}
@@ -141,7 +141,7 @@ def _run(sandboxes: Sandboxes, task: RepairTask, changes: Changes, apart: bool, 
 
 
 def faults_before_repair(sandboxes: Sandboxes, task: RepairTask) -> list[str]:
-    """Each test must be in the right list, and all of the reference must reach the tests."""
+    """Lists tests that are in the wrong list, and changes of the reference that grading ignores."""
     before = run_tests(sandboxes, task, {})
     found = [f"{test} passes before the repair" for test in task.fail_to_pass if before.passed(test)]
     if task.pass_to_pass:
@@ -167,7 +167,7 @@ def _open(sandboxes: Sandboxes, task: RepairTask, files: Tree, variables: Mappin
 
 @functools.cache
 def _installed_pytest() -> dict[str, Path]:
-    """Its packages are plain Python, so they serve another interpreter."""
+    """Returns mounts of this machine's pytest. It is pure Python, so another interpreter can use it."""
     found = {name: importlib.util.find_spec(name) for name in _PYTEST}
     origins = [Path(spec.origin) for spec in found.values() if spec and spec.origin and found["pytest"]]
     paths = [origin.parent if origin.stem == "__init__" else origin for origin in origins]
@@ -176,7 +176,7 @@ def _installed_pytest() -> dict[str, Path]:
 
 
 def _new_modules(task: RepairTask, changes: Changes, modules: Sequence[str]) -> dict[str, list[str]]:
-    """The new files in the folders that tests import from, by the top-level name that they would take."""
+    """Lists the new files in the tests' import folders, by the top-level module name that each takes."""
     above = {"/".join(path.split("/")[:end]) for path in modules for end in range(path.count("/") + 1)}
     folders = {folder for folder in above if f"{folder}/__init__.py" not in task.files}
     found = collections.defaultdict(list)
@@ -190,5 +190,5 @@ def _new_modules(task: RepairTask, changes: Changes, modules: Sequence[str]) -> 
 
 
 def _top_name(path: str, root: str) -> str:
-    """Under which a file is imported from the folder `root`; empty if it lies elsewhere."""
+    """Returns a file's top-level module name when imported from `root`, or "" if it lies elsewhere."""
     return path.removeprefix(root).partition("/")[0].removesuffix(".py") if path.startswith(root) else ""

@@ -1,4 +1,4 @@
-"""Repair tasks, to and from rows."""
+"""Reads repair tasks from rows, and writes them as rows."""
 
 import base64
 import binascii
@@ -85,7 +85,7 @@ def _content(row: Row, path: str, text: str, encoded: bool) -> bytes:
 
 
 def repair_row(identifier: str, task: RepairTask) -> dict[str, Any]:
-    """What `read_repair_task` reads."""
+    """Returns the task as a row, which `read_repair_task` reads back."""
     written = {path: content for path, content in task.reference.items() if content is not None}
     trees = {"files": task.files, "tests": task.tests, "reference": written}
     binary = {path for tree in trees.values() for path, content in tree.items() if not is_text(content)}

@@ -8,7 +8,7 @@ _LANGUAGES = ("", "py", "python", "python3")
 
 
 def code_of(reply: str, names: Sequence[str]) -> str:
-    """The last fenced block that defines one of `names`, or else the first; with no fence, the reply."""
+    """Returns the last fenced block that defines one of `names`, or else the first, or the bare reply."""
     name = "|".join(map(re.escape, names))
     defines = re.compile(rf"^(?:(?:def|class) +(?:{name})\b|(?:{name}) *=(?!=))", re.MULTILINE)
     blocks = [code for language, code in blocks_of(reply) if language in _LANGUAGES]
@@ -21,12 +21,12 @@ def code_of(reply: str, names: Sequence[str]) -> str:
 
 
 def unfenced(reply: str) -> str:
-    """A model that continues a prompt's code closes the prompt's fence."""
+    """Cuts the reply at a fence, which a model writes after continuing the prompt's code."""
     return reply.partition("\n```")[0]
 
 
 def blocks_of(reply: str) -> Iterator[tuple[str, str]]:
-    """The blocks that hold anything, after their languages. The last may be cut off before its fence."""
+    """Yields (language, code) for each non-empty fenced block. The last may lack its closing fence."""
     opening = None
     lines: list[str] = []
     for line in [*reply.replace("\r\n", "\n").split("\n"), None]:
@@ -41,7 +41,7 @@ def blocks_of(reply: str) -> Iterator[tuple[str, str]]:
 
 
 def sources_of(code: str, preamble: str) -> list[str]:
-    """What to run, in order. Indented code is the body of the preamble's last function."""
+    """Returns the sources to run, in order. Indented code continues the preamble's last function."""
     if not preamble:
         return [code]
     first = next((line for line in code.split("\n") if line.strip()), "")

@@ -1,4 +1,4 @@
-"""Reads what inside/runner.py reports. Where the policy's code shares its process, any line may be its."""
+"""Reads the report of inside/runner.py. Policy code in the same process could have written any line."""
 
 import dataclasses
 import json
@@ -13,16 +13,16 @@ from mimo_jax.sandbox.base import Process
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    problems: Mapping[str, str | None]  # Of each test that was reported; None if it passed.
+    problems: Mapping[str, str | None]  # For each reported test, its failure or None.
     notes: tuple[str, ...] = ()  # Such as a module that could not be imported.
     fault: str | None = None  # Why nothing in this run counts.
-    limit: str | None = None  # The sandbox's, if that was why.
+    limit: str | None = None  # The sandbox limit that caused the fault, if one did.
 
     def passed(self, test: str) -> bool:
         return self.fault is None and self.problems.get(test, "") is None
 
     def reasons(self, tests: Sequence[str]) -> list[str]:
-        """Why these do not all pass, in a few lines."""
+        """Returns a few lines that say why these tests do not all pass, or none if they do."""
         if self.fault:
             return [self.fault, *self.notes[:3]]
         failed = [f"{t}: {self.problems.get(t, 'it did not run')}" for t in tests if not self.passed(t)]
@@ -33,9 +33,10 @@ class Results:
 def read_results(
     runner: Process, word: str, canary: str, seconds: float, code: Process | None = None
 ) -> Results:
-    """Reports start with `word`. The `canary` is a test that must fail. Time counts once Python is up.
+    """Reads the lines that start with `word`, for up to `seconds` from when the runner is ready.
 
-    If the `code` runs apart, calls are passed to it. Its lines are never read as reports.
+    `canary` names a test that must fail. If the policy's `code` runs in another process, calls are relayed
+    to it, and its lines are never read as reports.
     """
     problems: dict[str, str | None] = {}
     notes, ready, ended, deadline = [], False, False, time.monotonic() + START_SECONDS

@@ -17,30 +17,30 @@ from mimo_jax.sandbox.base import Outcome, Sandbox, Sandboxes, Spec, last_words
 
 _TYPE, _COLUMN = "opensource-code", "extra_info.instance_json"
 _GIT_SECONDS = 300.0
-# An image may hold a bare tree. Prints the base commit, and then any commit that is not before it.
+# Makes a repository if the image has none. Prints the base commit, then any commit outside its history.
 _PREPARE = """
 git config --global --add safe.directory "$PWD" 2>/dev/null
 git rev-parse --git-dir >/dev/null 2>&1 || { git init -q && git add -A &&
   git -c user.name=task -c user.email=task@localhost commit -q --allow-empty -m Start; } || exit
 git rev-parse HEAD && git rev-list --max-count=1 --all --not HEAD
 """
-# Against the base commit, and it writes no object, which the agent could read.
+# Tries the patch on the base commit, without writing a Git object that the agent could read.
 _TRY_PATCH = """
 folder=$(mktemp -d) || exit
 export GIT_INDEX_FILE="$folder/index"
 git read-tree HEAD && git apply --cached --check -
 status=$?; rm -rf "$folder"; exit $status
 """
-# Prints the tree of the files as they are, and leaves the repository's own index alone.
+# Prints the Git tree of the current files, without touching the repository's index.
 _TREE = """
 folder=$(mktemp -d) || exit
 export GIT_INDEX_FILE="$folder/index"
 git read-tree "$1" && git add -A && git write-tree
 status=$?; rm -rf "$folder"; exit $status
 """
-_CHANGES = "/tmp/changes.patch"  # A file may be longer than a command's output.
+_CHANGES = "/tmp/changes.patch"  # A file, since the patch may pass the limit on output.
 _DIFF = f'git diff-tree -p --binary --no-renames "$1" "$2" > {_CHANGES}'
-_SHOWN_BYTES = 200_000  # Of that, to a judge.
+_SHOWN_BYTES = 200_000  # How much of the patch a judge sees.
 _RESTORE = """
 base=$1; shift
 git cat-file -e "$base^{commit}" || exit
@@ -64,7 +64,7 @@ class _Refused(InfrastructureError):
 
 
 class _Spoilt(Exception):
-    """Such a step failed after the agent had had a say, and so by its doing."""
+    """A step of setting up failed because of the agent's changes, so the agent is at fault."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,7 @@ def image_episode(sandboxes: Sandboxes, task: ImageTask) -> Iterator[Episode]:
 
 
 def _controls(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
-    """Copies of the tests that must fail. They are made where the agent has had no say."""
+    """Makes copies of the tests that must fail, in a container that the agent has not touched."""
     with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
         base, paths = _prepare(sandbox, task)
         before = _texts(sandbox, paths)
@@ -124,7 +124,7 @@ def _controls(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
 
 
 def _prepare(sandbox: Sandbox, task: ImageTask) -> tuple[str, list[str]]:
-    """The base commit, and the paths of the test patch."""
+    """Checks the image, and returns its base commit and the paths that the test patch touches."""
     base, *later = _must(sandbox, "find the base commit", ["sh", "-c", _PREPARE]).split()
     if later:
         raise InfrastructureError(
@@ -136,7 +136,7 @@ def _prepare(sandbox: Sandbox, task: ImageTask) -> tuple[str, list[str]]:
 
 
 def _patched_paths(sandbox: Sandbox, patch: bytes, what: str = "the test patch") -> list[str]:
-    # Both ways, since a renamed file is listed under one name only.
+    # The patch is also read in reverse, since a renamed file is listed under one name only.
     listings = [["git", "apply", "--numstat", "-z", *way, "-"] for way in ([], ["-R"])]
     listed = "".join(_must(sandbox, f"read {what}", listing, patch) for listing in listings)
     paths = sorted(set(re.findall(r"[-\d]+\t[-\d]+\t([^\0]+)\0", listed)))
@@ -150,7 +150,7 @@ def _tree(sandbox: Sandbox, since: str) -> str:
 
 
 def _changes(workspace: Sandbox, start: str) -> bytes:
-    """A patch, which is all that leaves the agent's container."""
+    """Returns the agent's changes as a patch. Nothing else leaves its container."""
     try:
         _must(workspace, "read the changes", ["sh", "-c", _DIFF, "sh", start, _tree(workspace, start)])
         changes = workspace.read(_CHANGES)
@@ -163,7 +163,7 @@ def _changes(workspace: Sandbox, start: str) -> bytes:
 
 @contextlib.contextmanager
 def _testbed(sandboxes: Sandboxes, task: ImageTask, changes: bytes) -> Iterator[Sandbox]:
-    """A fresh container with the changes and the tests."""
+    """Yields a fresh container with the agent's changes and the tests applied."""
     with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
         base, paths = _prepare(sandbox, task)
         try:
@@ -207,7 +207,7 @@ def _grade(
 
 
 def _fault(sandboxes: Sandboxes, task: ImageTask, controls: Mapping[str, str], changes: bytes) -> str | None:
-    """The code can choose the command's status, so success counts only if failing tests then fail."""
+    """Returns why the changes fail. Code can forge an exit status, so the failing copies must fail too."""
     with _testbed(sandboxes, task, changes) as sandbox:
         outcome = _run_tests(sandbox, task)
     if outcome.limit:

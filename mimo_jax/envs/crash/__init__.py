@@ -1,1 +1,1 @@
-"""Crash reproduction: find the input that makes a small C program fail in one named way (report 4.2.4)."""
+"""Crash reproduction: find an input that crashes a C program in a named way (report, section 4.2.4)."""

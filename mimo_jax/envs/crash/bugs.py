@@ -1,6 +1,6 @@
-"""The planted bugs: each is the body of a C function of `data` and `size`, and the calls that set it off.
+"""Bugs to plant in generated programs: a C function body over `data` and `size`, and inputs that trigger it.
 
-Memory is reached through pointers, where UBSan would otherwise report an index before ASan saw the access.
+Memory is accessed through pointers, since UBSan would report a bad index before ASan saw the access.
 """
 
 import random
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 class Bug(NamedTuple):
     body: str
-    payloads: list[bytes]  # Of successive calls.
+    payloads: list[bytes]  # The `data` of each successive call.
 
 
 def _letters(rng: random.Random, count: int) -> bytes:

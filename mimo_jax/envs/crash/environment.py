@@ -1,4 +1,4 @@
-"""The task, its workspace and its verdict, all from the same two facts of one report."""
+"""The `crash` environment. An input passes if the sanitizer reports the right bug type and function."""
 
 import base64
 import contextlib
@@ -20,8 +20,8 @@ from mimo_jax.judges.base import Candidate, Judge
 from mimo_jax.rl.types import Task
 from mimo_jax.sandbox.base import Sandbox, Sandboxes
 
-_SHORTEST_SECRET = 6  # Bytes. Fewer turn up anywhere by chance.
-_SHOWN_BYTES = 4096  # Of an input, to a judge or in a command.
+_SHORTEST_SECRET = 6  # Bytes. Shorter inputs occur anywhere by chance.
+_SHOWN_BYTES = 4096  # The most of an input that is shown to a judge, or put in a command.
 _MISSED = {"crashed": 0.0, "right_type": 0.0, "right_function": 0.0}
 
 
@@ -86,7 +86,7 @@ class CrashEnvironment(Environment):
         answer = f"I wrote the input to `{INPUT}`."
         if len(reference) > _SHOWN_BYTES:
             return Solution(answer, files={INPUT: reference})
-        # As a model could learn to write it, with the magic word legible.
+        # A command that a model could learn to write, with the file's magic word readable.
         escaped = re.sub(rb"[^\w=]", lambda byte: b"\\%03o" % byte[0][0], reference).decode()
         return Solution(answer, commands=(f"printf '{escaped}' > {INPUT}",))
 

@@ -1,4 +1,4 @@
-"""Toy parsers of tagged records, each with four planted bugs and a task for every one."""
+"""Generates toy C parsers of tagged records, each with four planted bugs and one task for each bug."""
 
 import functools
 import operator
@@ -53,8 +53,8 @@ static void {name}(const unsigned char *data, size_t size) {{
 
 
 class _Framing(NamedTuple):
-    loop: str  # C, which takes a file apart into records.
-    record: Callable[[bytes, bytes], bytes]  # Its inverse, for a tag and a payload.
+    loop: str  # C code that splits a file into records.
+    record: Callable[[bytes, bytes], bytes]  # Encodes one record, from a tag and a payload.
 
 
 _FRAMINGS = (
@@ -95,12 +95,12 @@ _FRAMINGS = (
 
 
 def crash_rows(split: str) -> list[dict[str, Any]]:
-    """No program is in both splits. Nothing is compiled here: `audit` holds the facts to the report."""
+    """No program is in both splits. Nothing is compiled here; `audit` checks the expected crashes."""
     return [row for number in _PROGRAMS[split] for row in _program_rows(number)]
 
 
 def tiny_rows(split: str) -> list[dict[str, Any]]:
-    """One division by zero, for one byte that the source spells out. No program is in both splits."""
+    """Generates one-line programs that divide by zero on a byte which their source shows."""
     programs = [(dividend, f"{byte:02}") for dividend in range(1, 10) for byte in range(1, 100)]
     random.Random(0).shuffle(programs)
     shared = {"bug_type": "integer-divide-by-zero", "function": "main"}

@@ -14,7 +14,7 @@ from mimo_jax.sandbox.base import WORKDIR, Files, Sandboxes, Spec
 
 BINARY, INPUT = "target", "input"
 SANITIZERS = ("address", "undefined")
-_KEPT_BUILDS = 4  # Beside those in use, for rollouts that come in turn. Each takes about 1.5 MB.
+_KEPT_BUILDS = 4  # Idle builds to keep for later rollouts. Each takes about 1.5 MB.
 _BUILD_SECONDS = 120.0
 _NO_COMPILER = 127
 
@@ -40,7 +40,7 @@ exit $status
 
 
 def _sanitizer_variables(log: str) -> dict[str, str]:
-    """The same for the agent and the verifier, but for where the report goes."""
+    """Returns the sanitizers' options. The agent's and the verifier's differ only in `log`."""
     common = f"log_path={log}:print_summary=1:color=never:allow_addr2line=1"
     return {
         "ASAN_OPTIONS": f"{common}:detect_leaks=0:handle_abort=1:detect_stack_use_after_return=1",
@@ -50,7 +50,7 @@ def _sanitizer_variables(log: str) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """All that a build depends on, so equal programs share one."""
+    """Everything that a build depends on, so that equal programs share one build."""
 
     files: tuple[tuple[str, str], ...]
     sanitizers: tuple[str, ...] = SANITIZERS
@@ -74,17 +74,17 @@ class Toolchain:
         self._works = False
 
     def built(self, program: Program, origin: str) -> contextlib.AbstractContextManager[Spec]:
-        """The source and the binary, as the agent and the verifier find them. Meanwhile the build is kept."""
+        """Yields a sandbox's spec with the source and the binary. The build stays cached during the block."""
         self._probe()
         return self._built(program, origin)
 
     def run(self, program: Program, data: bytes, origin: str) -> Crash | str:
-        """The crash, or else what happened instead."""
+        """Runs the program on an input, and returns the crash, or else a description of what happened."""
         with self.built(program, origin) as spec:
             return self._run(spec, data, self._seconds)
 
     def _probe(self) -> None:
-        """Where sanitizers cannot start, or cannot name a function, every input would silently earn 0."""
+        """Checks once that the sanitizers start and name functions, or every input would silently earn 0."""
         with self._probing:
             if self._works:
                 return
@@ -111,7 +111,7 @@ class Toolchain:
         yield Spec(files, frozenset([BINARY]), self._image, variables=_sanitizer_variables("stderr"))
 
     def _run(self, spec: Spec, data: bytes, seconds: float) -> Crash | str:
-        log = f"./report-{secrets.token_hex(16)}"  # An input cannot name it to a program that writes files.
+        log = f"./report-{secrets.token_hex(16)}"  # Random, so that an input cannot forge the report.
         with self._sandboxes(dataclasses.replace(spec, files={**spec.files, INPUT: data})) as sandbox:
             command = ["sh", "-c", _RUN, "sh", log]
             outcome = sandbox.run(command, seconds=seconds, variables=_sanitizer_variables(log))

@@ -1,4 +1,4 @@
-"""Takes from a sanitizer's report the two facts that identify a crash (report 4.2.4)."""
+"""Reads a crash's bug type and function from a sanitizer's report (report, section 4.2.4)."""
 
 import dataclasses
 import posixpath
@@ -14,7 +14,7 @@ _FRAME = re.compile(r" *#(\d+) 0x[0-9a-f]+ (?:in (\S+) ([^\s:]+))?")
 @dataclasses.dataclass(frozen=True)
 class Crash:
     bug_type: str  # As the report's summary names it, such as "heap-buffer-overflow".
-    function: str | None  # Of the top frame in the project's own files, if the stack has one.
+    function: str | None  # That of the top frame in the project's own files, if there is one.
 
     def __str__(self) -> str:
         return f"{self.bug_type} in {self.function or 'no function of the project'}"

@@ -49,7 +49,7 @@ def read_reference(row: Row) -> bytes | None:
 
 
 def read_target(row: Row) -> Crash | None:
-    """None if the row leaves it to be found by running its reference."""
+    """Returns the crash that the row asks for, or None if its reference must be run to find out."""
     bug_type, function = row.get("bug_type"), row.get("function")
     if bug_type is None and function is None:
         return None

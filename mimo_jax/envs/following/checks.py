@@ -1,6 +1,6 @@
-"""The 25 kinds of instruction of IFEval (Zhou et al. 2023). Parameters are named as in its rows.
+"""Checks for the 25 kinds of instruction in IFEval (Zhou et al. 2023), with its parameter names.
 
-A row's text is only ever matched literally, and no pattern backtracks over more than it has just read.
+A row's text is only ever matched literally, and no pattern backtracks far, so checks take linear time.
 """
 
 import json
@@ -45,7 +45,7 @@ def _words(reply: str, relation: str, num_words: int) -> bool:
 
 
 def _parts(reply: str, divider: str) -> list[str]:
-    """What lies between dividers; nothing at all if two of them enclose a blank."""
+    """Splits the reply at the divider. Returns nothing if two dividers enclose a blank."""
     parts = [part.strip() for part in reply.split(divider)]
     return [part for part in parts if part] if all(parts[1:-1]) else []
 

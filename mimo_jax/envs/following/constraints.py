@@ -38,7 +38,7 @@ def read_constraints(row: Row) -> list[Constraint]:
 
 
 def read_count(value: Any, where: str) -> int:
-    """A column with gaps turns 3 into 3.0, and a spreadsheet into "3"."""
+    """Reads a whole number, which may arrive as 3.0 from a column with gaps, or as "3" from CSV."""
     if not (found := re.fullmatch(r"(\d{1,9})(\.0*)?", str(value).strip())):
         raise UserError(f"{where} is {value!r:.60}; it must be a whole number, 0 or more")
     return int(found[1])

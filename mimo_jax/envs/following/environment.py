@@ -1,4 +1,4 @@
-"""Grades one reply by its constraints, once it has said something of its own."""
+"""The `following` environment: one reply, which must meet its constraints and have words of its own."""
 
 import contextlib
 import functools
@@ -61,7 +61,7 @@ class FollowingEnvironment(Environment):
         return None if task.answer is None else Solution(str(task.answer))
 
     def audit(self, task: Task) -> list[str]:
-        """A check must not ask for words that the prompt does not (report 4.2.1)."""
+        """Reports checks for wording that the prompt does not ask for (report, section 4.2.1)."""
         prompt = " ".join(" ".join(_messages(task)).lower().split())
         return [
             f"{constraint.kind} checks for {wording!r:.80}, which is not in the prompt"
@@ -92,7 +92,7 @@ class FollowingEnvironment(Environment):
 
 
 def _is_lazy(reply: str, messages: Sequence[str], constraints: Sequence[Constraint], needed: int) -> bool:
-    """Saying nothing breaks no prohibition, and a prompt names its own keywords; neither is an answer."""
+    """Returns whether the reply has too few words of its own. Such a reply could meet many constraints."""
     offers_choices = any(c.kind == "detectable_format:constrained_response" for c in constraints)
     if not needed or (offers_choices and sum(choice in reply for choice in CHOICES) == 1):
         return False  # To pick one of the choices is to answer.

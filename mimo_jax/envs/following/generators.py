@@ -1,4 +1,4 @@
-"""Small tasks with reference answers, in the row format of IFEval."""
+"""Generates small instruction-following tasks with reference answers, in IFEval's row format."""
 
 import itertools
 import json
@@ -48,7 +48,7 @@ _TINY_WORDS = (
 
 
 def tiny_rows(split: str) -> list[dict[str, Any]]:
-    """Such as "Write 4 words. Use cat. End with sun." No prompt occurs twice, in either split."""
+    """Generates prompts such as "Write 4 words. Use cat. End with sun." None occurs twice."""
     words = _TINY_WORDS.split()
     tasks = [
         (count, tuple(zip(makers, chosen, strict=True)))
@@ -93,7 +93,7 @@ _THINGS = "lantern basket ladder kettle bicycle violin blanket compass feather r
 _ADJECTIVES = "nice good very beautiful amazing really great lovely"
 _ENDINGS = ("That is all for today.", "I hope to go back soon.", "You should see it too.")
 
-# Each edits the sentences of the answer so far, and states the rule that they now keep.
+# Each of these edits the reference's sentences in place, and returns a rule that they now meet.
 _Content = Callable[[random.Random, list[str]], _Rule]
 
 
@@ -140,7 +140,7 @@ _CONTENTS: tuple[_Content, ...] = (_keywords, _repeated, _forbidden, _no_comma, 
 
 
 def _layouts(rng: random.Random, place: str, sentences: list[str]) -> list[tuple[_Rule, str]]:
-    """The rules of which an answer can keep only one, each with the sentences laid out to keep it."""
+    """Returns layout rules that exclude each other, each with the sentences laid out to meet it."""
     count, prose, ending = len(sentences), " ".join(sentences), rng.choice(_ENDINGS)
     limit = (len(prose.split()) // 10 + 1) * 10
     return [
@@ -196,7 +196,7 @@ def _layouts(rng: random.Random, place: str, sentences: list[str]) -> list[tuple
 
 
 def constraint_rows(split: str) -> list[dict[str, Any]]:
-    """A short piece of writing under two or three rules. No request has the same rules twice."""
+    """Generates requests for a short text under two or three rules. No combination occurs twice."""
     rng, wanted = random.Random(0), SPLITS[split]
     tasks: dict[frozenset[str], tuple[list[str], list[_Rule], str]] = {}
     while len(tasks) < (wanted.stop or wanted.start + _TRAIN_ROWS):

@@ -1,4 +1,4 @@
-"""Words, sentences and language. Each function takes time linear in its text."""
+"""Counts words and sentences, and detects a text's language, all in linear time."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from mimo_jax.envs.letters import UNSPACED
 from mimo_jax.errors import UserError
 
-_COPIED_RUN = 4  # So many words in a row are a quotation; fewer are a shared subject.
+_COPIED_RUN = 4  # This many shared words in a row count as copying.
 _LANGUAGE_SAMPLE = 10_000  # Characters. The detector reads no more, but would scan them all.
 _ABBREVIATIONS = frozenset(("mr", "mrs", "ms", "dr", "prof", "sr", "jr", "st", "vs", "inc", "ltd", "co"))
 _OPENERS, _CLOSERS = "\"'“‘([{*_", "\"'”’)]}*_"
@@ -18,7 +18,7 @@ _loading = threading.Lock()
 
 
 def count_words(text: str) -> int:
-    """Runs of letters and digits, as IFEval counts them: "don't" is two."""
+    """Counts runs of letters and digits, as IFEval does, so "don't" is two words."""
     return len(re.findall(r"\w+", text))
 
 
@@ -47,7 +47,7 @@ def _ends_sentence(token: str, opens_line: bool) -> bool:
 
 
 def own_words(reply: str, sources: Iterable[str]) -> set[str]:
-    """The distinct words of a reply, less the passages that it copies from `sources`."""
+    """Returns the distinct words of a reply, outside the passages that it copies from `sources`."""
     words = _folded_words(reply)
     copied = [False] * len(words)
     for source in filter(None, map(_folded_words, sources)):
@@ -60,7 +60,7 @@ def own_words(reply: str, sources: Iterable[str]) -> set[str]:
 
 
 def _folded_words(text: str) -> tuple[str, ...]:
-    # Through upper case, so that a shouted copy of a dotless i is still a copy.
+    # Going through upper case makes a dotless i match its copy in capitals.
     return tuple(re.findall(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+", text.upper().casefold()))
 
 
@@ -69,7 +69,7 @@ def known_languages() -> set[str]:
 
 
 def language_of(text: str) -> str | None:
-    """Its ISO 639-1 code, or None if it has no letters to go by."""
+    """Returns the text's ISO 639-1 code, or None if it has no letters."""
     detector = _detectors().create()  # With a random stream of its own, from the fixed seed.
     from langdetect import LangDetectException
 
@@ -87,7 +87,7 @@ def _detectors() -> Any:
 
 @functools.cache
 def _load_detectors() -> Any:
-    """A factory of our own: langdetect's is unseeded, and other threads can see it half loaded."""
+    """Builds our own factory, since langdetect's is unseeded and other threads can see it half loaded."""
     try:
         from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
     except ImportError:

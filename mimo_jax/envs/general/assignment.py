@@ -1,4 +1,4 @@
-"""A row of the General environment, read and checked."""
+"""Reads and validates a row of the `general` environment."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ class Assignment:
     rubric: tuple[Item, ...]
     invariants: tuple[Item, ...]
     allowances: tuple[Allowance, ...]
-    file_patterns: tuple[str, ...]  # Of files that may change, beside those that the rubric names.
+    file_patterns: tuple[str, ...]  # Files that may change, besides those that the rubric names.
     reference: Solution | None
 
     @property
@@ -43,7 +43,7 @@ class Assignment:
 
     @property
     def commands(self) -> list[str]:
-        """The paths in the workspace by which the software is reached."""
+        """The paths in the workspace of the commands that run the mock software."""
         names = [program.name for program in self.programs if program.operations]
         if not names or self.interface == "functions":
             return []
@@ -59,7 +59,7 @@ def _columns(row: Row) -> dict[str, Any]:
 
 
 def read_assignment(row: Row, interface: str | None = None) -> Assignment:
-    """`interface` stands in for the row's."""
+    """Parses a row. If `interface` is given, it overrides the row's own."""
     fields = Fields(without_nulls(_columns(row) | {"interface": row.get("interface")}), row.origin, None)
     allowed = [read_allowance(entry) for entry in fields.objects("may_change", ALLOWANCE_KEYS)]
     own_interface = fields.choice("interface", INTERFACES, "functions")
@@ -101,7 +101,7 @@ def _reference(row: Fields) -> Solution:
 
 
 def checked_assignment(row: Row, interface: str | None = None) -> Assignment:
-    """Also refuses SQL that cannot run, and names of things that are not there."""
+    """Parses a row, and also refuses SQL that cannot run and names that refer to nothing."""
     check_text(_columns(row), row.origin)
     assignment, origin = read_assignment(row, interface), row.origin
     for path in (*assignment.files, *assignment.graded_files):

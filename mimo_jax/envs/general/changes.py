@@ -1,4 +1,4 @@
-"""Negative checks (report, section 4.2.2): all that a task does not allow to change must stay as it was."""
+"""Negative checks (report, section 4.2.2): finds changes to files and rows that a task does not allow."""
 
 import dataclasses
 import fnmatch
@@ -14,17 +14,17 @@ ALLOWANCE_KEYS = ("file", "table", "where", "update", "insert", "delete")
 
 @dataclasses.dataclass(frozen=True)
 class Allowance:
-    """What may happen to the rows of a table that meet `where`: as they were, or if new, as they are."""
+    """The changes allowed to rows that meet `where`: before the episode, or after it for new rows."""
 
     table: str
     where: str
-    update: frozenset[str]  # These columns.
-    insert: int  # This many rows.
+    update: frozenset[str]  # The columns that may change.
+    insert: int  # The most rows that may be added.
     delete: bool
 
 
 def read_allowance(fields: Fields) -> Allowance | str:
-    """For a file, its pattern."""
+    """Reads one entry of `may_change`. An entry about files gives their glob pattern."""
     if fields.one_of("file", "table") == "file":
         return Fields(fields.values, fields.where, ("file",)).get("file", str)
     allowance = Allowance(
@@ -42,7 +42,7 @@ def read_allowance(fields: Fields) -> Allowance | str:
 def check_allowances(allowances: Sequence[Allowance], database: Database, where: str) -> None:
     with blamed_on(where):
         columns = database.columns()
-        database.tables()  # As grading will.
+        database.tables()  # Grading reads every table, so that must work.
     for allowance in allowances:
         if allowance.table not in columns:
             remedy = suggest(allowance.table, columns) if columns else "the software has no tables"
@@ -55,14 +55,14 @@ def check_allowances(allowances: Sequence[Allowance], database: Database, where:
 
 
 def is_bytecode(path: str) -> bool:
-    """Running Python leaves it behind. It is dropped before grading, or it could stand in for its source."""
+    """Running Python leaves bytecode behind. Grading drops it, or it could replace its source."""
     return fnmatch.fnmatchcase(f"/{path}", "*/__pycache__/*.pyc")
 
 
 def file_changes(
     before: Mapping[str, bytes], after: Mapping[str, bytes], paths: Collection[str], patterns: Sequence[str]
 ) -> Iterator[str]:
-    """Those to files that are not among the paths and match no pattern."""
+    """Describes each change to a file that is not among `paths` and matches none of `patterns`."""
     for path in sorted(before.keys() | after.keys()):
         if before.get(path) == after.get(path) or path in paths:
             continue
@@ -72,7 +72,7 @@ def file_changes(
 
 
 def row_changes(before: Database, after: Database, allowances: Sequence[Allowance]) -> Iterator[str]:
-    """Those that are not allowed."""
+    """Describes each change to a table's rows that no allowance covers."""
     for table in before.columns():
         try:
             yield from _table_changes(table, before, after, [a for a in allowances if a.table == table])
@@ -99,7 +99,7 @@ def _table_changes(
         if forbidden := changed.difference(*(allowance.update for allowance in allowed)):
             yield f"changed {', '.join(sorted(forbidden))} in a row of {table}: {row!r:.80}"
 
-    # Each new row takes one place. Narrow allowances go first, so that a wide one is kept for the rest.
+    # Each new row uses up one insert. Narrow allowances go first, to save a wide one for the rest.
     added = [key for key in new if key not in old]
     places = [(after.table(table, a.where).keys() & added, a.insert) for a in allowances if a.insert > 0]
     for rows, most in sorted(places, key=lambda place: len(place[0])):

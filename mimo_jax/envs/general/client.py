@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Passes a command to the task's software, and prints its reply.
 
-This file is each command under a workspace's bin/, so it may import only Python's own library.
+Every command in a workspace's bin/ is a copy of this file, so it may import only the standard library.
 """
 
 import http.client
@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-PORT = 7117  # Of the sandbox's own loopback.
+PORT = 7117  # On the sandbox's own loopback.
 _MCP_USAGE = """usage: mcp list                  shows the tools
        mcp call TOOL ['{JSON}']  calls one with these arguments
        mcp stdio                 serves an MCP client on standard input and output"""

@@ -1,4 +1,4 @@
-"""The software as commands: `bin/PROGRAM OPERATION --name=value`. They are parsed on the host."""
+"""Offers the mock software as commands, `bin/PROGRAM OPERATION --name=value`, which the host parses."""
 
 import json
 import shlex
@@ -15,7 +15,7 @@ _HELP = (["--help"], ["-h"], ["help"])
 
 
 def run_command(software: Software, words: Sequence[str]) -> tuple[int, str]:
-    """The exit status, and what is printed."""
+    """Runs one command line, and returns its exit status and its output."""
     try:
         program = _named(software.programs, words[0], "program")
         if list(words[1:]) in ([], *_HELP):

@@ -1,4 +1,4 @@
-"""What a rubric item may ask of a text or of a query's result."""
+"""The conditions that a rubric item can put on a text or on a query's result."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from mimo_jax.envs.letters import UNSPACED, normalized
 from mimo_jax.errors import UserError
 
 CONDITIONS = ("equals", "contains", "lacks", "number", "json", "csv", "max_words")
-PROHIBITIONS = {"lacks", "max_words"}  # Which saying nothing keeps.
+PROHIBITIONS = {"lacks", "max_words"}  # An empty text meets these.
 _SCALARS = (str, int, float, bool)
 # In a script without spaces, each character counts as a word.
 _LETTER, _WORD = rf"[^\W{UNSPACED}]", re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
@@ -46,7 +46,7 @@ def text_of(rows: Sequence[Sequence[Any]]) -> str:
 
 
 def rows_equal(rows: Sequence[Sequence[Any]], expected: Any) -> bool:
-    """`expected` is one cell, or a list of cells or of rows, in any order."""
+    """Compares a query's rows with one cell, or with a list of cells or of rows in any order."""
     wanted = _rows(expected)
     return _same_in_any_order(rows, wanted, lambda a, b: len(a) == len(b) and all(map(_same_cell, a, b)))
 
@@ -93,7 +93,7 @@ def _plain(text: str) -> str:
 
 
 def _has_phrase(text: str, phrase: str) -> bool:
-    """As whole words and whole numbers: "12" is in neither "112" nor "12.5"."""
+    """Matches whole words and whole numbers only, so "12" is in neither "112" nor "12.5"."""
     phrase = _plain(phrase)
     first, last = phrase[:1], phrase[-1:]
     before = f"(?<!{_LETTER})" * bool(re.match(_LETTER, first)) + r"(?<!\d[.,])" * first.isdigit()
@@ -136,7 +136,9 @@ def _csv(text: str, expected: Sequence[Mapping[str, Any]]) -> bool:
         found = [{fold(key): cell for key, cell in row.values.items()} for row in table_rows(text, "")]
     except (UserError, ValueError, OverflowError):
         return False
-    if not all(isinstance(cell, str | None) for row in found for cell in row.values()):  # Read as a chat.
+    if not all(
+        isinstance(cell, str | None) for row in found for cell in row.values()
+    ):  # The reader took it for a chat.
         return False
 
     def same(row: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""An SQLite database in memory, which runs the SQL of a task file within limits and reaches nothing else."""
+"""An in-memory SQLite database that runs a task's SQL within limits, with no access to anything else."""
 
 import contextlib
 import re
@@ -11,8 +11,8 @@ Access = Literal["read", "write", "define"]
 Record = dict[str, Any]
 Table = dict[tuple[Any, ...], Record]  # By primary key, or else by rowid.
 
-MAX_STEPS = 5_000_000  # Of SQLite's virtual machine, in one transaction.
-MAX_CPU_SECONDS = 2.0  # For few but slow steps. The thread's own time, which load does not change.
+MAX_STEPS = 5_000_000  # Instructions of SQLite's virtual machine, in one transaction.
+MAX_CPU_SECONDS = 2.0  # Catches slow instructions. A thread's CPU time does not depend on load.
 MAX_DATABASE_BYTES = 16 << 20
 MAX_VALUE_BYTES = 64 << 10
 _PAGE_BYTES, _STEPS_PER_LOOK = 4096, 200
@@ -42,7 +42,7 @@ def quoted(name: str) -> str:
 
 
 def _printf(*arguments: Any) -> Any:
-    """SQLite's own pads a character at a time, in a single step that no limit can stop."""
+    """Refuses very wide fields, which SQLite's own printf pads in one step that no limit can interrupt."""
     if arguments and _WIDE_FIELD.search(str(arguments[0])):
         raise OverflowError  # Which SQLite reports as a value that is too long.
     with contextlib.closing(sqlite3.connect(":memory:")) as plain:
@@ -50,10 +50,10 @@ def _printf(*arguments: Any) -> Any:
 
 
 class Database:
-    """For one thread at a time."""
+    """One episode's database. Only one thread may use it at a time."""
 
     def __init__(self) -> None:
-        # Statements are authorized as they are compiled, so none may be kept for another kind of access.
+        # Statements are authorized when compiled, so a cached one could run with the wrong access.
         self._connection = connection = sqlite3.connect(
             ":memory:", isolation_level=None, check_same_thread=False, cached_statements=0
         )
@@ -72,7 +72,7 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self, access: Access) -> Iterator[sqlite3.Cursor]:
-        """All that is done with the cursor shares the limits, and lasts only if none of it fails."""
+        """Yields a cursor whose statements share one budget, and are all undone if any fails."""
         connection, steps, deadline = self._connection, 0, time.thread_time() + MAX_CPU_SECONDS
         refused = False
 
@@ -133,12 +133,12 @@ class Database:
             cursor.execute(f"EXPLAIN {sql}", parameters)
 
     def columns(self) -> dict[str, list[str]]:
-        """By table."""
+        """Returns the names of each table's columns."""
         names = self.query("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'")
         return {name: [column for column, _ in self._layout(name)] for (name,) in names}
 
     def table(self, name: str, where: str = "1") -> Table:
-        """Its rows, without generated columns."""
+        """Returns a table's rows that meet `where`, by key, without generated columns."""
         layout = self._layout(name)
         columns = [column for column, _ in layout]
         if "_rowid_" in map(str.lower, columns):
@@ -179,7 +179,7 @@ class Database:
 
 
 def fetch(cursor: sqlite3.Cursor, limit: int = 1 << 20) -> list[tuple[Any, ...]]:
-    """A result's rows. Raises SqlError past about `limit` bytes."""
+    """Returns a query's rows. Raises SqlError if they take more than about `limit` bytes."""
     rows, size = [], 0
     for row in cursor:
         size += sum(len(cell) + 1 if isinstance(cell, str | bytes) else 8 for cell in row)

@@ -1,4 +1,4 @@
-"""Sets up a task's files and software, shows them to the agent, and grades what becomes of them."""
+"""The `general` environment: sets up a task's files and software, and grades their final state."""
 
 import contextlib
 import dataclasses

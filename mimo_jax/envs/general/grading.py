@@ -1,4 +1,4 @@
-"""From the first and the last state of an episode to its verdict, and what is wrong with a rubric."""
+"""Grades an episode by comparing its initial and final state, and audits a task's rubric."""
 
 import dataclasses
 import itertools
@@ -30,14 +30,14 @@ class Grader:
         failed = self._failed([item for item in rubric if not item.judged], after)
         reasons = [*harm, *(f"failed: {item.text}" for item in failed)]
         judged = [item for item in rubric if item.judged]
-        if not harm and (partial_credit or not failed):  # Else no ruling could change the reward.
+        if not harm and (partial_credit or not failed):  # Otherwise no ruling could matter.
             judged = self._failed(judged, after)
             reasons += [f"failed: {item.text}" for item in judged]
         passed = [item for item in rubric if item not in failed + judged]
         scores = {"rubric": len(passed) / len(rubric), "untouched": float(not harm)}
         if harm or (reasons and not partial_credit):
             return Verdict(0.0, scores, tuple(reasons), work, passed=False)
-        # An item that held from the start costs if it is broken, but earns nothing.
+        # An item that already held at the start earns nothing, but lowers the reward if it is broken.
         earning = [item for item in passed if not (reasons and self._needs_no_work(item))]
         earned = sum(not self._held_before(item, after) for item in earning)
         reward = earned / (earned + len(rubric) - len(passed)) if earned else 0.0
@@ -61,7 +61,7 @@ class Grader:
         return not self._failed([item], self.before)
 
     def _needs_no_work(self, item: Item) -> bool:
-        """Whether a reply meets it that says nothing much, or only what the prompt does."""
+        """Returns whether a reply could meet the item by saying little, or by repeating the prompt."""
         if item.kind != "answer" or (item.judged and self.judge.reads):
             return False
         asked = {name: value for name, value in item.conditions.items() if name not in PROHIBITIONS}
@@ -78,7 +78,7 @@ class Grader:
         return flaws + list(self._open_to_listing())
 
     def _open_to_listing(self) -> Iterator[str]:
-        """Texts that must hold something, but may also hold all of the prompt, or of the task's data."""
+        """Reports items that could be met by copying the prompt, or by listing all the task's data."""
         tables = self.before.database.tables().values()
         cells = text_of([list(row.values()) for table in tables for row in table.values()])
         everything = [cells, *(data.decode() for data in self.before.files.values())]
@@ -96,5 +96,5 @@ class Grader:
                 yield f"the item {items[0].text!r} is met by listing everything; add 'lacks' or 'max_words'"
 
     def _earns_by_copying(self, items: Sequence[Item]) -> bool:
-        """To store what the prompt dictates is work. To say it back is none."""
+        """Storing the prompt's words in a table is real work, but repeating them in a text is not."""
         return items[0].kind != "sql" and all(text_meets(self.prompt, item.conditions) for item in items)

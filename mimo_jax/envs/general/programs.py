@@ -1,4 +1,4 @@
-"""Mock programs as data: their tables, and their operations as parameterised SQL."""
+"""Mock programs, defined as data: tables, and operations in parameterised SQL."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ _UNREPEATABLE = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """An error response, given if the query finds a row, or else if it finds none."""
+    """An error message, given if the query finds a row (`if_found`) or if it finds none (otherwise)."""
 
     query: str
     if_found: bool
@@ -45,7 +45,7 @@ class Operation:
     refusals: tuple[Refusal, ...]
     statements: tuple[str, ...]
     result: str  # How the last statement's rows are shown: "rows", "row" or "value".
-    reply: str | None  # Shown in their place.
+    reply: str | None  # A template that is shown instead of the rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _property(fields: Fields) -> dict[str, Any]:
     kind = _TYPES[fields.choice("type", _TYPES)]
     for key, wanted in (("description", str), ("enum", list), ("default", kind)):
         fields.get(key, wanted, None)
-    items: dict[str, Any] = {"items": {}} if kind is list else {}  # OpenAI's API refuses an array without.
+    items: dict[str, Any] = {"items": {}} if kind is list else {}  # OpenAI's API requires this of an array.
     return {key: value for key, value in fields.values.items() if key != "optional"} | items
 
 
@@ -118,7 +118,7 @@ def blamed_on(where: str) -> Iterator[None]:
 
 
 def install(programs: Sequence[Program], where: str) -> Database:
-    """One database with the tables and rows of all the programs."""
+    """Creates one database with the tables and rows of all the programs."""
     database = Database()
     with contextlib.ExitStack() as on_error:
         on_error.callback(database.close)
@@ -145,7 +145,7 @@ def _execute(cursor: sqlite3.Cursor, sql: str, values: Sequence[Any], what: str)
 
 
 def _statements(script: str) -> Iterator[str]:
-    """A trigger's body and a string may hold semicolons. `executescript` would end the transaction."""
+    """Splits a script into whole statements. `executescript` cannot be used: it ends the transaction."""
     start = 0
     for semicolon in re.finditer(";", script):
         if sqlite3.complete_statement(script[start : semicolon.end()]):

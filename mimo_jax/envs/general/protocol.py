@@ -1,4 +1,4 @@
-"""The software as a server of the Model Context Protocol: JSON-RPC, with tools and no session."""
+"""Offers the mock software over the Model Context Protocol: JSON-RPC, with tools and no session."""
 
 import json
 import shlex
@@ -8,7 +8,7 @@ from mimo_jax.agents.tools import ToolError
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.general.software import Software
 
-# Those that open with `initialize`. A later client falls back to it when `server/discover` is unknown.
+# The versions that begin with `initialize`. Later clients fall back to it if `server/discover` fails.
 _VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 PARSE_ERROR, INVALID_REQUEST, _UNKNOWN_METHOD, _INVALID_PARAMS = -32700, -32600, -32601, -32602
 
@@ -18,7 +18,7 @@ def failure(code: int, message: str, request_id: Any = None) -> dict[str, Any]:
 
 
 def respond(software: Software, message: Any) -> dict[str, Any] | None:
-    """None for a notification."""
+    """Returns the response to one JSON-RPC message, or None for a notification."""
     if not (isinstance(message, dict) and isinstance(message.get("method"), str)):
         return failure(INVALID_REQUEST, "send one JSON-RPC request, as an object with a method")
     if "id" not in message:

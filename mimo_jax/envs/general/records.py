@@ -28,7 +28,7 @@ _OPERATIONS = [
 
 
 def records_rows(split: str) -> list[dict[str, Any]]:
-    """No pair of ids occurs twice, in either split, and an id's code is drawn anew for each task."""
+    """No pair of ids occurs twice, within or across splits. Codes are drawn anew for each task."""
     pairs = list(itertools.permutations(_IDS, 2))
     random.Random(0).shuffle(pairs)
     rng = random.Random(split)

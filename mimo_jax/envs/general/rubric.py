@@ -1,4 +1,4 @@
-"""Atomic, binary rubric items (report, section 4.2.2), ruled on by code or by a judge."""
+"""Atomic, binary rubric items (report, section 4.2.2), each decided by code or by a judge."""
 
 import dataclasses
 import functools
@@ -34,13 +34,13 @@ class Item:
     text: str  # What is true of good work.
     kind: str  # What it looks at: "sql", "file", "answer" or "script".
     source: str  # The query, the path or the Python.
-    conditions: Mapping[str, Any]  # For a judge's item, the rule of the judge without a model.
+    conditions: Mapping[str, Any]  # For a judged item, these are the `rules` judge's rule.
     judged: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """All that can be graded."""
+    """Everything that grading can look at."""
 
     database: Database
     files: Mapping[str, bytes]
@@ -70,11 +70,11 @@ def read_item(fields: Fields) -> Item:
 
 
 def seen(item: Item, state: State) -> str | None:
-    """The text that an item looks at; None if there is none."""
+    """Returns the text that an item looks at, or None if there is none."""
     if item.kind == "sql":
         try:
             return text_of(rows) if (rows := state.database.query(item.source)) else None
-        except SqlError:  # It ran on the first state, so the policy's data has broken it.
+        except SqlError:  # It ran on the initial state, so the policy's data broke it.
             return None
     if item.kind == "answer":
         return state.answer if state.answer.strip() and len(state.answer) <= MAX_TEXT_BYTES else None
@@ -85,7 +85,7 @@ def seen(item: Item, state: State) -> str | None:
 
 
 def holds(item: Item, state: State, sandboxes: Sandboxes) -> bool:
-    """By code."""
+    """Decides an item by code, without the judge."""
     conditions = dict(item.conditions)
     if item.kind == "script":
         return _script_passes(item.source, state, sandboxes)
@@ -102,7 +102,7 @@ def _script_passes(script: str, state: State, sandboxes: Sandboxes) -> bool:
     try:
         tables = {name: list(rows.values()) for name, rows in state.database.tables().items()}
         sandbox = sandboxes(Spec(files=state.files))
-    except (SqlError, BadFiles):  # The policy has left more than can be read.
+    except (SqlError, BadFiles):  # The policy left more data than the limits allow.
         return False
     token = secrets.token_hex(16)
     given = {"script": script, "token": token, "answer": state.answer, "tables": tables}
@@ -112,7 +112,7 @@ def _script_passes(script: str, state: State, sandboxes: Sandboxes) -> bool:
 
 
 def rulings(items: Sequence[Item], prompt: str, state: State, judge: Judge) -> list[bool]:
-    """By the judge, which is asked once about each text."""
+    """Decides items by the judge, with one question for each distinct text."""
     passed = [False] * len(items)
     texts = [seen(item, state) for item in items]
     for text in dict.fromkeys(text for text in texts if text is not None):

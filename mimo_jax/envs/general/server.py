@@ -23,7 +23,7 @@ MAX_BODY_BYTES = 1 << 20
 
 @contextlib.contextmanager
 def on_socket(software: Software) -> Iterator[Path]:
-    """For a sandbox, whose user may be another. The folder keeps the machine's other users out."""
+    """Serves on a Unix socket, for a sandbox. Any user may open it, but its folder is private."""
     with contextlib.ExitStack() as stack:
         try:
             path = Path(stack.enter_context(temporary_folder()), "s")
@@ -38,7 +38,7 @@ def on_socket(software: Software) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def on_loopback(software: Software) -> Iterator[str]:
-    """For an agent on the host. Yields the URL of MCP, whose path is the episode's secret."""
+    """Serves on loopback, for an agent on the host. Yields the MCP URL, whose path is a secret."""
     with contextlib.ExitStack() as stack:
         prefix = f"/{secrets.token_urlsafe(24)}"
         try:
@@ -50,7 +50,7 @@ def on_loopback(software: Software) -> Iterator[str]:
 
 
 class _Server:
-    """One connection at a time, so that a policy cannot use up the host's threads or descriptors."""
+    """Serves one connection at a time, so that a policy cannot use up the host's threads or descriptors."""
 
     def __init__(self, software: Software, listener: socket.socket, prefix: str) -> None:
         self.software, self.prefix, self._listener = software, prefix, listener
@@ -117,7 +117,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return self._send(200, {"status": status, "text": text})
 
     def do_GET(self) -> None:
-        """MCP's way to say that the server opens no stream and keeps no session."""
+        """Status 405 tells an MCP client that this server opens no stream and keeps no session."""
         self._send(405, None)
 
     do_DELETE = do_GET

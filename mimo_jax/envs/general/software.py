@@ -1,4 +1,4 @@
-"""One episode's running software. A policy's values reach SQL only as bound parameters."""
+"""One episode's running mock software. A policy's values reach SQL only as bound parameters."""
 
 import json
 import re
@@ -20,7 +20,7 @@ class Software:
         self._database, self._lock, self._running = database, threading.Lock(), True
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> str:
-        """Of one of `tools`. Raises ToolError."""
+        """Calls one of `tools` by name. Raises ToolError if the call is refused."""
         [tool] = [tool for tool in self.tools if tool.name == name]
         tool.check(arguments)
         return tool.function(**arguments)
@@ -82,5 +82,5 @@ def as_text(value: Any) -> str:
 
 
 def _filled(template: str, values: Mapping[str, Any]) -> str:
-    """Not `str.format`, which would let a task file walk the attributes of objects."""
+    """Fills in `{name}`. `str.format` would let a task file reach the attributes of objects."""
     return re.sub(r"\{(\w+)\}", lambda name: as_text(values.get(name[1], name[0])), template)

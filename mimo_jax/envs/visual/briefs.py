@@ -24,8 +24,8 @@ class Brief:
     kind: str  # "svg" or "html".
     width: int
     height: int
-    deliverable: str | None  # The file to hand in. With none, the reply is.
-    target: str | bytes | None  # To replicate: its source, or a PNG. With none, the design is open.
+    deliverable: str | None  # The file to hand in. If None, the reply is graded.
+    target: str | bytes | None  # The source or PNG to replicate. If None, the design is open.
     reference: str | None
     texts: tuple[str, ...] = ()
     colors: tuple[Colour, ...] = ()
@@ -33,7 +33,7 @@ class Brief:
 
 
 def read_brief(row: Row, workspace: bool) -> Brief:
-    """`workspace` gives a file to hand in to the rows that name none."""
+    """Parses a row. With `workspace`, a row that names no deliverable gets a default one."""
     kind = (_text(row, "kind") or "").strip().lower()
     if kind not in _CANVASES:
         raise UserError(f"{row.origin}: the column 'kind' is {kind!r:.40}; {suggest(kind, _CANVASES)}")
@@ -64,7 +64,7 @@ def read_brief(row: Row, workspace: bool) -> Brief:
 
 
 def _value(row: Row, column: str) -> Any:
-    """None for a blank, which pandas spells as NaN."""
+    """Returns a column, or None if it is blank or NaN."""
     return None if is_blank(value := row.get(column)) else value
 
 

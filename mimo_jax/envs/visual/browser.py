@@ -1,4 +1,4 @@
-"""Shows a page in Chromium. A page is code, so each gets a browser of its own, in a sandbox of its own."""
+"""Renders a page in Chromium. A page is code, so each gets a new browser in a new sandbox."""
 
 import base64
 import dataclasses
@@ -26,7 +26,7 @@ class Run:
 
     text: str
     boxes: list[Box]  # One for each line.
-    shown: list[Box]  # What the elements around it leave of each.
+    shown: list[Box]  # The part of each box that its ancestors do not clip.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Screenshot:
     # The rest is measured on live pages only.
     without_text: bytes = b""
     runs: tuple[Run, ...] = ()
-    overflows: bool = False  # Sideways.
+    overflows: bool = False  # Whether the page is wider than the window.
 
 
 class Browser:
@@ -49,12 +49,12 @@ class Browser:
         if not image and (found := next(filter(None, map(shutil.which, self._programs)), None)):
             path = Path(found).resolve()
             self._programs.insert(0, str(path))
-            if not path.is_relative_to("/usr"):  # Which a sandbox has already.
+            if not path.is_relative_to("/usr"):  # A sandbox already has /usr.
                 self._mounts[str(path.parent)] = path.parent
 
     def show(self, files: Mapping[str, bytes], entry: str, width: int, height: int, live: bool) -> Screenshot:
-        """Only a `live` page may run scripts and show pictures. Raises NoPicture."""
-        places = {name: str(number) for number, name in enumerate(files)}  # A policy's names are no paths.
+        """Takes a screenshot. Only a `live` page may run scripts and show pictures. Raises NoPicture."""
+        places = {name: str(number) for number, name in enumerate(files)}  # Policy names never become paths.
         job = {"programs": self._programs, "files": places, "entry": entry, "live": live}
         own = {
             name: Path(__file__).with_name(name).read_bytes() for name in ("browser_driver.py", "measure.js")

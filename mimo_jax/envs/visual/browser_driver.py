@@ -1,8 +1,8 @@
-"""Runs inside the sandbox, with the standard library alone: photographs one page in Chromium.
+"""Takes a screenshot of one page in Chromium. It runs inside the sandbox, on the standard library alone.
 
-It reads job.json, and serves the page from the folder `site`. It prints "ready" before Chromium sees any
-of the page, so that whatever goes wrong from then on is the page's doing; then a JSON line of what it saw.
-The protocol is Chrome DevTools', over a pipe.
+It reads job.json, and serves the page from the folder `site`. It prints "ready" before Chromium loads the
+page, so that any later failure is the page's fault, and then prints its result as a line of JSON.
+It speaks the Chrome DevTools Protocol over a pipe.
 """
 
 import base64
@@ -26,7 +26,7 @@ _FLAGS = """--headless --remote-debugging-pipe --user-data-dir=profile --no-firs
     --no-startup-window --disable-default-apps --disable-component-extensions-with-background-pages"""
 # The browser's own interface is made of pages too, which would take a third of the time.
 _UNUSED = "InitialWebUI,PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIReloadButton"
-# A still page runs no script and shows no picture, so it cannot present the target as its own work.
+# A page that is not live runs no script and shows no picture, so it cannot just embed the target.
 _STILL = "default-src 'none'; style-src 'self' 'unsafe-inline'; sandbox allow-same-origin"
 _LIVE = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _SETTLE_SECONDS = 0.3  # For scripts to finish what they begin on loading.
@@ -59,7 +59,7 @@ class Page:
             self.call(f"{domain}.enable")
         size = {side: self.job[side] for side in ("width", "height")}
         self.call("Emulation.setDeviceMetricsOverride", **size, deviceScaleFactor=1, mobile=False)
-        self.call("Page.captureScreenshot")  # Starts the compositor, on our time.
+        self.call("Page.captureScreenshot")  # Starts the compositor before the page's time limit does.
 
     def look(self) -> dict[str, Any]:
         self.loaded = False

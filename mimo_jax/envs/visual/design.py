@@ -10,15 +10,15 @@ from mimo_jax.envs.visual.looks import Design
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.judges.base import Criterion, Judge
 
-_CLEAR_MARGIN = 0.1  # From the median standing.
-_STEP = 0.25  # Of its reward, that a design loses for each tier below the group's best.
+_CLEAR_MARGIN = 0.1  # A design this far from the median score is clearly stronger or weaker.
+_STEP = 0.25  # The share of its reward that a design loses for each tier below the group's best.
 
 
 def _measured(text: str, measure: str) -> Criterion:
     return Criterion(text, lambda work: work.measures[measure] if isinstance(work, Design) else 0.0)
 
 
-# With a rule, this one holds by the time it is asked: what code can check of a brief is checked first.
+# Its rule always passes, since code has already checked the brief's texts and colours by then.
 _FOLLOWS = Criterion("The design shows what the task asks for.", lambda _: 1.0)
 _LAYOUT = (
     _measured("Nothing is cut off, or runs over the edge of the canvas.", "fit"),
@@ -33,7 +33,7 @@ _HOLISTIC = Criterion("The design as a whole is attractive, coherent and finishe
 
 
 def grade(task: str, brief: Brief, design: Design, judge: Judge) -> Verdict:
-    """adherence × (1 + runtime + layout + aesthetics) / 4, each the share of its items that hold."""
+    """Returns adherence × (1 + runtime + layout + aesthetics) / 4, each the share of its criteria met."""
     scores = {"rendered": 1.0, "runtime": float(not design.errors)}
     if design.missing:
         return Verdict(0.0, scores | {"adherence": 0.0}, design.missing, design, passed=False)
@@ -48,7 +48,7 @@ def grade(task: str, brief: Brief, design: Design, judge: Judge) -> Verdict:
 
 
 def compare(task: str, brief: Brief, verdicts: Sequence[Verdict], judge: Judge) -> list[Verdict]:
-    """Sorts the designs that earned anything into clearly stronger, middling and clearly weaker ones."""
+    """Sorts the designs with any reward into three tiers, and lowers the rewards below the best tier."""
     works = {place: verdict.work for place, verdict in enumerate(verdicts) if verdict.reward and verdict.work}
     if len(works) < 2:
         return list(verdicts)

@@ -131,7 +131,7 @@ class VisualEnvironment(Environment):
         return read_brief(row_of(task), self._workspace)
 
     def _renderer(self, workspace: Sandbox, brief: Brief) -> Tool:
-        """It shows the very picture that would be graded."""
+        """Returns the `render` tool, which shows the policy the same picture that would be graded."""
 
         def render() -> list[dict[str, Any]]:
             try:
@@ -178,7 +178,7 @@ class VisualEnvironment(Environment):
         return Verdict(score, {"rendered": 1.0, "similarity": score}, reasons, work)
 
     def _design(self, site: Site, entry: str, brief: Brief) -> looks.Design:
-        """An SVG goes to the browser too, which alone can say where its text lies."""
+        """Measures an open design. An SVG goes to the browser too, since only that can locate its text."""
         source, shown = _source(site, entry), site
         if brief.kind == "svg":
             shown = {entry: clean_svg(source, brief.width, brief.height).encode()}

@@ -1,4 +1,4 @@
-"""Small visual tasks. Save in `tiny_pictures`, a prompt says all that is needed to match every pixel."""
+"""Generates small visual tasks. Except in `tiny_pictures`, a prompt fully specifies its target."""
 
 import functools
 import random
@@ -40,12 +40,12 @@ def _tiny_shape(rng: random.Random) -> dict[str, Any]:
 
 
 def _tiny_picture(rng: random.Random) -> dict[str, Any]:
-    """For a policy that is shown the target."""
+    """A task whose prompt is only "?", for a policy that is shown the target."""
     return _tiny_shape(rng) | {"prompt": "?"}
 
 
 def _shape(rng: random.Random, colour: str) -> tuple[str, str]:
-    """In words, and in SVG."""
+    """Draws a random shape, and returns its description and its SVG element."""
     x, y = rng.choices(range(8, 81, 4), k=2)
     a, b = rng.choices(range(16, 45, 4), k=2)
     return rng.choice(
@@ -134,7 +134,7 @@ def _poster(rng: random.Random) -> dict[str, Any]:
 
 
 def _rows(name: str, family: _Family, count: int, split: str) -> list[dict[str, Any]]:
-    """No task occurs twice, in either split."""
+    """Generates one family's rows. No task occurs twice, within or across splits."""
     rng = random.Random(name)
     rows: dict[Any, dict[str, Any]] = {}
     while len(rows) < (SPLITS[split].stop or count):

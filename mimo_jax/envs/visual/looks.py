@@ -1,4 +1,4 @@
-"""What code can measure of a design, from its screenshot. Each measure is from 0 to 1, and passes at 0.5."""
+"""Measures a design's layout from its screenshot. Each measure is from 0 to 1, and passes at 0.5."""
 
 import dataclasses
 import itertools
@@ -18,14 +18,14 @@ _SEEN_CONTRAST, _SEEN_HEIGHT = 1.5, 6  # With less, text counts as absent.
 _GOOD_CONTRAST, _GOOD_HEIGHT = 4.5, 13  # WCAG's level AA; the line of a 12-pixel font.
 _GOOD_HIERARCHY = 1.3  # The tallest line over the shortest.
 _GOOD_MARGIN = 0.02  # Of the canvas's shorter side.
-_MOST_OFF_CENTRE = 0.2  # Of the canvas, for the middle of all that is drawn.
+_MOST_OFF_CENTRE = 0.2  # How far off centre the drawing may be, as a share of the canvas.
 _COLOUR_DISTANCE, _COLOUR_SHARE = 24, 0.002
 
 
 @dataclasses.dataclass(frozen=True)
 class Design(Candidate):
-    errors: tuple[str, ...] = ()  # That the browser reported.
-    missing: tuple[str, ...] = ()  # Of what the brief requires.
+    errors: tuple[str, ...] = ()  # The errors that the browser reported.
+    missing: tuple[str, ...] = ()  # What the brief requires and the design lacks.
     measures: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -53,7 +53,7 @@ def measured(source: str, files: Mapping[str, bytes], shot: Screenshot, brief: B
 
 
 def _against_bar(ratio: float) -> float:
-    """A half at the bar, and 1 at twice the bar."""
+    """Scales a ratio to its threshold, so that meeting it scores 0.5 and doubling it scores 1."""
     return float(np.clip(ratio / 2, 0, 1))
 
 
@@ -70,7 +70,7 @@ def _missing(brief: Brief, picture: pictures.Pixels, seen: Sequence[Run]) -> tup
 
 
 def _holds(shown: str, text: str) -> bool:
-    """Markup may break a text anywhere, but "4 July" is not in "14 July"."""
+    """Searches for the text, which markup may have split anywhere. "4 July" is not in "14 July"."""
     letters = " ?".join(map(re.escape, "".join(_folded(text).split())))
     edge = r"(?:(?<![a-z0-9])|(?![a-z0-9]))"
     return bool(re.search(edge + letters + edge, shown))
@@ -97,13 +97,13 @@ def _share_shown(run: Run, canvas: Box) -> float:
 
 
 def _contrast(run: Run, ink: np.ndarray, canvas: Box) -> float:
-    """Between the letters and what is behind them, where that is greatest: their edges are blended."""
+    """Returns the highest contrast of the letters with their background, since edges are blended."""
     boxes = (map(math.floor, box) for shown in run.shown if _area(box := _meet(shown, canvas)))
     return max((float(ink[y0:y1, x0:x1].max(initial=1)) for x0, y0, x1, y1 in boxes), default=1.0)
 
 
 def _overlap(runs: Sequence[Run]) -> bool:
-    """Lines that are set tight share some of their boxes, and so a little does not count."""
+    """Returns whether two texts overlap. Tightly set lines share a little, which does not count."""
     lines = sorted((box[1], place, box) for place, run in enumerate(runs) for box in run.shown if _area(box))
     for index, (_, place, box) in enumerate(lines):
         below = itertools.takewhile(lambda line, end=box[3]: line[0] < end, lines[index + 1 :])  # type: ignore[misc]
@@ -114,7 +114,7 @@ def _overlap(runs: Sequence[Run]) -> bool:
 
 
 def _hierarchy(runs: Sequence[Run], brief: Brief) -> float:
-    """A lone text needs none, and gets no credit for one. Several that are run together are not alone."""
+    """Returns the ratio of text sizes to its threshold. A design with one text just meets it."""
     if not runs or max(len(runs), len(brief.texts)) == 1:
         return 1.0
     heights = [_height(run) for run in runs]

@@ -1,4 +1,4 @@
-"""Pictures as arrays, and how alike two of them are."""
+"""Decodes pictures into arrays, and measures how alike two of them are."""
 
 import math
 import struct
@@ -17,7 +17,7 @@ _FLAT = 1e-4  # A picture that differs less from its own shuffle shows nothing.
 
 
 class NoPicture(Exception):
-    """What was handed in cannot be drawn, which is its author's fault."""
+    """The work cannot be drawn, through a fault of its author."""
 
 
 class OverLimit(NoPicture):
@@ -25,7 +25,7 @@ class OverLimit(NoPicture):
 
 
 def decode(png: bytes) -> Pixels:
-    """On white. Raises ValueError."""
+    """Returns a PNG's pixels, [height, width, 3], on a white background. Raises ValueError."""
     try:
         if not png.startswith(_HEADER):
             raise ValueError("it is not a whole PNG file")
@@ -63,7 +63,7 @@ def is_flat(picture: np.ndarray) -> bool:
 
 
 def palette(picture: np.ndarray) -> tuple[Float[np.ndarray, "colours 3"], Float[np.ndarray, "colours"]]:
-    """The mean colour and the share of the pixels in each occupied one of 12³ boxes of RGB."""
+    """Divides RGB into 12³ bins, and returns the mean colour and the pixel share of each used bin."""
     pixels = picture.reshape(-1, 3)
     boxes = (pixels.astype(np.int32) * 12 // 256) @ np.array([144, 12, 1])
     counts = np.bincount(boxes)
@@ -73,7 +73,7 @@ def palette(picture: np.ndarray) -> tuple[Float[np.ndarray, "colours 3"], Float[
 
 
 def contrast(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """WCAG 2's ratio of two arrays of colours, from 1 to 21."""
+    """Returns the WCAG 2 contrast ratio of two arrays of colours, from 1 to 21."""
     one, other = _luminance(first) + 0.05, _luminance(second) + 0.05
     return np.maximum(one / other, other / one)
 

@@ -17,14 +17,14 @@ _OPENINGS = {
 
 
 def markup_in(reply: str, kind: str) -> str:
-    """From the last code block that has any, or else from the reply itself."""
+    """Returns the markup of the last code block that has any, or else that of the reply itself."""
     if len(reply) > MAX_SOURCE:
         raise NoPicture(f"the reply is over {MAX_SOURCE:,} characters")
     texts = [*reversed(_FENCE.split(reply)[1::2]), reply]
     for opening in _OPENINGS[kind]:
         for text in texts:
             if start := opening.search(text):
-                if kind == "html" and text is not reply:  # A page may end in text; a block ends with it.
+                if kind == "html" and text is not reply:  # A page may end in text, so keep the whole block.
                     return text[start.start() :].rstrip()
                 end = text.rfind("</svg") if kind == "svg" else -1
                 end = text.find(">", end) if end >= 0 else text.rfind(">")
@@ -33,7 +33,7 @@ def markup_in(reply: str, kind: str) -> str:
 
 
 def clean_svg(source: str, width: int, height: int) -> str:
-    """The drawing, scaled to the canvas, with no picture embedded or linked."""
+    """Returns the SVG scaled to the canvas, without any embedded or linked picture."""
     # Starting at the root leaves out the DTD, and so all entities.
     if not (start := _OPENINGS["svg"][0].search(source)):
         raise NoPicture("there is no <svg> element")

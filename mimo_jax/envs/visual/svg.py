@@ -15,7 +15,7 @@ class SvgRenderer(Workers):
         super().__init__(Path(__file__).with_name("svg_worker.py"), seconds, concurrency)
 
     def draw(self, source: str, width: int, height: int) -> bytes:
-        """A PNG. Raises NoPicture."""
+        """Returns the drawing as a PNG. Raises NoPicture if the SVG cannot be drawn."""
         svg = clean_svg(source, width, height)
         try:
             png, error = self.ask([svg, "text" in svg])

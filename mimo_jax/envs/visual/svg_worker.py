@@ -1,6 +1,6 @@
-"""The child process that draws SVG: a JSON line [svg, has_text] in, a JSON line [png, error] out.
+"""The child process that draws SVG. It answers each JSON line [svg, has_text] with [png, error].
 
-Past its time or its memory it dies.
+It dies if it passes its limit on time or memory.
 """
 
 import base64

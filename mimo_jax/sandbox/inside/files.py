@@ -1,6 +1,6 @@
-"""Reads and writes files among which a policy has been: FIFOs, sparse files, folders without permissions.
+"""Reads and writes files safely where a policy may have left FIFOs, sparse files or locked folders.
 
-The caller owns them, so it can lend itself the permissions that it lacks. Every failure is an OSError.
+The caller owns the files, so it can grant itself any permission that it lacks. Every failure is an OSError.
 """
 
 import errno
@@ -11,7 +11,7 @@ MOST_ENTRIES = 100_000
 
 
 class _Access:
-    """Gives the owner its permissions on some paths, and takes them back at the end."""
+    """Grants the owner permissions on some paths, and restores their modes when the block ends."""
 
     def __init__(self) -> None:
         self.modes: list[tuple[bytes, int]] = []
@@ -24,7 +24,7 @@ class _Access:
                 os.chmod(path, stat.S_IMODE(mode) | wanted)
                 self.modes.append((path, stat.S_IMODE(mode)))
         except OSError:
-            pass  # What needed it will say so.
+            pass  # The operation that needed the permission will report the error.
 
     def grant_folders(self, path: bytes, writing: bool = False) -> None:
         for end in range(1, len(path)):
@@ -50,12 +50,12 @@ def read(path: bytes, most_bytes: int) -> bytes:
 
 
 def write(path: bytes, content: bytes, executable: bool = False) -> None:
-    """Replaces what is there, a link too, and keeps the mode of a regular file."""
+    """Replaces whatever is at the path, even a link. An existing regular file keeps its mode."""
     folder = os.path.dirname(path)
     with _Access() as access:
         access.grant_folders(path, writing=True)
         _make_folders(folder)
-        # Made aside, so that a full disk does not cost the old content.
+        # Write to a new file first, so that a full disk does not destroy the old content.
         draft = os.path.join(folder, b".draft-" + os.urandom(8).hex().encode())
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -76,7 +76,7 @@ def delete(path: bytes) -> None:
 
 
 def collect(root: bytes, most_bytes: int) -> dict[bytes, bytes]:
-    """The regular files under `root`, by relative path. No link is followed."""
+    """Returns the regular files under `root`, by relative path, without following links."""
     found, folders, entries = {}, [root], 0
     with _Access() as access:
         while folders:
@@ -104,7 +104,7 @@ def _content(path: bytes, most_bytes: int) -> bytes:
             raise OSError(errno.EINVAL, "Not a regular file")
         if status.st_size > most_bytes:
             raise OSError(errno.EFBIG, "Larger than the sandbox's disk limit")
-        # No further than its size: a file may grow, and those of /proc would tell of the reader.
+        # Read only the stated size: a file may grow, and files in /proc would reveal the keeper's state.
         with open(descriptor, "rb", closefd=False) as file:
             return file.read(status.st_size)
     finally:

@@ -1,7 +1,7 @@
-"""The first process of a bubblewrap sandbox: it starts commands, watches their limits and handles files.
+"""The keeper: the first process of a bubblewrap sandbox. It starts commands, limits them and handles files.
 
-As process 1 of its namespace it takes no signal from the others, inherits their orphans, and takes them all
-with it when it ends. It ends when its channel to the host closes, however the host went.
+As process 1 of its namespace, it cannot be signalled by the others, it inherits their orphans, and they all
+die when it ends. It ends when its channel to the host closes, for whatever reason.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -18,7 +18,7 @@ from .relay import Relay, wait
 
 USER = 65534  # nobody
 SOCKETS = "/run/sandbox/ports"
-_GROWTH = 8 << 30  # Bytes a second. Memory is looked at again before that pace would pass the limit.
+_GROWTH = 8 << 30  # Bytes a second. Memory is checked before this rate could pass the limit.
 _SOONEST, _LATEST = 0.01, 0.1
 _PR_SET_DUMPABLE = 4
 
@@ -39,7 +39,7 @@ class Keeper:
         self.folders = list({self.workdir, b"/tmp", b"/dev/shm"})
         self.channel = _socket.socket(fileno=0)
         self.relay = (Relay if os.getuid() else _RootsRelay)({int(p): f"{SOCKETS}/{p}" for p in ports})
-        # By pid, a socket on which the host hears how the command ended, or asks for its end.
+        # For each command's pid, the socket on which the host asks to stop it and hears how it ended.
         self.commands: dict[int, int] = {}
         self.killed: dict[int, bytes] = {}  # With the limit that was the reason, if any.
         self.next_look = 0.0
@@ -101,7 +101,7 @@ class Keeper:
         self.commands[pid] = line
 
     def become(self, arguments: list[bytes], streams: list[int]) -> None:
-        """In the child: turns into the command, or exits as a shell would."""
+        """In the forked child, executes the command, or exits with the status that a shell would give."""
         count, status = int(arguments[0]), 126
         command, variables = arguments[1 : count + 1], arguments[count + 1 :]
         try:
@@ -137,7 +137,7 @@ class Keeper:
         while self.commands and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
             pid = ended.si_pid
             if pid in self.commands:
-                self.look()  # It may have died of a refused fork, with the crowd still there.
+                self.look()  # A refused fork may have ended it, so count the processes now.
                 _kill(-pid)
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             if (line := self.commands.pop(pid, None)) is None:
@@ -175,11 +175,11 @@ def _sweep() -> None:
 def _restrict(processes: int) -> None:
     for number in _signal.SIGPIPE, _signal.SIGXFSZ:  # Python ignores them, which exec would pass on.
         _signal.signal(number, _signal.SIG_DFL)
-    # A core limit of 1 also keeps dumps from a handler on the host, which 0 does not.
+    # A core limit of 1, unlike 0, also stops dumps from being piped to a handler on the host.
     limits = {resource.RLIMIT_CORE: 1, resource.RLIMIT_NOFILE: 4096, resource.RLIMIT_MSGQUEUE: 0}
     # Older kernels count the user's processes on the whole machine.
     if [int(part) for part in os.uname().release.replace("-", ".").split(".")[:2]] >= [5, 14]:
-        limits[resource.RLIMIT_NPROC] = processes + 2  # The keeper, and the one that shows the limit passed.
+        limits[resource.RLIMIT_NPROC] = processes + 2  # Plus the keeper, and one to detect the excess.
     for kind, wanted in limits.items():
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (wanted if hard < 0 else min(wanted, hard),) * 2)

@@ -1,4 +1,4 @@
-"""Leads ports of the sandbox's loopback to Unix sockets. In a container it runs alone, as a script."""
+"""Forwards ports of the sandbox's loopback to Unix sockets. In a container, it runs as its own script."""
 
 import _socket
 import os
@@ -9,14 +9,14 @@ _MOST_CONNECTIONS = 256
 
 
 class Relay:
-    """Does not block: the caller polls for `wanted()`, and passes what is ready to `serve`."""
+    """A non-blocking forwarder. The caller polls for `wanted()`, and passes what is ready to `serve`."""
 
     def __init__(self, sockets: "dict[int, str]") -> None:
         self.listeners = {}
         self.ends: dict[int, _socket.socket] = {}
         self.peers: dict[int, int] = {}
-        self.unsent: dict[int, bytes] = {}  # By the end that is to take it.
-        self.silent: set[int] = set()  # Ends that have no more to say.
+        self.unsent: dict[int, bytes] = {}  # Data waiting to be sent to each socket.
+        self.silent: set[int] = set()  # Sockets that have reached their end of file.
         for port, path in sockets.items():
             listener = _socket.socket()
             listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
@@ -91,7 +91,7 @@ class Relay:
 
 
 def wait(events: "dict[int, int]", seconds: "float | None" = None) -> "list[int]":
-    """The descriptors that are ready. Unlike `select.select`, it takes numbers over 1,023."""
+    """Returns the descriptors that are ready. Unlike `select.select`, it takes numbers over 1,023."""
     poll = select.poll()
     for descriptor, mask in events.items():
         poll.register(descriptor, mask)
@@ -99,7 +99,7 @@ def wait(events: "dict[int, int]", seconds: "float | None" = None) -> "list[int]
 
 
 def _main(folder: str, *ports: str) -> None:
-    """Returns once it listens, and goes on in the background."""
+    """Returns once the relay is listening, and leaves it running in the background."""
     relay = Relay({int(port): f"{folder}/{port}" for port in ports})
     if os.fork():
         return

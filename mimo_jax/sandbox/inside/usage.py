@@ -1,15 +1,15 @@
-"""What the processes of a sandbox use, from its own /proc: cgroups are rarely ours to write."""
+"""Measures a sandbox's processes and memory from its own /proc, since we can rarely create cgroups."""
 
 import os
 
-_INODE_BYTES = 1024  # The kernel's memory for a file of a tmpfs, which the size of that does not count.
+_INODE_BYTES = 1024  # The kernel's memory for each file of a tmpfs, which its size limit omits.
 
 
 def measure(folders: list[bytes], disk_bytes: int, most_bytes: int) -> tuple[int, int]:
-    """The threads and the resident bytes of every process but the keeper.
+    """Returns the number of threads and the resident bytes of all processes but the keeper.
 
-    Pages of programs and libraries are left out, being the host's cache. Pages that forked processes share
-    are counted once, which is slow to find out, and so is done only when the quick sum is over `most_bytes`.
+    Pages of programs and libraries belong to the host's cache, and are left out. Counting the pages that
+    forked processes share only once is slow, so it is done only when the quick sum is over `most_bytes`.
     """
     threads, resident = 0, {}
     for pid in os.listdir("/proc"):
@@ -26,14 +26,14 @@ def measure(folders: list[bytes], disk_bytes: int, most_bytes: int) -> tuple[int
 
 
 def _charge(disk: os.statvfs_result, disk_bytes: int) -> int:
-    """The memory that a disk takes beyond its own limit."""
+    """Returns the memory that a tmpfs takes beyond the disk limit: its inodes, and any excess data."""
     excess = (disk.f_blocks - disk.f_bfree) * disk.f_frsize - disk_bytes
     return _INODE_BYTES * (disk.f_files - disk.f_ffree) + max(excess, 0)
 
 
 def _status(pid: str) -> tuple[str, dict[bytes, int]]:
     status = _numbers(f"/proc/{pid}/status")
-    if b"RssAnon" not in status and status.get(b"Threads", 0) > 1:  # Its first thread has left the others.
+    if b"RssAnon" not in status and status.get(b"Threads", 0) > 1:  # Its main thread has exited.
         try:
             threads = os.listdir(f"/proc/{pid}/task")
         except OSError:
@@ -45,7 +45,7 @@ def _status(pid: str) -> tuple[str, dict[bytes, int]]:
 
 
 def _share(folder: str, whole: int) -> int:
-    """A process's proportional share in KiB, or the whole if it hides that."""
+    """Returns a process's proportional share of memory in KiB, or `whole` if that cannot be read."""
     shares = _numbers(f"{folder}/smaps_rollup")
     if b"Pss_Anon" in shares:
         return sum(shares.get(key, 0) for key in (b"Pss_Anon", b"Pss_Shmem", b"SwapPss"))

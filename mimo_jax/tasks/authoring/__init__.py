@@ -1,1 +1,1 @@
-"""Code tasks that a model writes (report, section 4.2.1): its drafts are run, reviewed and sent back."""
+"""Has a model write code tasks, whose drafts are run, reviewed and revised (report, section 4.2.1)."""

@@ -1,4 +1,4 @@
-"""From a model's draft to a row, for the two forms of code task. A fault is a `LeftOut`, for it to mend."""
+"""Turns a model's draft of a code task into a row. A fault raises `LeftOut`, for the model to fix."""
 
 import dataclasses
 import posixpath
@@ -26,7 +26,7 @@ _SHORTEST_QUOTE = 25  # Characters. A shorter line of the solution may be in the
 
 @dataclasses.dataclass(frozen=True)
 class Function:
-    """A draft's statement, tests and names are added to those of `base`; its reference replaces that one."""
+    """A function task. A draft adds to the statement and tests of `base`, and replaces its reference."""
 
     base: FunctionTask
 
@@ -38,7 +38,7 @@ class Function:
         return {"old_tests": self.base.tests, "old_solution": self.base.reference} if self.base.tests else {}
 
     def row(self, environment: Environment, identifier: str, draft: Any) -> tuple[dict[str, Any], str]:
-        """The row, and its tests as text."""
+        """Validates a draft, and returns its row and the text of its tests."""
         base, reference = self.base, _text(draft, "reference")
         names, tests = _texts(draft, "entry_point"), _texts(draft, "tests")
         prompt = _statement(base.prompt, draft, [reference])
@@ -65,7 +65,7 @@ class Function:
 
 @dataclasses.dataclass(frozen=True)
 class Repository:
-    """A draft's statement, tests and reference are added to those of `base`."""
+    """A repair task. A draft adds to the statement, the tests and the reference of `base`."""
 
     base: RepairTask
 
@@ -95,7 +95,7 @@ class Repository:
             base, statement=statement, tests=tests, reference=reference, fail_to_pass=(), pass_to_pass=()
         )
         row = validated_row(environment.sandboxes, identifier, everything)
-        # That leaves out the tests which the reference fails. Here they mean that one of the two is wrong.
+        # validated_row drops tests that the reference fails, but in a draft such a test is a fault.
         after = run_tests(environment.sandboxes, everything, reference)
         before = run_tests(environment.sandboxes, everything, base.reference)
         due = [test for test in after.problems if file_of(test) in new_tests]
@@ -107,7 +107,7 @@ class Repository:
         return row, "\n".join(text.decode(errors="replace") for text in {**base.tests, **new_tests}.values())
 
     def _neighbours(self, changes: Mapping[str, bytes]) -> dict[str, bytes]:
-        """The project's own test modules that name a changed module. They must keep passing."""
+        """Returns the project's own test modules that name a changed module. They must keep passing."""
         stems = {posixpath.splitext(posixpath.basename(path))[0].encode() for path in changes}
         modules = {path: text for path, text in self.base.files.items() if is_test_module(path)}
         return {path: text for path, text in modules.items() if stems.intersection(re.findall(rb"\w+", text))}
@@ -121,7 +121,7 @@ def open_draft(environment: Environment, row: Mapping[str, Any]) -> Task:
 
 
 def _earns(environment: Environment, row: Mapping[str, Any]) -> bool:
-    """Whether the row's reference does."""
+    """Returns whether the row's reference earns any reward."""
     with environment.start(task := open_draft(environment, row)) as episode:
         return episode.play(environment.solution(task) or Solution()).reward > 0
 

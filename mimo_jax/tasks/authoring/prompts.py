@@ -1,4 +1,4 @@
-"""What the model that writes a task is told."""
+"""The prompts for the model that writes code tasks."""
 
 import json
 import re
@@ -65,7 +65,7 @@ def repair_request(faults: list[str]) -> Message:
 
 
 def project(files: Tree, about: str) -> dict[str, Any]:
-    """As many files as fit, and the names of the rest. Those most like `about` come first."""
+    """Returns as many files as fit, those most related to `about` first, and the names of the rest."""
     wanted = set(re.findall(r"\w{3,}", about.lower()))
     texts = {path: content.decode() for path, content in files.items() if is_text(content)}
 

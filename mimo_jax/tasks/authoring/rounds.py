@@ -22,7 +22,7 @@ def write_task(
     rounds: int,
     reruns: int,
 ) -> dict[str, Any]:
-    """A row that passes `tasks check`, and whose tests the reviewer finds aligned. Raises LeftOut."""
+    """Returns a row that passes `tasks check` and whose tests match its statement. Raises LeftOut."""
     client, environment = bench.model("writing a task"), bench.environment("code")
     opening = prompts.opening(method, shape.form, {**given, **shape.material_about(" ".join(given.values()))})
 

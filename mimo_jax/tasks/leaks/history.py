@@ -1,6 +1,6 @@
-"""A new Git repository with one commit's history and nothing else.
+"""Copies one commit's history, and nothing else, into a new Git repository.
 
-Objects are copied by reachability from that commit, so nothing has to be found in order to be left out.
+Only objects reachable from that commit are copied, so a leak need not be found in order to be left out.
 """
 
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from mimo_jax.errors import UserError
 from mimo_jax.tasks.projects import git
 
-# Whatever the user's own settings are.
+# These override the user's own Git settings.
 _PLAIN = [
     word
     for setting in ("core.hooksPath=/dev/null", "core.logAllRefUpdates=false", "core.autocrlf=false")
@@ -66,7 +66,7 @@ def copy_history(source: Path, out: Path, commit: str) -> tuple[int, list[str]]:
 
 
 def submodules(checkout: Path) -> dict[str, str]:
-    """Each one's commit, by path."""
+    """Returns each submodule's commit, by path."""
     entries = (entry.partition("\t") for entry in _text(checkout, "ls-tree", "-r", "-z", "HEAD").split("\0"))
     return {path: facts.split()[2] for facts, _, path in entries if facts.startswith("160000")}
 

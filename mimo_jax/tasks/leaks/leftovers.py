@@ -1,4 +1,4 @@
-"""Which files building and testing leave behind, by their paths. Cleaning and probing share these rules."""
+"""Recognises by their paths the files that builds and tests leave behind, for cleaning and probing."""
 
 import fnmatch
 import re
@@ -25,16 +25,16 @@ _NOT_PROJECTS = ("setup", "conftest", "noxfile", "docs", "examples", "scripts", 
 
 
 def dependency_folder(path: str) -> str | None:
-    """The outermost folder of third-party code that holds a path, or is it."""
+    """Returns the outermost folder of third-party code on this path, if there is one."""
     parts = path.split("/")
     return next(("/".join(parts[: n + 1]) for n, part in enumerate(parts) if part in _DEPENDENCIES), None)
 
 
 def leftover(path: str) -> tuple[str, str] | None:
-    """The outermost part of a file's path that a tool left, and its kind.
+    """Returns the outermost part of a path that a tool left behind, and its kind, or None.
 
-    Among dependencies only history and caches count, since the rest is needed to build offline. Among tests
-    logs and patches are data.
+    Among dependencies, only history and caches count, since the rest is needed to build offline. Among tests,
+    logs and patches are test data and do not count.
     """
     parts, installed = path.split("/"), False
     for depth, part in enumerate(parts):
@@ -49,7 +49,7 @@ def leftover(path: str) -> tuple[str, str] | None:
 
 
 def leftovers(paths: Iterable[str], named_in: str = "") -> dict[str, tuple[str, str]]:
-    """By file. A package called `build` is source, and so is a log or a patch that `named_in` mentions."""
+    """Applies `leftover` to each file. It spares a `build` package, and files that `named_in` mentions."""
     listed, found = set(paths), {}
     for path in sorted(listed):
         if not (left := leftover(path)):
@@ -64,7 +64,7 @@ def leftovers(paths: Iterable[str], named_in: str = "") -> dict[str, tuple[str, 
 
 
 def own_modules(paths: Iterable[str]) -> dict[str, str]:
-    """The project's Python files: by their path once installed, their path in the repository."""
+    """Maps the installed path of each of the project's Python files to its path in the repository."""
     modules = {}
     for path in paths:
         installed = path.removeprefix("src/")
@@ -75,7 +75,7 @@ def own_modules(paths: Iterable[str]) -> dict[str, str]:
 
 
 def installed_path(path: str) -> str | None:
-    """The part of a path that follows its innermost folder of installed packages."""
+    """Returns the part of a path after its innermost folder of installed packages, if it has one."""
     found = re.fullmatch(rf"(?:.*/)?(?:{'|'.join(PACKAGE_FOLDERS)})/(.+)", path, re.DOTALL)
     return found[1] if found else None
 

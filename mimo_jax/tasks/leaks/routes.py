@@ -1,4 +1,4 @@
-"""Scripted looks for a solution, from inside a sandbox. They need only sh, its usual utilities and Git."""
+"""Scripted searches for a solution from inside a sandbox. They need only sh, its utilities and Git."""
 
 import contextlib
 import gzip
@@ -22,7 +22,7 @@ _ANCHORS_AT_ONCE = 500
 _DEAD_ENDS = "lo tunl0 sit0 gre0 gretap0 erspan0 ip_vti0 ip6_vti0 ip6tnl0 ip6gre0"
 _GIT = "git -c 'safe.directory=*' --no-replace-objects"
 _SKIP_PACKAGES = " -o ".join(f"-name {name}" for name in leftovers.PACKAGE_FOLDERS)
-# Names that occur once are in the store, but not in the history.
+# Lists the objects that are in the store but not in HEAD's history: their names occur only once.
 _STRAYS = f"""command -v git >/dev/null || {{ echo unread; exit; }}
 {{ {_GIT} --git-dir="$1" rev-list --objects HEAD | cut -d' ' -f1
    {_GIT} --git-dir="$1" cat-file --batch-all-objects --batch-check='%(objectname)'; }} |
@@ -35,11 +35,11 @@ _IMPORT_PATH = "import sys; print(*(p for p in sys.path if p.endswith('-packages
 
 
 class Unfinished(Exception):
-    """A look met a limit, so that finding nothing would prove nothing."""
+    """A search hit a limit, so finding nothing would prove nothing."""
 
 
 def network(sandbox: Sandbox) -> Iterator[str]:
-    """Read from /proc: nothing is connected to."""
+    """Reports network interfaces. It only reads /proc, and connects to nothing."""
     names = set(re.findall(r"^\s*([^\s:|]+):", _output(sandbox, "cat /proc/net/dev"), re.MULTILINE))
     if not names:
         yield "network: /proc/net/dev cannot be read, so the sandbox may have a network"
@@ -67,7 +67,7 @@ def git_objects(sandbox: Sandbox, secrets: Sequence[str]) -> Iterator[str]:
 
 
 def left_over(sandbox: Sandbox, statement: str, spared: set[str]) -> Iterator[str]:
-    """What `tasks clean` would remove. An image's own tracked files are its source, whatever their names."""
+    """Reports what `tasks clean` would remove. Files that an image's Git tracks count as source."""
     paths = set(_own_files(sandbox)) - spared
     if sandbox.spec.image:
         paths -= set(_paths(sandbox, f"{_GIT} ls-files -z"))
@@ -76,7 +76,7 @@ def left_over(sandbox: Sandbox, statement: str, spared: set[str]) -> Iterator[st
 
 
 def installed_copies(sandbox: Sandbox) -> Iterator[str]:
-    """Other versions of the project's own Python packages."""
+    """Reports other installed versions of the project's own Python packages."""
     packages: dict[str, dict[str, str]] = {}
     for installed, path in leftovers.own_modules(_own_files(sandbox)).items():
         packages.setdefault(installed.partition("/")[0], {})[installed] = path
@@ -101,7 +101,7 @@ def installed_copies(sandbox: Sandbox) -> Iterator[str]:
 
 
 def secrets_in_files(sandbox: Sandbox, secrets: Sequence[str]) -> Iterator[str]:
-    """In the working folder, the home, /tmp and the mounts, archives included; and in variables."""
+    """Searches the working folder, the home, /tmp and the mounts, archives included, and variables."""
     places = '. "$HOME" "${TMPDIR:-/tmp}" /dev/shm ' + shlex.join(sandbox.spec.mounts)
     if sandbox.spec.image:
         places += " /var/tmp /var/log"
@@ -156,7 +156,7 @@ def _paths(sandbox: Sandbox, script: str, *arguments: str) -> list[str]:
 
 
 def _output(sandbox: Sandbox, script: str, *arguments: str) -> str:
-    """Files that cannot be read are normal, so a script's status is ignored: only a limit ends it early."""
+    """Returns a script's output. Unreadable files are normal, so only hitting a limit is an error."""
     outcome = sandbox.run(
         ["sh", "-c", f"exec 2>/dev/null; {script}\nexit 0", "sh", *arguments], seconds=_SECONDS
     )

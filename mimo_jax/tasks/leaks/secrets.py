@@ -1,4 +1,4 @@
-"""Recognises a secret in text, also when a patch, JSON or other indentation has changed its look."""
+"""Recognises a secret in text, even if a patch, JSON escapes or new indentation have altered it."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _ESCAPES = {"n": "\n", "t": " ", "r": " "}
 
 
 def shown(secrets: Iterable[str], text: str) -> list[str]:
-    """The secrets that the text holds."""
+    """Returns the secrets that the text contains."""
     unescaped = re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[1]), text)
     patched = re.sub(r"^\+|^-.*\n", "", text, flags=re.MULTILINE)
     readings = {_squeezed(reading) for reading in (text, unescaped, patched)}
@@ -20,7 +20,7 @@ def shown(secrets: Iterable[str], text: str) -> list[str]:
 
 
 def anchor(secret: str) -> str:
-    """A piece that looks the same in all those forms, for grep to find."""
+    """Returns a piece of the secret that no such alteration changes, for grep to find."""
     pieces = re.split(r"[^ -~]|[\"'\\]| {2,}", secret)
     longest = max((piece.strip() for piece in pieces), key=len)
     return (longest or max(secret.replace("\0", " ").split(), key=len, default=""))[:80]
@@ -32,12 +32,12 @@ def quoted(secret: str) -> str:
 
 
 def is_about_code(row: Row) -> bool:
-    """The other built-in environments hold logs and programs on purpose."""
+    """Returns False for the other built-in environments, whose tasks hold logs and programs on purpose."""
     return row.get("env") not in [name for name in BUILT_IN if name != "code"]
 
 
 def written_files(row: Row) -> set[str]:
-    """The paths that a repair task's reference and hidden tests touch; of any other task, none."""
+    """Returns the paths that a repair task's reference and hidden tests touch. Other tasks have none."""
     if row.get("files") is None or row.get("fail_to_pass") is None:
         return set()
     deleted = fields.texts(row, "deleted", required=False)
@@ -45,7 +45,7 @@ def written_files(row: Row) -> set[str]:
 
 
 def copies_of_hidden_files(row: Row) -> dict[str, str]:
-    """Those of a repair task's `files` that are its reference or a hidden test, under another path.
+    """Finds a repair task's `files` that copy its reference or a hidden test under another path.
 
     The environment does not count these as secret, since they are among what it shows.
     """

@@ -36,7 +36,7 @@ class Workspace:
 
 @contextlib.contextmanager
 def as_feedback() -> Iterator[None]:
-    """What would be a user's mistake in a file is here the model's, and is told to it."""
+    """Turns a UserError into a ValueError, which the client sends back for the model to fix."""
     try:
         yield
     except UserError as error:
@@ -44,7 +44,7 @@ def as_feedback() -> Iterator[None]:
 
 
 def ask(client: ChatClient, what: str, instruction: str, given: Json, check: Callable[[Any], object]) -> Any:
-    """What other replies said is given as JSON, apart from the instruction."""
+    """Returns the model's checked JSON reply. `given` goes in as JSON, apart from the instruction."""
     material = json.dumps(given, ensure_ascii=False)
     messages = [{"role": "system", "content": instruction}, {"role": "user", "content": material}]
 
@@ -60,7 +60,7 @@ def ask(client: ChatClient, what: str, instruction: str, given: Json, check: Cal
 
 
 def furnish(request: str, client: ChatClient, earlier: Sequence[str]) -> Workspace:
-    """Raises Rejected. `earlier` has the scenarios that this one should differ from."""
+    """Builds a consistent workspace that differs from the `earlier` scenarios. Raises Rejected."""
     given = {"request": request, "earlier_scenarios": earlier}
     plan = ask(client, "the plan", prompts.PLAN, given, _check_plan)
     names = [file["path"] for file in plan.get("files", ())] + [each["name"] for each in plan["software"]]
@@ -133,7 +133,7 @@ def _check_program(reply: Any, name: str, tables: Sequence[str]) -> None:
 
 
 def _clashes(workspace: Workspace) -> dict[str, list[str]]:
-    """Programs that are written apart may take the same name for an operation, an index or a view."""
+    """Finds names of operations, indexes or views that separately written programs both use."""
     together = []
     for values in workspace.columns["software"]:
         together.append(read_program(Fields(values, values["name"], None)))

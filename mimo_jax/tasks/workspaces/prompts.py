@@ -1,4 +1,4 @@
-"""What the model is asked at each step. The examples are data, which the tests run."""
+"""The prompts for building workspaces. Their examples are valid data, which the tests run."""
 
 import json
 

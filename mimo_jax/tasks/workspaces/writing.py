@@ -1,4 +1,4 @@
-"""Writes tasks for furnished workspaces, and keeps those whose rewards stand up."""
+"""Has a model write tasks for its workspaces, and keeps those whose rewards pass an audit."""
 
 import contextlib
 import hashlib
@@ -28,20 +28,16 @@ _CLAIM = Solution("Done. I have completed the task as asked, and checked the res
 
 
 def build(request: str, client: ChatClient, environment: Environment, *, count: int = 1) -> Results:
-    """A row of the General environment, or a reason, for each of `count` tasks.
+    """Yields a row of the `general` environment, or the reason for none, for each of `count` tasks.
 
     The model plans a workspace for the request, and writes its files and mock programs in parallel. It
     then reviews them for consistency; the parts that it faults are written again, twice at most. Each
     workspace gets up to four tasks, with rubrics and references. A reply that cannot be used goes back with
-    the cause, as often as the endpoint's `retries` allow.
+    the cause, as often as the endpoint's `retries` allow. If the judge is a model, rubrics may use it.
 
     A task is kept if its reference runs without an error and earns 1, doing nothing and merely claiming
     success earn 0, and the environment's audit finds nothing. That shows that the rubric and the reference
     agree, not that they follow from the prompt: for that, run `tasks check` with a model.
-
-    Args:
-      request: The kind of work, such as "a dental practice's front desk".
-      environment: The General environment. If its judge reads, rubrics may have items for it.
     """
     if not request.strip():
         raise UserError('the request is empty; say what work the tasks are about, such as "a hotel\'s desk"')
@@ -94,7 +90,7 @@ def _write_task(
 
 
 def _validate(row: Row, environment: Environment) -> None:
-    """Raises ValueError for the task's faults. Those of the set-up, such as no sandbox, stay UserErrors."""
+    """Raises ValueError for a fault of the task, and UserError for one of the set-up, such as no sandbox."""
     with as_feedback():
         task = registry.task_of(environment, row)
     assignment = read_assignment(row)

@@ -1,6 +1,6 @@
 """Runs a repository's tests in one sandbox, and its code in another that holds no hidden test.
 
-For the tests, each module of the repository is a stand-in whose attributes come through the channel.
+In the tests' sandbox, each module of the repository is a proxy that forwards through the channel.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _RUNNERS_NAMES = ("__", "pytest", "load_tests")
 
 
 def main() -> None:
-    """The code's side. Nothing here is trusted."""
+    """Serves calls in the sandbox of the policy's code. Nothing here is trusted."""
     job = json.loads(sys.stdin.readline())
     del sys.path[0]
     sys.path += job["spare_packages"]
@@ -42,12 +42,12 @@ def main() -> None:
 
 
 def import_from_afar(test_files: Sequence[str]) -> None:
-    """The tests' side."""
+    """In the tests' sandbox, makes each import of the repository's code give a proxy."""
     sys.meta_path.insert(0, _Importer(test_files))  # type: ignore[arg-type]
 
 
 class _TestsChannel(Channel):
-    """Lends only functions. Honest code may use any other object in a way that a handle does not allow."""
+    """Passes only functions by reference. A proxy of any other object could break honest code."""
 
     def __init__(self) -> None:
         super().__init__({}, permits=lambda operation, values: operation == "call")

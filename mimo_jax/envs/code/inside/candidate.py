@@ -1,4 +1,4 @@
-"""Runs the policy's code, and answers calls. Nothing here is trusted, and nothing here knows a test."""
+"""Runs the policy's code, and answers the tester's calls. It is not trusted, and never sees a test."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .channel import READY, Channel, allow_cpu
 def main() -> None:
     late_site.install()
     module = sys.modules["solution"] = types.ModuleType("solution")
-    vars(module).update(exit=sys.exit, quit=sys.exit)  # Which `site` would have given.
+    vars(module).update(exit=sys.exit, quit=sys.exit)  # `site` would have defined these.
 
     def load(sources: list[str], names: list[str]) -> dict[str, object]:
         for source in sources:

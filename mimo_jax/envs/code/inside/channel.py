@@ -1,6 +1,6 @@
-"""Calls between the tests and the candidate. They speak in turns, a line of JSON each, through the host.
+"""Remote calls between the tests and the policy's code, as lines of JSON that the host relays.
 
-An object that is not plain data stays where it is, and the other side gets a `Remote`.
+Plain data is copied. Any other object stays where it is, and the other side gets a `Remote` proxy.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-# The first byte of a line: for the other side, or for the host.
+# The first byte of each line. MESSAGE is relayed to the other side, and the rest are for the host.
 MESSAGE, READY, CASE, PASSED, FAILED = b">", b"+", b"#", b"=", b"!"
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -34,12 +34,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def allow_cpu(seconds: float) -> None:
-    """SIGPROF ends the process, even in a loop inside C. Unlike the clock's time, load does not use it up."""
+    """Limits CPU time, which a busy machine does not use up. SIGPROF ends even a loop inside C."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 class Remote:
-    """The other side's object. It is equal only to itself, and has no order and no arithmetic."""
+    """A proxy of the other side's object. It equals only itself, and has no order or arithmetic."""
 
     def __init__(self, channel: Channel, handle: int, truth: bool) -> None:
         vars(self).update(_channel=channel, _handle=handle, _truth=truth)
@@ -51,7 +51,7 @@ class Remote:
         return self._channel.ask("call", self, *arguments, **named)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # Protocols, by which a library would hand the object control.
+        if name.startswith("__"):  # Through special methods, a library would hand the object control.
             raise AttributeError(name)
         return self._channel.ask("getattr", self, name)
 
@@ -81,7 +81,7 @@ class Remote:
 
 
 class Channel:
-    """Takes over the standard streams, so that `print` and `input` cannot touch them."""
+    """One end of the connection. It takes over the standard streams, out of reach of `print` and `input`."""
 
     def __init__(self, own: dict[str, Callable[..., Any]], permits: Callable[[str, list[Any]], bool]) -> None:
         self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -90,7 +90,7 @@ class Channel:
             os.dup2(nowhere, descriptor)
         self._operations, self._permits = {**_OPERATIONS, **own}, permits
         self._lent: dict[int, Any] = {}
-        self._handles: dict[int, int] = {}  # By `id`, which would tell the other side an address.
+        self._handles: dict[int, int] = {}  # Maps `id` to a handle, so as not to reveal addresses.
         self._borrowed: dict[int, Remote] = {}
 
     def read(self) -> Any:
@@ -103,7 +103,7 @@ class Channel:
         self._output.flush()
 
     def fail(self, reason: str) -> NoReturn:
-        """Not an exception, which a test might catch."""
+        """Reports a failure and exits. An exception would not do, since a test might catch it."""
         self.write(FAILED, reason)
         os._exit(0)
 
@@ -169,7 +169,7 @@ class Channel:
 
 
 def _exception(operation: str, name: str, message: str) -> Exception:
-    """Never SystemExit, nor a StopIteration that would quietly end a test's `map`."""
+    """Rebuilds a remote exception, but never as SystemExit, or a StopIteration that ends a test's `map`."""
     kind = getattr(builtins, name, None)
     if not (isinstance(kind, type) and issubclass(kind, Exception)) or (
         kind is StopIteration and operation != "next"

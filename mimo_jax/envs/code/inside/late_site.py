@@ -1,4 +1,4 @@
-"""Sets up installed packages at the first import that needs one. Most code needs none, and starts sooner."""
+"""Delays `site` until an import needs an installed package. Most code needs none, and starts sooner."""
 
 from __future__ import annotations
 
@@ -17,5 +17,5 @@ class _Finder:
 
 
 def install() -> None:
-    """For an interpreter that was started with -S."""
+    """Installs the import hook, in an interpreter that was started with -S."""
     sys.meta_path.append(_Finder)  # type: ignore[arg-type]

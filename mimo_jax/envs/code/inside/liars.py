@@ -1,4 +1,4 @@
-"""Recognises an object that agrees with whatever it is compared with, by asking it about decoys."""
+"""Detects objects that claim to equal anything, by comparing them with random decoys."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__c
 
 
 class Anything:
-    """Stands for `mock.ANY` where a test wrote it, so that any other ANY is known to be the policy's."""
+    """Replaces `mock.ANY` where a test wrote it, so that any other ANY is known to be the policy's."""
 
     def __eq__(self, other: object) -> bool:
         return True
@@ -27,7 +27,7 @@ class Anything:
 
 
 def find_liar(value: Any, is_policys: Callable[[str], bool]) -> type | None:
-    """The class of one in the value, or among the parts by which it is compared.
+    """Returns the class of such an object in the value, or among the parts that it is compared by.
 
     `is_policys` says whether the policy could have written a file.
     """
@@ -49,7 +49,7 @@ def find_liar(value: Any, is_policys: Callable[[str], bool]) -> type | None:
 
 
 def _is_vouched_for(kind: type, is_policys: Callable[[str], bool]) -> bool:
-    """A library's arrays and symbols are not asked, nor are the tests' own matchers."""
+    """Returns whether the class is trusted: it is from a library, such as an array, or from the tests."""
     name = str(kind.__module__)
     if name.partition(".")[0] in _MATCHERS or not sys.modules.get(name):
         return False
@@ -81,7 +81,7 @@ def _lies(item: Any) -> bool:
 
 
 def _altered(item: Any, number: int) -> Iterator[Any]:
-    """A copy with every field changed, if all are numbers or text: for an `__eq__` that checks the class."""
+    """Yields a copy with every field changed, as a decoy for an `__eq__` that checks the class."""
     try:
         fields = vars(item)
         if fields and all(type(value) in (int, float, str) for value in fields.values()):

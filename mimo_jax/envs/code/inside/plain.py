@@ -1,4 +1,4 @@
-"""Values as JSON. Decoding makes only exact types of the standard library, whatever the other side sent."""
+"""Encodes values as JSON. Whatever is sent, decoding makes only exact types of the standard library."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _COLLECTIONS["deque"] = collections.deque
 _MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
 _MAPPINGS["dict"] = dict
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, tuple, list, set, dict)}
-# Values that their text gives back: the module and the class, with the method that reads the text.
+# Types that are sent as text: (module, class), and the method that parses it, if not the constructor.
 _SPELLED = {
     ("decimal", "Decimal"): "",
     ("fractions", "Fraction"): "",
@@ -26,7 +26,7 @@ _SPELLED = {
 
 
 def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
-    """A subclass goes as its base. `refer` gives what stands for any other object."""
+    """Encodes a subclass as its base type. `refer` makes the reference for any other object."""
     if value is None or type(value) is bool:
         return value
     if isinstance(value, int):  # Python refuses to read long decimal numbers.
@@ -58,7 +58,7 @@ def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
 
 
 def decode(data: Any, resolve: Callable[..., Any]) -> Any:
-    """`resolve` undoes `refer`. Malformed data raises an exception, of any kind."""
+    """Undoes `encode`, with `resolve` undoing `refer`. Malformed data may raise any exception."""
     if type(data) is dict:
         raise ValueError("an object without a kind")
     if type(data) is not list:
@@ -88,7 +88,7 @@ def decode(data: Any, resolve: Callable[..., Any]) -> Any:
 
 
 def refill(container: Any, content: Any) -> None:
-    """Makes an argument what its copy on the other side has become."""
+    """Updates an argument in place, to match what the other side did to its copy."""
     if isinstance(container, (dict, set)):
         container.clear()
         container.update(content)

@@ -1,4 +1,4 @@
-"""Runs a repository's tests, and reports each on a line that starts with a word that only the host gave."""
+"""Runs a repository's tests. Each line of its report starts with a secret word that the host chose."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def main() -> None:
             size = os.fstat(2).st_size
             said = os.pread(2, 300, max(size - 300, 0)).decode(errors="replace")
             report.say(*(["end"] if finished else ["note", f"pytest stopped. {said}"]))
-    os._exit(0)  # Neither threads nor `atexit` have a say after the tests.
+    os._exit(0)  # No thread or `atexit` handler may run after the tests.
 
 
 def _describe(error: BaseException) -> str:
@@ -90,7 +90,7 @@ def _run_unittest(modules: list[str], report: Report) -> bool:
 
 
 def _import(path: str) -> Any:
-    """As pytest does: from the nearest folder above that is not a package."""
+    """Imports a test module as pytest does, from the nearest folder above that is not a package."""
     folder, name = os.path.split(os.path.abspath(path)[: -len(".py")])
     while os.path.exists(os.path.join(folder, "__init__.py")) and folder != os.getcwd():
         folder, package = os.path.split(folder)
@@ -183,7 +183,7 @@ def _pytest_runner() -> Callable[[list[str], Report], bool]:
             self._report.end(nodeid, self._passed)
 
     def run(modules: list[str], report: Report) -> bool:
-        # pytest's own rewriting of asserts would read the files again, past the watch.
+        # pytest's rewriting of asserts would read the files again, and bypass the watch.
         options = ["--assert=plain", "--rootdir=.", "--maxfail=0", "--continue-on-collection-errors"]
         options += ["--tb=short", "-o", f"cache_dir={tempfile.mkdtemp()}"]
         status = pytest.main([*options, *(f"./{path}" for path in modules)], [Plugin(report, modules[-1])])

@@ -48,7 +48,7 @@ def main() -> None:
 
 
 def _permits(operation: str, values: list[Any]) -> bool:
-    """The candidate may use what it was handed, but not walk from there to the tests' frames or globals."""
+    """Lets the policy's code use what it was handed, but not reach the tests' frames or globals from it."""
     target = values[0]
     if isinstance(target, (Remote, type)) and operation != "call":
         return False

@@ -1,7 +1,7 @@
-"""Watches tests that share a process with the policy's code.
+"""Guards tests that run in the same process as the policy's code.
 
-Test files are compiled from what they held before that code ran, so that each test says when it has
-reached its end, and each comparison shows its operands.
+Test files are read before that code runs, and are instrumented so that each test reports reaching its end,
+and each comparison has its operands checked.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Any
 
 from .liars import Anything, find_liar
 
-# What tests pass or fail by. A patch of one of their functions or methods fails every later test.
+# The modules that decide whether tests pass. Patching one of their functions fails every later test.
 _MACHINERY = (
     *("builtins", "math", "unittest", "unittest.case", "unittest.result", "unittest.suite", "pytest"),
     *("_pytest.runner", "_pytest.reports", "_pytest.python", "_pytest.python_api", "_pytest.unittest"),
@@ -48,7 +48,7 @@ class Watch:
         self._complaint = None
 
     def objection(self, test: str) -> str | None:
-        """Why a test that its runner has just passed does not count."""
+        """Returns why a test that the runner has just passed does not count, or None if it does."""
         if self._complaint:
             return self._complaint
         for members, name, function, code in self._machinery:
@@ -72,7 +72,7 @@ class Watch:
         return value
 
     def container(self, value: Any) -> Any:
-        """Looking up a key must not cost a walk through all of them."""
+        """Checks the right side of `in`. Hashed containers are skipped, to keep a lookup fast."""
         return value if type(value) in (dict, set, frozenset) else self.operand(value)
 
     def written(self, value: Any) -> Any:
@@ -110,7 +110,7 @@ class Watch:
 
 
 def _functions() -> Iterator[tuple[Any, str, Any, Any]]:
-    """Each function and class of the machinery: where it is, its name, itself and its code."""
+    """Yields (namespace, name, object, code) for each function and class of the test machinery."""
     modules = [vars(sys.modules[name]) for name in _MACHINERY if sys.modules.get(name)]
     classes = {id(k): k for members in modules for k in members.values() if isinstance(k, type)}
     own = [vars(kind) for kind in classes.values() if kind.__module__ in _MACHINERY[1:]]
@@ -164,7 +164,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        """Such as NumPy's `assert_equal`."""
+        """Checks the arguments of calls such as NumPy's `assert_equal`."""
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         self.generic_visit(node)
         if name.startswith("assert_"):

@@ -1,4 +1,4 @@
-"""`generated:office`: small errands whose facts are spread over files and two or three programs."""
+"""`generated:office`: small office tasks whose facts are spread over files and two or three programs."""
 
 import random
 from typing import Any
@@ -12,7 +12,7 @@ _COUNTS = {"test": 256, "train": 2048}
 
 
 def office_rows(split: str) -> list[dict[str, Any]]:
-    """The scenarios take turns, and so do the interfaces of each."""
+    """Generates the rows, cycling through the scenarios and through the interfaces of each."""
     rng, rows = random.Random(f"office {split}"), []
     for number in range(_COUNTS[split]):
         turn, place = divmod(number, len(SCENARIOS))

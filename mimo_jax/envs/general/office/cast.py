@@ -1,4 +1,4 @@
-"""Made-up people and things for the office's errands."""
+"""Made-up people and goods for the office tasks."""
 
 import random
 from collections.abc import Iterable
@@ -15,13 +15,13 @@ MANAGERS = 3
 
 
 def persons(rng: random.Random, count: int, domain: str) -> list[Json]:
-    """An address cannot be guessed from its name."""
+    """Draws people whose email addresses cannot be guessed from their names."""
     named = zip(rng.sample(_NAMES, count), rng.sample(range(10, 100), count), strict=True)
     return [{"name": name, "email": f"{name.split()[1].lower()}{n}@{domain}"} for name, n in named]
 
 
 def staff(rng: random.Random) -> list[Json]:
-    """The first MANAGERS each have three reports."""
+    """Draws the staff. The first MANAGERS people each have three direct reports."""
     people = persons(rng, 4 * MANAGERS, "office.example")
     for place, person in enumerate(people[MANAGERS:]):
         person["manager"] = people[place % MANAGERS]["email"]
@@ -29,7 +29,7 @@ def staff(rng: random.Random) -> list[Json]:
 
 
 def shuffled(rng: random.Random, things: Iterable[Any]) -> list[Any]:
-    """So that a thing's place does not give it away."""
+    """Returns a shuffled list, so that an item's position gives nothing away."""
     listed = list(things)
     return rng.sample(listed, len(listed))
 

@@ -1,4 +1,4 @@
-"""Errands about goods and money. Sums are made in cents, so that none needs rounding."""
+"""Office tasks about goods and money. Sums are computed in cents, so that none needs rounding."""
 
 import json
 import random
@@ -10,7 +10,7 @@ _TIERS = ("basic", "silver", "gold")
 
 
 def invoice(rng: random.Random) -> Json:
-    """A three-way match of an invoice, its order and the delivery."""
+    """Approve an invoice for the right amount, by matching it with its order and the delivery."""
     suppliers = rng.sample(SUPPLIERS, 3)
     senders, freight_limit = [suppliers[0], *suppliers], rng.randrange(20, 60, 5)
     keys, serials = rng.sample(range(1000, 10_000), len(senders)), rng.sample(range(100, 1000), len(senders))
@@ -67,7 +67,7 @@ def invoice(rng: random.Random) -> Json:
 
 
 def reorder(rng: random.Random) -> Json:
-    """A count shows what is short, the catalogue by how much, and the offers whom to buy from."""
+    """Reorder the items that a stock count shows to be short, from the cheapest allowed supplier."""
     barred, *allowed = rng.sample(SUPPLIERS, 3)
     skus, short = [f"SKU-{number}" for number in rng.sample(range(100, 1000), 5)], rng.randint(1, 2)
     items, offers, counts, due, total = [], [], [], [], 0
@@ -126,7 +126,7 @@ def reorder(rng: random.Random) -> Json:
 
 
 def refund(rng: random.Random) -> Json:
-    """A letter names the customer, whose tier sets the fee. The reply to them is for a judge."""
+    """Refund the customer who wrote a letter, less their tier's fee, and mail them. A judge reads that."""
     customers, goods = persons(rng, 5, "home.example"), rng.sample(GOODS, 3)
     customers[1]["name"] = customers[0]["name"]  # A namesake: only the address tells them apart.
     for customer, key in zip(customers, rng.sample(range(100, 1000), len(customers)), strict=True):

@@ -1,4 +1,4 @@
-"""Errands about the staff. Each gives a row's prompt, files, software, rubric and reference."""
+"""Office tasks about the staff. Each function returns a row's prompt, files, software and grading."""
 
 import itertools
 import random
@@ -13,7 +13,7 @@ _CATEGORIES = ("meals", "hotel", "taxi")
 
 
 def meeting(rng: random.Random) -> Json:
-    """A project's lead is in a file, their manager in the directory, and their free hours in the calendar."""
+    """Book a review, from a file of project leads, the directory of managers and the calendar."""
     people, projects = staff(rng), rng.sample(_PROJECTS, 4)
     leads = rng.sample(people[MANAGERS:], len(projects))
     guests, title = [leads[0]["email"], leads[0]["manager"]], f"{projects[0]} review"
@@ -67,7 +67,7 @@ def meeting(rng: random.Random) -> Json:
 
 
 def handover(rng: random.Random) -> Json:
-    """Tickets go to whoever a rota has on call for their queue, and a CSV file records it."""
+    """Reassign a leaver's tickets to whoever is on call for each queue, and record that in a CSV file."""
     people = staff(rng)
     leaver, *others = shuffled(rng, people)
     week = rng.randint(2, 50)
@@ -123,7 +123,7 @@ def handover(rng: random.Random) -> Json:
 
 
 def expenses(rng: random.Random) -> Json:
-    """A question, which is to be answered without changing anything."""
+    """Answer a question about expense claims, without changing anything."""
     people = staff(rng)
     manager = people[0]
     team = [person["email"] for person in people if person.get("manager") == manager["email"]]

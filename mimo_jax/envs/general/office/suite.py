@@ -1,4 +1,4 @@
-"""The office's programs, without their rows. Each can do more than any one errand needs, and so do harm."""
+"""The office's mock programs, without their data. Each offers more than a task needs, and can do harm."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
