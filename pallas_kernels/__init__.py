@@ -1,1 +1,1 @@
-"""Pallas TPU kernels, each with its gradient and a plain `jax.numpy` twin. Imports JAX alone."""
+"""Pallas TPU kernels, each with a plain `jax.numpy` reference implementation. They import only JAX."""

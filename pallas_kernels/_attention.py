@@ -1,4 +1,4 @@
-"""What the attention kernels share: checks of their arguments, and the plain softmax of their twins."""
+"""What the attention kernels share: argument checks, and the softmax of their reference versions."""
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +31,13 @@ def fitted_block(length: int, largest: int) -> int:
     return min(-(-length // (steps * LANES)) * LANES, largest)
 
 
-def keys_and_values(q: jax.Array, k: jax.Array, v: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """`length` keys and values that suit `q`, in its dtype."""
-    check_shape("k", k, (q.shape[0], length, v.shape[2], q.shape[3]))
-    check_shape("v", v, (q.shape[0], length, *v.shape[2:]))
+def keys_and_values(
+    q: jax.Array, k: jax.Array, v: jax.Array, length: int, name: str = "", heads_like: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Checks that there are `length` keys and values that suit `q`, and casts them to its dtype."""
+    kv_heads, value_width = (v if heads_like is None else heads_like).shape[2:]
+    check_shape(f"{name}k", k, (q.shape[0], length, kv_heads, q.shape[3]))
+    check_shape(f"{name}v", v, (q.shape[0], length, kv_heads, value_width))
     return k.astype(q.dtype), v.astype(q.dtype)
 
 
@@ -44,7 +47,7 @@ def integers(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def sink_logits(sinks: jax.Array | None, heads: int) -> jax.Array:
-    """[H], finite in either dtype. So low a logit is no sink, but takes the weight of an empty softmax."""
+    """Finite logits [H]. A missing sink gets the lowest, so that it has weight only if no key is visible."""
     sinks = jnp.full(heads, -jnp.inf) if sinks is None else sinks
     check_shape("sinks", sinks, (heads,))
     return jnp.maximum(sinks.astype(jnp.float32), jnp.finfo(jnp.bfloat16).min.astype(jnp.float32))

@@ -20,15 +20,15 @@ Partial = tuple[jax.Array, jax.Array, jax.Array]
 NO_KEYS = -1e30  # The peak of a query that sees nothing. Finite, so that merging gives no NaN.
 
 # These bound the vector memory that a step needs.
-_TILE_QUERIES = 512  # Of one head,
-_STEP_QUERIES = 2048  # and of all.
+_TILE_QUERIES = 512  # For one KV head.
+_STEP_QUERIES = 2048  # For all KV heads together.
 _BLOCK_BYTES = 2**21
 _BLOCK_LOGITS = 2**17
 _VMEM_BYTES = 48 * 2**20
 
 
 class Window(NamedTuple):
-    """Makes each row's pages a ring."""
+    """A sliding window. With one, each row's pages are read as a ring buffer."""
 
     size: int  # Keys that a query sees, its own included.
     tokens: int  # Query i of a KV head belongs to new token i mod tokens.
@@ -53,7 +53,7 @@ def attend_to_pages(
     tile = 16 * pl.cdiv(queries, 16 * tiles)
     block = min(block, _BLOCK_BYTES // ((k.shape[3] + v.shape[3]) * k.dtype.itemsize), _BLOCK_LOGITS // tile)
     block = page * min(max(block // page, 1), width)
-    # Each half of the steps is a chain of fetches of its own, for chips that have two cores.
+    # A v5p chip has two cores, so the steps form two chains, which prefetch independently.
     chains = 1 if rows * tiles % 2 else 2
     steps = rows * tiles // chains
 

@@ -1,4 +1,4 @@
-"""FlashAttention and its gradient on the tiles that a `Mask` names: the grids of the kernels.
+"""The grids and block specs of FlashAttention and its gradient. They visit only a `Mask`'s visible tiles.
 
 Queries are [B, H, D, T], and keys and values [B, Hkv, D, S], in whole blocks. Block i of queries and
 block j of keys make a tile. Pallas fetches a block only when its index changes, so a step that has nothing
@@ -19,7 +19,8 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels import _flash_kernels
 
 Index = jax.Array
-Marks = tuple[jax.Array, jax.Array | None]  # Integers of each query [B, n, T] and of each key [B, S, 1].
+# What a mask needs to know of each query [B, n, T] and of each key [B, S, 1], such as segment ids.
+Marks = tuple[jax.Array, jax.Array | None]
 
 # These bound the vector memory that a step needs.
 _MAX_HEADS_PER_STEP = 8
@@ -27,11 +28,11 @@ _MAX_BYTES_PER_STEP = 2**20  # Of queries.
 
 
 class Mask(Protocol):
-    """Who sees whom. A pytree, whose arrays the kernels prefetch into scalar memory."""
+    """Which keys each query sees. It is a pytree, whose arrays the kernels prefetch into scalar memory."""
 
     @property
     def blocks(self) -> tuple[int, int]:
-        """Queries, and keys, in a tile."""
+        """How many queries, and how many keys, a tile has."""
 
     def longest_ranges(self) -> tuple[int | jax.Array, int | jax.Array]:
         """The most blocks in any `key_range`, and in any `query_range`; at least 1."""
@@ -46,7 +47,7 @@ class Mask(Protocol):
         """False for a tile within those ranges that may be skipped."""
 
     def visible(self, i: Index, j: Index, query_marks: Any, key_marks: Any) -> jax.Array:
-        """[keys, queries] of a tile, given its blocks of the marks."""
+        """The tile's boolean mask [keys, queries], computed from its blocks of the `Marks`."""
 
 
 class _Tile(NamedTuple):
@@ -92,14 +93,14 @@ class Attention:
     def __call__(
         self, mask: Mask, marks: Marks, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array
     ) -> jax.Array:
-        """[B, H, Dv, T]. `sinks` [H] must be finite."""
+        """Returns the attention's output [B, H, Dv, T]. `sinks` [H] must be finite."""
         return _attend(self, mask, marks, q, k, v, sinks)
 
     def run(
         self, kernel: Callable[..., None], mask: Mask, marks: Marks, inputs: list[jax.Array], outputs: list
     ) -> list[jax.Array]:
-        """`inputs` are q, k, v, then anything per query. The first three grid axes name a block of
-        `outputs`, and the kernel sums over the rest."""
+        """Launches one kernel on q, k, v and any further per-query `inputs`. The first three grid axes
+        select a block of `outputs`, and the kernel sums over the others."""
         q, k, v, *rest = inputs
         (queries, keys), (key_steps, query_steps) = mask.blocks, mask.longest_ranges()
         batch, kv_heads, group = q.shape[0], k.shape[1], q.shape[1] // k.shape[1]

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def _for_each_head(step: Step, q: Ref, k: Ref, use: Callable[[jax.Array, jax.Array], None]) -> None:
-    """Calls `use(head, logits)`."""
+    """Calls `use(head, logits)` with the masked, scaled logits [keys, queries] of each query head."""
     keys, visible = k[...].T, step.visible()
 
     @pl.loop(0, q.shape[0], unroll=visible.size <= _MAX_UNROLLED_TILE)
@@ -43,7 +43,7 @@ def _for_each_head(step: Step, q: Ref, k: Ref, use: Callable[[jax.Array, jax.Arr
 
 
 def forward(step: Step, inputs: list[Ref], outputs: list[Ref], scratch: list[Ref]) -> None:
-    """An online softmax. The sink is its first logit, and is finite: so then is the running maximum."""
+    """An online softmax. It starts from the sink's logit, which keeps the running maximum finite."""
     q, k, v, sinks = inputs
     out, log_sum = outputs
     weighted, maximum, total = scratch

@@ -1,7 +1,7 @@
 """The Pallas TPU kernels of `fused_loss`.
 
 A tile of logits is [head rows, tokens]. Tokens fill a TPU's 128 lanes, so each statistic is a row of numbers,
-and a sum over the vocabulary adds whole registers. What belongs to tokens comes as [anything, N].
+and a sum over the vocabulary adds whole registers. Per-token arrays likewise have tokens last.
 """
 
 import functools
@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels._common import Ref, dot
+from pallas_kernels._common import Ref, dot, precision_for
 
 EXCLUDED = -1e30  # The logit outside a set. Finite, so that an empty set gives no NaN.
 WORD = 32  # Bits of a bitmap's element.
@@ -169,17 +169,25 @@ def forward(
     return chosen, maximum + jnp.log(total), entropy
 
 
-def backward(
+def fused_loss_gradients(
     hidden: jax.Array,
     head: jax.Array,
     ids: jax.Array,
     members: jax.Array | None,
     normalizer: jax.Array,
     cotangents: tuple[jax.Array, ...],
-    temperature: float,
-    interpret: bool,
+    *,
+    temperature: float = 1.0,
+    interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradients of the products `head @ hidden.T` [V, N], and of the head [V, D] in float32."""
+    """The backward pass for one slice of the vocabulary, for a caller that loops over the slices.
+
+    `head` is a few thousand of the rows that `normalizer` was taken over, `ids` and `members` count from the
+    first of them, and `cotangents` are what `Softmax.cotangents` gives.
+
+    Returns:
+        In float32, these rows' term of the gradient of `hidden`, and their own gradient.
+    """
     grid = _Grid(hidden, head, tokens_stay=False)
     tile = grid.spec((grid.rows, grid.tokens), lambda i, j: (j, i))
     outputs = [
@@ -188,4 +196,9 @@ def backward(
     ]
     per_token = [ids, normalizer, *cotangents]
     slopes, d_head = grid.run(_backward_kernel, temperature, members, per_token, outputs, interpret)
-    return slopes[:, : len(hidden)], d_head
+    # A second accumulator would not fit in VMEM, and a second kernel would compute the logits again.
+    return product("vn,vd->nd", slopes[:, : len(hidden)], head), d_head
+
+
+def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=jnp.float32)

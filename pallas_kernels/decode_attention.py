@@ -53,6 +53,9 @@ def paged_attention(
     Returns:
         In float32, the largest logit `peak` and Σ exp(logit − peak), both [B, K, G, T], and
         Σ exp(logit − peak) · v, [B, K, G, T, v_dim]. A query that sees no key gets −1e30, 0 and zeros.
+
+    Raises:
+        ValueError: A shape or the cache's dtype is not as described.
     """
     _check(q, k, v, lengths, v_dim)
     return attend_to_pages(q, k, v, layer, lengths, tables, None, v_dim, block, interpret)
@@ -70,10 +73,12 @@ def ring_attention(
     block: int = 1024,
     interpret: Any = False,
 ) -> Partial:
-    """`paged_attention` for rings [layers, B, size, width], in which position p lies at p mod size.
+    """`paged_attention` for ring buffers, with its result, its errors and its other arguments.
 
-    Query t stands at position `lengths + t`, and sees the keys that are less than `window` before it.
-    Rings past the last row of `q` are not read.
+    Args:
+        k: [layers, B or more, size, K · D, padded]. Position p lies at p mod size. Extra rings are not read.
+        v: [layers, B or more, size, K · v_dim, padded].
+        window: Query t stands at position `lengths + t`, and sees the keys that are less than this before it.
     """
     _check(q, k, v, lengths, v_dim)
     layers, rows, size, _ = k.shape
@@ -97,7 +102,7 @@ def paged_attention_reference(
     *,
     v_dim: int,
 ) -> Partial:
-    """The plain twin of `paged_attention`. It gathers every page of every table."""
+    """The reference for `paged_attention`, on any device. It gathers every page of every table."""
     _check(q, k, v, lengths, v_dim)
     k, v = (x.at[layer, tables].get(mode="clip").reshape(len(q), -1, x.shape[3]) for x in (k, v))
     return _attend(q, k, v, (jnp.arange(k.shape[1]) < lengths[:, None])[:, None], v_dim)
@@ -113,7 +118,7 @@ def ring_attention_reference(
     window: int,
     v_dim: int,
 ) -> Partial:
-    """The plain twin of `ring_attention`."""
+    """The reference for `ring_attention`, on any device."""
     _check(q, k, v, lengths, v_dim)
     newest = lengths[:, None, None] - 1
     age = (newest - jnp.arange(k.shape[2])) % k.shape[2]

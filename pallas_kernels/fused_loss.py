@@ -15,14 +15,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import _loss_kernels
-from pallas_kernels._common import precision_for
-from pallas_kernels._loss_kernels import EXCLUDED, WORD
+from pallas_kernels._loss_kernels import EXCLUDED, WORD, fused_loss_gradients, product
 
-_SLAB = 4096  # Rows of the head whose logits' gradient exists at one time.
+_SLAB = 4096  # The backward pass holds the logits' gradient for this many rows of the head at a time.
 
 
 class Softmax(NamedTuple):
-    """In float32. An empty set, such as padding has, gives log-probabilities and an entropy of 0."""
+    """The result, in float32. An empty set, as at padding, gives log-probabilities and an entropy of 0."""
 
     logits: jax.Array  # [N, K]: z at the given ids; EXCLUDED for one outside the set or the head.
     normalizer: jax.Array  # [N]
@@ -33,9 +32,9 @@ class Softmax(NamedTuple):
         return self.logits - self.normalizer[..., None]
 
     def cotangents(self, entropy: jax.Array | None) -> tuple[jax.Array, ...]:
-        """Of a cotangent: (a, b[, c]), such that z_v's is Σ_k a_k·1[v = id_k] + π(v)·(b + c·log π(v)).
+        """Turns this cotangent into (a, b[, c]), where dL/dz_v = Σ_k a_k·1[v = id_k] + π(v)·(b + c·log π(v)).
 
-        Given the `entropy` H, they include its share, for ∂H/∂z_v = −π(v)·(log π(v) + H).
+        Pass the forward `entropy` H to include its gradient, which is ∂H/∂z_v = −π(v)·(log π(v) + H).
         """
         if entropy is None:
             return self.logits, self.normalizer
@@ -62,6 +61,12 @@ def fused_loss(
         temperature: Divides the logits.
         entropy_gradient: Whether the entropy is differentiable too.
         interpret: Runs in Pallas's interpreter, on any device. For tests.
+
+    Returns:
+        The logits and log-probabilities at `ids` [N, K], and each token's normalizer and entropy [N].
+
+    Raises:
+        ValueError: A shape or dtype is not as described, or the temperature is not above 0.
     """
     _check(hidden, head, ids, members, temperature)
     operands = (hidden.astype(head.dtype), head, ids.astype(jnp.int32), members)
@@ -77,9 +82,9 @@ def fused_loss_reference(
     temperature: float = 1.0,
     entropy_gradient: bool = False,
 ) -> Softmax:
-    """The plain twin of `fused_loss`. It holds all N × V logits."""
+    """The reference for `fused_loss`, on any device. It holds all N × V logits."""
     _check(hidden, head, ids, members, temperature)
-    logits = _product("nd,vd->nv", hidden.astype(head.dtype), head) / temperature
+    logits = product("nd,vd->nv", hidden.astype(head.dtype), head) / temperature
     if members is not None:
         logits = jnp.where(unpack_members(members, len(head)), logits, EXCLUDED)
     chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
@@ -90,40 +95,10 @@ def fused_loss_reference(
     return Softmax(jnp.where((ids >= 0) & (ids < len(head)), chosen, EXCLUDED), normalizer, entropy)
 
 
-def fused_loss_gradients(
-    hidden: jax.Array,
-    head: jax.Array,
-    ids: jax.Array,
-    members: jax.Array | None,
-    normalizer: jax.Array,
-    cotangents: tuple[jax.Array, ...],
-    *,
-    temperature: float = 1.0,
-    interpret: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """One step of the backward pass, for a caller that walks the vocabulary itself.
-
-    `head` is a few thousand of the rows that `normalizer` was taken over, `ids` and `members` count from the
-    first of them, and `cotangents` are what `Softmax.cotangents` gives.
-
-    Returns:
-        In float32, these rows' term of the gradient of `hidden`, and their own gradient.
-    """
-    slopes, d_head = _loss_kernels.backward(
-        hidden, head, ids, members, normalizer, cotangents, temperature, interpret
-    )
-    # A second accumulator would not fit in VMEM, and a second kernel would compute the logits again.
-    return _product("vn,vd->nd", slopes, head), d_head
-
-
 def unpack_members(members: jax.Array, size: int) -> jax.Array:
     """[N, words] bitmaps as [N, size] booleans."""
     bits = members[..., None] >> jnp.arange(WORD, dtype=jnp.uint32) & 1
     return bits.reshape(len(members), -1)[:, :size] == 1
-
-
-def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=jnp.float32)
 
 
 def _forward(temperature: float, of_entropy: bool, interpret: bool, *operands: Any) -> tuple[Softmax, Any]:

@@ -10,13 +10,15 @@ arithmetic would flush subnormals on some devices and not on others.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels._common import Ref
 
 BLOCK_SIZE = 32
 
@@ -59,6 +61,9 @@ def mxfp4_qdq(
 
     Returns:
         The rounded weights, in the shape and dtype of `w`. A block that holds NaN or ±inf becomes all NaN.
+
+    Raises:
+        ValueError: The shape or dtype of `w` is not as described, or the span is negative.
     """
     qdq = functools.partial(_qdq_tiled, interpret=interpret)
     return _straight_through(qdq, w, max_exponent_span, reduce_max)
@@ -67,14 +72,14 @@ def mxfp4_qdq(
 def mxfp4_qdq_reference(
     w: jax.Array, *, max_exponent_span: int | None = None, reduce_max: Reduction | None = None
 ) -> jax.Array:
-    """The plain twin of `mxfp4_qdq`: the same bits and the same gradient, on any device."""
+    """The reference for `mxfp4_qdq`: the same bits and the same gradient, on any device."""
     return _straight_through(_qdq, w, max_exponent_span, reduce_max)
 
 
 def mxfp4_pack(
     w: jax.Array, max_exponent_span: int | None = None, reduce_max: Reduction | None = None
 ) -> PackedMxfp4:
-    """What `mxfp4_qdq` gives for the same arguments, in 4.25 bits a weight. Runs on any device."""
+    """Packs the result of `mxfp4_qdq`, whose arguments and errors it shares, into 4.25 bits a weight."""
     _check(w, max_exponent_span)
     *stack, inputs, outputs = w.shape
     blocks = _blocks(w)
@@ -91,7 +96,15 @@ def mxfp4_pack(
 
 
 def mxfp4_unpack(packed: PackedMxfp4, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """The weights [..., in, out], exactly, in float32 or bfloat16."""
+    """Decodes packed weights exactly, on any device.
+
+    Args:
+        packed: What `mxfp4_pack` returns.
+        dtype: float32 or bfloat16. Any other raises a ValueError.
+
+    Returns:
+        The weights [..., in, out].
+    """
     if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
         raise ValueError(f"MXFP4 unpacks to float32 or bfloat16, got {jnp.dtype(dtype)}.")
     *stack, count, outputs = packed.scales.shape
@@ -206,7 +219,7 @@ def _from_bits(bits: jax.Array, dtype: jnp.dtype) -> jax.Array:
 def _qdq_tiled(blocks: jax.Array, smallest_scale: jax.Array, *, interpret: bool) -> jax.Array:
     """`_qdq` on one tile at a time, so that a weight is read once for both its scale and its rounding."""
 
-    def kernel(smallest_scale_ref: Any, blocks_ref: Any, out_ref: Any) -> None:
+    def kernel(smallest_scale_ref: Ref, blocks_ref: Ref, out_ref: Ref) -> None:
         out_ref[...] = _qdq(blocks_ref[...], smallest_scale_ref[0, 0, 0])
 
     matrices, count, _, columns = blocks.shape

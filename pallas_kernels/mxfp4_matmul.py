@@ -1,7 +1,7 @@
 """The experts' grouped matrix product, straight from packed MXFP4 weights. For inference: no gradient.
 
 A grid step multiplies one tile of rows by some columns of one expert. Weights become bfloat16 only inside
-the chip, so its memory holds, and its bus carries, 4.25 bits of each.
+vector memory, so HBM stores and transfers only 4.25 bits for each.
 """
 
 import functools
@@ -17,8 +17,8 @@ from pallas_kernels._common import Ref, dot
 from pallas_kernels.mxfp4 import BLOCK_SIZE, PackedMxfp4, mxfp4_unpack
 
 _PHASES = 4  # A 32-bit word holds eight codes, and unpacks to four words of two bfloat16 each.
-_COLUMNS = 256  # Unpacked at a time.
-_TILE_BYTES = 2**21  # Of rows, and of codes, in a grid step.
+_COLUMNS = 256  # How many columns are unpacked at a time.
+_TILE_BYTES = 2**21  # The most that a grid step holds of `x`, and the most of the codes.
 _VMEM_BYTES = 48 * 2**20
 
 
@@ -42,6 +42,9 @@ def mxfp4_matmul(
 
     Returns:
         float32 [R, out]. Rows past the last group are zero.
+
+    Raises:
+        ValueError: A shape or the dtype of `x` is not as described.
     """
     _check(x, packed, group_sizes)
     (rows, inputs), outputs = x.shape, packed.codes.shape[2]
@@ -82,7 +85,7 @@ def mxfp4_matmul(
 def mxfp4_matmul_reference(
     x: jax.Array, packed: PackedMxfp4, group_sizes: jax.Array, first_group: jax.Array | int = 0
 ) -> jax.Array:
-    """The plain twin of `mxfp4_matmul`. It multiplies every row by every expert."""
+    """The reference for `mxfp4_matmul`, on any device. It multiplies every row by every expert."""
     _check(x, packed, group_sizes)
     ends, row = jnp.cumsum(group_sizes), jnp.arange(len(x))[:, None]
 

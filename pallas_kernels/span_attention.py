@@ -4,7 +4,6 @@ Query i sees key j if first[i] ≤ j ≤ last[i] < key_reach[j]. The softmax is 
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -47,6 +46,9 @@ def span_attention(
 
     Returns:
         [B, T, H, Dv] in the dtype of `q`.
+
+    Raises:
+        ValueError: A shape, the dtype of `q` or `block` is not as described.
     """
     _attention.check_block(block, interpret)
     k, v, first, last, key_reach, sinks = _operands(q, k, v, first, last, key_reach, sinks)
@@ -76,7 +78,7 @@ def span_attention_reference(
     key_reach: jax.Array | None = None,
     sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """The plain twin of `span_attention`. It computes in float32 and builds all T × S logits."""
+    """The reference for `span_attention`, on any device. It computes in float32, with all T × S logits."""
     k, v, first, last, key_reach, sinks = _operands(q, k, v, first, last, key_reach, sinks)
     key = jnp.arange(k.shape[1])
     visible = (first[:, :, None] <= key) & (key <= last[:, :, None])
@@ -85,24 +87,20 @@ def span_attention_reference(
     return _attention.masked_attention(q, k, v, visible, sinks)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["first_keys", "last_keys", "least_last", "first_queries", "last_queries", "most_reach"],
-    meta_fields=["blocks", "counts", "keys"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Spans:
-    """A `_flash.Mask` of three numbers for each block. They are flat, as scalar memory pads matrices."""
+    """A `_flash.Mask` with three integers for each block. Tables are flat, as scalar memory pads matrices."""
 
-    first_keys: jax.Array  # For each block of queries, a block of keys.
+    first_keys: jax.Array  # For each block of queries: the first and last block of keys that it sees,
     last_keys: jax.Array
-    least_last: jax.Array
-    first_queries: jax.Array  # For each block of keys, a block of queries.
+    least_last: jax.Array  # and the smallest `last` of its queries.
+    first_queries: jax.Array  # For each block of keys: the first and last block of queries that sees it,
     last_queries: jax.Array
-    most_reach: jax.Array
-    blocks: tuple[int, int]
-    counts: tuple[int, int]  # Blocks of queries, and of keys, in a row.
-    keys: int  # Later ones are padding.
+    most_reach: jax.Array  # and the largest `key_reach` of its keys.
+    blocks: tuple[int, int] = jax.tree.static()
+    counts: tuple[int, int] = jax.tree.static()  # Blocks of queries, and of keys, in a row.
+    keys: int = jax.tree.static()  # The number of real keys. Later ones are padding.
 
     @classmethod
     def of(
@@ -116,7 +114,7 @@ class _Spans:
         reach = jnp.full((batch, counts[1]), _FAR) if reach is None else reach
         most_reach = reach.reshape(batch, counts[1], -1).max(axis=2)
 
-        # One flag a tile, on the device, and only to be reduced.
+        # Whether each tile may be visible. Only its row and column extents reach scalar memory.
         starts = jnp.arange(counts[1]) * blocks[1]
         meets = (least_first[:, :, None] < starts + blocks[1]) & (starts <= most_last[:, :, None])
         meets &= least_last[:, :, None] < most_reach[:, None, :]

@@ -1,4 +1,4 @@
-"""JAX's splash attention, for causal attention over packed rows. Its twin is `span_attention_reference`."""
+"""JAX's splash attention, for causal attention over packed rows. `span_attention_reference` checks it."""
 
 import functools
 from typing import Any
@@ -39,6 +39,9 @@ def splash_attention(
 
     Returns:
         [B, T, H, Dv] in the dtype of `q`.
+
+    Raises:
+        ValueError: T is above `MAX_LENGTH`, or a shape or the dtype of `q` is not as described.
     """
     _attention.check_heads(q, k, v)
     batch, length, heads, width = q.shape
@@ -62,7 +65,7 @@ def block_sizes(block: int) -> splash.BlockSizes:
 
 
 def _precision(x: jax.Array) -> Any:
-    """Splash takes the default precision, and Mosaic refuses "highest" for bfloat16. So we set it."""
+    """Splash uses JAX's default precision, which must not be "highest" for bfloat16: Mosaic refuses that."""
     return jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "bfloat16")
 
 
@@ -71,7 +74,7 @@ def _splash(
 ) -> jax.Array:
     length, heads = q.shape[1:3]
     block = _attention.fitted_block(length, _BLOCK)
-    padding = -length % block  # It follows every real query, so none sees it.
+    padding = -length % block  # Padding comes last, so the causal mask hides it from every real query.
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((length + padding, length + padding))] * heads),
         block_sizes=block_sizes(block),

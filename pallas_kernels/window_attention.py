@@ -52,6 +52,9 @@ def window_attention(
 
     Returns:
         [B, T, H, Dv] in the dtype of `q`.
+
+    Raises:
+        ValueError: A shape, the dtype of `q`, `window` or `block` is not as described.
     """
     _attention.check_block(block, interpret)
     k, v, q_ids, k_ids, sinks = _operands(q, k, v, window, segment_ids, sinks, prefix)
@@ -83,7 +86,7 @@ def window_attention_reference(
     sinks: jax.Array | None = None,
     prefix: Prefix | None = None,
 ) -> jax.Array:
-    """The plain twin of `window_attention`. It computes in float32 and is quadratic in T."""
+    """The reference for `window_attention`, on any device. It computes in float32 and is quadratic in T."""
     k, v, q_ids, k_ids, sinks = _operands(q, k, v, window, segment_ids, sinks, prefix)
     length, keys = q.shape[1], k.shape[1]
     distance = jnp.arange(keys - length, keys)[:, None] - jnp.arange(keys)
@@ -94,7 +97,7 @@ def window_attention_reference(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Band:
-    """A `_flash.Mask`: query block i meets key blocks i to i + blocks_behind, the last being its own."""
+    """A `_flash.Mask`: query block i sees key blocks i to i + blocks_behind. Its own keys are the last."""
 
     window: int
     block: int
@@ -135,31 +138,18 @@ def _operands(
     sinks: jax.Array | None,
     prefix: Prefix | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Checks the arguments and fills in defaults.
-
-    Returns keys and values led by the part of the prefix that is within reach, the segment ids of queries
-    and of keys, and sinks.
-    """
+    """Checks the arguments. Returns k and v after the visible prefix, q's and k's segment ids, and sinks."""
     if window < 1:
         raise ValueError(f"window counts a query's own key, so it must be at least 1, got {window}.")
     _attention.check_heads(q, k, v)
-    batch, length, heads, width = q.shape
-    kv_heads, value_width = v.shape[2:]
-
-    def checked(name: str, k: jax.Array, v: jax.Array, ids: jax.Array, length: int) -> Prefix:
-        _attention.check_shape(f"{name}k", k, (batch, length, kv_heads, width))
-        _attention.check_shape(f"{name}v", v, (batch, length, kv_heads, value_width))
-        ids = _attention.integers(f"{name}segment_ids", ids, (batch, length))
-        return k.astype(q.dtype), v.astype(q.dtype), ids
-
+    batch, length, heads, _ = q.shape
+    k, v = _attention.keys_and_values(q, k, v, length)
     segment_ids = jnp.zeros((batch, length), jnp.int32) if segment_ids is None else segment_ids
-    k, v, q_ids = checked("", k, v, segment_ids, length)
-    k_ids = q_ids
+    q_ids = k_ids = _attention.integers("segment_ids", segment_ids, (batch, length))
     if prefix is not None:
-        prefix_length = prefix[0].shape[1]
-        start = max(prefix_length - (window - 1), 0)
-        k, v, k_ids = (
-            jnp.concatenate([before[:, start:], own], axis=1)
-            for before, own in zip(checked("prefix ", *prefix, prefix_length), (k, v, q_ids), strict=True)
-        )
+        size = prefix[0].shape[1]
+        kv = _attention.keys_and_values(q, prefix[0], prefix[1], size, "prefix ", heads_like=v)
+        ids = _attention.integers("prefix segment_ids", prefix[2], (batch, size))
+        before = [x[:, max(size - (window - 1), 0) :] for x in (*kv, ids)]
+        k, v, k_ids = (jnp.concatenate(pair, axis=1) for pair in zip(before, (k, v, q_ids), strict=True))
     return k, v, q_ids, k_ids, _attention.sink_logits(sinks, heads)

@@ -14,11 +14,14 @@ Orthogonalizer = Callable[[Float[Array, "*stack input output"]], Float[Array, "*
 
 @dataclasses.dataclass(frozen=True)
 class MatrixAxes:
-    """A leaf's axes. The default is a Flax kernel; [layers, experts, in, out] has `stack=(0, 1)`.
+    """Declares a parameter to be a matrix, or a stack of them. Nothing is inferred from its rank.
 
-    Every index along the `stack` axes is a separate matrix. Nothing is inferred from a leaf's rank.
-    For a leaf that is split over devices, `spread(orthogonalize, matrices)` stands in for
-    `orthogonalize(matrices)`, and decides which device works on which.
+    Attributes:
+        input: The axis of the matrix's inputs. The defaults suit a Flax kernel [in, out].
+        output: The axis of its outputs.
+        stack: The other axes, whose every index is a separate matrix: (0, 1) for [layers, experts, in, out].
+        spread: For a sharded parameter, `spread(orthogonalize, matrices)` is called in place of
+            `orthogonalize(matrices)`, and decides which device works on which matrix.
     """
 
     input: int = -2
@@ -33,12 +36,21 @@ def matrix_mask(axes: PyTree) -> PyTree:
 
 
 def check_axes(axes: PyTree, params: PyTree) -> None:
-    """Requires one declaration a parameter: None, or axes that name each of its axes exactly once."""
+    """Checks that each parameter is declared as None, or by `MatrixAxes` that name each of its axes once."""
     declared = _by_name(axes)
     for name, leaf in _by_name(params).items():
         if name not in declared:
             raise UserError(f"axes: nothing is declared for {name}; give a MatrixAxes, or None for AdamW")
-        _check_leaf(name, declared.pop(name), leaf)
+        if (layout := declared.pop(name)) is None:
+            continue
+        if not isinstance(layout, MatrixAxes):
+            raise UserError(f"axes: {name} is declared as {layout!r}; give a MatrixAxes, or None for AdamW")
+        named = (*layout.stack, layout.input, layout.output)
+        if sorted(axis + leaf.ndim if axis < 0 else axis for axis in named) != list(range(leaf.ndim)):
+            raise UserError(
+                f"axes: {layout} does not fit {name} of shape {leaf.shape}; "
+                f"name each of its {leaf.ndim} axes exactly once, as input, output or stack"
+            )
     if declared:
         raise UserError(f"axes: {next(iter(declared))} is declared but is not a parameter; remove it")
 
@@ -46,16 +58,3 @@ def check_axes(axes: PyTree, params: PyTree) -> None:
 def _by_name(tree: PyTree) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda leaf: leaf is None)
     return {f"params{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
-
-
-def _check_leaf(name: str, axes: object, leaf: jax.Array) -> None:
-    if axes is None:
-        return
-    if not isinstance(axes, MatrixAxes):
-        raise UserError(f"axes: {name} is declared as {axes!r}; give a MatrixAxes, or None for AdamW")
-    named = [axis + leaf.ndim if axis < 0 else axis for axis in (*axes.stack, axes.input, axes.output)]
-    if sorted(named) != list(range(leaf.ndim)):
-        raise UserError(
-            f"axes: {axes} does not fit {name} of shape {leaf.shape}; "
-            f"name each of its {leaf.ndim} axes exactly once, as input, output or stack"
-        )

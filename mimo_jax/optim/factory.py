@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PyTree
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.optim.axes import matrix_mask
 from mimo_jax.optim.polar import newton_schulz
-from mimo_jax.optim.transforms import muon, muown, select
+from mimo_jax.optim.transforms import muon, muown, negated, select
 
 # The fraction of the peak rate, given the fraction of the steps after warm-up that are done.
 _SCHEDULES: dict[str, Callable[[Array], Array]] = {
@@ -73,7 +73,7 @@ class OptimizerConfig:
             raise UserError(f"{field} is {value!r}; {suggest(str(value), choices)}")
 
 
-# (config, learning rate, axes) to a transformation whose updates are added to the parameters as they are.
+# Takes (config, learning rate, axes). The updates of its result are added to the parameters unscaled.
 OptimizerBuilder = Callable[[OptimizerConfig, optax.Schedule, PyTree], optax.GradientTransformation]
 
 
@@ -101,14 +101,8 @@ def _build_orthogonal(
 def _build_adamw(
     config: OptimizerConfig, learning_rate: optax.Schedule, axes: PyTree
 ) -> optax.GradientTransformation:
-    return optax.adamw(
-        learning_rate,
-        b1=config.b1,
-        b2=config.b2,
-        eps=config.eps,
-        weight_decay=config.weight_decay,
-        mask=matrix_mask(axes),
-    )
+    decay, mask = config.weight_decay, matrix_mask(axes)
+    return optax.adamw(learning_rate, config.b1, config.b2, config.eps, weight_decay=decay, mask=mask)
 
 
 OPTIMIZERS: dict[str, OptimizerBuilder] = {
@@ -119,7 +113,7 @@ OPTIMIZERS: dict[str, OptimizerBuilder] = {
 
 
 def learning_rate_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The rate, given how many of `steps` updates are done. No update of the run has a rate of zero.
+    """Maps the number of updates done, out of `steps`, to the learning rate. No update has a rate of zero.
 
     Update number `warmup` (from 1) is the first at the peak. A decay reaches zero just after the last.
     """
@@ -146,7 +140,7 @@ def build_optimizer(
         axes: A tree like the parameters, with a `MatrixAxes` for each hidden matrix and None elsewhere.
         frozen: A tree of bools like the parameters. Frozen leaves get zero updates and hold no state.
     """
-    inner = builder(config, learning_rate_schedule(config, steps), select(_trainable(frozen), axes))
+    inner = builder(config, learning_rate_schedule(config, steps), select(negated(frozen), axes))
     clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
     labels = jax.tree.map(lambda is_frozen: "frozen" if is_frozen else "trained", frozen)
     return optax.partition({"trained": optax.chain(clip, inner), "frozen": optax.set_to_zero()}, labels)
@@ -154,8 +148,4 @@ def build_optimizer(
 
 def trainable_norm(grads: PyTree, frozen: PyTree) -> Float[Array, ""]:
     """The global norm that clipping looks at: that of the leaves that are not frozen."""
-    return optax.tree.norm(optax.tree.cast(select(_trainable(frozen), grads), jnp.float32))
-
-
-def _trainable(frozen: PyTree) -> PyTree:
-    return jax.tree.map(lambda is_frozen: not is_frozen, frozen)
+    return optax.tree.norm(optax.tree.cast(select(negated(frozen), grads), jnp.float32))

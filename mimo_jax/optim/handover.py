@@ -13,7 +13,12 @@ from mimo_jax.optim.rules import Rows
 
 
 def row_state(state: optax.OptState) -> dict[str, Any]:
-    """Nested plain dicts: `g`, `n`, `m`, `v` or `t`, then a matrix's path. Empty without Muown."""
+    """Extracts Muown's row state from any Optax `state`.
+
+    Returns:
+        Nested dicts, keyed by `g`, `n`, `m`, `v` or `t` and then by a matrix's path. Each array has its
+        matrix's shape, with size 1 along the input axis. The result is empty if `state` has no Muown.
+    """
     tree: dict[str, Any] = {}
     for rows in filter(_is_rows, jax.tree.leaves(state, is_leaf=_is_rows)):
         for (*parents, name), leaf in _by_path(rows).items():
@@ -25,10 +30,17 @@ def row_state(state: optax.OptState) -> dict[str, Any]:
 
 
 def with_row_state(state: optax.OptState, rows: Mapping[str, Any]) -> optax.OptState:
-    """`state` with the rows that `row_state` gave, placed on the devices of those they replace.
+    """Replaces Muown's row state in an Optax state.
 
-    All else stays as it is in `state`: the schedule's position, momentum, the AdamW leaves, and the rows
-    of any matrix that the earlier stage did not train.
+    Args:
+        state: The new stage's optimizer state.
+        rows: What `row_state` returned. Each array is sharded like the one that it replaces.
+
+    Returns:
+        `state` with these rows. Its schedule, momentum, AdamW leaves and any other rows are unchanged.
+
+    Raises:
+        UserError: The rows are another model's: a shape differs, or no name matches.
     """
     carried = _by_path(rows)
 
@@ -61,7 +73,7 @@ def with_row_state(state: optax.OptState, rows: Mapping[str, Any]) -> optax.OptS
 
 
 def carry_row_state(new_state: optax.OptState, old_state: optax.OptState) -> optax.OptState:
-    """`new_state` with the row state of `old_state`. It changes nothing unless both use Muown."""
+    """`with_row_state`, given the rows of `old_state`. It changes nothing unless both states use Muown."""
     return with_row_state(new_state, row_state(old_state))
 
 

@@ -20,7 +20,7 @@ POLAR_EXPRESS = (
     (1.875, -1.25, 0.375),
 )
 
-# Far below the usual 1e-7, which the gradient of one matrix can reach in RL.
+# The usual floor of 1e-7 is too high: in RL, the norm of one matrix's gradient can be that small.
 _NORM_FLOOR = 1e-15
 # Rounding to 16 bits can push a singular value past the range of the next polynomial, from where it
 # diverges. Shrinking the input of every step but the last leaves room for that.
@@ -40,8 +40,11 @@ def newton_schulz(
     Args:
         matrices: Any leading axes are a stack of separate matrices.
         steps: The number of iterations.
-        dtype: Of the matrix products' inputs. Sums and iterates are at least float32.
+        dtype: The type of the matrix products' inputs. Sums and iterates are at least float32.
         coefficients: (a, b, c) for each step. The last triple repeats.
+
+    Returns:
+        The polar factors, in the shape and dtype of `matrices`.
     """
     wide_dtype = jnp.promote_types(dtype, jnp.float32)
     narrow = jnp.dtype(dtype) != wide_dtype

@@ -20,7 +20,7 @@ _ZERO_MARGIN = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What all leaves share. See `muown` for the meanings."""
+    """The hyperparameters of `muown` that are the same for every matrix."""
 
     momentum: float
     nesterov: bool
@@ -91,12 +91,12 @@ def muown_step(
     m = settings.b1 * rows.m + (1 - settings.b1) * grad_g
     v = settings.b2 * rows.v + (1 - settings.b2) * grad_g**2
     delta_g = -rate * m / (1 - settings.b1**t) / (jnp.sqrt(v / (1 - settings.b2**t)) + settings.eps)
-    # W is the only record of a row's direction, so g steps over zero and never onto it.
+    # A gain of zero would erase the row's direction, which only W stores, so keep g away from zero.
     margin = _ZERO_MARGIN * jnp.abs(delta_g)
     delta_g = jnp.where(jnp.abs(g + delta_g) < margin, jnp.copysign(margin, delta_g) - g, delta_g)
     new_g = g + delta_g
 
-    # W' − W from the small differences alone: at η = 3e-6, subtracting in float32 loses most digits.
+    # W' − W is built from the small deltas. At η = 3e-6, subtracting W in float32 would lose most digits.
     new_n = _row_norm(rows.n * unit + delta_v, axes)
     delta_n = dot(2 * rows.n * unit + delta_v, delta_v) / (rows.n + new_n)
     update = ((delta_g * rows.n - g * delta_n) * unit + new_g * delta_v) / new_n

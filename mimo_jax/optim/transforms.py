@@ -1,7 +1,7 @@
 """Muown and Muon as Optax transformations, with AdamW for the leaves that are not matrices."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from mimo_jax.optim.polar import newton_schulz
 
 
 class MatrixState(NamedTuple):
-    """Every tree has the parameters' paths, so that a sharding rule for those also finds the state."""
+    """The state of the matrices. Its trees have the parameters' paths, so the same sharding rules apply."""
 
     step: Int[Array, ""]  # The schedule's position.
     momentum: PyTree
@@ -34,6 +34,7 @@ def muown(
     weight_decay: float = 0.0,
     decay_mask: PyTree | None = None,
     orthogonalize: Orthogonalizer = newton_schulz,
+    with_rows: bool = True,
 ) -> optax.GradientTransformation:
     """Muon on each row's direction and Adam on its norm, with the report's RL defaults (section 5.1).
 
@@ -53,62 +54,26 @@ def muown(
         weight_decay: λ: each step also subtracts ηλW.
         decay_mask: A tree of bools like the parameters: which decay. By default, the matrices.
         orthogonalize: Maps [*stack, input, output] to the polar factor of each matrix.
+        with_rows: False leaves out the rows' norms and their state, which gives `muon`.
 
-    Reference:
-        Muown, arXiv 2605.10797.
+    Returns:
+        An Optax transformation, which implements Muown (arXiv 2605.10797).
+
+    Raises:
+        UserError: From `init` or `update`, if `axes` misses a parameter or does not fit its shape.
     """
     settings = rules.Settings(momentum, nesterov, update_scale, b1, b2, eps, orthogonalize)
-    return _with_adamw(learning_rate, axes, weight_decay, decay_mask, settings, with_rows=True)
 
-
-def muon(
-    learning_rate: optax.ScalarOrSchedule = 3e-6,
-    *,
-    axes: PyTree | Callable[[optax.Params], PyTree],
-    momentum: float = 0.95,
-    nesterov: bool = True,
-    update_scale: float = 0.5,
-    b1: float = 0.95,
-    b2: float = 0.95,
-    eps: float = 1e-8,
-    weight_decay: float = 0.0,
-    decay_mask: PyTree | None = None,
-    orthogonalize: Orthogonalizer = newton_schulz,
-) -> optax.GradientTransformation:
-    """Muon on the weights themselves, with no row state. Its arguments and scale are those of `muown`."""
-    settings = rules.Settings(momentum, nesterov, update_scale, b1, b2, eps, orthogonalize)
-    return _with_adamw(learning_rate, axes, weight_decay, decay_mask, settings, with_rows=False)
-
-
-def _with_adamw(
-    learning_rate: optax.ScalarOrSchedule,
-    axes: PyTree | Callable[[optax.Params], PyTree],
-    weight_decay: float,
-    decay_mask: PyTree | None,
-    settings: rules.Settings,
-    with_rows: bool,
-) -> optax.GradientTransformation:
     def partitioned(params: optax.Params) -> optax.GradientTransformation:
         declared = axes(params) if callable(axes) else axes
         check_axes(declared, params)
         is_matrix = matrix_mask(declared)
-        is_other = jax.tree.map(lambda matrix: not matrix, is_matrix)
         decays = is_matrix if decay_mask is None else decay_mask
-        matrices = _matrix_transform(
-            learning_rate,
-            select(is_matrix, declared),
-            select(is_matrix, jax.tree.map(lambda on: weight_decay if on else 0.0, decays)),
-            settings,
-            with_rows,
-        )
-        adamw = optax.adamw(
-            learning_rate,
-            b1=settings.b1,
-            b2=settings.b2,
-            eps=settings.eps,
-            weight_decay=weight_decay,
-            mask=select(is_other, decays),
-        )
+        decay_rates = select(is_matrix, jax.tree.map(lambda on: weight_decay if on else 0.0, decays))
+        layouts = select(is_matrix, declared)
+        matrices = _matrix_transform(learning_rate, layouts, decay_rates, settings, with_rows)
+        others_decay = select(negated(is_matrix), decays)
+        adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=others_decay)
         labels = jax.tree.map(lambda matrix: "matrices" if matrix else "adamw", is_matrix)
         return optax.partition({"matrices": matrices, "adamw": adamw}, labels)
 
@@ -118,6 +83,15 @@ def _with_adamw(
         return partitioned(params).update(grads, state, params)
 
     return optax.GradientTransformation(lambda params: partitioned(params).init(params), update)
+
+
+def muon(learning_rate: optax.ScalarOrSchedule = 3e-6, **options: Any) -> optax.GradientTransformation:
+    """Muon on the weights themselves, with no row state. Arguments, result and errors are `muown`'s."""
+    return muown(learning_rate, **options, with_rows=False)
+
+
+def negated(mask: PyTree) -> PyTree:
+    return jax.tree.map(lambda keep: not keep, mask)
 
 
 def select(mask: PyTree, tree: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""On-policy distillation (report, section 5.6): a teacher's judgement of each token is its advantage."""
+"""On-policy distillation (report, section 5.6): each token's advantage comes from a teacher's log π."""
 
 import jax
 import jax.numpy as jnp

@@ -7,10 +7,8 @@ number, the shift u, which starts at 0.
 
 import dataclasses
 import math
-import numbers
-from typing import Any
 
-from mimo_jax.errors import UserError
+from mimo_jax.errors import require
 from mimo_jax.rl.objectives import ClipBounds
 
 
@@ -25,22 +23,13 @@ class ClipConfig:
     limit: float = 0.5  # The largest |u|.
 
     def __post_init__(self) -> None:
-        for field in ("positive", "negative", "entropy_band"):
-            pair = getattr(self, field)
-            if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_number, pair))):
-                raise UserError(f"{field} is {pair!r}; give two numbers, (low, high)")
-            low, high = pair
-            if field != "entropy_band" and not 0 <= low <= 1 <= high:
-                raise UserError(
-                    f"{field} is {pair!r}; it limits the ratio π/μ itself, so give 0 ≤ low ≤ 1 ≤ high"
-                )
-            if not 0 <= low <= high:
-                raise UserError(f"{field} is {pair!r}; give 0 ≤ low ≤ high")
-            object.__setattr__(self, field, (float(low), float(high)))  # JSON gives lists.
-        if not (_is_number(self.rate) and 0 <= self.rate < math.inf):
-            raise UserError(f"rate is {self.rate!r}; give a number above 0, or 0 for fixed bounds")
-        if not (_is_number(self.limit) and 0 <= self.limit < 1):
-            raise UserError(f"limit is {self.limit!r}; give a number from 0 to below 1")
+        for name, band in (("positive", self.positive), ("negative", self.negative)):
+            wanted = "bounds on the ratio π/μ itself, (low, high) with 0 ≤ low ≤ 1 ≤ high"
+            require(self, name, len(band) == 2 and 0 <= band[0] <= 1 <= band[1], wanted)
+        band = self.entropy_band
+        require(self, "entropy_band", len(band) == 2 and 0 <= band[0] <= band[1], "(low, high), from 0 up")
+        require(self, "rate", 0 <= self.rate < math.inf, "above 0, or 0 for fixed bounds")
+        require(self, "limit", 0 <= self.limit < 1, "from 0 to below 1")
 
 
 def update_shift(u: float, entropy: float, config: ClipConfig) -> float:
@@ -53,20 +42,16 @@ def update_shift(u: float, entropy: float, config: ClipConfig) -> float:
 
 
 def excess(entropy: float, config: ClipConfig) -> float:
-    """How far H lies outside the band."""
+    """How far the entropy lies outside its band, in nats."""
     low, high = config.entropy_band
     return abs(entropy - min(max(entropy, low), high))
 
 
 def clip_bounds(u: float, config: ClipConfig) -> ClipBounds:
-    """The positive bounds to the power 1 + u, the negative ones to 1 − u. Both bands always hold 1."""
+    """Raises the positive bounds to the power 1 + u and the negative to 1 − u, so each band contains 1."""
     return ClipBounds(
         positive_low=config.positive[0] ** (1 + u),
         positive_high=config.positive[1] ** (1 + u),
         negative_low=config.negative[0] ** (1 - u),
         negative_high=config.negative[1] ** (1 - u),
     )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)

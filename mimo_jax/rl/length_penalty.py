@@ -22,15 +22,12 @@ class LengthPenalty:
     min_pass_rate: float = 0.5  # A
 
     def __post_init__(self) -> None:
-        for name, holds, wanted in (
-            ("deduction", 0 <= self.deduction < math.inf, "at least 0"),
-            ("tolerance", 0 <= self.tolerance < math.inf, "at least 0"),
-            ("saturation", self.tolerance < self.saturation < math.inf, "above tolerance"),
-            ("exponent", 1 <= self.exponent < math.inf, "at least 1"),
-            ("percentile", 0 < self.percentile < 100, "above 0 and below 100"),
-            ("min_pass_rate", 0 <= self.min_pass_rate <= 1, "from 0 to 1"),
-        ):
-            require(self, name, holds, wanted)
+        require(self, "deduction", 0 <= self.deduction < math.inf, "at least 0")
+        require(self, "tolerance", 0 <= self.tolerance < math.inf, "at least 0")
+        require(self, "saturation", self.tolerance < self.saturation < math.inf, "above tolerance")
+        require(self, "exponent", 1 <= self.exponent < math.inf, "at least 1")
+        require(self, "percentile", 0 < self.percentile < 100, "above 0 and below 100")
+        require(self, "min_pass_rate", 0 <= self.min_pass_rate <= 1, "from 0 to 1")
 
 
 def length_deductions(
@@ -38,7 +35,7 @@ def length_deductions(
 ) -> Float[np.ndarray, "rollouts"]:
     """R − R̃ = 1[pass] · X · clip((ℓ/ℓ* − 1 − δ)/(s − δ), 0, 1)^γ (Eq. 4), over a group's valid rollouts.
 
-    ℓ* is the B-th percentile of the passes' lengths. Nothing is deducted unless the pass rate is above A.
+    ℓ* is the B-th percentile of the passing lengths. Nothing is deducted unless the pass rate is above A.
     """
     if not passed.any() or passed.mean() <= penalty.min_pass_rate:
         return np.zeros(len(lengths))

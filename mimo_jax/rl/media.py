@@ -1,4 +1,4 @@
-"""Images, video and audio as trajectories hold them: still encoded, and known by their digests."""
+"""References to images, video and audio in trajectories. Files stay encoded, and a hash identifies each."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Int
 
 Kind = Literal["image", "video", "audio"]
-MARK = "\ufffc"  # A message's content has one for each of its "media", in their order.
+MARK = "\ufffc"  # A message's content has this placeholder for each of its "media", in order.
 
 
 @dataclasses.dataclass(frozen=True)
 class Media:
-    """A file that has been read through once, and found whole. Only an encoder's input is decoded again."""
+    """A media file that has been validated. It is decoded again only to make an encoder's input."""
 
     kind: Kind
     digest: str  # SHA-256 of the file.
@@ -35,8 +35,8 @@ class Item:
     media: Media
     part: int
     shape: tuple[int, ...]  # Rows and columns of patches, or mel frames.
-    tokens: int  # The embeddings that it gives.
-    parts: int = 1  # Of its file. A video's slices are spread evenly, so this decides which frames it shows.
+    tokens: int  # How many embeddings the encoder makes of it.
+    parts: int = 1  # How many items its file is split into. This decides which frames a video's slice shows.
 
 
 class Inset(NamedTuple):
@@ -54,7 +54,7 @@ Insets = tuple[Inset, ...]
 
 
 def media_in(message: Mapping[str, Any]) -> tuple[Media, ...]:
-    """A file may have a field of that name for its own purposes."""
+    """A message's media. A "media" field of any other type is the data set's own, and is ignored."""
     media = message.get("media")
     return media if isinstance(media, tuple) and all(isinstance(each, Media) for each in media) else ()
 
@@ -64,12 +64,12 @@ def shifted(insets: Iterable[Inset], by: int) -> Insets:
 
 
 def within(insets: Iterable[Inset], start: int, stop: int) -> Insets:
-    """Those that reach into these tokens, counted from the first of them."""
+    """The insets that overlap the tokens from `start` to `stop`, with positions relative to `start`."""
     return shifted((inset for inset in insets if max(inset.start, start) < min(inset.stop, stop)), -start)
 
 
 def identities(tokens: Int[np.ndarray, "length"], insets: Insets) -> Int[np.ndarray, "length"]:
-    """Numbers that are equal where the embeddings are: the placeholders of two pictures are not."""
+    """The tokens, with a unique number for each media placeholder, so that two images never compare equal."""
     if not insets:
         return tokens
     numbers = tokens.astype(np.int64)

@@ -13,9 +13,9 @@ _BISECTIONS = 40
 def apportion(
     targets: Sequence[float], remainders: Sequence[float], groups: int
 ) -> tuple[list[int], list[float]]:
-    """Whole quotas that sum to `groups`, as the targets do, and the remainders for the next step."""
+    """Rounds `targets`, which sum to `groups`, to integer quotas. Also returns the remainders to carry on."""
     owed = [target + remainder for target, remainder in zip(targets, remainders, strict=True)]
-    # One below the floor, since a source that is in debt cannot give a group back.
+    # A negative amount is raised to 0, so the floors could sum to more than `groups`. Start one lower.
     quotas = [max(math.floor(amount) - 1, 0) for amount in owed]
     for _ in range(groups - sum(quotas)):
         quotas[max(range(len(owed)), key=lambda i: owed[i] - quotas[i])] += 1

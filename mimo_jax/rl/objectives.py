@@ -27,7 +27,10 @@ class ClipBounds(NamedTuple):
 
 
 class LossInputs(NamedTuple):
-    """What a loss is given. Where `mask` is false, the other arrays may hold anything, even NaN."""
+    """The argument of a loss, which returns a loss and a dict of statistics, all of the shape of `mask`.
+
+    Where `mask` is false, the other arrays may hold anything, even NaN.
+    """
 
     logprobs: Float[Array, "*tokens"]  # log π. Only it and `entropy` have a gradient.
     sampler_logprobs: Float[Array, "*tokens"]  # log μ, as recorded when the token was sampled.
@@ -39,17 +42,17 @@ class LossInputs(NamedTuple):
     ppo: PpoConfig = PpoConfig()
     # Equal within one of a rollout's contexts. Unlike a rollout, a context never spans micro-batches.
     context_ids: Int[Array, "*tokens"] | None = None
-    entropy: Float[Array, "*tokens"] | None = None  # Of π.
-    reference_logprobs: Float[Array, "*tokens"] | None = None  # A teacher's, or the KL term's reference's.
+    entropy: Float[Array, "*tokens"] | None = None  # The entropy of π at each token.
+    reference_logprobs: Float[Array, "*tokens"] | None = None  # Under a teacher or the KL reference.
 
     @property
     def log_ratio(self) -> Float[Array, "*tokens"]:
-        """log π − log μ, and 0 off the mask."""
+        """log π − log μ, and 0 where `mask` is false."""
         return jnp.where(self.mask, self.logprobs - self.sampler_logprobs, 0)
 
 
 Loss = Callable[[LossInputs], Losses]
-Tokens = Int[np.ndarray, "groups rollouts"]  # How many of each rollout take loss.
+Tokens = Int[np.ndarray, "groups rollouts"]  # The number of trained tokens in each rollout.
 TokenWeights = Float[np.ndarray, "groups #rollouts"]
 Aggregation = Callable[[Tokens], TokenWeights]
 
@@ -60,7 +63,7 @@ def masked_policy_gradient(inputs: LossInputs) -> Losses:
     M drops a token whose ratio is outside the band for its advantage's sign; nothing is clamped.
 
     Returns:
-        The losses, and four 0/1 indicators of the bound that dropped a token. All are 0 off the mask.
+        The losses, and four 0/1 indicators of the bound that dropped a token; 0 where `mask` is false.
     """
     chex.assert_equal_shape([inputs.logprobs, inputs.sampler_logprobs, inputs.advantages, inputs.mask])
     logprobs = jnp.asarray(inputs.logprobs, jnp.promote_types(inputs.logprobs.dtype, jnp.float32))
@@ -73,7 +76,7 @@ def masked_policy_gradient(inputs: LossInputs) -> Losses:
         "clip_ratio/negative_low": negative & (ratio < bounds.negative_low),
         "clip_ratio/negative_high": negative & (ratio > bounds.negative_high),
     }
-    # A NaN on the mask passes no bound, so it is kept: it must show in the gradient, not vanish.
+    # A NaN ratio exceeds no bound, so its token is kept and the NaN shows in the gradient.
     kept = mask & ~jnp.stack(list(clipped.values())).any(axis=0)
     weight = jax.lax.stop_gradient(jnp.where(kept, ratio * inputs.advantages, 0))
     loss = -weight * jnp.where(weight == 0, 0, logprobs)  # 0·inf would be NaN.
@@ -93,8 +96,12 @@ def gspo(inputs: LossInputs) -> Losses:
 
 
 def cispo(inputs: LossInputs) -> Losses:
-    logprobs = jnp.where(inputs.mask, inputs.logprobs, 0)
-    return ppo.clipped_weight(inputs.log_ratio, logprobs, _advantages(inputs), inputs.ppo)
+    """−stop_gradient(clip(r))·A·log π, so that every token keeps a gradient."""
+    ratio = jnp.exp(jax.lax.stop_gradient(inputs.log_ratio))
+    low, high = 1 - inputs.ppo.low, 1 + inputs.ppo.high
+    statistics = {"clip_ratio/low_mean": ratio < low, "clip_ratio/high_mean": ratio > high}
+    loss = -jnp.clip(ratio, low, high) * _advantages(inputs) * jnp.where(inputs.mask, inputs.logprobs, 0)
+    return loss, {name: hit.astype(jnp.float32) for name, hit in statistics.items()}
 
 
 def _advantages(inputs: LossInputs) -> Array:
@@ -121,7 +128,7 @@ def token_mean(tokens: Tokens) -> TokenWeights:
 
 
 def moved_weight(tokens: Tokens, weights: TokenWeights) -> float:
-    """The share of the loss's weight that lies on other tokens than it would under `token_mean`."""
+    """The total variation distance between these token weights and the uniform ones of `token_mean`."""
     mass = tokens * weights
     return float(np.abs(mass / mass.sum() - tokens / tokens.sum()).sum() / 2) if mass.sum() else 0.0
 

@@ -12,7 +12,7 @@ PerTurn = Float[np.ndarray, "turns"]
 def shaped(
     advantage: float, sets: Sequence[float], scales: Sequence[float], deductions: Sequence[float]
 ) -> float:
-    """Set, with the lowest value winning, then scale, then subtract: the penalties' order is no matter."""
+    """Applies the lowest of `sets`, then `scales`, then `deductions`, in whatever order they were listed."""
     return min(sets, default=advantage) * math.prod(scales) - math.fsum(deductions)
 
 
@@ -24,10 +24,10 @@ def segment_penalty(
     max_alpha: float,
     min_beta: float,
 ) -> tuple[PerTurn, float, float]:
-    """Eq. 5, over a whole batch: Ã = α(1−h)·A if A > 0, and (β(1−h) + κh)·A otherwise. Gives Ã, α and β.
+    """Eq. 5, over a whole batch: Ã = α(1−h)·A if A > 0, and (β(1−h) + κh)·A otherwise. Returns Ã, α and β.
 
-    α and β keep each sign's Σ weight·A as it was, unless one meets its bound or has no clean turn to scale.
-    A turn's weight is that of all its tokens that take loss.
+    α and β keep each sign's Σ weight·A as it was, unless one hits its bound or has only flagged turns.
+    h is `flagged`, and a turn's weight is the sum of the loss weights of its trained tokens.
     """
     mass, positive, negative = weights * np.abs(advantages), advantages > 0, advantages < 0
     removed, added = mass[positive & flagged].sum(), ((kappas - 1) * mass)[negative & flagged].sum()
@@ -39,7 +39,7 @@ def segment_penalty(
 
 
 def repeated_share(tokens: Int[np.ndarray, "tokens"], window: int) -> float:
-    """The share of tokens that end a run of `window` tokens which has come before."""
+    """The share of tokens that end an n-gram of length `window` that already occurred earlier."""
     data, size = tokens.tobytes(), tokens.itemsize
     starts = range(0, len(data) - size * (window - 1), size)
     distinct = {hash(data[start : start + size * window]) for start in starts}

@@ -1,4 +1,4 @@
-"""The losses of the PPO family, for experiments beside Eq. 1. The old policy is the sampler's, μ."""
+"""Parts of the PPO family's losses, which are alternatives to Eq. 1. The old policy is the sampler's, μ."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mimo_jax.errors import UserError
+from mimo_jax.errors import require
 
 PerToken = Float[Array, "*tokens"]
 Losses = tuple[PerToken, dict[str, PerToken]]
@@ -16,19 +16,16 @@ Losses = tuple[PerToken, dict[str, PerToken]]
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class PpoConfig:
-    """The ratio is clipped to [1 − low, 1 + high]. With `dual`, also to at most that, where A < 0."""
+    """The ratio is clipped to [1 − low, 1 + high]. Where A < 0, it is also capped at `dual`, if given."""
 
     low: float = 0.2
     high: float = 0.2
     dual: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.low <= 1:
-            raise UserError(f"low must be from 0 to 1, for a bound of 1 − low; got {self.low}")
-        if not self.high >= 0:
-            raise UserError(f"high must be at least 0, for a bound of 1 + high; got {self.high}")
-        if self.dual is not None and not 1 < self.dual < math.inf:
-            raise UserError(f"dual must be above 1, or None; got {self.dual}")
+        require(self, "low", 0 <= self.low <= 1, "from 0 to 1, for a bound of 1 − low")
+        require(self, "high", self.high >= 0, "at least 0, for a bound of 1 + high")
+        require(self, "dual", self.dual is None or 1 < self.dual < math.inf, "above 1, or None")
 
 
 def clipped_surrogate(log_ratio: PerToken, advantages: PerToken, config: PpoConfig) -> Losses:
@@ -46,18 +43,8 @@ def clipped_surrogate(log_ratio: PerToken, advantages: PerToken, config: PpoConf
     return -jnp.select(list(clipped), list(limits), free) * advantages, statistics
 
 
-def clipped_weight(
-    log_ratio: PerToken, logprobs: PerToken, advantages: PerToken, config: PpoConfig
-) -> Losses:
-    """CISPO: −stop_gradient(clip(r))·A·log π, so that every token keeps a gradient."""
-    ratio, low, high = jnp.exp(jax.lax.stop_gradient(log_ratio)), 1 - config.low, 1 + config.high
-    statistics = {"clip_ratio/low_mean": ratio < low, "clip_ratio/high_mean": ratio > high}
-    loss = -jnp.clip(ratio, low, high) * advantages * logprobs
-    return loss, {name: hit.astype(jnp.float32) for name, hit in statistics.items()}
-
-
 def mean_by_id(values: PerToken, ids: Int[Array, "*tokens"], mask: Bool[Array, "*tokens"]) -> PerToken:
-    """For each token, the mean of `values` over the tokens on the mask that share its id."""
+    """For each token, the mean of `values` over the tokens that have its id and a true `mask`."""
     places = jnp.searchsorted(jnp.sort(ids.ravel()), ids.ravel())
     pairs = jnp.stack([jnp.where(mask, values, 0), mask], axis=-1).reshape(-1, 2)
     sums, counts = jax.ops.segment_sum(pairs, places, ids.size)[places].T

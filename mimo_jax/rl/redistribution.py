@@ -13,7 +13,7 @@ CAP = 1.5
 
 
 class Review(NamedTuple):
-    """Of one pass: five criteria from 1 to 5, where 5 is best, and three findings."""
+    """A grader's review of a passing rollout: five scores from 1 (worst) to 5, and three findings."""
 
     approach: int
     precision: int
@@ -26,7 +26,7 @@ class Review(NamedTuple):
 
     @property
     def score(self) -> float:
-        """In whole hundredths first, so that equal scores tie exactly."""
+        """The weighted mean of the criteria. Integer weights make equal scores tie exactly."""
         return sum(weight * x for weight, x in zip((30, 25, 20, 15, 10), self[:5], strict=True)) / 100
 
     @property
@@ -37,7 +37,7 @@ class Review(NamedTuple):
 
 
 def quality_factors(reviews: Sequence[Review]) -> list[float]:
-    """f of each pass, from its tier and the rank k of its tie group among that tier's K."""
+    """The factor f of each passing rollout, from its tier and its score's rank within that tier."""
 
     def factor(review: Review) -> float:
         scores = sorted({other.score for other in reviews if other.tier == review.tier}, reverse=True)
@@ -65,7 +65,7 @@ def redistribute(
     cap: float = CAP,
     rescale: bool = True,
 ) -> Redistributed:
-    """Eq. 3, over a group's valid rollouts. Only the passes' `quality` is read.
+    """Eq. 3, over a group's valid rollouts. A pass is a rollout that `passed`; only its `quality` is read.
 
     With a⁺ = max(a, 0) and λ = min(cap, Σ a⁺ / Σ f·a⁺) over the passes, a pass gets B = λ·f·a⁺ and a failure
     keeps B = a. The result is B − mean(B). Without `rescale`, λ is 1 and the result is B: the passes

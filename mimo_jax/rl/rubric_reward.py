@@ -16,5 +16,5 @@ def behaviour_score(holds: Sequence[bool]) -> float:
 
 
 def synthesized_reward(test: float, solution: float, behaviour: float) -> float:
-    """R = R_test · S_sol · S_beh (Eq. 2). A negative reward stays, since poor work would soften it."""
+    """R = R_test · S_sol · S_beh (Eq. 2). A negative reward is not scaled, as low scores would raise it."""
     return test * solution * behaviour if test > 0 else test

@@ -60,19 +60,19 @@ class CandidateSets:
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """One turn. Only generated turns take loss; sampled ones carry the sampler's records."""
+    """One turn. Only generated turns are trained on, and sampled turns carry per-token records."""
 
     tokens: Int[np.ndarray, "tokens"]
     generated: bool = False
     logprobs: Float[np.ndarray, "tokens"] | None = None  # log μ, after temperature and filters.
     entropy: Float[np.ndarray, "tokens"] | None = None  # Before top-k and top-p.
-    versions: Int[np.ndarray, "tokens"] | None = None  # Steps that the sampling weights had been through.
+    versions: Int[np.ndarray, "tokens"] | None = None  # The policy version that sampled each token.
     candidates: CandidateSets | None = None  # None when no filter was on.
     finish: Literal["stop", "length"] | None = None
     media: Insets = ()
 
     def cut(self, length: int) -> "Segment":
-        """Its first tokens, as if a stop string had ended it there."""
+        """The first `length` tokens, as if a stop string had ended the turn there."""
         if length >= len(self.tokens):
             return self
         records = [x if x is None else x[:length] for x in (self.logprobs, self.entropy, self.versions)]
@@ -90,8 +90,8 @@ class Context:
     segments: tuple[Segment, ...]
     # The experts chosen for each token. The last token was never fed to the model: its row is -1.
     routes: Int[np.ndarray, "tokens moe_layers top_k"] | None = None
-    messages: tuple[Message, ...] = ()  # As an agent saw the dialogue,
-    tools: tuple[Mapping[str, Any], ...] = ()  # and the schemas that it gave.
+    messages: tuple[Message, ...] = ()  # The dialogue as the agent saw it.
+    tools: tuple[Mapping[str, Any], ...] = ()  # The tool schemas that the agent sent.
 
     @property
     def tokens(self) -> Int[np.ndarray, "tokens"]:
@@ -107,7 +107,7 @@ class Context:
         return tuple(segment for segment in self.segments if segment.generated)
 
     def cut(self, length: int) -> "Context":
-        """Its first tokens, with their records."""
+        """The first `length` tokens, with their per-token records."""
         starts = np.cumsum([0, *(len(segment.tokens) for segment in self.segments)]).tolist()
         if length >= starts[-1]:
             return self
@@ -120,17 +120,17 @@ class Context:
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """The metadata of a generated segment, and what the Penalty Module has made of it."""
+    """The metadata of a generated segment, and the penalties that were applied to it."""
 
-    context: int
+    context: int  # The index of its context in the rollout.
     length: int
     finish: Literal["stop", "length"] | None = None
-    entropy: float | None = None  # Summed over its tokens,
-    candidates: int | None = None  # as are the sizes of their sets.
-    versions: tuple[tuple[int, int], ...] = ()  # With the number of tokens that each sampled.
+    entropy: float | None = None  # Summed over its tokens.
+    candidates: int | None = None  # The total size of its tokens' candidate sets.
+    versions: tuple[tuple[int, int], ...] = ()  # Pairs of a policy version and its number of tokens.
     hits: tuple[str, ...] = ()  # The penalties that apply to it.
     masked: bool = False  # Whether it is left out of the loss.
-    advantage: float | None = None  # Of each of its tokens, if that is not the sequence's.
+    advantage: float | None = None  # Replaces the rollout's advantage for this turn's tokens.
 
     @classmethod
     def of(cls, context: int, segment: Segment) -> Self:
@@ -151,15 +151,15 @@ class Sequence:
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     advantage: float = 0.0
     reasons: tuple[str, ...] = ()  # What an environment found wrong.
-    failure: str | None = None  # Of the infrastructure. Such a rollout has no reward, and takes no loss.
+    failure: str | None = None  # An infrastructure error. Such a rollout is neither rewarded nor trained on.
     # Whether the check found it right, before weights, shaping and penalties. None: the reward has no check.
     passed: bool | None = False
-    hacked: bool = False  # Whether a grader has taken its pass away.
+    hacked: bool = False  # Whether a grader found reward hacking, and revoked the pass.
     quality: float | None = None  # GAR's factor f, if it was ranked.
-    turns: tuple[Turn, ...] = ()  # One for each of `generated`. By default, made from the contexts,
-    tokens: int = 0  # as is this: their total length.
-    payload: Any = None  # Where the payload lies, if it has been taken out.
-    reference_logprobs: Float[np.ndarray, "trained_tokens"] | None = None  # A teacher's, or a reference's.
+    turns: tuple[Turn, ...] = ()  # One for each generated segment. Derived from `contexts` by default.
+    tokens: int = 0  # The total length of the contexts.
+    payload: Any = None  # The key of the payload, if it has been moved to a store.
+    reference_logprobs: Float[np.ndarray, "trained_tokens"] | None = None  # Of a teacher or KL reference.
 
     def __post_init__(self) -> None:
         if not self.contexts:
@@ -180,7 +180,7 @@ class Sequence:
 
     @property
     def trained_tokens(self) -> int:
-        """Of those, the ones that take loss."""
+        """The number of generated tokens that count in the loss."""
         return 0 if self.failure else sum(turn.length for turn in self.turns if not turn.masked)
 
     @property
@@ -202,11 +202,11 @@ class Sample:
     prompt: str  # As rendered for the model.
     sequences: tuple[Sequence, ...]
     rejection: str | None = None  # Why the group is not trained on; None if it is.
-    harness: str | None = None  # The one that the whole group ran in.
+    harness: str | None = None  # The agent harness that all its rollouts ran in.
     source: str = ONLY_SOURCE
-    version: int = 0  # None of its tokens is from older weights.
-    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)  # The group's, by metric.
-    environment_share: float = 0.0  # Of its rollouts' time, the part not spent waiting for the sampler.
+    version: int = 0  # A lower bound on the policy version of its tokens.
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Group-level metrics, by name.
+    environment_share: float = 0.0  # The share of its rollouts' time not spent waiting for the sampler.
 
     @property
     def rewards(self) -> Float[np.ndarray, "rollouts"]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from mimo_jax import load_config
 from mimo_jax.errors import UserError
 from mimo_jax.rl.entropy_control import ClipConfig, clip_bounds, excess, update_shift
 
@@ -32,7 +33,9 @@ def test_the_edges_of_the_band_and_nan_leave_the_shift(entropy):
 
 
 def test_rate_zero_gives_the_configured_bounds():
-    config = ClipConfig(positive=[0.5, 2], negative=(0, float("inf")), rate=0)
+    config = load_config(
+        "nano", {"clip.positive": [0.5, 2], "clip.negative": (0, np.inf), "clip.rate": 0}
+    ).clip
     assert config.positive == (0.5, 2.0)
     assert clip_bounds(update_shift(0.4, 0.0, config), config) == (0.5, 2, 0, float("inf"))
 
@@ -68,8 +71,8 @@ def test_low_entropy_widens_the_positive_band_and_narrows_the_negative():
     ],
 )
 def test_a_bad_value_names_its_field(field, value):
-    with pytest.raises(UserError, match=f"^{field} is "):
-        ClipConfig(**{field: value})
+    with pytest.raises(UserError, match=rf"^clip\.{field}\b"):
+        load_config("nano", {f"clip.{field}": value})
 
 
 def test_the_excess_is_the_distance_to_the_band():
