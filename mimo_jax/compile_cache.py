@@ -28,7 +28,7 @@ _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implement
 class Store:
     """A folder of checksummed entries, of which the least recently used go first. It never raises.
 
-    It stands in for JAX's own, which keeps a half-written or damaged entry for good and warns at every start.
+    It replaces JAX's store, which keeps a half-written or damaged entry for good and warns at every start.
     """
 
     def __init__(self, folder: str, max_bytes: int) -> None:
@@ -88,7 +88,7 @@ class Store:
 
 
 def default_folder() -> str | None:
-    """In the user's cache folder, as the XDG specification finds it. None for a user without a home."""
+    """Our folder in the user's XDG cache directory, or None for a user without a home."""
     base = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(base):
         home = os.path.expanduser("~")
@@ -122,7 +122,7 @@ def _store(folder: str) -> Store:
 
 
 def kept(name: str, make: Callable[[], bytes]) -> bytes:
-    """Machine code that JAX did not compile: `make()`, or what it gave before on such a processor."""
+    """Caches machine code that JAX did not compile. `make` runs once for each name and processor type."""
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"]
     if folder is None or "://" in str(folder):
@@ -137,7 +137,7 @@ def kept(name: str, make: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _install() -> None:
-    """JAX has no public way to change its store or its keys."""
+    """Patches in our store and cache keys, since JAX has no public way to change either."""
     open_bucket, users_hook = compilation_cache.get_file_cache, cache_key.custom_hook
 
     def open_cache(path: str) -> Any:
@@ -152,7 +152,7 @@ def _install() -> None:
 
 @functools.cache
 def processor() -> str:
-    """A home may be shared by unlike machines, and XLA runs code that was made for another processor."""
+    """Identifies the CPU. Machines may share a cache, and XLA would run code built for another CPU."""
     try:
         with open("/proc/cpuinfo") as file:
             lines = {line for line in file if line.partition(":")[0].strip() in _PROCESSOR_FIELDS}

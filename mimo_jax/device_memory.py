@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # The command line imports this file, and must start without 
     from jax.sharding import Mesh
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-# XLA's words on any device. A full disk is RESOURCE_EXHAUSTED too, and so is a service's quota.
+# XLA's messages on any device. A full disk is RESOURCE_EXHAUSTED too, and so is a service's quota.
 _EXHAUSTED = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED[^\n]*(allocat|memory)|CUDA_ERROR_OUT_OF_MEMORY|bad_alloc",
     re.IGNORECASE,
@@ -35,7 +35,7 @@ REMEDIES = {  # By command.
 
 
 def device_capacity(mesh: "Mesh") -> int | None:
-    """In bytes, if it is known. Virtual CPU devices share what the machine allows this process."""
+    """A device's memory in bytes, if known. Virtual CPU devices share what this process is allowed."""
     device = mesh.local_devices[0]
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
@@ -51,7 +51,7 @@ def device_capacity(mesh: "Mesh") -> int | None:
 
 
 def _exhaustion(error: BaseException | None) -> str | None:
-    """The allocator's words, if the error or one of its causes says that memory ran out."""
+    """The allocator's message, if the error or one of its causes says that memory ran out."""
     if error is None:
         return None
     # JAX raises XLA's errors as a RuntimeError, or from a cached call as a ValueError.

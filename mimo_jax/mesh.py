@@ -20,7 +20,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp", "expert"),
     "sequence": ("context",),
     "width": ("tensor",),  # Of the residual stream.
-    "targets": ("context", "tensor"),  # The places of a row where the loss looks.
+    "targets": ("context", "tensor"),  # The positions of a row that have a loss.
     "cached_tokens": ("context",),  # Within each page of the sampler's cache.
     # Weights. A layer gathers "embed" before it runs, and computes on its own piece of the others.
     "embed": ("fsdp", "context"),
@@ -106,13 +106,13 @@ def make_mesh(
     sizes = _sizes(config or MeshConfig(), devices, key)
     if math.prod(sizes) < len(devices):
         return Mesh(np.array(devices[: math.prod(sizes)]).reshape(sizes), AXES, axis_types=_AUTO)
-    # Follows the interconnect, and gives its best links to the last axes, which talk the most.
+    # Follows the interconnect, and gives its best links to the last axes, which communicate the most.
     arranged = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     return Mesh(arranged, AXES, axis_types=_AUTO)
 
 
 def split_devices(samplers: int) -> tuple[list[Any], list[Any]]:
-    """Those that the trainer may use, and the last `samplers`, which are the sampler's alone."""
+    """Splits the devices into those that the trainer may use, and the last `samplers` for the sampler."""
     devices = jax.devices()
     if samplers and jax.process_count() > 1:
         raise UserError(
@@ -124,7 +124,7 @@ def split_devices(samplers: int) -> tuple[list[Any], list[Any]]:
 
 
 def sampler_mesh(config: SamplerMeshConfig, trainer: Mesh, devices: int = 0) -> Mesh:
-    """Its own `devices`; or the trainer's in the same order, so that one program moves the weights."""
+    """A mesh of `devices` of its own, or else the trainer's in order, so one program can move the weights."""
     if devices:
         mesh = make_mesh(config.own or MeshConfig(data=-1), split_devices(devices)[1], "rollout.mesh")
         if mesh.size != devices:

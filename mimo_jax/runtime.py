@@ -1,4 +1,4 @@
-"""What every run does first."""
+"""Process-wide setup before any run: the allocator, XLA's flags and the compilation cache."""
 
 import ctypes
 import functools
@@ -63,13 +63,13 @@ def _reserve_huge_pages(libc: ctypes.CDLL) -> None:
 
 
 def release_freed_memory() -> None:
-    """Gives back what `tune` has the heap keep, so that a passing peak is not held for the rest of a run."""
+    """Returns freed memory to the system, so that a brief peak is not held for the rest of a run."""
     if libc := _keep_freed_memory():
         libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def _set_gpu_flags() -> None:
-    """Where JAX has its CUDA plugin, and the user's XLA_FLAGS do not name them."""
+    """Adds `_GPU_FLAGS` to XLA_FLAGS if JAX has its CUDA plugin, except those that the user has set."""
     has_plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
     if has_plugin and jax.__version_info__ < _FLAGS_KNOWN_BEFORE:
         own = os.environ.get("XLA_FLAGS", "").strip()

@@ -38,7 +38,7 @@ def batch_shardings(mesh: Mesh, batch: Batch) -> Batch:
 
 
 def embedded(model: Backbone, weights: Params, batch: Batch) -> Batch:
-    """With its media encoded. Each round is a program of its own, so the backbone's has one shape for all."""
+    """Encodes the batch's media. Rounds run as separate programs, so the backbone's keeps one shape."""
     total = None
     for round in batch.media:
         own = embed_round(model.config, model.execution, encoders_of(weights), round)
@@ -59,7 +59,7 @@ def _whole_head(weights: Params, execution: Execution) -> Float[Array, "V D"]:
 
 
 def _at_own_targets(hidden: Float[Array, "B T D"], batch: Batch, execution: Execution) -> Array:
-    if execution.shards("sequence") > 1:  # Each target stands at its token's place.
+    if execution.shards("sequence") > 1:  # Then each target has the same index as its token.
         return execution.own(hidden, "width", 1)
     return jnp.take_along_axis(hidden, batch.index[..., None], axis=1)
 
@@ -74,9 +74,9 @@ def _read(out: Output, head: Array, batch: Batch, read: Read, execution: Executi
 
 
 def at_targets(model: Backbone, weights: Params, batch: Batch, read: Read, balance: bool = False) -> Any:
-    """What `read` makes of the backbone's hidden states, at the places where the loss looks.
+    """Runs the backbone, and returns `read` of its hidden states at the batch's targets.
 
-    With `balance`, a pair of that and the `Balance` at those places.
+    With `balance`, it returns a pair: that result, and the `Balance` at the targets.
     """
     execution = model.execution
 
@@ -111,7 +111,7 @@ def at_drafts(
     read_backbone: Read | None = None,
     balance: bool = False,
 ) -> tuple[Any, Any]:
-    """The same for each target's drafts [B N block-1 D]; and from that one pass, `at_targets` if asked."""
+    """Returns `read` of the drafts [B N block-1 D], and `at_targets` for `read_backbone` if it is given."""
     execution = model.execution
 
     def run(weights: Weights, batch: Batch) -> Any:

@@ -41,7 +41,7 @@ class _Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Walk:
-    """The two passes over one block."""
+    """The forward and the backward pass over one block, by the back end's kernel or in plain JAX."""
 
     temperature: float
     execution: Execution
@@ -83,7 +83,7 @@ def _take(x: Array, index: Any) -> Array:
 
 
 class _Chunks:
-    """The chunks of the head that a piece reads, and the blocks of each. It takes arrays `to_storage`."""
+    """The chunks of the head that a piece reads, and the blocks of each. Inputs are from `to_storage`."""
 
     def __init__(self, head: Array, piece: Piece) -> None:
         self._head, self._piece, self.size = head, piece, vocabulary_chunk(len(head))

@@ -1,6 +1,6 @@
 """Log-probabilities of chosen tokens, over the vocabulary or over the sampler's candidate sets.
 
-Tokens × vocabulary is never held. These functions see one device's arrays: see docs/kernels/fused_loss.md.
+The full matrix of logits is never held. The arrays are one device's (docs/kernels/fused_loss.md).
 """
 
 import jax
@@ -52,7 +52,7 @@ def head_statistics(
     candidates: Candidates | None = None,
     execution: Execution = _DEFAULT,
 ) -> dict[str, Float[Array, "B N"]]:
-    """Of the softmax over the whole vocabulary, in forward passes of their own and without a gradient.
+    """Statistics of the softmax over the whole vocabulary, from extra forward passes without a gradient.
 
     They are its entropy, the target's logit before the temperature, and the probability of the candidate set.
     """
@@ -72,7 +72,7 @@ def _softmax(
     targets: Array,
     candidates: Candidates | None,
 ) -> Softmax:
-    """With the leading axes [B N]."""
+    """The softmax at each target, with leading axes [B N], by the fused kernel or by chunks of the head."""
     rows, length, width = hidden.shape
     pieces = 1 if candidates is None else rows * candidates.ids.shape[1]
     hidden = hidden.astype(head.dtype).reshape(pieces, -1, width)

@@ -20,11 +20,11 @@ from mimo_jax.model.visibility import Spans
 # (q [B T H D], the same tokens' keys and values [B T K D], sinks [H]) → [B T H V]
 Mix = Callable[[Array, KV, Array | None], Array]
 
-_SHORT_ROW = 2048  # Up to here, XLA may hold a row's logits.
+_SHORT_ROW = 2048  # Up to this length, XLA's path holds all of a row's attention logits at once.
 
 
 def local_heads(config: AttentionConfig, execution: Execution) -> AttentionConfig:
-    """One device's share. With fewer KV heads than devices, several have the same one."""
+    """The heads that one device computes. With fewer KV heads than devices, several devices share one."""
     shards = execution.shards("heads")
     return dataclasses.replace(
         config, heads=config.heads // shards, kv_heads=max(1, config.kv_heads // shards)
@@ -32,7 +32,7 @@ def local_heads(config: AttentionConfig, execution: Execution) -> AttentionConfi
 
 
 class Attention(nn.Module):
-    """The projections of one attention layer, for this device's heads. The caller's `mix` attends."""
+    """The projections of one attention layer, for this device's heads. `mix` does the attention itself."""
 
     config: AttentionConfig
     width: int
@@ -60,7 +60,8 @@ class Attention(nn.Module):
         execution, count = self.execution, self.config.kv_heads
         if count >= (shards := execution.shards("kv_heads")):
             return x.reshape(*x.shape[:2], -1, dim)
-        heads = execution.gather(x, "kv_heads", -1).reshape(*x.shape[:2], count, dim)  # Each had part of one.
+        # Each device has computed only a part of one head.
+        heads = execution.gather(x, "kv_heads", -1).reshape(*x.shape[:2], count, dim)
         return jax.lax.dynamic_slice_in_dim(heads, execution.index("kv_heads") * count // shards, 1, axis=2)
 
     def _rotated(self, heads: Float[Array, "B T H D"], norm: RMSNorm, rotation: Rotation) -> Array:
@@ -76,7 +77,7 @@ class Attention(nn.Module):
         return KV(k, self._kv_heads(self.v(x), self.config.v_dim))
 
     def __call__(self, x: Float[Array, "B T D"], rotation: Rotation, mix: Mix) -> tuple[Array, KV]:
-        """These heads' part of the output, and their keys and values."""
+        """Returns this device's term of the output's sum over heads, and its keys and values."""
         q = self._rotated(self.q(x).reshape(*x.shape[:2], -1, self.config.qk_dim), self.q_norm, rotation)
         kv = self.keys_values(x, rotation)
         mixed = mix(q, kv, self.sinks).astype(jnp.float32) * self.config.value_scale
@@ -129,7 +130,7 @@ def two_sided_attention(
     radius: int | None,
     execution: Execution,
 ) -> Float[Array, "B T H V"]:
-    """Each query sees the keys of its context, before and after it; with `radius`, only those so near."""
+    """Bidirectional attention within each context. With `radius`, a query sees only keys that near to it."""
     backend = execution.backend(q.dtype)
     if radius is None:
         return _in_spans(q, kv, sinks, contexts, backend)

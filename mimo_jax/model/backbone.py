@@ -35,7 +35,7 @@ from mimo_jax.model.parameters import Params, gathered
 class Output(NamedTuple):
     hidden: Float[Array, "B T D"]  # After the final norm; logits are hidden @ head_matrix(params).T.
     routes: Int[Array, "B T moe_layers k"] | None
-    kv: dict[str, Any] | None  # By kind, `KV` [layers B T K D] or `Writes` to commit; only with a cache.
+    kv: dict[str, Any] | None  # With a cache: each kind's new `KV` [layers B T K D] or `Writes`.
     taps: Float[Array, "B T taps D"] | None  # The residual stream after the tapped layers.
     balance: Balance | None
 
@@ -47,7 +47,7 @@ class _Carry(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """What every layer reads."""
+    """The inputs that are the same for every layer."""
 
     layout: Layout
     rotations: dict[str, Rotation]
@@ -72,9 +72,14 @@ class Backbone(nn.Module):
         balance: bool = False,
         media: Embedded | None = None,
     ) -> Output:
-        """Runs packed rows. `routes` replays the sampler's experts; `past` holds the tokens before.
+        """Runs the model on packed rows.
 
-        `balance` needs rows without shared prefixes. `media` stand in for their placeholders' embeddings.
+        Args:
+          routes: The experts that the sampler chose, to be used instead of the routers' choice.
+          past: The caches, which hold the tokens before these, and each row's place in them.
+          taps: The depths of the layers whose outputs a drafter needs.
+          balance: Whether to compute the terms that balance the experts. The rows must not share prefixes.
+          media: Embeddings that replace those of the placeholder tokens.
         """
         config, execution = self.config, self.execution
         width = config.width // execution.shards("table_width")
@@ -140,7 +145,7 @@ def _rotations(config: ModelConfig, layout: Layout) -> dict[str, Rotation]:
 def _mix(
     config: ModelConfig, kind: str, layout: Layout, execution: Execution, past: Any = None
 ) -> Mix | Recurrence:
-    """How a layer's tokens reach each other. `past` is its kind's cache, its index there, and the cursor."""
+    """The layer's attention function, or the inputs of DeltaNet's recurrence. `past` is a `cache.Past`."""
     if kind != DELTA:
         window = config.attention(kind).window
         return functools.partial(
@@ -152,7 +157,7 @@ def _mix(
 
 
 def _moe_slots(config: ModelConfig, kind: str) -> np.ndarray:
-    """Where the layers of one stack stand among all MoE layers."""
+    """The indices of this kind's layers among all MoE layers."""
     return np.flatnonzero([other == kind for other in config.layers if other.endswith("moe")])
 
 
@@ -201,7 +206,7 @@ def _layer(
     with jax.named_scope(kind):
         (x, kv, routes), balance = apply(params, x, balance)
     if tapped is not None:
-        # An untapped layer writes to a spare place, so that no layer has to pass over all the taps.
+        # An untapped layer writes to a spare row, so that every layer updates one row and not all.
         places = [taps.index(depth) if depth in taps else len(taps) for depth in config.depths(kind)]
         tapped = jax.lax.dynamic_update_index_in_dim(tapped, x, jnp.asarray(places)[index], 0)
     return _Carry(x, tapped, balance), (None if past is None else kv, routes)

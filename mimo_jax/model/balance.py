@@ -1,4 +1,4 @@
-"""What keeps experts evenly loaded in pre-training (report, section 3): a loss, and a rule for the bias."""
+"""Load balancing of experts in pre-training (report, section 3): a loss, and the routers' bias update."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from mimo_jax.model.layout import Layout
 
 
 class Balance(NamedTuple):
-    """For each token, summed over the expert layers.
+    """Two terms for each token, summed over the expert layers.
 
     Attributes:
       crowding: Its mean over a context is the sequence balance loss.
-      tally: Zero, but its gradient by a router's bias is 1 at each chosen expert. So the sum of gradients
-        over micro-batches and devices also counts the loads, which `rebalanced` needs.
+      tally: Its value is 0, but its gradient with respect to a router's bias is 1 at each chosen expert. So
+        summing gradients over micro-batches and devices also counts the loads that `rebalanced` needs.
     """
 
     crowding: Float[Array, "B T"]
@@ -32,7 +32,7 @@ def layer_balance(
 ) -> Balance:
     """crowding_t = Σ_i f_i · s_it / Σ_j s_jt, where f_i is expert i's load in t's context, over the mean."""
     chosen = (experts[..., None] == jnp.arange(len(bias))).sum(axis=-2, dtype=jnp.float32)
-    contexts = layout.reach.shape[1] * execution.shards("sequence") + 1  # Each is known by its end.
+    contexts = layout.reach.shape[1] * execution.shards("sequence") + 1  # A context's id is its end.
     loads = jax.vmap(lambda x, ends: jax.ops.segment_sum(x, ends, contexts))(chosen, layout.reach)
     loads = jnp.take_along_axis(execution.sum(loads, "sequence"), layout.reach[..., None], axis=1)
     relative = loads / jnp.maximum(loads.mean(axis=-1, keepdims=True), 1e-20)

@@ -19,7 +19,7 @@ Heads = TypeVar("Heads", bound=AttentionConfig | DeltaConfig)
 
 
 class Block(nn.Module, Generic[Heads]):
-    """x += Attention(RMSNorm(x)), then x += FFN(RMSNorm(x)). DeltaNet may stand for attention."""
+    """x += Attention(RMSNorm(x)), then x += FFN(RMSNorm(x)). DeltaNet may replace attention."""
 
     config: ModelConfig
     heads: Heads

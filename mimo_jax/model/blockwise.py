@@ -1,4 +1,4 @@
-"""XLA's attention over whole rows: the paths of CPUs and GPUs. Each returns an unnormalised `Piece`."""
+"""Attention over whole rows in plain JAX, computed in blocks. Each path returns an unnormalised `Piece`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ def triangular(
     layout: Layout,
     window: int | None,
 ) -> softmax.Piece:
-    """For short rows. Each block of queries meets the keys up to its own end: about half the work."""
+    """For short rows. Each block of queries attends only to the keys up to its end, which halves the work."""
     length = q.shape[1]
     block = max(QUERY_BLOCK, ceil_div(length, _MAX_QUERY_BLOCKS))
     pieces = []
@@ -48,14 +48,14 @@ def banded(
     window: int,
     two_sided: bool = False,
 ) -> softmax.Piece:
-    """Each block of queries meets its own keys and the neighbouring blocks': work linear in the length.
+    """For windows. Each block of queries attends to its own and adjacent blocks, so the work is linear in T.
 
-    The first S − T keys, fewer than the window, stand before the first query. Segment 0 is padding.
+    The first S − T keys, fewer than the window, come before the first query. Segment 0 is padding.
     """
     batch, length = len(q), q.shape[3]
     block = max(window - 1, _LEAST_BLOCK) if two_sided else max(window, min(QUERY_BLOCK, length))
     count, ahead = ceil_div(length, block), 1 if two_sided else 0
-    seen = 2 + ahead  # The block before, its own, and any after.
+    seen = 2 + ahead  # The previous block, its own, and the next if two-sided.
 
     def blocks(x: Array, axis: int, with_neighbours: bool) -> Array:
         """[B ... T or S ...] → [B·count ... block or seen·block ...]"""
@@ -99,7 +99,7 @@ def _over_keys(visit: Callable[..., Any], state: Any, k: Array, v: Array, spans:
 
     sees = first <= last
     lowest, highest = jnp.where(sees, first, k.shape[2]).min(), jnp.where(sees, last, 0).max()
-    # At least one block, so that a block of padding has a mass to be divided by.
+    # Visits at least one block, so that padding queries do not divide by a mass of zero.
     return jax.lax.fori_loop(jnp.minimum(lowest, highest) // size, highest // size + 1, step, state)
 
 
@@ -118,7 +118,7 @@ def _forward(q: Array, k: Array, v: Array, bounds: tuple[Array, Array], reach: A
 
 
 def _backward(saved: Any, cotangent: softmax.Piece) -> tuple[Array, Array, Array, None, None]:
-    """With w = exp(logit − peak): ∂/∂logit_j = w_j · (∂/∂mass + ∂/∂values · v_j). The peak has none."""
+    """With w = exp(logit − peak): ∂/∂logit_j = w_j · (∂/∂mass + ∂/∂values · v_j). The peak is fixed."""
     (q, k, v, bounds, reach), peak = saved
     scale = q.shape[-1] ** -0.5
 

@@ -72,7 +72,7 @@ class DeltaConfig:
 
     @property
     def channels(self) -> int:
-        """Of the convolution."""
+        """The number of channels that the convolution has."""
         return sum(self.widths.values())
 
 
@@ -105,9 +105,9 @@ class VisionConfig:
     window: int = 64  # The patches that a local layer sees on either side, in its order.
     # A local layer's sink is a logit without a value; or, as in Xiaomi's code, a bias on the first patch.
     sinks: Literal["logit", "first_patch", "none"] = "logit"
-    patch: int = 16  # Pixels a side,
-    frames: int = 2  # and the frames of a slice.
-    merge: int = 2  # Patches a side of one token.
+    patch: int = 16  # The side of a patch, in pixels.
+    frames: int = 2  # The video frames in one patch.
+    merge: int = 2  # A square of merge × merge patches becomes one token.
     init_std: float = 0.02
     min_pixels: int = 8192
     max_pixels: int = 8_388_608
@@ -136,7 +136,7 @@ class VisionConfig:
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """Each of its matrices has a multiple of one of these as its input's width."""
+        """The input width of each of the encoder's matrices is a multiple of one of these."""
         return self.patch_values, self.width, self.ffn_width, self.heads * self.head_dim
 
     @property
@@ -150,17 +150,17 @@ MEL_FRAMES_PER_CODE = 4
 
 @dataclasses.dataclass(frozen=True)
 class AudioTokenizerConfig:
-    """From sound to codes at a quarter of the mel frames' rate. The defaults are the released tokenizer's."""
+    """The tokenizer, which turns four mel frames into one frame of codes. The defaults are the release's."""
 
     width: int = 1024
     ffn_width: int = 4096
     layers: int = 24  # The first has a window, the second none, and so on.
     heads: int = 16
     window: int = 129
-    skip_layer: int = 3  # Whose output, counted from 1, is added to the last's.
+    skip_layer: int = 3  # The output of this layer, counted from 1, is added to the last layer's.
     rope_theta: float = 10_000.0
     codebooks: tuple[int, ...] = (1024, 1024, 256, *[128] * 17)
-    decoder_width: int = 0  # Of the layer that reconstructs mel frames, without which it cannot be trained.
+    decoder_width: int = 0  # The width of the layer that reconstructs mel frames. Training needs one.
     init_std: float = 0.02
     sample_rate: int = 24_000
     fft: int = 960
@@ -208,12 +208,12 @@ class AudioConfig:
 
     @property
     def frames_per_token(self) -> int:
-        """Mel frames."""
+        """The mel frames that make one of the backbone's tokens."""
         return MEL_FRAMES_PER_CODE * self.group
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """Each of its matrices, and its tokenizer's, has a multiple of one of these as its input's width."""
+        """The input width of each matrix, the tokenizer's included, is a multiple of one of these."""
         own = self.tokenizer
         return self.width, self.ffn_width, own.width, own.ffn_width, 3 * own.bands, own.decoder_width
 
@@ -270,7 +270,7 @@ class ModelConfig:
 
     @property
     def attention_kinds(self) -> tuple[str, ...]:
-        """Those of them that `attention` describes."""
+        """The kinds of layer that occur and use attention, not DeltaNet."""
         return tuple(kind for kind in self.kinds if kind != DELTA)
 
     @property
@@ -287,12 +287,12 @@ class ModelConfig:
         return DELTA in self.layers
 
     def with_context(self, max_positions: int, rope_theta: float) -> "ModelConfig":
-        """As mid-training extends it (report, section 3). The RoPE base is the global layers'."""
+        """Extends the context, as mid-training does (report, section 3). Only global layers get the base."""
         heads = dataclasses.replace(self.global_attention, rope_theta=rope_theta)
         return dataclasses.replace(self, global_attention=heads, max_positions=max_positions)
 
     def depths(self, kind: str) -> tuple[int, ...]:
-        """Where the layers of one stack stand in the model."""
+        """The depths in the model of the layers of one kind."""
         return tuple(depth for depth, other in enumerate(self.layers) if other == kind)
 
     def attention(self, kind: str) -> AttentionConfig:
@@ -302,5 +302,5 @@ class ModelConfig:
         return self.window_attention
 
     def mixer(self, kind: str) -> AttentionConfig | DeltaConfig:
-        """What passes information between a layer's tokens."""
+        """The config of the part that mixes tokens in this kind of layer: attention or DeltaNet."""
         return self.delta if self.delta and kind == DELTA else self.attention(kind)

@@ -1,4 +1,4 @@
-"""Context parallelism: what a device that holds one contiguous shard of each row needs of the others.
+"""Context parallelism: the exchanges between devices that each hold one contiguous shard of every row.
 
 Report, section 6.4. The backward pass runs the same exchanges in reverse.
 """
@@ -16,7 +16,7 @@ from mimo_jax.model.execution import Execution
 
 
 def halo(tokens: Any, size: int, execution: Execution) -> Any:
-    """Up to `size` tokens before this shard, of arrays [B T ...]; zeros before the row's start.
+    """Fetches up to `size` tokens that precede this shard, for arrays [B T ...]. Before the row they are 0.
 
     They come from the neighbour, and from shards further back only if one is shorter than `size`.
     """
@@ -34,7 +34,7 @@ def joined(*parts: Any) -> Any:
 
 
 def row_indices(length: int, execution: Execution) -> Int[Array, "T"]:
-    """Where this shard's tokens stand in the whole row."""
+    """The indices of this shard's tokens in the whole row."""
     return execution.index("sequence") * length + jnp.arange(length)
 
 

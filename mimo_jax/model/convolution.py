@@ -1,4 +1,4 @@
-"""DeltaNet's short causal convolution. Each channel is its own, and no token reaches out of its context."""
+"""DeltaNet's short causal convolution. It is depthwise, and never reads across the start of a context."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 def convolve_plainly(
     inputs: Float[Array, "B taps-1+T C"], taps: Float[Array, "taps C"], positions: Int[Array, "B T"]
 ) -> Float[Array, "B T C"]:
-    """`inputs` begin with the tokens before the row. The last tap is a token's own."""
+    """`inputs` begin with the tokens before the row. The last tap multiplies the current token."""
     length, last = positions.shape[1], len(taps) - 1
     total = jnp.zeros((*positions.shape, taps.shape[1]))
     for i, tap in enumerate(taps):
@@ -17,7 +17,7 @@ def convolve_plainly(
 
 
 def _backward(saved: tuple[Array, Array, Array], cotangent: Array) -> tuple[Array, Array, None]:
-    """On a CPU autodiff's is several times slower: it pads once for each tap, and sums without a product."""
+    """On a CPU, autodiff is several times slower: it pads once for each tap, and sums without a product."""
     inputs, taps, positions = saved
     length, last = positions.shape[1], len(taps) - 1
     padded = jax.lax.optimization_barrier(jnp.pad(cotangent, [(0, 0), (last, last), (0, 0)]))

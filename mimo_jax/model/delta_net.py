@@ -1,4 +1,4 @@
-"""Gated DeltaNet, which stands in the place of attention in three of every four of Qwen3.5's layers."""
+"""Gated DeltaNet, which replaces attention in three of every four of Qwen3.5's layers."""
 
 import dataclasses
 import functools
@@ -17,12 +17,12 @@ from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, rms_norm
 from mimo_jax.shapes import ceil_div, in_pieces, rejoined, round_up
 
-SPAN = 1024  # The backward pass keeps one state for so many tokens, and computes what lies between again.
+SPAN = 1024  # The backward pass stores the state once in this many tokens, and recomputes the rest.
 _UNIT_EPS = 1e-6
 
 
 class Recurrence(NamedTuple):
-    """Where a layer's tokens stand. Each context must be in one piece, with any padding after it."""
+    """The tokens' positions and the initial state. Each context must be contiguous, with padding after it."""
 
     positions: Int[Array, "B T"]
     carried: Carried | None = None  # From the cache.
@@ -36,7 +36,7 @@ class _Projected(NamedTuple):
 
 
 def local_delta(config: DeltaConfig, execution: Execution) -> DeltaConfig:
-    """One device's share."""
+    """The heads that one device computes."""
     shards = execution.shards("heads")
     return dataclasses.replace(
         config, key_heads=config.key_heads // shards, value_heads=config.value_heads // shards
@@ -57,7 +57,7 @@ class DeltaNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], recurrence: Recurrence) -> tuple[Array, Writes | None]:
-        """These heads' part of the output; and with a cache, what to commit to it."""
+        """Returns this device's term of the output, and with a cache, the writes to commit to it."""
         config = local_delta(self.config, self.execution)
         linear = functools.partial(Linear, init_std=self.init_std, execution=self.execution)
         widths, heads = config.widths, config.value_heads
@@ -87,12 +87,12 @@ def _initial_log_rate(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _initial_a_bias(key: Array, shape: tuple[int, ...]) -> Array:
-    """With the rate, as in Mamba-2: heads remember from one token to a thousand."""
+    """As in Mamba-2. With the initial rates, heads remember between one token and a thousand."""
     return jax.random.uniform(key, shape, minval=jnp.log(1e-3), maxval=jnp.log(0.1))
 
 
 def _in_spans(mix: Any, carried: Carried, projected: _Projected, positions: Int[Array, "B T"]) -> Array:
-    """Beyond one span, only the projections and the result take memory that grows with the row."""
+    """Runs `mix` one span at a time, so that only its inputs and result take memory linear in the row."""
     length = positions.shape[1]
     if length <= SPAN:
         return mix(carried, projected, positions)[1]
@@ -113,7 +113,7 @@ def _mix(
     projected: _Projected,
     positions: Int[Array, "B T"],
 ) -> tuple[Carried, Float[Array, "B T values"], Writes]:
-    """All that lies between the projections."""
+    """Everything between the input and output projections: convolution, delta rule, norm and gate."""
     batch, length = positions.shape
     inputs = jnp.concatenate([carried.history, projected.qkv.astype(jnp.float32)], axis=1)
     keys = config.widths["k"]

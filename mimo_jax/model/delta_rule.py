@@ -38,12 +38,12 @@ class Results(NamedTuple):
 
 
 def recurrent(state: State, tokens: Tokens) -> tuple[State, Results]:
-    """A token at a time: for decoding, and the plain twin of `chunked`."""
+    """Applies the rule one token at a time. Decoding uses it, and tests compare `chunked` with it."""
 
     def step(state: State, token: Tokens) -> tuple[State, Results]:
         q, k, v, g, beta = token
         decay = jnp.exp(g)[..., None]
-        # Both from the old state, so that a decode step need not make the new one.
+        # Both are read from the old state, so that a decode step need not compute the new one.
         by_key, by_query = (decay * (x[..., None] * state).sum(axis=-2) for x in (k, q))
         u = beta[..., None] * (v - by_key)
         o = by_query + (q * k).sum(axis=-1, keepdims=True) * u
@@ -55,7 +55,7 @@ def recurrent(state: State, tokens: Tokens) -> tuple[State, Results]:
 
 
 def chunked(state: State, tokens: Tokens, chunk: int = CHUNK) -> tuple[State, Results]:
-    """The same by matrix products, with one step of the state for each chunk.
+    """Applies the rule by matrix products, with one step of the state for each chunk.
 
     With D[i,j] the decay from token j to token i, and d[i] that from the chunk's start, the u of a chunk
     solve (I + A) U = β (V − d K S), where A[i,j] = β[i] D[i,j] k[i]·k[j] for j < i.
@@ -64,7 +64,7 @@ def chunked(state: State, tokens: Tokens, chunk: int = CHUNK) -> tuple[State, Re
     chunk = min(chunk, length)
     q, k, v, g, beta = jax.tree.map(lambda x: in_pieces(x, axis, chunk), tokens)
     upto, before = np.tri(chunk, dtype=np.float32), np.tri(chunk, k=-1, dtype=np.float32)
-    # Each sum has only its own terms: a difference of running sums would lose them beside FORGET.
+    # Each decay is summed directly. A difference of running sums would lose its digits next to FORGET.
     between = jnp.exp(_dot(g[..., None, :] * upto, before)) * upto
     from_start, beta = jnp.exp(_dot(g, upto.T))[..., None], beta[..., None]
     inverse = _unit_lower_inverse(beta * between * before * _dot(k, k.mT))
@@ -93,7 +93,7 @@ def advanced(state: State, k: Float[Array, "*B T K"], u: Float[Array, "*B T V"],
 def _unit_lower_inverse(a: Float[Array, "*B C C"]) -> Float[Array, "*B C C"]:
     """(I + a)⁻¹ for a strictly lower triangular `a`, from diagonal blocks that double in size.
 
-    The shorter way, by powers of `a`, overflows float32's digits when keys repeat.
+    The shorter method, a series in powers of `a`, loses all of float32's precision when keys repeat.
     """
     index = np.arange(a.shape[-1])
     level = np.frexp(index[:, None] ^ index)[1]  # Of the smallest diagonal block that holds an entry.

@@ -51,7 +51,7 @@ def remat_policy(execution: Execution) -> Callable[..., bool] | None:
 def _unrolled(
     layer: Layer, pattern: tuple[str, ...], stacks: Stacks, carry: Any, shared: Any
 ) -> tuple[Any, Stacks]:
-    """The plain twin of `_rolled`."""
+    """Does what `_rolled` does, with a Python loop and ordinary autodiff."""
     outputs: dict[str, list[Any]] = {kind: [] for kind in stacks}
     unstacked = jax.tree.map(jnp.unstack, stacks)
     for kind in pattern:
@@ -85,7 +85,7 @@ def _loop(
 ) -> tuple[Any, Stacks]:
     kinds, marks = _rounds(pattern)
     stored = execution.to_storage(stacks)
-    # The loop carries bare leaves: should a layer be traced twice, its two pullbacks would not match.
+    # The loop carries flat leaves, because two traces of a layer give pullbacks with unequal tree structures.
     structures: dict[str, Any] = {}
 
     @functools.partial(jax.jit, static_argnums=0)  # So that eval_shape and the loop share one trace.
@@ -124,7 +124,7 @@ def _loop(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Given:
-    """Stands in a stored pullback for a parameter or shared input, which need not be stored again."""
+    """In a stored pullback, a placeholder for a parameter or shared input, which need not be stored again."""
 
     index: int
 

@@ -1,8 +1,8 @@
-"""Takes tokens to their experts and back, dropping none (report, section 6.4).
+"""Sends tokens to their experts and combines the results, without dropping any (report, section 6.4).
 
-A pair is a token and one of its k experts. Within a device, pairs are sorted by expert. Between the
-devices of the expert axis they travel in rounds: each sends each other at most a fixed number, until
-none remains. So buffers never depend on the load, and a rank that is sent everything only takes longer.
+A pair is a token and one of its k experts. Within a device, pairs are sorted by expert. Between the devices
+(ranks) of the expert axis they travel in rounds, with a fixed capacity from each rank to each other, until
+none remains. So buffer sizes never depend on the load, and an overloaded rank only costs more rounds.
 """
 
 import functools
@@ -43,7 +43,7 @@ def round_capacity(pairs: int, execution: Execution) -> int:
 
 
 class _Seating(NamedTuple):
-    """Which pair stands in each row of a buffer, and the inverse. Out of bounds means none."""
+    """The pair in each row of a buffer, and the row of each pair. An index out of bounds means none."""
 
     pairs: Int[Array, "R"]
     rows: Int[Array, "N k"]
@@ -54,10 +54,10 @@ class _Seating(NamedTuple):
         return _Seating(self.pairs, self.rows.reshape(-1, 1))
 
 
-# Each is the other's transpose. Autodiff would make that a scatter, which is far slower than a gather.
+# `_spread` and `_collect` are each other's gradient. Autodiff would use a scatter, which is far slower.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _spread(execution: Execution, x: Float[Array, "N D"], seating: _Seating) -> Float[Array, "R D"]:
-    """Empty rows repeat the last token, since clearing them would take another pass over the buffer."""
+    """Copies tokens to their rows. Empty rows repeat the last token, as zeroing them would take a pass."""
     return take_rows(x, seating.pairs // seating.rows.shape[1], execution)
 
 
@@ -85,7 +85,7 @@ _collect.defvjp(
 
 
 def _stable_order(keys: Int[Array, "P"], bound: int) -> Int[Array, "P"]:
-    """`argsort` of keys below `bound`. A sort of one array compiles four times sooner for a TPU."""
+    """`argsort` of keys below `bound`. Sorting a single array compiles four times faster for a TPU."""
     if bound * len(keys) >= 2**31:
         return jnp.argsort(keys)
     return jax.lax.sort(keys * len(keys) + jnp.arange(len(keys)), is_stable=False) % len(keys)
@@ -107,7 +107,7 @@ class _Queues(NamedTuple):
         return cls(order, ranks.reshape(destinations.shape), loads)
 
     def end_to_end(self, rows: int) -> _Seating:
-        """The queues without gaps. A TPU compiles this far sooner than `seat` with tiles of 1."""
+        """Lays out the queues without gaps. For a TPU, this compiles much faster than `seat` with tile=1."""
         seated, pairs = self.loads.sum(), jnp.pad(self.order, (0, rows - len(self.order)))
         return _Seating(
             jnp.where(jnp.arange(rows) < seated, pairs, len(self.order)),
@@ -125,14 +125,14 @@ class _Queues(NamedTuple):
         counts = jnp.minimum(self.loads - skip, most)
         wanted = jnp.arange(rows).reshape(-1, tile) - offsets[owners, None]
         pairs = self.order.at[firsts[owners, None] + wanted].get(mode="clip")
-        places = self.ranks.reshape(-1) - firsts[:, None]  # Of each pair, were it in each queue.
+        places = self.ranks.reshape(-1) - firsts[:, None]  # Each pair's offset from each queue's start.
         seats = jnp.where((places >= 0) & (places < counts[:, None]), offsets[:, None] + places, rows)
         pairs = jnp.where(wanted < counts[owners, None], pairs, len(self.order)).reshape(rows)
         return grouped.computed_once(_Seating(pairs, seats.min(axis=0).reshape(self.ranks.shape)))
 
 
 def _mix_here(x: Array, experts: Array, gates: Array, weights: ExpertWeights, execution: Execution) -> Array:
-    """With every expert on this device."""
+    """`mix_experts` for pairs whose experts are all on this device."""
     count = len(weights["gate"])
     tile, rows = grouped.arrangement(experts.size, weights["gate"], execution)
     queues = _Queues.of(experts, count)
@@ -149,8 +149,8 @@ def _mix_here(x: Array, experts: Array, gates: Array, weights: ExpertWeights, ex
 
     x = _spread(execution, x, seating)
     gate, up = (checkpoint_name(project(x, name), PROJECTION) for name in ("gate", "up"))
-    # Gated before the last product, whose result the backward pass then never needs. A gate of 0 keeps
-    # the empty rows out of every gradient.
+    # The gates are applied before the last product, so the backward pass does not need its result. A gate
+    # of 0 keeps the empty rows out of every gradient.
     gates = jnp.where(
         seating.pairs[:, None] < gates.size, _spread(execution, gates.reshape(-1, 1), seating.by_pair), 0
     )
@@ -158,7 +158,7 @@ def _mix_here(x: Array, experts: Array, gates: Array, weights: ExpertWeights, ex
 
 
 def _plan(execution: Execution, experts: Array, weights: ExpertWeights) -> tuple[_Queues, Int[Array, ""]]:
-    """A queue for each rank, and the number of rounds. Every device runs as many, to stay in step."""
+    """A queue for each rank, and the number of rounds. All devices must run the same number."""
     queues = _Queues.of(experts // len(weights["gate"]), execution.shards("experts"))
     longest = execution.max(queues.loads.max(), "devices")
     return queues, ceil_div(longest, round_capacity(experts.size, execution))

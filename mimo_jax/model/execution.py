@@ -28,7 +28,7 @@ class Execution:
         projections ("matmuls"), or only its input ("full").
       unroll: Whether to write out every layer, which makes compile time grow with depth.
       expert_capacity: The rows of an expert rank's buffers, as a multiple of the mean load.
-      alone: Whether each device computes by itself, on whole weights, as the media's encoders do.
+      alone: Whether each device computes on unsharded weights with no collectives, as the media encoders do.
     """
 
     mesh: Mesh | None = None
@@ -76,22 +76,22 @@ class Execution:
         return () if self.mesh is None or self.alone else mesh_lib.splitting_axes(self.mesh, logical)
 
     def index(self, logical: str) -> Any:
-        """Which piece this device holds."""
+        """The index of this device's shard along a logical axis."""
         return jax.lax.axis_index(axes) if (axes := self._axes(logical)) else 0
 
     def own(self, x: jax.Array, logical: str, axis: int) -> jax.Array:
-        """This device's piece of an array that it holds whole."""
+        """Slices this device's shard out of a replicated array."""
         size = x.shape[axis] // self.shards(logical)
         return jax.lax.dynamic_slice_in_dim(x, self.index(logical) * size, size, axis % x.ndim)
 
     def gather(self, x: Any, logical: str, axis: int) -> Any:
-        """All devices' pieces, joined along `axis`."""
+        """All-gather: concatenates all devices' shards along `axis`."""
         if not (axes := self._axes(logical)):
             return x
         return jax.tree.map(lambda x: jax.lax.all_gather(x, axes, axis=axis % x.ndim, tiled=True), x)
 
     def scatter_sum(self, x: jax.Array, logical: str, axis: int) -> jax.Array:
-        """This device's piece of the sum over devices."""
+        """Reduce-scatter: this device's shard of the sum over devices."""
         if not (axes := self._axes(logical)):
             return x
         return jax.lax.psum_scatter(x, axes, scatter_dimension=axis % x.ndim, tiled=True)
@@ -103,7 +103,7 @@ class Execution:
         return jax.lax.pmax(x, axes) if (axes := self._axes(logical)) else x
 
     def exchange(self, x: Any, logical: str) -> Any:
-        """Sends the i-th part of the leading axis to device i, and puts what that one sends in its place."""
+        """All-to-all: sends part i of the leading axis to device i, and replaces it with that device's."""
         return jax.lax.all_to_all(x, axes, 0, 0, tiled=True) if (axes := self._axes(logical)) else x
 
     def send(self, x: Any, logical: str, to: Callable[[int], int]) -> Any:
@@ -113,10 +113,10 @@ class Execution:
         return jax.lax.ppermute(x, self._axes(logical), pairs)
 
     def to_storage(self, tree: Any) -> Any:
-        """Arrays that are about to be sliced or updated in place; `from_storage` undoes it.
+        """Prepares arrays to be sliced or updated in place. `from_storage` undoes it.
 
         XLA's CPU back end widens a whole bfloat16 array to float32 to touch any part of it, so there
-        such arrays are held as their bits.
+        such arrays are viewed as uint16.
         """
         if not self.tuning.bfloat16_as_bits:
             return tree

@@ -1,4 +1,4 @@
-"""The grouped matrix product: rows sorted by expert, each run of them times its own matrix.
+"""The grouped matrix product: rows are sorted by expert, and each is multiplied by its expert's matrix.
 
 A back end's kernel multiplies the rows as they are. XLA's path, which is here, pads each expert's rows to
 whole tiles, so that one batched product serves many experts.
@@ -18,17 +18,17 @@ from mimo_jax.model.matmul import matmul, matmul_gradients
 from mimo_jax.shapes import ceil_div
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
 
-_COPIED_WEIGHTS = 1 << 25  # The most that XLA's path gathers at a time.
+_COPIED_WEIGHTS = 1 << 25  # The most weights that XLA's path gathers at a time.
 
 
 @flax.struct.dataclass
 class Stack:
-    """One layer's matrices among those of all layers, so that the sampler never copies them out."""
+    """A view of one layer's `count` matrices within those of all layers, which saves the sampler a copy."""
 
     matrices: Float[Array, "G I O"] | PackedMxfp4 | native.Strips
     first: Int[Array, ""]
     count: int = flax.struct.field(pytree_node=False)
-    dtype: Any = flax.struct.field(pytree_node=False)  # To compute in.
+    dtype: Any = flax.struct.field(pytree_node=False)  # The compute type.
 
     @staticmethod
     def of(w: "Matrices", count: int) -> "Stack":
@@ -46,7 +46,7 @@ Matrices = Float[Array, "E I O"] | Stack
 
 
 def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int]:
-    """The tile to which each expert's rows are padded, and how many rows any load then needs."""
+    """The tile to which each expert's rows are padded, and the rows that the worst load then needs."""
     experts, backend = len(w), execution.backend(w.dtype)
     if backend.grouped_matmul:
         return 1, backend.grouped_rows(pairs)
@@ -59,7 +59,7 @@ def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int
 def grouped_matmul(
     x: Float[Array, "R I"], w: Matrices, sizes: Int[Array, "E"], tile: int, execution: Execution
 ) -> Float[Array, "R O"]:
-    """In the type of `w`. Rows past the last group are undefined, here and in the gradient of `x`."""
+    """Returns the type of `w`. Rows past the last group are undefined, also in the gradient of `x`."""
     return _grouped(tile, execution, x.astype(w.dtype), w, sizes)
 
 
@@ -82,7 +82,7 @@ _grouped.defvjp(
 
 
 def computed_once(indices: Any) -> Any:
-    """For a gather. XLA's GPU back end would otherwise work them out anew for each element copied."""
+    """Keeps XLA's GPU back end from recomputing a gather's indices for each element that it copies."""
     return jax.lax.platform_dependent(indices, cuda=jax.lax.optimization_barrier, default=lambda x: x)
 
 

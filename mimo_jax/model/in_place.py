@@ -1,7 +1,7 @@
-"""Matrices that the sampler reads where they lie, rather than from a copy of one layer's.
+"""Lets the sampler read a layer's matrices straight from the stack of all layers, without slicing them out.
 
-A decode step reads too few of a layer's experts to copy them out. On a CPU it reads a dense matrix once,
-so a copy would double its time too.
+A decode step uses few of a layer's experts, so copying them all would be a waste. On a CPU it reads each
+dense matrix only once, so a copy of that would double its time too.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ Matrices = dict[tuple[str, ...], Stack]  # Of all layers of one kind, by their p
 
 
 def split(stacks: Params, dtype: Any, execution: Execution) -> tuple[Params, dict[str, Matrices]]:
-    """What stays in each kind's stack, and what is taken out."""
+    """Splits each kind's parameters into those that are sliced by layer and those that are read in place."""
     dense = execution.backend(dtype).dense_as_grouped and execution.shards("embed") == 1
     rest: Params = {}
     apart: dict[str, Matrices] = {}
@@ -38,7 +38,7 @@ def split(stacks: Params, dtype: Any, execution: Execution) -> tuple[Params, dic
 
 
 def joined(params: Params, apart: Matrices, index: Array, execution: Execution) -> Params:
-    """All parameters of layer `index`."""
+    """Undoes `split` for layer `index`: adds views of its matrices to its other parameters."""
 
     def of_layer(name: str, stack: Stack) -> Stack:
         first = index * stack.count

@@ -64,7 +64,7 @@ def _rms_norm_forward(x: Array, scale: Array, eps: float) -> tuple[Array, tuple[
 def _rms_norm_backward(
     eps: float, saved: tuple[Array, Array, Array], cotangent: Array
 ) -> tuple[Array, Array]:
-    # Both sums are products with one matrix. On a CPU, autodiff's take a tenth of the backward pass.
+    # Both sums are products with one matrix. On a CPU, plain sums take a tenth of the backward pass.
     x, scale, inverse = saved
     dot = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
     along = cotangent * x
@@ -83,7 +83,7 @@ rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
 def swiglu(
     gate: Float[Array, "*B F"], up: Float[Array, "*B F"], execution: Execution, scales: Array | None = None
 ) -> Float[Array, "*B F"]:
-    """silu(gate) · up, and times `scales` [*B 1]."""
+    """silu(gate) · up, multiplied by `scales` [*B 1] if they are given."""
     if kernel := execution.backend(gate.dtype).swiglu:
         return kernel(gate, up, scales)
     hidden = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)

@@ -9,7 +9,7 @@ from mimo_jax.shapes import AnyArray
 
 @flax.struct.dataclass
 class Layout:
-    """Contexts packed end to end. Query i sees key j if j ≤ i < reach[j].
+    """Contexts packed end to end. Query i sees key j if j ≤ i < reach[j] (see `visibility`).
 
     Ordinarily `reach` is the end of a token's own context, and so doubles as a segment id. When
     contexts share a prefix, the row holds that prefix once, followed by each of the continuations
@@ -22,7 +22,7 @@ class Layout:
 
     @classmethod
     def causal(cls, shape: tuple[int, ...]) -> "Layout":
-        """One context a row."""
+        """The layout in which each row holds one context."""
         return cls(jnp.broadcast_to(jnp.arange(shape[1]), shape), jnp.full(shape, shape[1]))
 
     @property

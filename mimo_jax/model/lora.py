@@ -1,6 +1,6 @@
 """Low-rank adaptation: W + (alpha / rank) · A B, of which only A and B are trained.
 
-The sum is published like any other weight, so sampler and trainer run the one model on equal matrices.
+The sum is published like any other weight, so sampler and trainer run the same model on equal matrices.
 """
 
 import dataclasses
@@ -75,7 +75,7 @@ def merged(masters: Params, adapter: Params, scale: float) -> Params:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def attached(weights: Params, adapter: Params, scale: float) -> Params:
-    """`weights`, which already hold the adapter, with their gradient passed on to it."""
+    """Returns `weights`, which already include the adapter, and sends their gradient to the adapter."""
     return weights
 
 

@@ -20,7 +20,7 @@ def matmul(
     transpose: bool = False,
     execution: Execution = _XLA,
 ) -> Float[Array, "*B M N"]:
-    """`a @ b`, or `a @ b.T`, computed in the type of `b`. Only matrices may be given an `execution`."""
+    """`a @ b`, or `a @ b.T`, computed in the type of `b`. With an `execution`, both must be 2-D."""
     return _matmul(a.astype(b.dtype), b, transpose, execution)
 
 
@@ -80,7 +80,7 @@ _matmul.defvjp(_forward, _backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def take_rows(table: Float[Array, "R D"], ids: Int[Array, "*B"], execution: Execution = _XLA) -> Array:
-    """`table[ids]`, with the gradient summed in float32: a bfloat16 sum stalls on a row that comes often."""
+    """`table[ids]`, with the gradient summed in float32. In bfloat16, a frequent row's sum stops growing."""
     kernel = execution.backend(table.dtype).take_rows
     return kernel(table, ids) if kernel else table.at[ids].get(mode="clip")
 

@@ -29,9 +29,9 @@ def route(
     _, experts = jax.lax.top_k(jax.lax.stop_gradient(scores + bias), config.top_k)
     if replay is not None:
         experts = jnp.where(replay == NO_ROUTE, experts, replay)
-    # Not a gather, whose gradient would be a scatter.
+    # A masked sum is used because the gradient of a gather would be a slow scatter.
     gates = jnp.where(experts[..., None] == jnp.arange(len(bias)), scores[..., None, :], 0).sum(axis=-1)
-    if config.normalize:  # Term by term, since the order of XLA's sum depends on the batch.
+    if config.normalize:  # Added one by one, since the order of XLA's sum depends on the batch size.
         gates /= sum(jnp.split(gates, config.top_k, axis=-1)) + 1e-20
     return experts, gates * config.scale
 

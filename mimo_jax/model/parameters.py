@@ -1,4 +1,4 @@
-"""What each parameter is: its logical axes and role, and how a master becomes a compute weight."""
+"""Each parameter's role and logical axes, and how float32 master weights become compute weights."""
 
 import dataclasses
 import functools
@@ -23,9 +23,9 @@ Role = Literal["table", "matrix", "expert", "router", "router_bias", "vector", "
 _MATRICES = ("table", "matrix", "expert")
 LORA_FACTORS = ("lora_a", "lora_b")  # [input, rank] and [rank, output], in a matrix's place.
 
-ENCODERS = ("vision", "audio", "audio_tokenizer")  # Beside the backbone's own, in its tree.
+ENCODERS = ("vision", "audio", "audio_tokenizer")  # Top-level keys in the backbone's parameters.
 
-# By the end of a parameter's path. Matrices are [input, output].
+# Keyed by the end of a parameter's path. Matrices are [input, output].
 _DECLARED: dict[str, tuple[Role, tuple[str | None, ...]]] = {
     "embedding": ("table", ("vocab", "table_width")),
     "head": ("table", ("vocab", "table_width")),
@@ -61,7 +61,7 @@ _DECLARED: dict[str, tuple[Role, tuple[str | None, ...]]] = {
 }
 
 
-# An encoder computes on whole weights, so they are split only to be stored. The rest of them are vectors.
+# An encoder computes on whole weights, which are sharded only for storage. Those not listed are vectors.
 _OF_ENCODERS: dict[str, tuple[Role, tuple[str | None, ...]]] = {
     "kernel": ("matrix", ("embed", None)),
     "tables": ("table", (None, None, "embed")),
@@ -106,7 +106,7 @@ def parameter_shardings(params: Params, mesh: Mesh) -> Any:
 
 
 def gathered(params: Params, execution: Execution) -> Params:
-    """From a device's shards of one layer, or of a drafter, to the weights that it computes with."""
+    """Gathers a device's shards of one layer, or of a drafter, into the weights that it computes with."""
 
     def gather(parameter: Parameter, leaf: Any) -> Any:
         if "embed" in parameter.axes:
@@ -174,7 +174,7 @@ def _in_whole_blocks(parameter: Parameter, stack: jax.Array, execution: Executio
 
 @functools.partial(jax.jit, static_argnames=("precision", "execution"))
 def publish(masters: Params, precision: Precision, execution: Execution) -> Params:
-    """The compute weights, made once an update and read by sampler and trainer alike.
+    """The compute weights, made once for each update and read by sampler and trainer alike.
 
     Their gradient is applied to the float32 masters unchanged: the straight-through estimator.
     The router and the audio tokenizer stay in float32, since rounding changes the experts and codes chosen.
@@ -265,7 +265,7 @@ def for_sampler(weights: Params, precision: Precision, trainer: Execution, sampl
             parameter.role == "expert" and precision.mxfp4 and _in_whole_blocks(parameter, weight, sampler)
         ):
             return moved(parameter, weight)
-        if _in_whole_blocks(parameter, weight, trainer):  # Then a quarter of the bytes travel.
+        if _in_whole_blocks(parameter, weight, trainer):  # Packing first moves a quarter of the bytes.
             return moved(parameter, packed(parameter, weight, trainer))
         return packed(parameter, moved(parameter, weight), sampler)
 

@@ -31,7 +31,7 @@ def group_queries(q: Float[Array, "B T H D"], kv_heads: int) -> Float[Array, "B 
 def by_kv_head(
     q: Float[Array, "B T H D"], k: Float[Array, "B S K D"], v: Float[Array, "B S K V"]
 ) -> tuple[Float[Array, "B K G T D"], Float[Array, "B K S D"], Float[Array, "B K S V"]]:
-    """From the layer's order of axes to that of `attend`."""
+    """Reorders the axes of a layer's queries, keys and values for `attend`."""
     return group_queries(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
 
@@ -58,7 +58,7 @@ def merge(a: Piece, b: Piece) -> Piece:
 
 
 def only_if(condition: Bool[Array, ""], piece: Piece) -> Piece:
-    """`piece`, or else one that adds nothing to a merge."""
+    """`piece` if the condition holds, and otherwise an empty piece that adds nothing to a merge."""
     return piece._replace(mass=piece.mass * condition, values=piece.values * condition)
 
 

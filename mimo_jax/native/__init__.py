@@ -1,6 +1,6 @@
 """bfloat16 kernels for CPUs, in C++ that is compiled on first use (docs/kernels/cpu.md).
 
-Each has a twin in XLA, which runs in float32, on accelerators, and where there is no compiler.
+`model/backends/cpu.py` hands them to the model. In float32, or without a compiler, plain JAX runs instead.
 """
 
 from mimo_jax.native.attending import ATTENDED, Cached, attention

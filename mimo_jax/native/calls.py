@@ -16,7 +16,7 @@ def call(kernel: str, results: Any, *inputs: Array, settings: tuple[int, ...] = 
 
 
 def halves(*arrays: Array) -> tuple[Array, ...]:
-    """bfloat16, or its bits."""
+    """Checks that each array is bfloat16, or bfloat16 viewed as uint16."""
     assert all(x.dtype in (jnp.bfloat16, jnp.uint16) for x in arrays), [x.dtype for x in arrays]
     return arrays
 

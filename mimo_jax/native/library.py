@@ -37,7 +37,7 @@ def available() -> bool:
 
 
 def _compiler() -> list[str]:
-    """The command, up to its files. Not `CXXFLAGS`, in which conda asks for a processor of 2004."""
+    """The compiler and its flags. `CXXFLAGS` is ignored, since conda's targets a processor from 2004."""
     command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if os.name != "posix" or shutil.which(command[0]) is None:
         raise _Unavailable(f"{command[0]} was not found; install GCC or Clang, or name one in CXX")

@@ -20,7 +20,7 @@ _STRIP_WIDTH = 32
 class Strips:
     """Matrices [*G I O] in the order in which a product reads them, which depends on the processor.
 
-    With few rows, a product's time goes to reading its matrix, and memory is fastest from first byte to last.
+    With few rows, a product's time goes to reading its matrix, and sequential reads are the fastest.
     """
 
     bits: UInt16[Array, "*G strips size"]
@@ -57,7 +57,7 @@ def product(
     transposed: bool = False,
     dtype: Any = jnp.bfloat16,
 ) -> Float[Array, "R O"]:
-    """Run e of `sizes` rows times matrix `first + e`; by default all rows are one run. The rest give 0."""
+    """Multiplies the e-th run of `sizes[e]` rows (by default, all) by matrix `first + e`. Others give 0."""
     runs, start = ints([len(x)] if sizes is None else sizes, first)
     order, (inputs, outputs), (data, *scales) = _described(matrices, transposed)
     chex.assert_shape([x, runs, start], [(None, inputs), (None,), ()])
@@ -67,7 +67,7 @@ def product(
 
 
 def _described(matrices: Any, transposed: bool) -> tuple[int, tuple[int, int], tuple[Array, ...]]:
-    """Their order, their sides and their arrays. Only plain matrices can be `transposed`."""
+    """The matrices' memory order, shape and arrays. Only plain matrices can be `transposed`."""
     if isinstance(matrices, Strips):
         chex.assert_shape(matrices.bits, (None, *_strips_shape(*matrices.sides)))
         return _STRIPS, matrices.sides, halves(matrices.bits)

@@ -1,4 +1,4 @@
-"""What works on one row at a time: the steps between a layer's products, and the sampler's filters."""
+"""Kernels that work on one row at a time: the steps between a layer's products, and the sampler's filters."""
 
 import functools
 
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from mimo_jax.native.calls import call, halves, ints
 from mimo_jax.shapes import ceil_div
 
-_ROWS_A_PART = 128  # Of a sum over rows that threads share.
+_ROWS_A_PART = 128  # A sum over rows is split among threads in parts of this many rows.
 
 
 def _rows(x: Array) -> Array:
@@ -23,7 +23,7 @@ def _like(x: Array) -> Shaped:
 
 
 def take_rows(table: Float[Array, "R D"], ids: Int[Array, "*B"]) -> Float[Array, "*B D"]:
-    """XLA would first widen the whole table to float32. Ids out of range are clipped."""
+    """`table[ids]`, with ids clipped to its range. XLA would first widen the whole table to float32."""
     (rows, width), ids = table.shape, jnp.asarray(ids)
     assert rows > 0
     return call("take_rows", Shaped((*ids.shape, width), table.dtype), *halves(table), *ints(ids.ravel()))
@@ -71,7 +71,7 @@ rotate.defvjp(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def rms_norm(x: Float[Array, "*B D"], scale: Float[Array, "D"], eps: float) -> Float[Array, "*B D"]:
-    """In float32."""
+    """scale · x / sqrt(mean(x²) + eps), in float32."""
     return _rms_norm_forward(x, scale, eps)[0]
 
 
@@ -95,7 +95,7 @@ rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
 
 @jax.custom_vjp
 def exact_product(x: Float[Array, "*B I"], w: Float[Array, "I O"]) -> Float[Array, "*B O"]:
-    """In float32. XLA's order of summation depends on the number of rows; this one does not."""
+    """`x @ w` in float32. XLA's order of summation depends on the number of rows; this one does not."""
     chex.assert_type([x, w], jnp.float32)
     chex.assert_shape(w, (x.shape[-1], None))
     return call("exact_product", Shaped((*x.shape[:-1], w.shape[1]), jnp.float32), _rows(x), w)
@@ -122,6 +122,6 @@ def filtered(
 
 
 def bitmap(probs: Float[Array, "*B V"]) -> UInt8[Array, "*B bytes"]:
-    """Which are positive, lowest bit first."""
+    """One bit for each probability, set if it is positive. The lowest bit comes first."""
     result = Shaped((*probs.shape[:-1], ceil_div(probs.shape[-1], 8)), jnp.uint8)
     return call("bitmap", result, probs.astype(jnp.float32).reshape(-1, probs.shape[-1]))

@@ -13,7 +13,7 @@ from mimo_jax.sampling.state import Spec, allocate
 from mimo_jax.shapes import ceil_div, round_up
 
 HOST_BYTES = 1 << 30
-_NARROWING = 4  # From one width of the batch to the next. Each is a program to compile.
+_NARROWING = 4  # The ratio between successive batch widths. Each width is a program to compile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Capacity:
 
     lanes: int
     widths: tuple[int, ...]  # How many of each lane's slots a tick may compute, in rising order.
-    prompt_rows: int  # In each lane,
-    pages: int  # as are these.
+    prompt_rows: int  # How many prompts each lane can prefill at once.
+    pages: int  # The size of each lane's pool.
     chunk: int  # Tokens of a prompt that are prefilled at a time.
-    max_tokens: int  # Of a prompt and its completion.
+    max_tokens: int  # The longest prompt plus the longest completion.
     page_size: int
-    host_bytes: int  # For idle contexts, in all.
+    host_bytes: int  # The host memory for the idle contexts of all lanes.
     page_bytes: int
-    ring_bytes: int  # Of one sequence.
+    ring_bytes: int  # The size of one sequence's rings.
 
     @classmethod
     def of(
@@ -44,11 +44,11 @@ class Capacity:
         host_bytes: int = HOST_BYTES,
         min_slots: int | None = None,
     ) -> Self:
-        """Room for at least `slots` sequences in all, with the longest prompt and completion to come.
+        """Sizes for decoding at least `slots` sequences at once, with prompts and completions this long.
 
         Args:
           group_size: How many sequences usually share a prompt.
-          cache_tokens: The size of the pool of pages. By default, groups at their longest never wait.
+          cache_tokens: The size of the pool of pages. By default, it is enough that no group ever waits.
           min_slots: With few live slots, ticks compute narrower batches, down to this. By default, never.
         """
         lanes, size, tuning = spec.execution.shards("batch"), page_size(spec.execution), spec.execution.tuning
@@ -80,7 +80,7 @@ class Capacity:
 
     @property
     def slots(self) -> int:
-        """In each lane."""
+        """The number of slots in each lane."""
         return self.widths[-1]
 
     @property

@@ -14,21 +14,21 @@ from mimo_jax.sampling.jobs import Job
 from mimo_jax.sampling.offload import Cache, Mover
 from mimo_jax.sampling.pool import Page, PagePool
 
-_TAIL = 8  # The last tokens, by which contexts of one length are told apart.
+_TAIL = 8  # Contexts are indexed by their length and this many of their last tokens.
 
 
 @dataclasses.dataclass(eq=False)
 class Idle:
-    """Rings and DeltaNet's states cannot be wound back, so it serves only requests that begin with it."""
+    """A cached context. Rings and DeltaNet states cannot be rewound, so it is only reused whole."""
 
     lane: int
-    tokens: np.ndarray  # Their `identities`.
+    tokens: np.ndarray  # As `Job.identities` gives them.
     routes: np.ndarray | None
     pages: list[Page]
-    rings: int | None  # Their key on the host.
+    rings: int | None  # The key of its rings in the host's store.
 
     def routed_as(self, job: Job) -> bool:
-        """Whether it has the routes that the job must record, and none that differ from the job's own."""
+        """Whether its expert routes were recorded, and agree with those that the job already has."""
         if self.routes is None:
             return False
         known = job.known_routes
@@ -36,7 +36,7 @@ class Idle:
 
 
 class ContextCache:
-    """Holds idle contexts up to `capacity.host_bytes`, and evicts the longest idle."""
+    """Holds idle contexts up to `capacity.host_bytes`, and evicts the least recently used."""
 
     def __init__(
         self, capacity: Capacity, has_experts: bool, pools: Sequence[PagePool], mover: Mover

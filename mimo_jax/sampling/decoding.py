@@ -26,7 +26,7 @@ def _uniforms(slots: Slots, block: int) -> Float[Array, "S block 5"]:
     """Randomness for each position: two numbers to draw a token, two to draft it, one to accept that.
 
     It depends on the sequence and the position alone. A position past a rejection comes up again with
-    the same numbers, which is sound because they had no part in what was emitted.
+    the same numbers, which is sound because they did not affect any emitted token.
     """
 
     def at(key: Array, position: Array) -> Array:
@@ -73,7 +73,7 @@ def _step(spec: Spec, weights: Weights, state: State, slots: Slots) -> tuple[Sta
         logprobs = jnp.take_along_axis(target.logprobs, tokens[..., None], axis=-1)[..., 0]
         bitmap = backend.bitmap or (lambda probs: to_bitmap(probs > 0))
         candidates = _if_wanted(slots.wants_candidates, lambda: bitmap(target.probs))
-        # Filtered again, or every step would write out all log-probabilities for this branch to read.
+        # The branch filters again. Otherwise every step would store all log-probabilities for it to read.
         alternatives = _if_wanted(slots.wants_alternatives, lambda: _alternatives(distribution(), filters))
         emitted = Emitted(counts, tokens, logprobs, target.entropy, candidates, out.routes, alternatives)
 

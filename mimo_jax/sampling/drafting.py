@@ -33,7 +33,7 @@ def _at_once(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms:
 
 
 def _in_turn(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
-    """Each draft's distribution depends on the drafts before it, as the backbone's will."""
+    """MTP drafts one token at a time, each conditioned on the drafts before it."""
     tokens, states = slots.anchors[:, None], recent_states(spec, state, len(uniforms))
     qs: list[Array] = []
     for depth in range(spec.block - 1):
@@ -50,7 +50,7 @@ def _drawn(
 ) -> Drafts:
     assert spec.drafter is not None
     temperature = spec.drafter.temperature * slots.filters.temperature[:, None]
-    owner = Weights(weights.drafter) if spec.drafter.vocabulary else weights  # Of the head.
+    owner = Weights(weights.drafter) if spec.drafter.vocabulary else weights  # Whose head to use.
     q = tempered(head_logits(spec, owner, hidden), temperature)
     drafts = draw(q, uniforms)
     if spec.drafter.vocabulary is None:

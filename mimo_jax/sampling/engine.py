@@ -27,20 +27,20 @@ from mimo_jax.sampling.slots import MAX_ALTERNATIVES, TICK_STEPS, Emitted, Slots
 from mimo_jax.sampling.tuning import Tuner
 from mimo_jax.shapes import ceil_div
 
-# While slots wait for a prompt, so many of its chunks take turns with so many steps of the others.
+# While a prompt is prefilled, this many of its chunks alternate with this many decode steps of the others.
 _CHUNKS_A_TURN, _STEPS_A_TURN = 2, 4
 
 
 class Engine:
     """Samples from the weights that `replica` holds. After swapping those, call `restart`.
 
-    With `tune`, each tick's block is the fastest as measured, so the tokens depend on timing.
+    With `tune`, each tick uses the draft block that has been fastest, so the tokens depend on timing.
     """
 
     def __init__(self, replica: Calls, tune: bool = False) -> None:
         self.replica, self.spec, self.capacity = replica, replica.spec, replica.capacity
-        self.version = 0  # Of the weights; recorded with each token.
-        self.steps = 0  # Decode steps, counted for each live slot; with `emitted`, the accepted length.
+        self.version = 0  # The policy version of the weights, which is recorded with each token.
+        self.steps = 0  # Decode steps, summed over live slots. `emitted / steps` is the accepted length.
         self.emitted = 0
         self.proposed = 0  # Drafts, whether accepted or not.
         self.prefilled = 0  # Tokens.
@@ -61,7 +61,7 @@ class Engine:
         self._waiting: collections.deque[Job] = collections.deque()
 
     def restart(self, version: int) -> None:
-        """A policy update: all KV is dropped. Requests under way keep their records, and prefill again."""
+        """Drops all KV after a policy update. Running requests keep their records, and prefill again."""
         jobs = sorted(self._jobs(), key=lambda job: job.seniority)
         self.clear()
         self.version = version
@@ -83,14 +83,14 @@ class Engine:
         """Queues a request, and returns the ticket under which `tick` reports its members."""
         self._check(request)
         self._tickets += 1
-        # A group larger than a lane is prefilled in several, so that no lane stands idle.
+        # A group with more members than a lane has slots is split over lanes, so that none is idle.
         size = request.n if len(self._lanes) == 1 else self.capacity.slots
         for start in range(0, request.n, size):
             self._waiting.append(Job.of(self._tickets, request, range(request.n)[start : start + size]))
         return self._tickets
 
     def cancel(self, ticket: int, member: int | None = None) -> None:
-        """Drops a request, or one of its members that has begun to generate. What has ended is ignored."""
+        """Drops a request, or one of its members that has begun to generate. Finished ones are ignored."""
 
         def meant(job: Job) -> bool:
             return job.ticket == ticket and (member is None or list(job.members) == [member])
@@ -126,7 +126,7 @@ class Engine:
                         groups[update.ticket][update.member] = update.context
                 yield groups.pop(ticket)
         finally:
-            if groups:  # Failed, or left half read.
+            if groups:  # A tick failed, or the caller stopped iterating.
                 self.clear()
 
     def _check(self, request: Request) -> None:
@@ -151,13 +151,13 @@ class Engine:
 
     @property
     def _min_live(self) -> int:
-        """A tick ends with fewer live slots: while others wait, as soon as an eighth can be refilled."""
+        """A tick ends when fewer slots than this are live. If jobs wait, it ends once an eighth are free."""
         queued = self._waiting or any(lane.waiting or any(lane.prompts) for lane in self._lanes)
         return self._live - ceil_div(self._live, 8) + 1 if queued else 1
 
     @property
     def _devices(self) -> Calls:
-        """The replica, once it has read whatever the next program may overwrite."""
+        """The replica, after starting pending transfers, whose source the next program may overwrite."""
         if transfers := self._mover.pop():
             self.replica.transfer(transfers)
         return self.replica
@@ -192,7 +192,7 @@ class Engine:
             chunks -= 1
 
     def _admit(self) -> bool:
-        """Gives free prompt rows to waiting jobs: where their KV is, or else in the lanes with most room."""
+        """Gives free prompt rows to waiting jobs: in the lane with their KV, or else the emptiest."""
         admitted = False
         while True:
             for lane in self._lanes:
@@ -214,7 +214,7 @@ class Engine:
             self._waiting.popleft()
 
     def _prefill(self) -> None:
-        """One chunk of each prompt, along its recorded routes as far as it has any."""
+        """Prefills one chunk of each prompt, replaying the expert routes that were recorded for it."""
         work = [(lane.number, row, job) for lane in self._lanes for row, job in lane.to_prefill]
         narrow = len(self.capacity.widths) > 1 and not any(row for _, row, _ in work)
         rows = 1 if narrow else self.capacity.prompt_rows

@@ -43,7 +43,7 @@ def feed(
 def _drafters_context(
     spec: Spec, weights: Weights, state: State, tokens: Array, positions: Array, taps: Array
 ) -> dict[str, Any]:
-    """What the drafter remembers of the tokens fed, by the name of its cache."""
+    """The drafter's new cache entries for these tokens, keyed by the name of the cache."""
     if TAIL not in state.rings:
         return {DRAFT: run_drafter(spec, weights, taps, positions, method="context")}
     embedded, own = embed(weights.backbone["embedding"], tokens, spec.execution), taps[:, :, -1]

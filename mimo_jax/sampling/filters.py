@@ -103,7 +103,7 @@ def _invert_cdf(weights: Float[Array, "*B N"], uniform: Float[Array, "*B"]) -> I
 
 
 def draw(weights: Float[Array, "*B V"], uniforms: Float[Array, "*B 2"]) -> Int[Array, "*B"]:
-    """A token in proportion to `weights`: one uniform picks a block of tokens, the other one in it."""
+    """A token in proportion to `weights`: one uniform picks a block, and the other a token in it."""
     blocks = _in_blocks(weights, min(_DRAW_BLOCK, weights.shape[-1]))
     block = _invert_cdf(blocks.sum(axis=-1), uniforms[..., 0])
     inside = jnp.take_along_axis(blocks, block[..., None, None], axis=-2)[..., 0, :]
@@ -111,5 +111,5 @@ def draw(weights: Float[Array, "*B V"], uniforms: Float[Array, "*B 2"]) -> Int[A
 
 
 def to_bitmap(members: Bool[Array, "*B V"]) -> UInt8[Array, "*B bytes"]:
-    """Sets as they leave the device: a fixed shape that truncates none (report, section 6.4)."""
+    """Packs candidate sets into bits: a fixed shape that holds a set of any size (report, section 6.4)."""
     return (_in_blocks(members, 8) * (1 << np.arange(8, dtype=np.uint8))).sum(axis=-1, dtype=jnp.uint8)

@@ -15,7 +15,7 @@ from mimo_jax.sampling.pool import Page
 from mimo_jax.sampling.requests import Request, Update
 from mimo_jax.sampling.slots import Alternatives, Emitted, Slots
 
-_DENSE_SHARE = 0.9  # Of the bitmaps' bytes that are not zero, above which all are unpacked.
+_DENSE_SHARE = 0.9  # If a larger share of the bitmaps' bytes is not zero, all bytes are unpacked.
 
 
 def _set_bits(bitmap: UInt8[np.ndarray, "bytes"]) -> Int[np.ndarray, "bits"]:
@@ -36,7 +36,7 @@ def from_bitmaps(bitmaps: UInt8[np.ndarray, "tokens bytes"]) -> CandidateSets:
 
 
 class _Records(NamedTuple):
-    """Of each token that a job has generated in one tick."""
+    """The records of the tokens that a job generated in one tick."""
 
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -46,19 +46,19 @@ class _Records(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    """Members of a request that stand at the same tokens: several before they start, then one."""
+    """Members of a request that have the same tokens so far: several during prefill, and then just one."""
 
     ticket: int
     request: Request
     members: range
     given: Int[np.ndarray, "tokens"]  # The history and the prompt.
-    routes: list[np.ndarray]  # Of the first tokens, in pieces.
+    routes: list[np.ndarray]  # The expert routes of the tokens fed so far, in pieces.
     ticks: list[_Records] = dataclasses.field(default_factory=list)
     candidates: list[CandidateSets] = dataclasses.field(default_factory=list)
     generated: int = 0
     pages: list[Page] = dataclasses.field(default_factory=list)
     cached: int = 0  # Tokens whose KV is in `pages`.
-    reused: int = 0  # Of `given`, those that it has never had to prefill.
+    reused: int = 0  # How many tokens of `given` came from the Context Cache and were never prefilled.
 
     @classmethod
     def of(cls, ticket: int, request: Request, members: range) -> Self:
@@ -70,7 +70,7 @@ class Job:
 
     @property
     def seniority(self) -> tuple[int, int]:
-        """The least goes first, and pauses last."""
+        """The job with the smallest value starts first, and is paused last."""
         return self.ticket, self.members[0]
 
     @property
@@ -83,7 +83,7 @@ class Job:
 
     @property
     def prefilled(self) -> bool:
-        """The last token is the anchor, which decoding feeds."""
+        """Whether all but the last token are cached. That one is the anchor, which decoding feeds."""
         return self.cached == self.length - 1
 
     @property
@@ -98,14 +98,14 @@ class Job:
 
     @property
     def identities(self) -> Int[np.ndarray, "tokens"]:
-        """What its KV depends on."""
+        """The key in the Context Cache: the tokens, with media placeholders told apart by their content."""
         if not self.ticks:
             return self._given_identities
         return np.concatenate([self._given_identities, *(tick.tokens for tick in self.ticks)])
 
     @functools.cached_property
     def _given_identities(self) -> Int[np.ndarray, "tokens"]:
-        """A job that waits for room is looked up at every tick."""
+        """Cached, because a job that waits for room is looked up at every tick."""
         return identities(self.given, self.insets).astype(np.int64)
 
     @property
@@ -119,7 +119,7 @@ class Job:
         return self.request.key(self.members[0])
 
     def split(self) -> Self:
-        """Takes out the first of several members."""
+        """Removes the first of several members, and returns it as a job of its own."""
         first = dataclasses.replace(
             self, members=self.members[:1], routes=list(self.routes), ticks=[], candidates=[], pages=[]
         )
@@ -136,7 +136,7 @@ class Job:
         return pieces
 
     def describe(self, slots: Slots, place: int, vocabulary: int) -> None:
-        """Fills in its `place` of a tick's slots."""
+        """Writes this job's inputs for a tick into row `place` of `slots`."""
         request, sampling = self.request, self.request.sampling
         slots.anchors[place] = (self.ticks[-1].tokens if self.ticks else self.given)[-1]
         slots.cursor.lengths[place], slots.budgets[place] = self.cached, self.budget
@@ -148,7 +148,7 @@ class Job:
         slots.wants_alternatives[place] = request.alternatives > 0
 
     def record(self, emitted: Emitted, place: int, version: int, stop_tokens: tuple[int, ...]) -> Update:
-        """Takes in a tick's records of its slot."""
+        """Appends what the slot at `place` emitted in a tick, and returns the update for the caller."""
         request, real = self.request, np.arange(emitted.tokens.shape[2]) < emitted.counts[:, place, None]
 
         def own(x: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ class Lane:
     """Rows and pages are numbered within the lane, as its devices see them.
 
     Attributes:
-      waiting: Jobs that go on in this lane, where their KV may be cached.
+      waiting: Jobs that must resume in this lane, since their KV may be cached here.
       arriving: Prompts whose KV is on its way from the host.
     """
 
@@ -60,7 +60,7 @@ class Lane:
 
     @property
     def hungry(self) -> bool:
-        """Whether a slot is free that no prefilled prompt is waiting for."""
+        """Whether there are more free slots than prefilled members to fill them."""
         return self.running.count(None) > sum(
             len(job.members) for job in self.prompts if job and job.prefilled
         )
@@ -87,7 +87,7 @@ class Lane:
             self._cache.resume(idle, job, row)
             if self._mover.arriving:
                 self.arriving.add(job)
-        if not job.generated:  # After a pause, the cache gives back the job's own prefill too.
+        if not job.generated:  # After a pause, the cache holds the job's own prefill, which is not reuse.
             job.reused = min(job.reused, job.cached)
         job.pages += self.pool.take(needed - len(job.pages))
         self.prompts[row] = job
@@ -120,7 +120,7 @@ class Lane:
         return sum(self._lacking(job, tokens) for job in self.running if job) > self.pool.available
 
     def grow(self, tokens: int) -> None:
-        """Gives each sequence room for `tokens` more, pausing others if it must: land arrivals first."""
+        """Gives each sequence pages for `tokens` more, pausing the newest if needed. Finish loads first."""
         while self.crowded(tokens):
             prompts = list(occupied(self.prompts))
             row, job = max(prompts or occupied(self.running), key=lambda item: item[1].seniority)

@@ -1,4 +1,4 @@
-"""The embeddings of the media in prompts, kept on the host for as long as the weights last.
+"""The embeddings of the media in prompts, cached on the host until the weights change.
 
 An item is encoded when the first of its tokens is prefilled. So what a cached context holds is never encoded
 again (report, section 6.4).
@@ -28,7 +28,7 @@ class Embeddings:
         length: int,
         encode: Callable[[Inputs], np.ndarray],
     ) -> Embedded | None:
-        """From each row's media."""
+        """The embeddings for one prefill chunk, given the media in each row. None if it has no media."""
         if not (items := [inset.item for own in insets.values() for inset in own]):
             return None
         found = {item: x for item in items if (x := self._known.get(without_content(item))) is not None}

@@ -34,7 +34,7 @@ class Copy(NamedTuple):
     cache: Cache
     lane: int
     row: int
-    key: int  # Names it on the host.
+    key: int  # Its key in the host's store.
 
 
 @dataclasses.dataclass
@@ -48,11 +48,11 @@ class Transfers:
 
 
 class Mover:
-    """The engine's side: gathers transfers, and names what goes to the host."""
+    """The engine's side of offloading: it queues transfers, and gives each saved row a key."""
 
     def __init__(self) -> None:
         self._transfers, self._keys = Transfers(reset=True), itertools.count()
-        self.arriving = False  # Whether a load has been asked for, and has not landed.
+        self.arriving = False  # Whether a load has been asked for, and is not finished.
 
     def save(self, cache: Cache, lane: int, row: int) -> int:
         self._transfers.saves.append(Copy(cache, lane, row, next(self._keys)))
@@ -78,7 +78,7 @@ class _Batch(NamedTuple):
 
 
 class HostStore:
-    """The replica's side."""
+    """The replica's side of offloading: it runs the transfers, and holds the saved rows."""
 
     def __init__(self, spec: Spec, mesh: Mesh, lanes: int) -> None:
         self._spec, self._mesh, self._lanes = spec, mesh, lanes
@@ -109,7 +109,7 @@ class HostStore:
             self._held.pop(key, None)
 
     def _rehearse(self, caches: dict[Cache, Any]) -> None:
-        """Copies no rows of each cache, both ways, so that a rare kind of copy does not compile mid-run."""
+        """Runs an empty copy of each cache in both directions, so that none has to compile mid-run."""
         for cache in [cache for cache, tree in caches.items() if tree]:
             batch, layout = self._batch(cache, [[]] * self._lanes), _LAYOUTS[cache]
             programs.read(self._spec, layout, caches[cache], batch.rows)
@@ -118,7 +118,7 @@ class HostStore:
         self._rehearsed = True
 
     def settle(self, spared: int = 0) -> None:
-        """Finishes the copies to the host, but for the latest `spared`."""
+        """Finishes the copies to the host, except for the latest `spared`."""
         while len(self._leaving) > spared:
             batch, values = self._leaving.popleft()
             for number, leaf in enumerate(jax.tree.leaves(values)):
@@ -171,5 +171,5 @@ class HostStore:
 
 
 def _own_keys(batch: _Batch, index: Any) -> list[int]:
-    """Those of the lane whose rows a shard holds."""
+    """The keys of the lane whose rows the shard at `index` holds."""
     return batch.keys[(index[1].start or 0) // _AT_A_TIME[batch.cache]]

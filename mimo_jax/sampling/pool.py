@@ -1,4 +1,4 @@
-"""The books of one lane's pages: who holds each, and whether it lies on the device, the host or both."""
+"""One lane's page allocator: each page's reference counts, and whether it is on the device, host or both."""
 
 import dataclasses
 import heapq
@@ -11,14 +11,14 @@ from mimo_jax.sampling.offload import Mover
 class Page:
     """A full page never changes, so sequences share it, and it is copied to the host at most once."""
 
-    row: int | None  # In the pool on the device.
-    key: int | None = None  # Of its copy on the host.
-    users: int = 0  # Requests under way.
-    keepers: int = 0  # Idle contexts.
+    row: int | None  # Its index in the device's pool, or None if it is offloaded.
+    key: int | None = None  # The key of its copy on the host, if it has one.
+    users: int = 0  # How many running requests hold it.
+    keepers: int = 0  # How many idle contexts hold it.
 
 
 class PagePool:
-    """Idle contexts' pages stay on the device until their room is needed; the longest idle leave first."""
+    """Idle contexts' pages stay on the device until their room is needed; the oldest are offloaded first."""
 
     def __init__(self, lane: int, size: int, mover: Mover) -> None:
         self._lane, self._size, self._mover = lane, size, mover
@@ -38,7 +38,7 @@ class PagePool:
         return [Page(self._empty_row(), users=1) for _ in range(count)]
 
     def share(self, pages: list[Page]) -> list[Page]:
-        """Uses pages that exist, bringing back those that are on the host."""
+        """Adds a user to existing pages, and loads back those that are only on the host."""
         for page in pages:
             page.users += 1
             self._idle.pop(page, None)

@@ -32,7 +32,7 @@ def prefill(
     replay: Int[Array, "B T moe_layers k"] | None,
     media: Embedded | None = None,
 ) -> tuple[State, Int[Array, "B T moe_layers k"] | None]:
-    """Appends one chunk of each row's prompt; returns the routes that it took: `replay`, where given."""
+    """Appends one chunk of each row's prompt; returns its routes, which are `replay` where given."""
 
     def run(weights: Weights, state: State, tokens: Array, cursor: Cursor, counts: Array, *given: Any) -> Any:
         out = feed(spec, with_whole_drafter(spec, weights), state, tokens, cursor, counts, *given)
@@ -90,7 +90,7 @@ def _every_layer(x: Array, rows: Array) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def read(spec: Spec, layout: PartitionSpec, cache: Any, rows: Int[Array, "N"]) -> Any:
-    """Some pages, or some rows of the rings."""
+    """Copies out the given pages, or the given rows of the rings."""
 
     def run(cache: Any, rows: Array) -> Any:
         return jax.tree.map(lambda x: x.at[_every_layer(x, rows)].get(mode="clip"), cache)

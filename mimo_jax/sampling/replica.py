@@ -81,11 +81,11 @@ class Replica:
         self.host = HostStore(spec, self._mesh, capacity.lanes)
 
     def load(self, weights: Weights | None, copy: bool = False) -> None:
-        """Takes the trainer's published weights, between ticks; None lets go of them and the caches.
+        """Takes the trainer's published weights, between ticks; None frees them and the caches.
 
         With `copy`, they come from other devices than the replica's.
         """
-        self._weights = None  # Before the new ones take as much again.
+        self._weights = None  # Frees the old weights first, so that both are never held.
         if weights is None:
             self._caches = {}
             self.host.clear()
@@ -109,7 +109,7 @@ class Replica:
         return Weights(*(tree and parameter_shardings(tree, self._mesh) for tree in weights))
 
     def _converter(self, weights: Weights) -> Any:
-        # Stated, since JAX would otherwise replicate a result whose layout the trainer's mesh cannot express.
+        # Without explicit layouts, JAX replicates a result whose layout the trainer's mesh cannot express.
         layouts = self.layouts(self._needed(weights))
         if self._mesh.size == 1:  # Its tree may gain a head.
             layouts = mesh_lib.sharding(self._mesh)
@@ -166,7 +166,7 @@ class Replica:
         return hosts.place(arrays, mesh_lib.sharding(self._mesh, "batch"))
 
     def encode(self, inputs: Inputs) -> np.ndarray:
-        """The embeddings of a row of items for each device."""
+        """Encodes one row of media items on each device, and returns their embeddings."""
         assert self._weights is not None
         placed, spec = hosts.place(inputs, mesh_lib.sharding(self._mesh, "devices")), self.spec
         return hosts.fetch(encode(spec.model, spec.execution, encoders_of(self._weights.backbone), placed))

@@ -48,16 +48,16 @@ class Request:
     n: int = 1
     seed: tuple[int, ...] = (0,)
     replay: bool = True  # Whether to keep the routes and candidate sets, which only training needs.
-    history: Context | None = None  # The dialogue before `prompt`. The result goes on from its records.
+    history: Context | None = None  # The dialogue before `prompt`. The result extends its records.
     keep: bool = False  # Whether the dialogue will go on, so that its KV is worth caching.
     alternatives: int = 0  # How many of the most likely tokens to report at each position.
-    members: tuple[int, ...] | None = None  # Whose randomness each completion takes; by default 0 to n - 1.
+    members: tuple[int, ...] | None = None  # Each completion's number for seeding; by default 0 to n - 1.
     lane: int | None = None  # Where it is to run; by default, wherever there is most room.
-    media: Insets = ()  # Those of `prompt`.
+    media: Insets = ()  # The media within `prompt`.
 
     @property
     def tokens(self) -> Int[np.ndarray, "tokens"]:
-        """All that stands before the completion."""
+        """The history's tokens, followed by the prompt's."""
         prompt = np.asarray(self.prompt, np.int64)
         return prompt if self.history is None else np.concatenate([self.history.tokens, prompt])
 
@@ -82,7 +82,7 @@ class Update(NamedTuple):
     logprobs: Float[np.ndarray, "tokens"]
     alternatives: Alternatives | None
     cached: int  # Tokens before the completion that the Context Cache held.
-    context: Context | None  # Once it has ended.
+    context: Context | None  # The whole dialogue once the member has ended, and None until then.
 
 
 class Usage(NamedTuple):
@@ -90,4 +90,4 @@ class Usage(NamedTuple):
     running: int
     pages: int  # On the devices, held by requests under way.
     idle_contexts: int
-    host_bytes: int  # That the idle contexts take once all are offloaded.
+    host_bytes: int  # The memory that the idle contexts take once all are offloaded.

@@ -19,7 +19,7 @@ class Slots(NamedTuple):
     budgets: Int[AnyArray, "S"]  # Tokens that may still be emitted; 0 marks an idle slot.
     keys: UInt32[AnyArray, "S 2"]
     filters: Filters
-    wants_candidates: Bool[AnyArray, "S"]  # What no slot wants is not computed.
+    wants_candidates: Bool[AnyArray, "S"]  # Candidate sets are computed only if some slot wants them.
     wants_alternatives: Bool[AnyArray, "S"]
 
     @classmethod

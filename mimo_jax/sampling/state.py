@@ -1,4 +1,4 @@
-"""What the sampler's programs take and return, and how it lies on a mesh."""
+"""What the sampler's programs take and return, and how it is sharded."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -16,19 +16,19 @@ from mimo_jax.model.drafter import DrafterConfig, Tail
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import Precision, parameter_specs
 
-DRAFT = "draft"  # The drafter's ring stands beside those of the backbone's kinds of layer,
-TAIL = "tail"  # as do the hidden states that MTP remembers.
+DRAFT = "draft"  # The key of the drafter's ring in `State.rings`.
+TAIL = "tail"  # The key there of the hidden states that MTP remembers.
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What is fixed when the programs are compiled."""
+    """The static settings for which the sampler's programs are compiled."""
 
     model: ModelConfig
     execution: Execution
     stop_tokens: tuple[int, ...] = ()
     drafter: DrafterConfig | None = None
-    block: int = 1  # Tokens verified a step: the anchor and the drafts. 1 without a drafter.
+    block: int = 1  # Tokens verified in each step: the anchor and the drafts. 1 without a drafter.
     precision: Precision = dataclasses.field(default_factory=Precision)  # Of the weights and the caches.
 
     def __post_init__(self) -> None:

@@ -1,8 +1,8 @@
 """Picks the draft block, or no speculation, from measured throughput (report, section 6.4).
 
-A block's throughput is its accepted length over the time of a step. The time depends on the batch, and is
-kept for each. The accepted length depends on the prompts alone, and follows from how often a draft of each
-rank is accepted, so that what one block finds holds for all.
+A block size's throughput is its accepted length divided by the time of a step. The time depends on the batch,
+so it is measured for each batch size. The accepted length depends only on the prompts. It is estimated from
+the acceptance rate at each draft position (rank), so measurements at one block size serve all the others.
 """
 
 import dataclasses
@@ -12,13 +12,13 @@ import numpy as np
 from jaxtyping import Int
 
 _BLOCKS = (1, 2, 4, 6, 8, 12, 16)  # Each is a program to compile.
-_MARGIN = 1.15  # By which speculation must win, since the measurements are noisy.
+_MARGIN = 1.15  # Speculation must be faster by this factor, since the measurements are noisy.
 _EXPLORING = 0.01  # The share of the time that may be lost to measuring other blocks again.
-_LEAST_LOSS = 0.1  # Of a probe's time, however good its block: short ticks have their overhead.
+_LEAST_LOSS = 0.1  # The least share of a probe's time that counts as lost, since short ticks have overhead.
 _PROBE_STEPS = 2
-_TIME_MEMORY = 24  # Steps,
-_LENGTH_MEMORY = 48  # and slots' steps, over which measurements are averaged.
-_TRUSTED = 16  # Slots' steps. Until drafts have been seen for so many, their ticks are short.
+_TIME_MEMORY = 24  # Step times are averaged over about this many steps.
+_LENGTH_MEMORY = 48  # Acceptance is averaged over about this many blocks.
+_TRUSTED = 16  # Speculative ticks stay short until this many blocks have been verified.
 
 
 @dataclasses.dataclass
@@ -55,7 +55,7 @@ class Tuner:
         speeds = {block: self._length(block) / mean.value for block, mean in known.seconds.items()}
         speeds[1] *= _MARGIN
         best, floor = max(speeds, key=speeds.__getitem__), known.seconds[max(known.seconds)].value
-        # Blocks are first tried in rising order. One that would lose even at the last one's cost must wait.
+        # Blocks are first tried in rising order. Those that would lose even at the last one's cost wait.
         untried = [block for block in self._blocks if block not in known.seconds]
         if any(self._length(block) / floor > speeds[best] for block in untried):
             return untried[0], probe
@@ -68,7 +68,7 @@ class Tuner:
         return best, steps if best == 1 or self._offered[0] >= _TRUSTED else probe
 
     def record(self, batch: Hashable, block: int, seconds: float, counts: Int[np.ndarray, "steps S"]) -> None:
-        """`counts` are the tokens emitted."""
+        """Records a tick's time, and the number of tokens that each slot emitted in each step."""
         known, steps, counts = self._batches[batch], int(counts.any(axis=1).sum()), counts[counts > 0]
         known.seconds[block] = known.seconds.pop(block, _Mean())
         known.seconds[block].add(seconds, steps)
@@ -81,7 +81,7 @@ class Tuner:
             self._accepted = self._accepted * kept + (counts[:, None] > ranks).sum(axis=0)
 
     def _length(self, block: int) -> float:
-        """A rank that is seldom reached is taken to be like the one before, and the first to be accepted."""
+        """The expected accepted length. Each rank's prior is the rate of the one before; the first's is 1."""
         length = reached = rate = 1.0
         for rank in range(block - 1):
             rate = (self._accepted[rank] + rate) / (self._offered[rank] + 1)

@@ -1,10 +1,9 @@
-"""Decode state for each kind of layer: a ring for window attention, pages for global attention, and a
-memory for DeltaNet.
+"""The sampler's caches: a ring buffer for window attention, pages for global attention, and DeltaNet's state.
 
 The model only reads a cache, and returns the new keys and values beside its output. `commit` then
 writes those of the tokens that are kept, so a rejected draft never has to be undone.
 
-All of this is per-device code, `empty` included: heads, rows and pages count the device's own.
+All of this is per-device code, `empty` included: the numbers of heads, rows and pages are one device's.
 """
 
 from jaxtyping import Array

@@ -13,7 +13,7 @@ from mimo_jax.model.config import DeltaConfig
 
 
 class Carried(NamedTuple):
-    """All that one layer knows of the tokens before."""
+    """The recurrent state of one layer, which sums up all earlier tokens."""
 
     state: Float[Array, "B H K V"]
     history: Float[Array, "B taps-1 channels"]  # The convolution's latest inputs, oldest first.
@@ -25,7 +25,7 @@ class Carried(NamedTuple):
 
 
 class Writes(NamedTuple):
-    """What tokens add to that. For a decode step it is far smaller than the new state."""
+    """The updates that new tokens make to `Carried`. In a decode step they are far smaller than it."""
 
     k: Float[Array, "*L B H T K"]
     u: Float[Array, "*L B H T V"]
@@ -35,7 +35,7 @@ class Writes(NamedTuple):
 
 @flax.struct.dataclass
 class Memory:
-    """A batch may be its first rows. A row is never cleared: a token at position 0 ignores what it holds."""
+    """A batch of B uses the first B rows. No row is ever reset, since position 0 ignores the state."""
 
     state: Float[Array, "layers rows H K V"]
     history: Float[Array, "layers rows 1 taps-1 channels"]  # The third axis is the one that devices split.
@@ -49,7 +49,7 @@ class Memory:
         return Carried(self.state[layer, :rows], self.history[layer, :rows, 0])
 
     def commit(self, new: Writes, cursor: Cursor, counts: Int[Array, "B"]) -> Self:
-        """Takes in the first `counts` of each row's new tokens."""
+        """Advances the states by the first `counts` of each row's new tokens."""
         rows, kept = len(counts), (jnp.arange(new.g.shape[-1]) < counts[:, None])[:, None]
         u, g = jnp.where(kept[..., None], new.u, 0), jnp.where(kept, new.g, 0)
         state = delta_rule.advanced(self.state[:, :rows], new.k, u, g)

@@ -33,7 +33,7 @@ def _own_tokens(before: Array, execution: Execution) -> Array:
 
 
 def _shared_prefix(cursor: Cursor, size: int) -> Cursor:
-    """For each tile of rows, the full pages that all of its rows that hold anything begin with."""
+    """For each tile of rows, the longest prefix of full pages that all its non-empty rows share."""
     lengths, tables = (x.reshape(-1, _TILE, *x.shape[1:]) for x in cursor)
     longest = jnp.take_along_axis(tables, lengths.argmax(axis=1)[:, None, None], axis=1)
     full = jnp.arange(tables.shape[2]) < lengths[..., None] // size
@@ -68,7 +68,7 @@ class Pages:
         window: int | None,
         execution: Execution,
     ) -> softmax.Piece:
-        """Adds the cached keys to `own`, which all devices that share the pages hold alike."""
+        """Merges attention over the cached keys into `own`, which is replicated over the context axis."""
         assert window is None
         cursor = cursor._replace(lengths=_own_tokens(cursor.lengths, execution))
         if execution.shards("cached_tokens") > 1:
@@ -82,9 +82,9 @@ class Pages:
     def _read_in_tiles(
         self, q: Array, own: softmax.Piece, layer: Array, cursor: Cursor, tuning: Platform
     ) -> softmax.Piece:
-        """XLA's path. The work follows the longest row, not the table's width.
+        """XLA's path. Its work grows with the longest row, not with the page table's width.
 
-        Neighbouring rows are often one group. Pages that a whole tile of them shares are read once.
+        Neighbouring rows often have the same prompt. Pages that a whole tile of rows shares are read once.
         """
         tile_read, row_read = tuning.tile_read, tuning.row_read
         if len(q) % _TILE or (tuning.costly_launches and cursor.pages.shape[1] * self.size <= row_read):

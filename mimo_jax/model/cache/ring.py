@@ -16,7 +16,7 @@ from mimo_jax.model.execution import Execution, from_storage
 
 @flax.struct.dataclass
 class Ring:
-    """The latest tokens of each row; position p lies at p mod size. A batch may be its first rows."""
+    """A ring buffer for each row, with position p at index p mod size. A batch of B uses the first B rows."""
 
     kv: KV  # [layers rows heads size width]
 
@@ -49,7 +49,7 @@ class Ring:
         window: int | None,
         execution: Execution,
     ) -> softmax.Piece:
-        """Adds the cached keys to `own`, for queries that follow them directly."""
+        """Merges attention over the cached keys into `own`. The queries come right after those keys."""
         window = window or self.size + q.shape[3]
         if kernel := execution.backend(q.dtype).ring_attention:
             return softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1], window))
@@ -58,7 +58,7 @@ class Ring:
         return softmax.merge(own, softmax.attend(q, k, v, visible))
 
     def in_order(self, layer: Array, cursor: Cursor, like: KV) -> tuple[Array, Array, Bool[Array, "B size"]]:
-        """Keys and values [B size K D], with the heads of `like`, from oldest to newest; and which exist."""
+        """Keys and values [B size K D] from oldest to newest, shaped as `like`, and a mask of real ones."""
         positions = cursor.lengths[:, None] + jnp.arange(-self.size, 0)
         index = (positions % self.size)[:, None, :, None]
         k, v = (

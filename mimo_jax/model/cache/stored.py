@@ -22,7 +22,7 @@ class KV(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where each row of a batch stands in the cache."""
+    """How much of each row is cached, and in which pages."""
 
     lengths: Int[AnyArray, "B"]  # Tokens already committed.
     pages: Int[AnyArray, "B pages"]  # The page table.
@@ -56,6 +56,6 @@ def write(
 
 
 def by_head(x: Array, heads: int, dim: int) -> Float[Array, "B S K D"]:
-    """Rows of one layer, in either layout, as the model has them."""
+    """Converts one layer's rows from either stored layout to the model's."""
     x = from_storage(x).swapaxes(1, 2)
     return x[..., : heads * dim // x.shape[2]].reshape(*x.shape[:2], heads, dim)

@@ -12,7 +12,7 @@ from mimo_jax.model.layout import Layout
 
 
 class Drafter(nn.Module):
-    """Its embedding is the backbone's, and so is its head unless it has a `vocabulary`."""
+    """A drafter uses the backbone's embedding, and also its head unless the config sets a `vocabulary`."""
 
     config: DrafterConfig
     backbone: ModelConfig
@@ -25,9 +25,9 @@ class Drafter(nn.Module):
         taps: Float[Array, "B T taps D"],
         layout: Layout,
     ) -> Float[Array, "B N block-1 D"]:
-        """Training: the hidden states of one draft of each rank, for each of the tokens `targets`.
+        """For training: the hidden states of the block − 1 drafts after each index in `targets`.
 
-        `embedded` is as `embed` gives it.
+        `embedded` holds the rows' token embeddings, from `backbone.embed`.
         """
         raise NotImplementedError
 
@@ -38,7 +38,7 @@ class Drafter(nn.Module):
 
     @nn.nowrap
     def _declare_vocabulary(self) -> None:
-        """`tokens` says which token each row of `head` stands for. It is never trained."""
+        """Declares the drafter's own `head`, and the untrained `tokens`: the token id of each row."""
         if (size := self.config.vocabulary) is not None:
             width = self.backbone.width // self.execution.shards("table_width")
             init = nn.initializers.normal(self.backbone.init_std)

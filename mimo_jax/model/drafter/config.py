@@ -17,13 +17,13 @@ class DrafterConfig:
     """A drafter has the width and the head layout of its backbone.
 
     Attributes:
-      layers: DFlash's.
-      block: The anchor and the tokens drafted after it. MTP has a depth for each of those.
-      taps: Backbone layers whose outputs DFlash reads, spread from the first to the last. MTP reads the last.
+      layers: The number of DFlash's layers.
+      block: The length of a block: the anchor and the drafts after it. MTP has one depth for each draft.
+      taps: How many backbone layers DFlash reads, spread from the first to the last. MTP reads the last.
       vocabulary: If set, it drafts only this many tokens, with a head of its own.
-      temperature: Of the drafts, as a multiple of the request's. 0 drafts the most likely token.
-      tap_layers: Names those layers, in place of `taps`.
-      value_scale: With `rope_theta` and `norm_eps`, for a released DFlash that differs from its backbone.
+      temperature: The drafts' temperature, as a multiple of the request's. 0 drafts the most likely token.
+      tap_layers: The depths of the layers that DFlash reads. If set, `taps` is ignored.
+      value_scale: Like `rope_theta` and `norm_eps`, an override for a released DFlash that needs one.
     """
 
     kind: Literal["dflash", "mtp"] = "dflash"

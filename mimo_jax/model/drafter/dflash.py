@@ -24,7 +24,7 @@ from mimo_jax.shapes import in_pieces, rejoined
 # (queries [B K G A·block D], their attention within the block, the layer) → with the context added
 AttendContext = Callable[[Array, softmax.Piece, int], softmax.Piece]
 
-_HELD_LOGITS = 2048 * 2048  # The most that training holds at once, for each row and head.
+_HELD_LOGITS = 2048 * 2048  # The most attention logits that training holds for each row and head.
 _ANCHORS_AT_A_TIME = 16
 
 
@@ -52,7 +52,7 @@ class DFlash(Drafter):
         block: int,
         attend_context: AttendContext,
     ) -> Float[Array, "B A block-1 D"]:
-        """The hidden states of the drafts that follow each anchor, as `embed` gives it."""
+        """The hidden states of the drafts that follow each anchor. `anchors` come from `backbone.embed`."""
         batch, count, width = anchors.shape
         first = (jnp.arange(block) == 0)[:, None]
         x = jnp.where(first, anchors[:, :, None], self.mask).astype(jnp.float32).reshape(batch, -1, width)
@@ -75,7 +75,7 @@ class DFlash(Drafter):
         taps: Float[Array, "B T taps D"],
         layout: Layout,
     ) -> Float[Array, "B N block-1 D"]:
-        """Each target is the anchor of a block, which sees only the context before it. All take one pass."""
+        """Drafts a block at every target in one pass. Each block sees only the context before its anchor."""
         block, window = self.config.block, self.config.window
         positions = jnp.take_along_axis(layout.positions, targets, axis=1)
         own = (jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), self.context(taps, layout.positions)), layout)
@@ -102,7 +102,7 @@ class DFlash(Drafter):
 def _few_anchors_at_a_time(
     attend: Callable[..., softmax.Piece], layer: int, q: Array, anchors: Array, positions: Array
 ) -> softmax.Piece:
-    """Memory linear in the row's length, in both passes."""
+    """Runs `attend` in parts, so that the memory of both passes is linear in the row's length."""
     length, size = q.shape[3], math.gcd(anchors.shape[1], _ANCHORS_AT_A_TIME)
     block = length // anchors.shape[1]
     parts = (in_pieces(q, 3, size * block), in_pieces(anchors, 1, size), in_pieces(positions, 1, size))

@@ -53,7 +53,7 @@ class _Depth(nn.Module):
 
 
 def _earlier(states: Float[Array, "B S D"], positions: Int[Array, "B T"], depth: int) -> Array:
-    """The states depth + 1 places before the last T."""
+    """For each of the last T tokens, the state depth + 1 places earlier, or zero before its context."""
     shifted = states[:, -positions.shape[1] - depth - 1 : -depth - 1]
     return jnp.where((positions > depth)[..., None], shifted, 0)
 
@@ -66,7 +66,7 @@ class Mtp(Drafter):
     def context(
         self, embedded: Float[Array, "B T D"], states: Float[Array, "B depths+T D"], positions: Array
     ) -> KV:
-        """Each depth's keys and values [L B T K D] for tokens that are fed. `states` end with their own."""
+        """Each depth's keys and values [L B T K D] for new tokens, whose own states are the last T."""
         layers = [
             depth.keys_values(embedded, _earlier(states, positions, k), positions)
             for k, depth in enumerate(self.depths)
@@ -78,7 +78,7 @@ class Mtp(Drafter):
     ) -> Float[Array, "B D"]:
         """The hidden state of the next draft, by depth T − 1, after an anchor and the drafts so far.
 
-        `states` are those just before the anchor, which this depth pairs with exactly these T tokens.
+        `states` are the backbone's just before the anchor. This depth pairs the last T with the T tokens.
         """
         count, (_, _, cursor) = embedded.shape[1], past
         positions = cursor.lengths[:, None] + jnp.arange(count)

@@ -11,7 +11,7 @@ from mimo_jax.model.cache import Cursor
 
 @flax.struct.dataclass
 class Tail:
-    """It lies beside the rings, and is moved as they are. Each device holds its piece of the width."""
+    """The sampler stores and moves it together with the rings. Each device holds a shard of the width."""
 
     states: Float[Array, "depths rows D"]  # Oldest first. Those from before a sequence's start are stale.
 

@@ -27,7 +27,7 @@ _layer_norm = functools.partial(nn.LayerNorm, _NORM_EPS, use_fast_variance=False
 
 
 class Frames(NamedTuple):
-    """Clips end to end, each from a multiple of the frames of one token. Those between them are padding."""
+    """Clips packed end to end. Each starts on a token's boundary, and the frames in between are padding."""
 
     mel: Float[AnyArray, "B F bands"]
     layout: Layout
@@ -77,7 +77,7 @@ class AudioTokenizer(nn.Module):
 
     @nn.compact
     def __call__(self, frames: Frames) -> tuple[Float[Array, "B F/4 D"], Quantised, Array | None]:
-        """The features, their codes, and the mel frames [B F/4 levels 4·bands] that each level gives back."""
+        """The features, their codes, and the mel frames [B F/4 levels 4·bands] rebuilt at each level."""
         config, execution, positions = self.config, self.execution, jnp.asarray(frames.layout.positions)
         linear = functools.partial(Linear, init_std=config.init_std, execution=execution, use_bias=True)
         x = gelu(linear(config.width, name="conv1")(_neighbours(jnp.asarray(frames.mel), positions)))

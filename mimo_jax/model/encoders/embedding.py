@@ -1,7 +1,7 @@
-"""From items to the embeddings of their tokens (report, section 6.2).
+"""Encodes media items (images, video slices, clips) into their tokens' embeddings (report, section 6.2).
 
-Each device encodes a row of items on whole weights, wherever their tokens lie. The embeddings then go round
-all devices, and each keeps its own.
+Each device encodes one row of items with unsharded weights, whichever device holds their tokens. The
+embeddings are then passed round all devices, and each keeps those of its own tokens.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ BY_DEVICE, _BY_TOKEN = partition_spec("devices"), partition_spec("batch", "seque
 
 
 class Round(NamedTuple):
-    """Some of a micro-batch's items."""
+    """The items of a micro-batch that are encoded in one call."""
 
     inputs: Inputs
     sources: Int[AnyArray, "B T"]  # Each token's place among all the rows' embeddings, or -1.
@@ -44,7 +44,7 @@ EMBEDDED_SPECS = Embedded(partition_spec("batch", "sequence", "width"), _BY_TOKE
 
 
 def trained_encoder(inputs: Inputs) -> str:
-    """Whose parameters the embeddings' gradient reaches. None passes through the tokenizer's codes."""
+    """The encoder that these embeddings train. No gradient passes through the audio tokenizer's codes."""
     return "vision" if isinstance(inputs, Patches) else "audio"
 
 
@@ -89,14 +89,14 @@ def _encode_row(model: ModelConfig, execution: Execution, weights: Params, input
 def encode(
     model: ModelConfig, execution: Execution, weights: Params, inputs: Inputs
 ) -> Float[Array, "B N D"]:
-    """Each row's embeddings, on the device that made them. `weights` are `encoders_of` the published ones."""
+    """Each row's embeddings, on the device that made them. `weights` come from `encoders_of`."""
     run = functools.partial(_encode_row, model, dataclasses.replace(execution, alone=True))
     with jax.named_scope(trained_encoder(inputs)):
         return execution.per_device(run, (PartitionSpec(), BY_DEVICE), BY_DEVICE)(weights, inputs)
 
 
 def _kept(execution: Execution, embeddings: Float[Array, "1 N D"], sources: Int[Array, "B T"]) -> Array:
-    """A ring, so that a device holds one other's embeddings at a time."""
+    """Picks this device's tokens from all rows. They pass round a ring, so only one is held at a time."""
     devices, (owners, rows) = execution.shards("devices"), jnp.divmod(sources, embeddings.shape[1])
 
     def pick(parcel: Array, turn: Any) -> Array:
@@ -122,14 +122,14 @@ def _delivered(model: ModelConfig, execution: Execution, weights: Params, round:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def embed_round(model: ModelConfig, execution: Execution, weights: Params, round: Round) -> Embedded:
-    """Zeros at the tokens that are not this round's, so that rounds add up."""
+    """The round's embeddings at their tokens, and zeros elsewhere, so that rounds can be summed."""
     return Embedded(_delivered(model, execution, weights, round), round.sources >= 0)
 
 
 def round_gradient(
     model: ModelConfig, execution: Execution, weights: Params, round: Round, cotangent: Float[Array, "B T D"]
 ) -> Params:
-    """That of the `trained_encoder`. It runs again, so that the backbone's pass has all the memory."""
+    """The gradient of the `trained_encoder`. Its forward pass is rerun, to leave memory for the backbone."""
     name = trained_encoder(round.inputs)
     _, pullback = jax.vjp(
         lambda own: _delivered(model, execution, weights | {name: own}, round), weights[name]

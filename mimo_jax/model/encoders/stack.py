@@ -1,4 +1,4 @@
-"""What the encoders share: a stack of layers from one body for each kind, and a projector."""
+"""The parts that all encoders use: the loop over their layers, and the projector to the backbone's width."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ from mimo_jax.model.layers import Linear, Rotation
 GLOBAL, LOCAL = "global", "local"  # The kinds of layer.
 NORM_EPS = 1e-6
 
-# (a layer's kind, its depth, the layout of its tokens) → how they reach each other
+# (a layer's kind, its depth, the layout of its tokens) → its attention function
 Mixer = Callable[[str, Array, Any], Mix]
 
 

@@ -24,13 +24,13 @@ _SUBLANES = 8
 
 
 class Patches(NamedTuple):
-    """Images and slices of videos, end to end. Each goes by rows of units: the patches of one token."""
+    """Images and video slices, end to end, in row-major order of units. A unit is one token's patches."""
 
     values: Float[AnyArray, "B P C"]  # Normalised pixels, by channel, frame, y and x.
     coordinates: Int[AnyArray, "B P 2"]  # Row and column.
-    first: Int[AnyArray, "B P"]  # This and `last` bound a patch's item. Padding is one of its own.
+    first: Int[AnyArray, "B P"]  # The index at which a patch's item starts. Padding counts as an item.
     last: Int[AnyArray, "B P"]
-    by_column: Int[AnyArray, "B P"]  # The patch that stands here when each item goes by columns of units.
+    by_column: Int[AnyArray, "B P"]  # The permutation that puts each item's units in column-major order.
 
 
 class Vision(nn.Module):
@@ -72,7 +72,7 @@ def _mix(
     there, back = (jnp.where(by_columns, order, own) for order in orders)
 
     def mix(q: Array, kv: KV, sinks: Array | None) -> Array:
-        q, k, v = (_permuted(x, there, back) for x in (q, *kv))  # Already rotated, so their angles go along.
+        q, k, v = (_permuted(x, there, back) for x in (q, *kv))  # RoPE is applied, so order is free.
         if sinks is not None and config.sinks == "first_patch":
             (q, k), sinks = _with_bias(q, k, sinks, items.first == own), None
         return _permuted(attend(q, KV(k, v), sinks, radius=config.window), back, there)
@@ -82,7 +82,7 @@ def _mix(
 
 @jax.custom_vjp
 def _permuted(x: Float[Array, "B P H D"], order: Int[Array, "B P"], inverse: Int[Array, "B P"]) -> Array:
-    """Its gradient is a gather too, where autodiff's would be a scatter."""
+    """Permutes each row. The gradient is the inverse gather, where autodiff would use a slow scatter."""
     return jax.vmap(lambda row, own: row[own])(x, order)
 
 
@@ -93,7 +93,7 @@ _permuted.defvjp(
 
 
 def _with_bias(q: Array, k: Array, bias: Float[Array, "H"], keys: Bool[Array, "B P"]) -> tuple[Array, Array]:
-    """Wider heads, whose logits are these plus the `bias` at the chosen `keys`. No kernel has to know."""
+    """Widens q and k so that their logits gain `bias` at the chosen `keys`, without a kernel's help."""
     dim, wider = q.shape[-1], q.shape[-1] + _SUBLANES
 
     def widened(x: Array, last: Array) -> Array:
