@@ -110,14 +110,19 @@ def source_metrics(samples: Sequence[Sample], name: str, version: int) -> dict[s
     return {f"source/{name}/{key}": value for key, value in metrics.items()}
 
 
-def expert_metrics(samples: Sequence[Sample], experts: int) -> dict[str, float]:
-    """Of the sampler's routes, averaged over the layers (report, section 5.4). It needs the payloads."""
-    loads: Any = 0
-    for context in (c for sample in samples for sequence in sample.sequences for c in sequence.contexts):
-        if context.routes is not None:
-            routes, layers = context.routes[:-1], context.routes.shape[1]
-            places = routes + experts * np.arange(layers)[:, None]
-            loads += np.bincount(places.ravel(), minlength=layers * experts).reshape(layers, experts)
+def expert_loads(sample: Sample) -> Int[np.ndarray, "layers experts"] | None:
+    """Counts the group's tokens that the sampler routed to each expert, up to the highest expert in use."""
+    routes = [c.routes[:-1] for s in sample.sequences for c in s.contexts if c.routes is not None]
+    if not routes:
+        return None
+    by_layer = np.concatenate(routes).swapaxes(0, 1)
+    width = int(by_layer.max(initial=0)) + 1
+    return np.stack([np.bincount(layer.ravel(), minlength=width) for layer in by_layer])
+
+
+def expert_metrics(groups: Iterable[np.ndarray | None], experts: int) -> dict[str, float]:
+    """Returns the balance of the experts (report, section 5.4), from each group's `expert_loads`."""
+    loads: Any = sum(np.pad(x, [(0, 0), (0, experts - x.shape[1])]) for x in groups if x is not None)
     if not np.any(loads):
         return {}
     return {f"experts/{name}": x for name, x in load_statistics(loads).items()}

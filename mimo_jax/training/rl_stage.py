@@ -201,7 +201,8 @@ class Rl(Stage):
                         routes=config.replay.routes,
                         candidates=config.replay.candidates,
                     )
-                    updates.append(sampler.pool.examples(make, [accepted[place] for place in part]))
+                    groups = [accepted[place] for place in part]
+                    updates.append(sampler.pool.examples(make, groups, config.replay.routes))
         shaped = iter(accepted)
         return [next(shaped) if s.rejection is None else s for s in samples], updates, metrics
 
@@ -217,8 +218,7 @@ class Rl(Stage):
         if self.config.has_agents:
             metrics |= statistics.agent_metrics([s for s in samples if sources[s.source].agents])
         if moe := self.setup.model.card.config.moe:
-            loads = functools.partial(statistics.expert_metrics, experts=moe.experts)
-            metrics |= sampler.pool.call(loads, samples)
+            metrics |= sampler.pool.expert_metrics(samples, moe.experts)
         excess = entropy_control.excess(metrics["entropy"], self._clip)
         return metrics | {"clip_shift": self._state["shift"], "entropy_excess": excess}
 

@@ -36,12 +36,13 @@ from mimo_jax.errors import UserError
 from mimo_jax.losses.policy import policy_examples
 from mimo_jax.report.rollouts import write_rollouts
 from mimo_jax.rl.advantages import group_centered, informative
-from mimo_jax.rl.types import Task
+from mimo_jax.rl.types import Context, Sample, Segment, Sequence, Task
 from mimo_jax.rollout.advantages import assign_advantages
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.pools import transport
 from mimo_jax.rollout.pools.config import PoolConfig
+from mimo_jax.rollout.pools.embedded import EmbeddedPool
 from mimo_jax.rollout.pools.on_ray.cluster import connected
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
@@ -85,6 +86,27 @@ def fatal(completions, trainer_state, **_):
         os._exit(1)
     return list(range(len(completions)))
 '''
+# A reward that has the actor mark each completion, which only a payload holds. Any process that then reads
+# the payload from the store adds a character to that completion's file.
+COUNTING = """
+import os, tempfile
+import ray
+from mimo_jax.rollout import rewards
+
+class Counted(str):
+    def __reduce__(self):
+        file, path = tempfile.mkstemp(".reads", dir=os.getcwd())
+        os.close(file)
+        return eval, (f"__import__('os').truncate({path!r}, __import__('os').path.getsize({path!r}) + 1)"
+                      f" or {str(self)!r}",)
+
+if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+    plain = rewards.completion_text
+    rewards.completion_text = lambda *given: Counted(plain(*given))
+
+def first_group_ties(completions, **_):
+    return [max(place, 4) if len(completions) > 4 else place for place in range(len(completions))]
+"""
 AGENT = AgentConfig(harnesses=("silent+xml",))
 RAY = PoolConfig("ray", actors=1)
 
@@ -140,7 +162,7 @@ def test_both_back_ends_give_the_same_rollouts_and_batches(world, monkeypatch):
     results, fetched, call = {}, [], payloads.call
 
     def watched(function, samples, **options):
-        if getattr(function, "func", function).__name__ == "_window":
+        if getattr(function, "func", function).__name__ == "pack_window":
             fetched.append(sum(s.payload is not None for sample in samples for s in sample.sequences))
         return call(function, samples, **options)
 
@@ -156,7 +178,7 @@ def test_both_back_ends_give_the_same_rollouts_and_batches(world, monkeypatch):
             write_rollouts(f"{backend} whole", 1, pool.whole(samples))
             samples[1:2] = pool.whole(samples[1:2])  # As a replayed group is.
             make = functools.partial(policy_examples, token_weights=np.arange(8.0), version=0)
-            examples, batches = pool.examples(make, samples), []
+            examples, batches = pool.examples(make, samples, routes=True), []
             for shape in shapes:
                 fetched.clear()
                 batches.append(list(examples.pack(shape)))
@@ -224,6 +246,34 @@ def test_hundreds_of_rollouts_run_at_once_on_two_actors(tmp_path):
     assert (found["at_once"], found["failed"], found["by_process"]) == (400, 0, [200, 200])
 
 
+@pytest.mark.parametrize("routes", [True, False])
+def test_rows_that_are_planned_without_payloads_are_those_of_the_examples(routes):
+    from mimo_jax.rollout.pools.on_ray.packers import StoredExamples
+
+    rng = np.random.default_rng(0)
+
+    def context():
+        segments = []
+        for length in rng.integers(1, 4, rng.integers(1, 3)):
+            tokens = rng.integers(2, size=length)
+            segments += [Segment(np.arange(3)), Segment(tokens, True, -1.0 * tokens, versions=0 * tokens)]
+        chosen = rng.random((sum(len(segment.tokens) for segment in segments), 2, 1)) < 0.1
+        return Context(tuple(segments), chosen.astype(np.int16))
+
+    def sequence():
+        whole = Sequence(tuple(context() for _ in range(rng.integers(3))), "")
+        turns = tuple(dataclasses.replace(turn, masked=rng.random() < 0.4) for turn in whole.turns)
+        return dataclasses.replace(whole, turns=turns, failure="lost" if rng.random() < 0.2 else None)
+
+    task = Task("Go", None, {}, "row")
+    samples = [Sample(index, task, "", tuple(sequence() for _ in range(6))) for index in range(4)]
+    make = functools.partial(policy_examples, token_weights=np.ones(4), version=0, routes=routes)
+    results, shape = [], BatchShape(2, 32, 32, 8, True)
+    for examples in (StoredExamples(make, samples, routes), EmbeddedPool(None).examples(make, samples)):
+        results.append((list(examples.pack(shape)), examples.lengths, examples.targets))
+    jax.tree.map(np.testing.assert_array_equal, *results)
+
+
 def test_a_run_on_ray_is_the_embedded_run(project):  # noqa: F811
     runs.train("run", "--config.pool.backend=ray", "--config.pool.actors=1")
     rows = runs.timeless_metrics("run")
@@ -232,6 +282,19 @@ def test_a_run_on_ray_is_the_embedded_run(project):  # noqa: F811
     )
     assert runs.files("run/rollouts") == runs.files("plain/rollouts")
     assert runs.state_bits("run") == runs.state_bits("plain")
+
+
+def test_a_payload_is_read_once_for_the_trainer_and_once_for_the_disk(project):  # noqa: F811
+    pathlib.Path("counting.py").write_text(COUNTING)
+    keys = ["pool.backend=ray", "pool.actors=1", "reward=counting.py:first_group_ties"]
+    experts = '["global_moe"], moe=dict(experts=4, top_k=2, width=32)'
+    pathlib.Path("moe.py").write_text(runs.CONFIG.replace('["global_dense"]', experts))
+    runs.train("run", *(f"--config.{key}" for key in keys), config="--config=moe.py")
+    assert all(row["experts/load_cv"] > 0 for row in mimo_jax.read_metrics("run"))
+    samples = [sample for step in runs.history("run") for sample in step]
+    expected = sorted(1 if sample.rejection else 2 for sample in samples for _ in sample.sequences)
+    assert sorted(path.stat().st_size for path in pathlib.Path().glob("*.reads")) == expected
+    assert set(expected) == {1, 2}
 
 
 def test_a_run_goes_on_when_its_actor_dies(project, world):  # noqa: F811
@@ -292,7 +355,7 @@ def test_files_reach_the_driver_once_and_stay_out_of_the_metadata(tmp_path, monk
             sampler.pool.call(functools.partial(write_rollouts, tmp_path / pool.backend, 1), samples)
             make = functools.partial(policy_examples, token_weights=np.ones(1), version=0)
             shape = BatchShape(1, 2048, 1024, 128, True, encoders=ENCODERS)
-            results[pool.backend] = list(sampler.pool.examples(make, samples).pack(shape))
+            results[pool.backend] = list(sampler.pool.examples(make, samples, routes=True).pack(shape))
             if pool is RAY:
                 hollow = [payloads.only(samples[0], -1)]  # With no payload.
                 assert target not in sampler.pool.call(pickle.dumps, hollow)

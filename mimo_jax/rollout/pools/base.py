@@ -1,4 +1,8 @@
-"""The interface of back ends. Where payloads lie elsewhere, a group's sequences are `hollow`."""
+"""The interface that both back ends implement.
+
+A rollout's *payload* is its tokens, the sampler's records and its text. The rest of a `Sample` is *metadata*.
+A back end may keep payloads in another process, and then returns samples that hold metadata only.
+"""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -9,21 +13,24 @@ from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.host import Lot
 
 T = TypeVar("T")
+# From a group and its index in the batch, makes one example for each context with turns that take loss. The
+# example holds all tokens of the context but the last. Sequences that come without contexts are skipped.
+MakeExamples = Callable[[Sample, int], list[Example]]
 
 
 class Pool(abc.ABC):
-    """The coroutines run on the rollouts' event loop. The other methods block, on the training thread."""
+    """The coroutines run on the rollouts' event loop. The other methods block the training thread."""
 
     async def open(self) -> None:  # noqa: B027
         """Returns once the hosts are ready."""
 
     @abc.abstractmethod
     async def run(self, lot: Lot, on_group: Callable[[], None]) -> list[Sample]:
-        """`Host.run`, on some host. If that is lost, the lot's rollouts come back as failures."""
+        """Calls `Host.run` on one of the hosts. If that host is lost, the rollouts come back as failures."""
 
     @abc.abstractmethod
     async def usage(self) -> dict[str, float]:
-        """Running totals, by the names of their metrics."""
+        """Returns the hosts' running totals, such as the judges' cost, by metric name."""
 
     @abc.abstractmethod
     async def close(self) -> None:
@@ -31,12 +38,16 @@ class Pool(abc.ABC):
 
     @abc.abstractmethod
     def whole(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Brings the payloads here, so it is for a few."""
+        """Returns the samples with their payloads, which this process must have the memory for."""
 
     @abc.abstractmethod
     def call(self, function: Callable[[list[Sample]], T], samples: Sequence[Sample]) -> T:
-        """`function` of the whole samples, where their payloads are. Its result must be small."""
+        """Calls `function` on the samples with their payloads, perhaps in another process of this machine."""
 
     @abc.abstractmethod
-    def examples(self, make: Callable[[Sample, int], list[Example]], samples: Sequence[Sample]) -> Examples:
-        """To be packed. `make` is given a sample and its place, and must pass over hollow sequences."""
+    def examples(self, make: MakeExamples, samples: Sequence[Sample], routes: bool = False) -> Examples:
+        """Returns the samples' examples, ready to be packed. `routes` says whether `make` keeps routes."""
+
+    @abc.abstractmethod
+    def expert_metrics(self, samples: Sequence[Sample], experts: int) -> dict[str, float]:
+        """Returns the balance of the experts' loads over these samples."""

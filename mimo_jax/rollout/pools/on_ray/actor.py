@@ -62,14 +62,14 @@ class HostActor:
         self._stack.push_async_callback(self._host.close)
 
     async def run(self, lot: Lot) -> tuple[Any, ...]:
-        """The hollow samples with the usage so far, then each sequence's payload: Ray stores those apart."""
+        """Returns the samples' metadata with the usage so far, then the objects for Ray's store."""
         task: Any = asyncio.current_task()
         self._runs.add(task)
         try:
-            samples, payloads = split(await self._host.run(lot))
+            samples, stored = await asyncio.to_thread(split, await self._host.run(lot))
         finally:
             self._runs.discard(task)
-        return (samples, self._host.usage()), *payloads
+        return (samples, self._host.usage()), *stored
 
     async def close(self) -> None:
         async with self._stack:

@@ -44,6 +44,8 @@ def connected(address: str | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if address is None:
             address = stack.enter_context(_own_cluster())
+            # This process must stay on loopback too. The variable in `_LOCAL` cannot do that: Ray reads it
+            # once, on an import that may have happened already, and it would then hold for later clusters.
             stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         stack.callback(ray.shutdown)
         try:

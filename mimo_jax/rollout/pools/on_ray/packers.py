@@ -2,20 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import ray
 
 from mimo_jax.data import packing
-from mimo_jax.data.packing import Batch, BatchShape, Example, Plan, Window
+from mimo_jax.data.packing import Batch, BatchShape, Plan, Window
 from mimo_jax.data.placement import Outline, Placed
 from mimo_jax.rl.types import Sample
+from mimo_jax.rollout.pools.base import MakeExamples
 from mimo_jax.rollout.pools.on_ray import payloads
-from mimo_jax.rollout.pools.on_ray.cluster import worker_options
-
-Make = Callable[[Sample, int], list[Example]]
 
 _AHEAD = 2  # Micro-batches that are packed while the trainer works on one.
 
@@ -23,16 +21,17 @@ _AHEAD = 2  # Micro-batches that are packed while the trainer works on one.
 class _Origin(NamedTuple):
     group: int
     member: int
-    number: int  # Among that sequence's examples.
+    context: int
+    number: int  # Among the examples of that sequence.
 
 
 class StoredExamples:
-    """Examples are never stored: whoever needs one makes it from its sequence's payload."""
+    """Examples are placed in rows without their payloads. Each is then made by the packer that needs it."""
 
-    def __init__(self, make: Make, samples: Sequence[Sample]) -> None:
-        self._make, self._samples = make, samples
-        found = [pair for group in payloads.fetch(self._for_each_group(_sizes)) for pair in group]
-        self._origins, self._sizes = [origin for origin, _ in found], [size for _, size in found]
+    def __init__(self, make: MakeExamples, samples: Sequence[Sample], routes: bool) -> None:
+        self._make, self._samples, self._routes = make, samples, routes
+        found = dict(_sizes(samples))
+        self._origins, self._sizes = [*found], [*found.values()]
         self.lengths = np.array([size.length for size in self._sizes], int)
         self.targets = sum(size.targets for size in self._sizes)
 
@@ -50,59 +49,51 @@ class StoredExamples:
         while started:
             yield joined()
 
-    def _for_each_group(self, function: Callable[[Make, int, list[Sample]], object]) -> list[ray.ObjectRef]:
-        return [
-            payloads.call(functools.partial(function, self._make, group), [sample])
-            for group, sample in enumerate(self._samples)
-        ]
-
     def _plans(self, shape: BatchShape) -> list[Plan]:
         if not shape.share_prefixes:
             return list(packing.plan_batches(self._sizes, shape))
-        return payloads.fetch(
-            _plan.options(**worker_options()).remote(shape, *self._for_each_group(_outlines))
-        )
+        plan = functools.partial(_shared_plans, self._origins, self._sizes, self._routes, shape)
+        return payloads.from_summaries(plan, self._samples)
 
     def _start(self, placed: list[Placed], window: int, shape: BatchShape) -> ray.ObjectRef:
-        origins = [self._origins[each.example] for each in placed]
-        touched = [payloads.only(self._samples[origin.group], origin.member) for origin in origins]
-        return payloads.call(functools.partial(_window, self._make, origins, placed, window, shape), touched)
+        make, routes, origins = self._make, self._routes, [self._origins[each.example] for each in placed]
+
+        def pack_window(samples: list[Sample]) -> Window:
+            examples = [
+                make(sample, at.group)[at.number] for at, sample in zip(origins, samples, strict=True)
+            ]
+            pairs = list(zip(placed, examples, strict=True))
+            for at, example in pairs:  # The plan was made without `make`, and must agree with it.
+                assert len(example.tokens) == at.shared + at.stop - at.start
+                assert routes or example.routes is None or not at.shared
+            return packing.pack_window(pairs, window, shape)
+
+        return payloads.call(
+            pack_window, [payloads.only(self._samples[at.group], at.member) for at in origins]
+        )
 
 
-def _sizes(make: Make, group: int, samples: list[Sample]) -> list[tuple[_Origin, Outline]]:
-    (sample,) = samples
-    return [
-        (_Origin(group, member, number), Outline(len(example.tokens), len(example.index)))
-        for member in range(len(sample.sequences))
-        for number, example in enumerate(make(payloads.only(sample, member), group))
-    ]
+def _sizes(samples: Sequence[Sample]) -> Iterator[tuple[_Origin, Outline]]:
+    """Yields the size of each example that `MakeExamples` promises, from metadata alone."""
+    for group, sample in enumerate(samples):
+        for member, sequence in enumerate(sample.sequences):
+            lengths, targets = payloads.key_of(sequence).lengths, collections.Counter[int]()
+            for turn in sequence.turns:
+                if not (sequence.failure or turn.masked):
+                    targets[turn.context] += turn.length
+            for number, (context, count) in enumerate(targets.items()):
+                yield _Origin(group, member, context, number), Outline(lengths[context] - 1, count)
 
 
-def _outlines(make: Make, group: int, samples: list[Sample]) -> list[Outline]:
-    return [example.outline._replace(routes=_digests(example.routes)) for example in make(samples[0], group)]
-
-
-def _digests(routes: np.ndarray | None) -> np.ndarray | None:
-    """64 bits for each token: the product of its experts with fixed random numbers."""
-    if routes is None:
-        return None
-    flat = routes.reshape(len(routes), -1)
-    factors = np.random.default_rng(0).integers(2**63, size=flat.shape[1]) | 1
-    return np.einsum("te,e->t", flat, factors)
-
-
-@ray.remote
-def _plan(shape: BatchShape, *groups: list[Outline]) -> list[Plan]:
-    return list(packing.plan_batches([outline for group in groups for outline in group], shape))
-
-
-def _window(
-    make: Make,
+def _shared_plans(
     origins: list[_Origin],
-    placed: list[Placed],
-    window: int,
+    sizes: list[Outline],
+    routes: bool,
     shape: BatchShape,
-    samples: list[Sample],
-) -> Window:
-    examples = (make(sample, at.group)[at.number] for at, sample in zip(origins, samples, strict=True))
-    return packing.pack_window(list(zip(placed, examples, strict=True)), window, shape)
+    summaries: Sequence[payloads.Summary],
+) -> list[Plan]:
+    outlines = []
+    for at, size in zip(origins, sizes, strict=True):
+        outline = summaries[at.group].outlines[at.member][at.context]
+        outlines.append(outline._replace(targets=size.targets, routes=outline.routes if routes else None))
+    return list(packing.plan_batches(outlines, shape))

@@ -1,23 +1,45 @@
-"""Takes payloads out of samples, and puts them back where they are needed (report, section 6.2)."""
+"""Takes payloads out of samples, and puts them back where they are needed (report, section 6.2).
+
+A payload is fetched only to go to the trainer or to disk. All that a step needs to know about it before then
+is worked out by the actor that made it, and kept in its `Key` and its group's `Summary`.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
 
 from mimo_jax.data.media.stored import without_files
+from mimo_jax.data.placement import Outline
 from mimo_jax.errors import UserError
 from mimo_jax.rl import types
+from mimo_jax.rl.media import identities
 from mimo_jax.rollout.pools.on_ray.cluster import worker_options
+from mimo_jax.rollout.statistics import expert_loads
 
 
 class Payload(NamedTuple):
     contexts: tuple[types.Context, ...]
     text: str
     reasons: tuple[str, ...]
-    prompt: str  # The sample's, with its first sequence.
+    prompt: str  # Only the first sequence of a group carries it.
+
+
+class Summary(NamedTuple):
+    """A group's tokens without their records, to find shared prefixes, and its counts of expert loads."""
+
+    outlines: list[list[Outline]]  # By sequence, then by context.
+    loads: np.ndarray | None
+
+
+class Key(NamedTuple):
+    """What the driver keeps in `Sequence.payload`."""
+
+    lengths: tuple[int, ...]  # Of the sequence's contexts.
+    payload: Any = None  # References into Ray's store, once the driver has them.
+    summary: Any = None
 
 
 def _each(
@@ -26,28 +48,58 @@ def _each(
     return [dataclasses.replace(each, sequences=tuple(map(change, each.sequences))) for each in samples]
 
 
-def split(samples: Sequence[types.Sample]) -> tuple[list[types.Sample], list[Payload]]:
-    payloads = [
-        Payload(s.contexts, s.text, s.reasons, "" if member else sample.prompt)
-        for sample in samples
-        for member, s in enumerate(sample.sequences)
-    ]
-    hollow = _each(samples, functools.partial(dataclasses.replace, contexts=(), text="", reasons=()))
-    return [dataclasses.replace(sample, prompt="") for sample in _light(hollow)], payloads
+def split(samples: Sequence[types.Sample]) -> tuple[list[types.Sample], list[Summary | Payload]]:
+    """Returns the samples' metadata, and the objects to store: each group's summary, then its payloads."""
+    stored: list[Summary | Payload] = []
+    for sample in samples:
+        stored.append(_summary(sample))
+        for member, s in enumerate(sample.sequences):
+            stored.append(Payload(s.contexts, s.text, s.reasons, "" if member else sample.prompt))
+    bare = _each(
+        samples, lambda s: dataclasses.replace(s, contexts=(), text="", reasons=(), payload=key_of(s))
+    )
+    return [dataclasses.replace(sample, prompt="") for sample in _light(bare)], stored
+
+
+def key_of(sequence: types.Sequence) -> Key:
+    return sequence.payload or Key(tuple(len(context.tokens) for context in sequence.contexts))
+
+
+def _summary(sample: types.Sample) -> Summary:
+    return Summary([[*map(_outline, s.contexts)] for s in sample.sequences], expert_loads(sample))
+
+
+def _outline(context: types.Context) -> Outline:
+    """Each token's routes are hashed to 64 bits, as their dot product with fixed random numbers."""
+    tokens, digests = context.tokens[:-1], None
+    if context.routes is not None:
+        flat = context.routes.reshape(len(context.routes), -1)[:-1]
+        digests = np.einsum("te,e->t", flat, np.random.default_rng(0).integers(2**63, size=flat.shape[1]) | 1)
+    return Outline(len(tokens), 0, identities(tokens, context.media), digests)
 
 
 def _light(samples: Iterable[types.Sample]) -> list[types.Sample]:
-    """The files of a task's media are in its contexts too, and travel only there."""
+    """Drops the task's media files, which the payloads already hold."""
     return [dataclasses.replace(sample, task=without_files(sample.task)) for sample in samples]
 
 
-def with_keys(samples: Sequence[types.Sample], keys: Iterable[ray.ObjectRef]) -> list[types.Sample]:
-    keys = iter(keys)
-    return _each(samples, lambda sequence: dataclasses.replace(sequence, payload=next(keys)))
+def with_keys(samples: Sequence[types.Sample], references: Iterable[ray.ObjectRef]) -> list[types.Sample]:
+    """Completes the samples' keys. `references` are to the objects of `split`, in their order."""
+    references = iter(references)
+
+    def completed(sample: types.Sample) -> types.Sample:
+        summary = next(references)
+        sequences = (
+            dataclasses.replace(s, payload=Key(s.payload.lengths, next(references), summary))
+            for s in sample.sequences
+        )
+        return dataclasses.replace(sample, sequences=tuple(sequences))
+
+    return [*map(completed, samples)]
 
 
 def only(sample: types.Sample, member: int) -> types.Sample:
-    """Its other sequences are hollow, with no way to their payloads."""
+    """Returns the group with the payload of this one sequence only."""
     sequences = (
         s if place == member else dataclasses.replace(s, contexts=(), payload=None)
         for place, s in enumerate(sample.sequences)
@@ -63,13 +115,22 @@ def whole(samples: Sequence[types.Sample]) -> list[types.Sample]:
 def call(
     function: Callable[[list[types.Sample]], Any], samples: Sequence[types.Sample], **options: Any
 ) -> ray.ObjectRef:
-    """Starts a task on the whole samples. Ray brings it their payloads, and places it near them."""
+    """Starts a Ray task that calls `function` on the samples with their payloads. Ray runs it near them."""
     numbered, keys = _numbered(samples)
     return _call.options(**worker_options(), **options).remote(function, _light(numbered), *keys)
 
 
+def from_summaries(function: Callable[[Sequence[Summary]], Any], samples: Sequence[types.Sample]) -> Any:
+    """Calls `function` on the groups' summaries in a Ray task, so that they stay out of the driver."""
+    summaries = (
+        key.summary if (key := sample.sequences and sample.sequences[0].payload) else _summary(sample)
+        for sample in samples
+    )
+    return fetch(_on_summaries.options(**worker_options()).remote(function, *summaries))
+
+
 def fetch(keys: Any) -> Any:
-    """`ray.get`, with a user's mistake as it was raised."""
+    """Calls `ray.get`, and raises a `UserError` from another process without Ray's wrapping."""
     try:
         return ray.get(keys)
     except ray.exceptions.RayError as error:
@@ -95,14 +156,19 @@ def _call(
     return function(_filled(samples, payloads))
 
 
+@ray.remote
+def _on_summaries(function: Callable[[Sequence[Summary]], Any], *summaries: Summary) -> Any:
+    return function(summaries)
+
+
 def _numbered(samples: Sequence[types.Sample]) -> tuple[list[types.Sample], list[ray.ObjectRef]]:
-    """Each key gives way to its place in the list. Replayed and failed sequences have none."""
+    """Replaces each key by its index in the returned list. Replayed and lost sequences have no key."""
     keys: list[ray.ObjectRef] = []
 
     def numbered(sequence: types.Sequence) -> types.Sequence:
         if sequence.payload is None:
             return sequence
-        keys.append(sequence.payload)
+        keys.append(sequence.payload.payload)
         return dataclasses.replace(sequence, payload=len(keys) - 1)
 
     return _each(samples, numbered), keys

@@ -15,12 +15,13 @@ from mimo_jax.data.packing import Examples
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl import types
+from mimo_jax.rollout import statistics
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot, Model
-from mimo_jax.rollout.pools.base import Pool
+from mimo_jax.rollout.pools.base import MakeExamples, Pool
 from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.rollout.pools.on_ray import payloads
-from mimo_jax.rollout.pools.on_ray.packers import Make, StoredExamples
+from mimo_jax.rollout.pools.on_ray.packers import StoredExamples
 from mimo_jax.rollout.pools.on_ray.seat import Sampler, Seat
 from mimo_jax.rollout.pools.transport import Depot
 from mimo_jax.serving.driver import Driver
@@ -95,8 +96,14 @@ class RayPool(Pool):
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         return payloads.fetch(payloads.call(function, samples, num_cpus=0, scheduling_strategy=here))
 
-    def examples(self, make: Make, samples: Sequence[types.Sample]) -> Examples:
-        return StoredExamples(make, samples)
+    def examples(self, make: MakeExamples, samples: Sequence[types.Sample], routes: bool = False) -> Examples:
+        return StoredExamples(make, samples, routes)
+
+    def expert_metrics(self, samples: Sequence[types.Sample], experts: int) -> dict[str, float]:
+        def metrics(summaries: Sequence[payloads.Summary]) -> dict[str, float]:
+            return statistics.expert_metrics((summary.loads for summary in summaries), experts)
+
+        return payloads.from_summaries(metrics, samples)
 
 
 def _pickled(sources: Mapping[str, SourceConfig]) -> bytes:

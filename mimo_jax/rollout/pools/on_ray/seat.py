@@ -73,7 +73,7 @@ class Seat:
         """Raises InfrastructureError if the actor is lost meanwhile."""
         actor = await self.ready()
         # What a call returns belongs to the caller, so the payloads outlive the actor.
-        result, *keys = actor.run.options(num_returns=1 + len(lot.prompts) * lot.n).remote(lot)
+        result, *keys = actor.run.options(num_returns=1 + len(lot.prompts) * (1 + lot.n)).remote(lot)
         try:
             samples, usage = await _result(result)
         except asyncio.CancelledError:
