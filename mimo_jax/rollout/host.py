@@ -136,7 +136,7 @@ class Host:
         source, task, seed = self._sources[lot.source], prompt.task, (*lot.seed, index)
         agents = source.agents
         assert agents is not None
-        config, terms = agents.config, dataclasses.replace(self._terms(lot, policy), task=task)
+        config, terms = agents.config, self._terms(lot, policy, task)
         harnesses = (lot.purpose == "evaluation" and config.eval_harnesses) or config.harnesses
         harness = harnesses[index % len(harnesses)]
         endpoint = await self._open_endpoint() if agents.external else None
@@ -151,9 +151,8 @@ class Host:
         endings = await together(map(rollout, sessions))
         endings = await agents.compared(task, endings, self._grading.running)
         on_group()
-        sequences = tuple(
-            _sequence(*pair, source.pass_reward) for pair in zip(sessions, endings, strict=True)
-        )
+        pairs = zip((tuple(session.dialogues.contexts) for session in sessions), endings, strict=True)
+        sequences = tuple(rewards.apply_verdict(*pair, source.pass_reward) for pair in pairs)
         openings = (_spelt(s.contexts[0].segments[0], terms.tokenizer) for s in sequences if s.contexts)
         own_harness = None if endpoint else harness
         sample = types.Sample(index, task, next(openings, ""), sequences, harness=own_harness)
@@ -163,7 +162,7 @@ class Host:
     def _format(self) -> ChatFormat:
         return ChatFormat(self._model.tokenizer)
 
-    def _terms(self, lot: Lot, policy: Policy) -> Terms:
+    def _terms(self, lot: Lot, policy: Policy, task: types.Task) -> Terms:
         return Terms(
             policy,
             self._format,
@@ -173,6 +172,7 @@ class Host:
             max_prompt_tokens=self._model.max_tokens - lot.sampling.max_new_tokens,
             max_turns=self._sources[lot.source].config.agent.max_turns,
             replay=lot.replay,
+            task=task,
         )
 
     async def _open_endpoint(self) -> "RolloutEndpoint":
@@ -189,9 +189,10 @@ class Host:
 
     async def _rewarded(self, source: Source, lot: Lot, samples: list[types.Sample]) -> list[types.Sample]:
         """The reward functions score whatever no environment or agent has."""
-        if not any(rewards.waits(sequence) for sample in samples for sequence in sample.sequences):
+        if not any(rewards.needs_reward(sequence) for sample in samples for sequence in sample.sequences):
             return samples
-        score = functools.partial(rewards.scored, samples, source.reward, lot.progress, bool(source.agents))
+        arguments = (samples, source.reward, lot.progress, bool(source.agents))
+        score = functools.partial(rewards.apply_reward_functions, *arguments)
         if self._lend and not source.config.groups_run_alone:
             async with self._grading.running():  # Many functions time themselves out with signals.
                 return await asyncio.wrap_future(self._lend(score))
@@ -199,7 +200,7 @@ class Host:
             async with self._grader(source):
                 return await on_thread(source.config.agent.stall_seconds, "the reward function", score)
         except InfrastructureError as error:
-            return [rewards.failed(sample, str(error), rewards.waits) for sample in samples]
+            return [rewards.failed(sample, str(error), rewards.needs_reward) for sample in samples]
 
     async def _graded(self, source: Source, sample: types.Sample, group: _Played) -> types.Sample:
         seconds, detector, grader = source.config.agent.stall_seconds, source.detector, source.grader
@@ -210,8 +211,8 @@ class Host:
                     sample = await on_thread(seconds, "a penalty's rule", mark)
             except InfrastructureError as error:
                 sample = rewards.failed(sample, str(error))
-        if not grader.blocks:
-            return grader.grade(sample, group.verdicts)
+        if not grader.active:
+            return sample
         try:
             async with self._grading.running():  # A judge has its own limit on concurrency.
                 return await on_thread(seconds, "grading", grader.grade, sample, group.verdicts)
@@ -247,13 +248,3 @@ def _spelt(given: Prompt | types.Segment, tokenizer: Tokenizer) -> str:
     for inset in given.media:
         kept[max(inset.start, 0) + 1 : inset.stop] = False
     return tokenizer.spell(given.tokens[kept])
-
-
-def _sequence(session: Session, ending: Ending, pass_reward: float) -> types.Sequence:
-    sequence = types.Sequence(tuple(session.dialogues.contexts), ending.answer, failure=ending.failure)
-    scores = {f"agent/{name}": score for name, score in ending.scores.items()}
-    if (verdict := ending.verdict) is None:
-        return dataclasses.replace(sequence, scores=scores)
-    scores |= {f"env/{name}": float(score) for name, score in verdict.scores.items()}
-    reward, passed = float(verdict.reward), verdict.passes(pass_reward)
-    return dataclasses.replace(sequence, reward=reward, passed=passed, scores=scores, reasons=verdict.reasons)

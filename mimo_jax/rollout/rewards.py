@@ -1,4 +1,4 @@
-"""Gives rollouts the scores of the reward functions."""
+"""Gives each rollout its reward: from the reward functions, or from its environment's verdict."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from mimo_jax.data.prompts import render_task
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs import Reward, Rollout, Score
 from mimo_jax.rl import types
+from mimo_jax.rollout.agent_loop import Ending
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +38,11 @@ def try_reward(
     return text, reward.score([rollout] * n, step=0, max_steps=max_steps, epoch=0.0)[0]
 
 
-def waits(sequence: types.Sequence) -> bool:
+def needs_reward(sequence: types.Sequence) -> bool:
     return sequence.reward is None and sequence.failure is None
 
 
-def scored(
+def apply_reward_functions(
     samples: Sequence[types.Sample], reward: Reward, progress: Progress, of_agents: bool
 ) -> list[types.Sample]:
     """Agents' answers come without their reasoning, and only now is it known that they need this reward."""
@@ -50,7 +51,7 @@ def scored(
             sample.task, s.text, s.generated[-1].tokens.tolist(), sample.prompt, without_reasoning=of_agents
         )
         for sample in samples
-        for s in filter(waits, sample.sequences)
+        for s in filter(needs_reward, sample.sequences)
     ]
     if of_agents:
         reward.check([rollout.task for rollout in rollouts])
@@ -58,13 +59,24 @@ def scored(
         scores = iter(reward.score(rollouts, **dataclasses.asdict(progress)))
 
     def with_score(sequence: types.Sequence) -> types.Sequence:
-        if not waits(sequence):
+        if not needs_reward(sequence):
             return sequence
         score = next(scores)
         own = {**sequence.scores, **score.scores}
         return dataclasses.replace(sequence, reward=score.reward, scores=own, passed=score.passed)
 
     return [dataclasses.replace(each, sequences=tuple(map(with_score, each.sequences))) for each in samples]
+
+
+def apply_verdict(contexts: tuple[types.Context, ...], ending: Ending, pass_reward: float) -> types.Sequence:
+    """Returns an agent's rollout with the reward that its environment, or the agent itself, gave it."""
+    sequence = types.Sequence(contexts, ending.answer, failure=ending.failure)
+    scores = {f"agent/{name}": score for name, score in ending.scores.items()}
+    if (verdict := ending.verdict) is None:
+        return dataclasses.replace(sequence, scores=scores)
+    scores |= {f"env/{name}": float(score) for name, score in verdict.scores.items()}
+    reward, passed = float(verdict.reward), verdict.passes(pass_reward)
+    return dataclasses.replace(sequence, reward=reward, passed=passed, scores=scores, reasons=verdict.reasons)
 
 
 def failed(

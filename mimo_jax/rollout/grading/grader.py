@@ -28,12 +28,7 @@ class Grader:
     def __init__(self, config: GradingConfig, judge: Judge, environment: Environment | None) -> None:
         self._config, self._judge, self._environment = config, judge, environment
         self._rubrics = read_rubrics(config.rubrics, "grading.rubrics") if config.rubrics else None
-        self._has_warned = False
-
-    @property
-    def blocks(self) -> bool:
-        """Whether `grade` may take long, and so needs a thread."""
-        return self._config.method != "none"
+        self.active, self._has_warned = config.method != "none", False
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Refuses, before any rollout, the training tasks that cannot be graded."""
@@ -56,12 +51,10 @@ class Grader:
 
         if self._config.method == "grs":
             return self._synthesized(sample, gather)
-        if self._config.method == "gar":
-            try:
-                return self._ranked(sample, gather)
-            except Exception as error:
-                return self._fallen_back(sample, cause_of(error, "grading"))
-        return sample
+        try:
+            return self._ranked(sample, gather)
+        except Exception as error:
+            return self._fallen_back(sample, cause_of(error, "grading"))
 
     def ungraded(self, sample: Sample, cause: str) -> Sample:
         """What becomes of a group whose `grade` has stalled."""
@@ -72,13 +65,12 @@ class Grader:
 
     def _tested(self, sample: Sample) -> Sample:
         """Keeps each reward as it was before grading."""
-
-        def tested(s: types.Sequence) -> types.Sequence:
-            if s.reward is None or not self.blocks:
-                return s
-            return dataclasses.replace(s, scores={**s.scores, "grading/test": s.reward})
-
-        return dataclasses.replace(sample, sequences=tuple(map(tested, sample.sequences)))
+        tested = {
+            place: dataclasses.replace(s, scores={**s.scores, "grading/test": s.reward})
+            for place, s in enumerate(sample.sequences)
+            if s.reward is not None
+        }
+        return _with(sample, tested)
 
     def _synthesized(self, sample: Sample, gather: Gather) -> Sample:
         """Each rollout is judged alone, and all at once."""
