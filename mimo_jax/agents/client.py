@@ -18,6 +18,7 @@ from mimo_jax.agents.chat import ContextFull
 from mimo_jax.data.media.parts import in_parts
 from mimo_jax.data.replies import final_answer
 from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.plugins import require_extra
 from mimo_jax.rl.types import Message
 
 _MAX_RESPONSE_BYTES = 16 << 20
@@ -77,10 +78,9 @@ class ChatClient:
     """May be shared by threads. When its attempts are used up, a call raises InfrastructureError."""
 
     def __init__(self, config: EndpointConfig, key: str | None = None) -> None:
-        try:
-            import openai
-        except ImportError:
-            raise UserError("a model's endpoint needs openai: run pip install 'mimo-jax[judge]'") from None
+        require_extra("a model's endpoint", "judge", "openai")
+        import openai
+
         self.config, self._key = config, key or _key_from(config.key_variable)
         # Without a key of its own, the package would send OPENAI_API_KEY to whatever endpoint this is.
         self._client = openai.OpenAI(

@@ -11,7 +11,7 @@ import numpy as np
 
 from mimo_jax.rl.types import Context
 from mimo_jax.sampling.requests import Request, Update
-from mimo_jax.serving.driver import Event, Order
+from mimo_jax.serving.driver import Order
 from mimo_jax.serving.errors import ApiError
 
 _GATHER_SECONDS = 0.003  # Requests that come this close together start in one tick.
@@ -24,14 +24,22 @@ class Orders(Protocol):
     def cancel(self, order: Order) -> None: ...
 
 
+def submit(driver: Orders, requests: Sequence[Request], deliver: Callable[[int, Update], None]) -> Order:
+    """An `ApiError` is ignored: it means that the driver has stopped, and its owner cancels the rollouts."""
+    order = Order(requests, lambda event: None if isinstance(event, ApiError) else deliver(*event))
+    with contextlib.suppress(ApiError):
+        driver.submit(order)
+    return order
+
+
 @dataclasses.dataclass(eq=False)
-class _Wish:
+class _Caller:
     request: Request
     member: int
     done: asyncio.Future[list[Update]]
     updates: list[Update] = dataclasses.field(default_factory=list)
 
-    def grant(self) -> None:
+    def finish(self) -> None:
         if not self.done.done():
             self.done.set_result(self.updates)
 
@@ -40,20 +48,20 @@ class Policy:
     def __init__(self, driver: Orders, lane: int | None = None) -> None:
         self._driver, self._lane = driver, lane
         self.seconds = 0.0  # That completions have taken, summed.
-        self._gathered: dict[Hashable, list[_Wish]] = {}
+        self._gathered: dict[Hashable, list[_Caller]] = {}
 
     async def generate(self, request: Request, member: int) -> list[Update]:
         """One completion, with this member's randomness. The last update holds its Context."""
         loop = asyncio.get_running_loop()
         if not self._gathered:
             loop.call_later(_GATHER_SECONDS, self._submit_gathered)
-        wish = _Wish(request, member, loop.create_future())
+        caller = _Caller(request, member, loop.create_future())
         # A group's first turns are usually equal, and then share a prefill and its pages.
         prompt = (np.asarray(request.prompt).tobytes(), request.media)
         alike = (prompt, request.sampling, request.seed, request.alternatives)
-        self._gathered.setdefault(wish if request.history else alike, []).append(wish)
+        self._gathered.setdefault(caller if request.history else alike, []).append(caller)
         start = time.perf_counter()
-        updates = await wish.done
+        updates = await caller.done
         self.seconds += time.perf_counter() - start
         return updates
 
@@ -65,10 +73,7 @@ class Policy:
         groups: list[list[Any]] = [[None] * n for _ in requests]
         ended = asyncio.Queue[None]()
 
-        def deliver(event: Event) -> None:
-            if isinstance(event, ApiError):  # The driver has stopped, and whoever ran it cancels this.
-                return
-            choice, update = event
+        def deliver(choice: int, update: Update) -> None:
             if update.context is not None:
                 group = groups[choice // n]
                 group[choice % n] = update.context
@@ -86,33 +91,32 @@ class Policy:
             raise
         return groups
 
-    def _order(self, requests: Sequence[Request], deliver: Callable[[Event], None]) -> Order:
-        order = Order([dataclasses.replace(request, lane=self._lane) for request in requests], deliver)
-        with contextlib.suppress(ApiError):  # The driver has stopped, and whoever ran it cancels this.
-            self._driver.submit(order)
-        return order
+    def _order(self, requests: Sequence[Request], deliver: Callable[[int, Update], None]) -> Order:
+        return submit(
+            self._driver, [dataclasses.replace(each, lane=self._lane) for each in requests], deliver
+        )
 
     def _submit_gathered(self) -> None:
         gathered, self._gathered = self._gathered, {}
-        for wishes in gathered.values():
-            self._submit(wishes)
+        for callers in gathered.values():
+            self._submit(callers)
 
-    def _submit(self, wishes: list[_Wish]) -> None:
-        loop, members = asyncio.get_running_loop(), tuple(wish.member for wish in wishes)
+    def _submit(self, callers: list[_Caller]) -> None:
+        loop, members = asyncio.get_running_loop(), tuple(caller.member for caller in callers)
 
-        def deliver(event: Event) -> None:
-            if isinstance(event, ApiError):  # The driver has stopped, and whoever ran it cancels these.
-                return
-            wish, update = wishes[event[0]], event[1]
-            wish.updates.append(update)
+        def deliver(choice: int, update: Update) -> None:
+            caller = callers[choice]
+            caller.updates.append(update)
             if update.context is not None:
-                loop.call_soon_threadsafe(wish.grant)
+                loop.call_soon_threadsafe(caller.finish)
 
         def free_if_abandoned(done: asyncio.Future[list[Update]]) -> None:
-            if all(wish.done.done() for wish in wishes) and any(wish.done.cancelled() for wish in wishes):
+            if all(caller.done.done() for caller in callers) and any(
+                caller.done.cancelled() for caller in callers
+            ):
                 self._driver.cancel(order)
 
-        request = dataclasses.replace(wishes[0].request, n=len(members), members=members)
+        request = dataclasses.replace(callers[0].request, n=len(members), members=members)
         order = self._order([request], deliver)
-        for wish in wishes:
-            wish.done.add_done_callback(free_if_abandoned)
+        for caller in callers:
+            caller.done.add_done_callback(free_if_abandoned)

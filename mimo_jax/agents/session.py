@@ -60,7 +60,7 @@ class Session:
         return (await self.answer(Conversation(messages, tools), read=read)).message
 
     def reading(self, read: Reader) -> Chat:
-        """For a harness, which may read calls otherwise than the API does."""
+        """Returns `chat` for a harness that parses tool calls in its own way."""
         return functools.partial(self.chat, read=read)
 
     async def review(self, branch: int, attempt: Callable[[], Attempt]) -> None:

@@ -8,7 +8,7 @@ import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent import futures
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from mimo_jax.agents import patience
 from mimo_jax.errors import InfrastructureError
@@ -179,9 +179,3 @@ class Aside:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -158,10 +158,8 @@ class Leader:
                     self._answers += 1
                 elif is_kind(message, _FAILED):
                     reason = f"process {process} failed: {decode(message)}"
-                    self._failure = self._failure or (
-                        reason,
-                        _in_background(_abort, links, reason, after=_GRACE_SECONDS),
-                    )
+                    if not self._failure:
+                        self._failure = reason, _in_background(_abort, links, reason, after=_GRACE_SECONDS)
                 else:
                     (self._gone if is_kind(message, _BYE) else self._ended).add(process)
                 self._changed.notify()

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -78,7 +79,7 @@ def demonstrate(
         return dialogues.contexts
 
     try:
-        with Aside() as aside:
+        with contextlib.closing(Aside()) as aside:
             played = aside.start(together(one(*pair) for pair in tasks)).result()
     except InfrastructureError as error:
         raise UserError(f"a demonstration for SFT failed: {error}") from error

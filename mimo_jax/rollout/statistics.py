@@ -2,13 +2,12 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from mimo_jax.rl import types
 from mimo_jax.rl.types import EXPIRED, Sample, Turn
 
 _Z = 1.959964  # For 95%.
@@ -29,18 +28,13 @@ def _rewards(samples: Sequence[Sample]) -> list[float]:
     return [s.reward for sample in samples for s in sample.sequences if s.reward is not None]
 
 
-def _score_means(sequences: Iterable[types.Sequence]) -> dict[str, float]:
-    scores = collections.defaultdict(list)
-    for sequence in sequences:
-        for name, score in sequence.scores.items():
-            scores[name].append(score)
-    return {f"rewards/{name}/mean": _mean(values) for name, values in scores.items()}
-
-
-def _checked(samples: Sequence[Sample]) -> list[Sample]:
-    """The groups of those sources whose reward has a check."""
-    unchecked = {sample.source for sample in samples if any(s.passed is None for s in sample.sequences)}
-    return [sample for sample in samples if sample.source not in unchecked]
+def _means(scores: Iterable[Mapping[str, float]], key: str = "{}") -> dict[str, float]:
+    """Averages each name over the mappings that have it. `key` formats the names."""
+    found = collections.defaultdict(list)
+    for own in scores:
+        for name, score in own.items():
+            found[name].append(score)
+    return {key.format(name): _mean(values) for name, values in found.items()}
 
 
 def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
@@ -48,10 +42,6 @@ def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     ended = [sample for sample in samples if sample.sequences]
     sequences = [sequence for sample in ended for sequence in sample.sequences]
     turns, rewards = [turn for sequence in sequences for turn in sequence.turns], _rewards(ended)
-    scores = collections.defaultdict(list)
-    for sample in ended:
-        for name, score in sample.scores.items():
-            scores[name].append(score)
     metrics = {
         "reward": _mean(rewards),
         "reward_std": float(np.std(rewards, ddof=1)) if len(rewards) > 1 else math.nan,
@@ -63,8 +53,8 @@ def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
         "groups/accepted": sum(sample.rejection is None for sample in samples),
         "groups/expired": sum(sample.rejection == EXPIRED for sample in samples),
         "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),
-        **{name: _mean(values) for name, values in scores.items()},
-        **_score_means(sequences),
+        **_means(sample.scores for sample in ended),
+        **_means((s.scores for s in sequences), "rewards/{}/mean"),
     }
     if any(turn.candidates is not None for turn in turns):
         metrics["candidates/mean_size"] = _per_token(turns, "candidates")
@@ -175,7 +165,8 @@ def pass_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     The pass rates leave out the sources that have no check, and are absent if none has one.
     """
     sequences, metrics = [sequence for sample in samples for sequence in sample.sequences], {}
-    if checked := _checked(samples):
+    unchecked = {sample.source for sample in samples if any(s.passed is None for s in sample.sequences)}
+    if checked := [sample for sample in samples if sample.source not in unchecked]:
         passed = np.array([[sequence.passed for sequence in sample.sequences] for sample in checked], bool)
         low, high = pass_interval(passed)
         metrics = {
@@ -186,7 +177,7 @@ def pass_metrics(samples: Sequence[Sample]) -> dict[str, float]:
         }
     return metrics | {
         "reward": _mean(_rewards(samples)),
-        **_score_means(sequences),
+        **_means((s.scores for s in sequences), "rewards/{}/mean"),
         "mean_length": _mean([sequence.length for sequence in sequences]),
         "clipped_ratio": _mean([sequence.clipped for sequence in sequences]),
         "failure_ratio": _mean([sequence.failure is not None for sequence in sequences]),

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any, Literal
 
-from mimo_jax.errors import UserError
+from mimo_jax.errors import require
 from mimo_jax.rl.length_penalty import LengthPenalty
 from mimo_jax.rl.redistribution import CAP
 
@@ -18,5 +18,4 @@ class GradingConfig:
     length_penalty: LengthPenalty = dataclasses.field(default_factory=LengthPenalty)
 
     def __post_init__(self) -> None:
-        if not 1 <= self.cap < math.inf:
-            raise UserError(f"cap must be at least 1; got {self.cap}")
+        require(self, "cap", 1 <= self.cap < math.inf, "at least 1")

@@ -5,6 +5,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from mimo_jax.agents.chat import in_words, messages_of
 from mimo_jax.envs.base import Environment
@@ -42,11 +43,8 @@ def size_of(text: str) -> int:
 def criterion(
     text: str, rule: Callable[[Evidence], float] | None, graded: bool = False, fault: bool = False
 ) -> Criterion:
-    def of_candidate(candidate: Candidate) -> float:
-        assert rule is not None and isinstance(candidate, Evidence)
-        return rule(candidate)
-
-    return Criterion(text, None if rule is None else of_candidate, graded, fault)
+    """Makes a criterion whose rule reads `Evidence`, which every candidate of this package is."""
+    return Criterion(text, cast(Callable[[Candidate], float] | None, rule), graded, fault)
 
 
 def evidence_of(

@@ -24,12 +24,8 @@ class MixerConfig:
         low, high = self.min_oversampling, self.max_oversampling
         require(self, "min_oversampling", 0 <= low < math.inf, "at least 0")
         require(self, "max_oversampling", low <= high < math.inf, f"at least min_oversampling, {low}")
-        require(
-            self,
-            "oversampling",
-            low <= self.oversampling <= high,
-            f"from min_oversampling to max_oversampling, {low} to {high}",
-        )
+        between = f"from min_oversampling to max_oversampling, {low} to {high}"
+        require(self, "oversampling", low <= self.oversampling <= high, between)
         require(self, "alpha", 0 <= self.alpha <= 1, "from 0 to 1")
         require(self, "min_acceptance", 0 < self.min_acceptance <= 1, "above 0 and at most 1")
         require(self, "kv_margin", 1 <= self.kv_margin < math.inf, "at least 1")

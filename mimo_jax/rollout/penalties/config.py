@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from mimo_jax.errors import UserError, at_least
+from mimo_jax.errors import UserError, at_least, require
 
 LEVELS = ("segment", "context", "sequence", "sample")
 # An early stop's hits, after the penalty's name: on the turns before its trigger, and on the other contexts.
@@ -46,10 +46,8 @@ class PenaltyConfig:
                 raise UserError(f"{name} needs the action early_stop; set that, or drop it")
         _check_value("value", self.value, self.trigger if self.stops else self.action)
         _check_value("earlier_value", self.earlier_value, self.earlier)
-        if not 1 <= self.kappa < math.inf:
-            raise UserError(f"kappa must be at least 1, and finite; got {self.kappa}")
-        if not 1 <= self.window <= MAX_WINDOW:
-            raise UserError(f"window must be from 1 to {MAX_WINDOW}; got {self.window}")
+        require(self, "kappa", 1 <= self.kappa < math.inf, "at least 1, and finite")
+        require(self, "window", 1 <= self.window <= MAX_WINDOW, f"from 1 to {MAX_WINDOW}")
         at_least(self, 0, "limit")
 
     @property
@@ -77,8 +75,7 @@ class RebalanceConfig:
 
     def __post_init__(self) -> None:
         at_least(self, 1, "max_alpha")
-        if not 0 < self.min_beta <= 1:
-            raise UserError(f"min_beta must be above 0 and at most 1; got {self.min_beta}")
+        require(self, "min_beta", 0 < self.min_beta <= 1, "above 0 and at most 1")
 
 
 Penalties = Mapping[str, PenaltyConfig | None]

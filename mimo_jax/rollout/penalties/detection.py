@@ -43,10 +43,9 @@ class Detector:
     def __init__(self, penalties: Penalties, judge: Judge, stall_seconds: float) -> None:
         # Half, so that a slow rule is given up before its group is.
         self._seconds, self._effects, self._penalties = stall_seconds / 2, effects(penalties), []
-        require_plain_names("penalties", (name for name, own in penalties.items() if own is not None))
-        for name, config in penalties.items():
-            if config is None:
-                continue
+        given = {name: config for name, config in penalties.items() if config is not None}
+        require_plain_names("penalties", given)
+        for name, config in given.items():
             spec = (config.rule or name).strip()
             rule = rules.load_rule(spec, config, judge, f"penalties.{name}")
             self._penalties.append(_Penalty(name, config, spec, rule))

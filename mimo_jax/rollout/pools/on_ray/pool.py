@@ -80,7 +80,7 @@ class RayPool(Pool):
         totals = collections.defaultdict[str, float](float)
         for seat in self._seats:
             totals["pool/restarts"] += seat.restarts
-            for name, total in (pair for usage in seat.usages for pair in usage.items()):
+            for name, total in (pair for usage in seat.usage.values() for pair in usage.items()):
                 totals[name] += total
         totals["time/reward"] /= len(self._seats)
         return dict(totals)

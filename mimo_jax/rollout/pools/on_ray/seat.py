@@ -5,12 +5,12 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import ray
 
 from mimo_jax import progress
+from mimo_jax.agents.policy import submit
 from mimo_jax.agents.threads import Places, cancel
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.errors import InfrastructureError, UserError
@@ -20,10 +20,9 @@ from mimo_jax.rollout.pools import transport
 from mimo_jax.rollout.pools.on_ray import payloads
 from mimo_jax.rollout.pools.on_ray.actor import BEAT_SECONDS, HostActor
 from mimo_jax.rollout.pools.on_ray.cluster import worker_options
-from mimo_jax.sampling.requests import Request
+from mimo_jax.sampling.requests import Request, Update
 from mimo_jax.serving.decoding import prepare
-from mimo_jax.serving.driver import Driver, Event, Order
-from mimo_jax.serving.errors import ApiError
+from mimo_jax.serving.driver import Driver, Event
 
 _STARTS = 3  # In a row, before an actor that dies while it starts ends the run.
 _START_SECONDS = 600.0
@@ -43,6 +42,7 @@ class Seat:
     """Attributes:
     load: The rollouts under way.
     restarts: The actors lost so far.
+    usage: The running totals of each actor that it has had.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Seat:
         self._name, self._arguments, self._sampler, self._silent = name, arguments, sampler, silent_seconds
         self.load = self.restarts = 0
         self._actor: Any = None
-        self._usage: dict[Any, dict[str, float]] = {}
+        self.usage: dict[Any, dict[str, float]] = {}
         self._ready: asyncio.Future[Any] = asyncio.Future()
         self._keeper = asyncio.ensure_future(self._keep())
 
@@ -63,11 +63,6 @@ class Seat:
     async def ready(self) -> Any:
         """The actor, once it has started."""
         return await asyncio.shield(self._ready)
-
-    @property
-    def usages(self) -> Iterable[dict[str, float]]:
-        """Of each actor that it has had."""
-        return self._usage.values()
 
     async def run(self, lot: Lot) -> list[Sample]:
         """Raises InfrastructureError if the actor is lost meanwhile."""
@@ -94,7 +89,7 @@ class Seat:
                 ray.kill(self._actor)
 
     def _note(self, actor: Any, usage: dict[str, float]) -> None:
-        known = self._usage.setdefault(actor, {})  # Reports may overtake one another.
+        known = self.usage.setdefault(actor, {})  # Reports may overtake one another.
         known |= {name: max(total, known.get(name, 0)) for name, total in usage.items()}
 
     async def _keep(self) -> None:
@@ -165,19 +160,17 @@ class Seat:
         driver, room, loop = self._sampler.driver, self._sampler.room, asyncio.get_running_loop()
         unsent, ended = collections.defaultdict[int, list[Event]](list), asyncio.Queue[list[Event]]()
 
-        def deliver(event: Event) -> None:
-            if not isinstance(event, ApiError):  # Then the driver has stopped, and this is cancelled.
-                unsent[event[0]].append(event)
-                if event[1].context is not None:
-                    loop.call_soon_threadsafe(ended.put_nowait, unsent.pop(event[0]))
+        def deliver(choice: int, update: Update) -> None:
+            unsent[choice].append((choice, update))
+            if update.context is not None:
+                loop.call_soon_threadsafe(ended.put_nowait, unsent.pop(choice))
 
         await room.take(left)
         order = None
         try:
             if not (requests := await self._requests(actor, number)):
                 return
-            with contextlib.suppress(ApiError):
-                driver.submit(order := Order(requests, deliver))
+            order = submit(driver, requests, deliver)
             while left:
                 choices = [await ended.get(), *(ended.get_nowait() for _ in range(ended.qsize()))]
                 events = transport.packed([event for choice in choices for event in choice])
