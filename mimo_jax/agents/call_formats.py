@@ -22,7 +22,7 @@ _UNREADABLE = "the call could not be read; write it again"
 class Attempt(NamedTuple):
     """What a reply did with the tools that it was offered."""
 
-    calls: Sequence[ToolCall] = ()  # Those that could be read.
+    calls: Sequence[ToolCall] = ()  # The calls that could be parsed.
     unknown: bool = False  # Whether one names a tool that was not offered.
     malformed: bool = False  # Whether one could not be read, or has arguments that its tool does not take.
 
@@ -31,28 +31,28 @@ Reader = Callable[[Message], Attempt]
 
 
 class CallFormat:
-    """The API's own `tools` and `tool_calls`, and so whatever the model's chat template writes."""
+    """The native format: the API's `tools` and `tool_calls`, which the model's chat template renders."""
 
     def offer(self, tools: Sequence[Tool]) -> tuple[str, list[dict[str, Any]]]:
-        """Text for the system prompt, and the request's `tools`."""
+        """Returns the text to add to the system prompt, and the request's `tools`."""
         return "", [tool.schema for tool in tools]
 
     def read(self, reply: Message, tools: Sequence[Tool]) -> list[ToolCall]:
-        """Raises ToolError if the reply only tries to make a call."""
+        """Returns the reply's calls. Raises ToolError if it attempts a call, and none can be parsed."""
         calls, unreadable = self.parse(reply, {tool.name: tool.parameters for tool in tools})
         if unreadable and not calls:
             raise ToolError(_UNREADABLE)
         return calls
 
     def attempt(self, reply: Message, schemas: Schemas) -> Attempt:
-        """Where no tool is offered, nothing is a call."""
+        """Classifies the reply's calls for the penalties. If no tool is offered, nothing counts as a call."""
         calls, unreadable = self.parse(reply, schemas) if schemas else ([], False)
         known = [call for call in calls if call.name in schemas]
         misfit = not all(_fits(call, schemas[call.name]) for call in known)
         return Attempt(calls, len(known) < len(calls), unreadable or misfit)
 
     def parse(self, reply: Message, schemas: Schemas) -> tuple[list[ToolCall], bool]:
-        """Its calls, and whether it tries to make one that cannot be read."""
+        """Returns the reply's calls, and whether it also attempts one that cannot be parsed."""
         listed = reply.get("tool_calls") or ()
         calls = [ToolCall(c["function"]["name"], c["function"]["arguments"], c.get("id")) for c in listed]
         return calls, OPEN in (reply.get("content") or "")
@@ -104,7 +104,7 @@ def _signature(tool: Tool) -> str:
 
 
 class _Xml(_InText):
-    """MiMo's."""
+    """MiMo's format, with a tag for the function and one for each parameter."""
 
     def spell(self, call: ToolCall) -> str:
         values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in call.arguments.items()}
@@ -113,7 +113,7 @@ class _Xml(_InText):
 
 
 class _Json(_InText):
-    """Qwen's."""
+    """Qwen's format, a JSON object between the tags of a call."""
 
     def spell(self, call: ToolCall) -> str:
         text = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)

@@ -19,7 +19,7 @@ class OutOfBudget(Exception):
 
 
 class ContextFull(OutOfBudget):
-    """These messages leave no room for a reply; shorter ones may."""
+    """The messages leave no room for a reply. The agent may shorten them and try again."""
 
 
 class Halted(OutOfBudget):
@@ -40,7 +40,7 @@ def with_content(message: Message, pieces: Iterable[str | Media]) -> Message:
 
 
 def in_words(message: Message) -> str:
-    """Its content for those who read only text, with such as `[image]` where its media stand."""
+    """Returns a message's content as plain text, with such as `[image]` in place of its media."""
     if not isinstance(content := message.get("content") or "", str):  # Parts, as the API has them.
         return "".join(part.get("text") or "" for part in content)
     if not media_in(message):

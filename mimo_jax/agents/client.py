@@ -34,15 +34,33 @@ NO_USAGE = dict.fromkeys(("calls", "failed_calls", *_TOKENS, "seconds", "cost"),
 
 @dataclasses.dataclass(frozen=True)
 class EndpointConfig:
-    url: str  # Such as http://127.0.0.1:8000/v1.
+    """An OpenAI-compatible endpoint, and how to call it.
+
+    Args:
+      url: The base URL, such as http://127.0.0.1:8000/v1.
+      model: The endpoint's name for the model.
+      key_variable: The environment variable that holds the API key. Configs are stored, so they hold no key.
+      temperature: By default, the endpoint's own.
+      max_tokens: The limit of a reply. By default, the endpoint's own.
+      seconds: The time limit of one attempt.
+      retries: How often a failed call is repeated.
+      concurrency: The most calls at once.
+      prompt_price: The price of a million prompt tokens, to report the cost.
+      completion_price: The price of a million completion tokens.
+
+    Raises:
+      UserError: If a value is missing or out of range, or the URL holds a password or a query.
+    """
+
+    url: str
     model: str
-    key_variable: str | None = None  # The environment variable that holds the key: configs are stored.
-    temperature: float | None = None  # By default, the endpoint's.
+    key_variable: str | None = None
+    temperature: float | None = None
     max_tokens: int | None = None
-    seconds: float = 120.0  # Of one attempt.
+    seconds: float = 120.0
     retries: int = 2
     concurrency: int = 8
-    prompt_price: float = 0.0  # Of a million tokens.
+    prompt_price: float = 0.0
     completion_price: float = 0.0
 
     def __post_init__(self) -> None:
@@ -75,7 +93,7 @@ class TooLong(Unanswered):
 
 
 class ChatClient:
-    """May be shared by threads. When its attempts are used up, a call raises InfrastructureError."""
+    """A thread-safe client. A call raises InfrastructureError once its retries are used up."""
 
     def __init__(self, config: EndpointConfig, key: str | None = None) -> None:
         require_extra("a model's endpoint", "judge", "openai")
@@ -100,7 +118,7 @@ class ChatClient:
             raise ContextFull(str(error)) from error
 
     def reply_json(self, messages: Sequence[Message], check: Callable[[Any], object]) -> Any:
-        """The JSON that ends the answer. While `check` refuses it, the model is told why and asked again."""
+        """Returns the JSON that ends the reply. If `check` raises, the model is told why and asked again."""
         asked = list(messages)
         for _ in range(self.config.retries + 1):
             choice = self.choice(asked)
@@ -118,7 +136,7 @@ class ChatClient:
         raise Unanswered(f"{self.config.model} gave no usable JSON: {self._line(problem)}")
 
     def choice(self, messages: Sequence[Message], **parameters: Any) -> dict[str, Any]:
-        """The response's first choice. `parameters` are the API's, and come before the config's."""
+        """Returns the response's first choice. `parameters` are the API's, and override the config's."""
         import openai
 
         config = self.config
@@ -157,7 +175,7 @@ class ChatClient:
 
     @contextlib.contextmanager
     def _slot(self) -> Iterator[None]:
-        """Calls that are no longer wanted leave the queue, or a slow endpoint would never catch up."""
+        """Waits for a free slot. Abandoned calls leave the queue, or a slow endpoint would never catch up."""
         while not self._slots.acquire(timeout=_QUEUE_SECONDS):
             patience.check()
         try:
@@ -181,7 +199,7 @@ class ChatClient:
                 self._count(calls=1, failed_calls=failed, seconds=time.monotonic() - start)
 
     def _post(self, body: Mapping[str, Any], deadline: float) -> bytearray:
-        """The package's time-out is of one read, so an endpoint that drips bytes would never meet it."""
+        """Enforces `deadline`, since openai's time-out is for one read, which a slow stream never meets."""
         received = bytearray()
         with self._client.chat.completions.with_streaming_response.create(**body) as response:
             for piece in response.iter_bytes():
@@ -207,12 +225,12 @@ class ChatClient:
                 self._totals[name] += amount
 
     def _line(self, text: str) -> str:
-        """Messages are stored, and endpoints repeat the key that they refuse."""
+        """Makes one short line without the API key, since error messages are stored and may quote the key."""
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
 
 
 def last_json(text: str) -> Any:
-    """The last object or list in a reply, which may reason and quote first. Raises ValueError."""
+    """Returns the last JSON object or list in a reply, or raises ValueError."""
     decoder, found, place = json.JSONDecoder(strict=False), [], 0
     for _ in range(_MAX_JSON_STARTS):
         if not (start := _JSON_START.search(text, place)):

@@ -10,13 +10,13 @@ from mimo_jax.errors import UserError, above_zero
 class AgentConfig:
     harnesses: tuple[str, ...] = tuple(TRAINING)  # Groups take them in turn.
     eval_harnesses: tuple[str, ...] | None = None  # By default, the same.
-    function: str | None = None  # The user's own agent, in place of the harnesses,
-    command: str | None = None  # as is this.
-    max_turns: int = 20  # Of a rollout, in all its contexts.
-    seconds: float = 1800.0  # Of a rollout's interaction, with its waits for the sampler.
-    stall_seconds: float = 900.0  # Of one call of an environment, a grader or a reward on a thread.
-    concurrency: int = 64  # Rollouts under way.
-    graders: int | None = None  # Of those, how many are graded at once; by default, two for each core.
+    function: str | None = None  # The user's own agent as a function, in place of the harnesses.
+    command: str | None = None  # The same as a shell command, which runs in the sandbox.
+    max_turns: int = 20  # The limit for a rollout, over all its contexts.
+    seconds: float = 1800.0  # The time limit of a rollout's agent, including its waits for the sampler.
+    stall_seconds: float = 900.0  # The time limit of one call of an environment, a grader or a reward.
+    concurrency: int = 64  # The most rollouts that run at once.
+    graders: int | None = None  # The most that are graded at once; by default, two for each core.
 
     def __post_init__(self) -> None:
         if self.function and self.command:

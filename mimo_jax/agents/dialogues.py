@@ -22,10 +22,10 @@ from mimo_jax.rl.types import Context, Message, Segment, Task
 
 @dataclasses.dataclass(frozen=True)
 class _Mark:
-    """The end of a reply: a length of text, and the Context's segments that stand for it."""
+    """Where a reply ended: the length of the rendered text, and how many of a Context's segments hold it."""
 
     characters: int
-    digest: bytes  # Of the text, so that a long dialogue is not kept once for each turn.
+    digest: bytes  # A hash of the text, so that a long dialogue is not kept once for each turn.
     branch: int
     segments: int
 
@@ -65,7 +65,7 @@ class Dialogues:
         self.contexts: list[Context] = []
 
     def open(self, conversation: Conversation, limit: int, encoded: Segment | None = None) -> Turn | None:
-        """None if the prompt has more than `limit` tokens. A first prompt may come `encoded` already."""
+        """Prepares a request, or returns None if it is over `limit` tokens. A first one may be `encoded`."""
         offers_tools, conversation = bool(conversation.tools), self._for_task(conversation)
         if encoded is None and conversation.characters > limit * self._tokenizer.longest_token:
             return None
@@ -80,14 +80,14 @@ class Dialogues:
         old, new = text[:start], text[start:]
         least = len(KEY.sub("", new)) / self._tokenizer.longest_token
         if max(least, media_tokens(conversation.messages, self._tokenizer.encoders)) > limit:
-            return None  # Without the time that encoding would take.
+            return None  # It is certainly too long, so it is not encoded.
         suffix = self._tokenizer.encode_turn(new.split(CUT), conversation.messages, after=old)
         history = _first_segments(self.contexts[mark.branch], mark.segments) if mark else None
         turn = Turn(conversation, prompt, history, suffix, mark)
         return turn if turn.length <= limit else None
 
     def close(self, turn: Turn, context: Context, reply: Message, stop: str = "") -> int:
-        """Takes in the turn's history, suffix and completion, and the reply that the agent is given.
+        """Records a sampled turn: `context` holds its tokens, and `reply` is what the agent is given.
 
         The tokens hold the `stop` string that ended them. The agent may or may not send it back.
         Returns the place of the Context that now ends in this turn.
@@ -103,7 +103,7 @@ class Dialogues:
         return branch
 
     def teach(self, turn: Turn, reply: Message) -> None:
-        """As if the model had written `reply`. A turn that is not taught joins the next one's suffix."""
+        """Records `reply` as if the model had sampled it. A skipped turn joins the next one's prompt."""
         kept = self._format.kept(turn.conversation, turn.prompt, reply)
         text = self._format.written(turn.conversation, turn.prompt, reply) if kept is None else kept
         pieces = "".join(self._until_stop(text)).split(CUT)
@@ -115,7 +115,7 @@ class Dialogues:
         self._note(turn, kept, self._join(turn, context, reply))
 
     def _for_task(self, conversation: Conversation) -> Conversation:
-        """With what the row tells the template. A request's own tools and variables come first."""
+        """Adds the task's tools and template variables. Those of the request take precedence."""
         if (task := self._task) is None or isinstance(task.prompt, str):
             return conversation
         names = {tool["function"]["name"] for tool in conversation.tools}
@@ -167,7 +167,7 @@ class Dialogues:
         return len(self.contexts[mark.branch].segments) == mark.segments
 
     def _longest_prefix(self, text: str) -> _Mark | None:
-        """Among equals, one that nothing has gone on from yet."""
+        """Finds the longest recorded prefix of `text`. Among equals, it prefers one not yet continued."""
         found, digest, read = None, hashlib.sha256(), 0
         for mark in sorted(self._marks, key=lambda mark: (mark.characters, self._is_last(mark))):
             if mark.characters >= len(text):

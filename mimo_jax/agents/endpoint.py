@@ -28,10 +28,10 @@ from mimo_jax.serving.server import http_server, listen
 from mimo_jax.serving.wire import ChatWire
 
 _MAX_BODY_BYTES = 32 << 20
-_MAX_REQUESTS, _MAX_HELD_BYTES = 64, 128 << 20  # That one rollout has under way, and their bodies.
+_MAX_REQUESTS, _MAX_HELD_BYTES = 64, 128 << 20  # One rollout's open requests, and their bytes.
 _MAX_CONNECTIONS = 1 << 16
 _MAX_MEDIA = 1024
-_KEPT_REFUSALS = 16  # The latest of each rollout, which may cause any number.
+_KEPT_REFUSALS = 16  # Only a rollout's latest errors are kept, since it may cause any number.
 _CODES = {
     OutOfBudget: "turn_limit_exceeded",
     ContextFull: "context_length_exceeded",
@@ -61,7 +61,7 @@ class RolloutEndpoint:
 
     @contextlib.contextmanager
     def opened(self, session: Session) -> Iterator[Address]:
-        """Afterwards the key is void, and requests still under way are dropped."""
+        """Gives a rollout its URL and key. After the block, both are void, and open requests are dropped."""
         id, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
         address = Address(f"http://127.0.0.1:{self.port}/rollouts/{id}/v1", key)
         intake = http.Intake(_MAX_BODY_BYTES, _MAX_HELD_BYTES, _MAX_REQUESTS)
@@ -115,7 +115,7 @@ class RolloutEndpoint:
 
 
 async def _conversation(session: Session, body: ChatBody) -> Conversation:
-    """No file and no URL is read: a policy's commands can reach this endpoint too."""
+    """Parses a request. It reads no file or URL, since a policy's commands can reach this endpoint too."""
     terms = session.terms
     attachments = Attachments(terms.tokenizer.encoders, _MAX_MEDIA, terms.max_prompt_tokens)
     try:
@@ -144,7 +144,7 @@ async def _answered(session: Session, raw: bytes) -> tuple[ChatBody, Job, http.D
 
 @contextlib.asynccontextmanager
 async def serve_rollouts() -> AsyncIterator[RolloutEndpoint]:
-    """On the running event loop."""
+    """Serves a `RolloutEndpoint` on the running event loop, for the time of the block."""
     with (
         temporary_folder() as folder,
         listen("127.0.0.1", 0) as tcp,

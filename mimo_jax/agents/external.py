@@ -34,7 +34,7 @@ class Address:
 
     base_url: str
     api_key: str
-    refusals: list[str] = dataclasses.field(default_factory=list)  # The errors that it has been answered.
+    refusals: list[str] = dataclasses.field(default_factory=list)  # The endpoint's latest error messages.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Report:
 
 
 class AgentCrashed(InfrastructureError):
-    """It is the infrastructure's fault only if the policy has not yet replied."""
+    """The user's agent crashed. That is an infrastructure failure only before the policy's first reply."""
 
 
 def _is_number(value: Any) -> bool:
@@ -87,7 +87,7 @@ def _report(result: Any) -> Report:
 
 
 class FunctionAgent:
-    """It is given the arguments that it names."""
+    """Runs the user's function, which is passed the arguments that its signature names."""
 
     def __init__(self, spec: str) -> None:
         self._function: Any = load_plugin(spec, {}, "agent.function")
@@ -128,7 +128,7 @@ def _standard_input(work: Assignment) -> bytes:
 
 @dataclasses.dataclass(frozen=True)
 class CommandAgent:
-    """It reads the messages on standard input, and may print its answer as its last line.
+    """Runs a command that reads the messages on standard input, and may print its answer as its last line.
 
     The policy's commands share its sandbox, where they can read what it reads and print in its name. So it
     is given no row, which holds the reference, and has no say in the reward.
@@ -173,7 +173,7 @@ class CommandAgent:
 
 @functools.cache
 def _say_that_rewards_are_ignored() -> None:
-    """It is no error, with which a policy could end the run."""
+    """Only warns, since a policy could otherwise end the run by printing a reward."""
     progress.say(
         "agent.command printed a reward. It is ignored, since the policy's commands could have printed it:"
         " grade with env.name or reward, or in agent.function"

@@ -36,12 +36,23 @@ _MAX_CALLS = 16  # Of one reply.
 
 @dataclasses.dataclass(frozen=True)
 class Harness:
+    """A loop that prompts the model and runs its tool calls. `agent.harnesses` takes one as `file.py:name`.
+
+    Args:
+      system: Text to add after the task's own system prompt, if the task has tools or a workspace.
+      tools: The tools for a workspace, such as one of `toolsets.TOOL_SETS`.
+      calls: How calls are written and parsed, such as one of `call_formats.CALL_FORMATS`.
+      history: What the model sees of earlier turns, such as one of `history.STRATEGIES`.
+      subagents: Whether to offer a `delegate` tool, which hands a task to a fresh dialogue.
+      result_characters: A tool's result that is longer loses its middle.
+    """
+
     system: str = ""
     tools: ToolSet = TOOL_SETS["shell"]
     calls: CallFormat = CALL_FORMATS["native"]
     history: Strategy = STRATEGIES["keep"]
     subagents: bool = False
-    result_characters: int = 4000  # A longer result loses its middle.
+    result_characters: int = 4000
 
     async def run(
         self,
@@ -52,9 +63,9 @@ class Harness:
         max_turns: int = 20,
         reading: Callable[[Reader], Chat] | None = None,
     ) -> str:
-        """Works until the model makes no call, or the budget ends. Returns its last reply.
+        """Runs the agent loop until the model makes no call or the budget ends, and returns its last reply.
 
-        `reading` is told how calls are read, and gives the Chat to ask in place of `chat`.
+        If given, `reading` is passed this harness's parser of calls, and returns what replaces `chat`.
         """
         own = [*tools, *(self.tools.tools(workspace) if workspace else ())]
 
@@ -96,13 +107,13 @@ class Harness:
         return answer
 
     async def _reply(self, history: History, ask: Ask) -> Message:
-        """Some damage shows only once a file is decoded in full. The model is then told, as of any other."""
+        """Gets the next reply. If a tool's media cannot be decoded, the model sees an error instead."""
         while True:
             try:
                 return await self.history(history, ask)
             except Damaged as error:
                 if not (error.media and history.replace(error.media, unshown(error))):
-                    raise  # It is the task's.
+                    raise  # The damaged file belongs to the task.
 
 
 def _opening(messages: Sequence[Message], *texts: str) -> list[Message]:
@@ -134,7 +145,7 @@ def _assembled(spec: str) -> Harness:
     return Harness(**fields)
 
 
-# Each held-out one has a part that training never shows.
+# Each held-out harness has a part that no training harness has.
 TRAINING = {
     "bash": "brief+shell+native+keep",
     "coder": "careful+files+native+compact",
@@ -154,7 +165,7 @@ def is_built_in(spec: str) -> bool:
 
 
 def load_harness(spec: str) -> Harness:
-    """A name, parts joined by "+", or `file.py:name`."""
+    """Returns the harness for a built-in name, for parts joined by "+", or for `file.py:name`."""
     if is_built_in(spec):
         return HARNESSES.get(spec) or _assembled(spec)
     if not isinstance(harness := load_plugin(spec, HARNESSES, "harness"), Harness):

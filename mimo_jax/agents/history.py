@@ -25,12 +25,12 @@ class History:
         return [*self.opening, *(message for exchange in self.exchanges for message in exchange)]
 
     def leave_out_results(self, keep: int) -> None:
-        """Of all but the last `keep` exchanges."""
+        """Replaces the tools' results by a short note, in all but the last `keep` exchanges."""
         for exchange in self.exchanges[: len(self.exchanges) - keep]:
             exchange[1:] = [with_content(result, [_LEFT_OUT]) for result in exchange[1:]]
 
     def replace(self, media: Media, text: str) -> bool:
-        """Returns whether any result held it."""
+        """Replaces this media by `text`, and returns whether any message held it."""
         found = False
         for exchange in self.exchanges:
             for at, message in enumerate(exchange):
@@ -42,12 +42,12 @@ class History:
 
 
 async def keep(history: History, ask: Ask) -> Message:
-    """Everything, until the context is full."""
+    """Shows the whole history. The rollout ends when the context is full."""
     return await ask(history.messages)
 
 
 async def trim(history: History, ask: Ask) -> Message:
-    """When the context is full, old results go."""
+    """Drops the old tool results when the context is full."""
     try:
         return await ask(history.messages)
     except ContextFull:
@@ -75,7 +75,7 @@ def _asking(shown: list[Message]) -> list[Message]:
 
 
 async def recent(history: History, ask: Ask) -> Message:
-    """Only the last few exchanges."""
+    """Shows only the last few exchanges."""
     del history.exchanges[:-_RECENT]
     return await trim(history, ask)
 

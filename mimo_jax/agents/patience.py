@@ -1,4 +1,4 @@
-"""Lets blocking work learn that its caller has given it up, so that it makes no more calls of a model."""
+"""Tells blocking work that its caller has stopped waiting, so that it makes no more calls to a model."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _CALLERS = contextvars.ContextVar[tuple[threading.Event, ...]]("callers", defaul
 
 @contextlib.contextmanager
 def starting() -> Iterator[threading.Event]:
-    """Setting the event gives up the work that is started inside, on threads that copy the context."""
+    """Yields an event. Once it is set, `check` raises in all work that was started inside the block."""
     token = _CALLERS.set((*_CALLERS.get(), given_up := threading.Event()))
     try:
         yield given_up

@@ -1,4 +1,4 @@
-"""The sampler, as coroutines see it. Another thread drives the engine."""
+"""An async interface to the sampler, whose engine another thread drives."""
 
 import asyncio
 import contextlib
@@ -47,11 +47,11 @@ class _Caller:
 class Policy:
     def __init__(self, driver: Orders, lane: int | None = None) -> None:
         self._driver, self._lane = driver, lane
-        self.seconds = 0.0  # That completions have taken, summed.
+        self.seconds = 0.0  # The time spent waiting for completions, summed over them.
         self._gathered: dict[Hashable, list[_Caller]] = {}
 
     async def generate(self, request: Request, member: int) -> list[Update]:
-        """One completion, with this member's randomness. The last update holds its Context."""
+        """Samples one completion with this group member's seed. The last update holds its Context."""
         loop = asyncio.get_running_loop()
         if not self._gathered:
             loop.call_later(_GATHER_SECONDS, self._submit_gathered)
@@ -68,7 +68,7 @@ class Policy:
     async def complete(
         self, requests: Sequence[Request], on_group: Callable[[], None]
     ) -> list[list[Context]]:
-        """Each request's completions. All have the same `n`, and start in the same tick."""
+        """Returns each request's completions. All requests have the same `n`, and start in the same tick."""
         loop, n, start = asyncio.get_running_loop(), requests[0].n, time.perf_counter()
         groups: list[list[Any]] = [[None] * n for _ in requests]
         ended = asyncio.Queue[None]()

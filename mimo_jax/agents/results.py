@@ -13,7 +13,7 @@ _MAX_MEDIA = 16  # Of one result.
 
 
 def result_of(value: Any, tool: str) -> Result:
-    """A policy may have made the files, or their names: what cannot be shown becomes an error's text."""
+    """Converts a tool's return value. Unreadable media become error text: a policy may have made them."""
     parts = value if isinstance(value, list | tuple) else [value]
     if not (any(map(_is_part, parts)) and all(isinstance(x, str) or _is_part(x) for x in parts)):
         return str(value)
@@ -32,7 +32,7 @@ def result_of(value: Any, tool: str) -> Result:
 
 
 def _is_part(value: Any) -> bool:
-    """A record that only happens to have a "type" is none."""
+    """Whether this is a content part, and not just a record with a "type" field."""
     kind = value.get("type") if isinstance(value, Mapping) else None
     return isinstance(kind, str) and (kind == "text" or kind in PART_KINDS) and kind in value
 
@@ -46,7 +46,7 @@ def pieces(result: Result) -> list[str | Media]:
 
 
 def clipped(result: Result, characters: int) -> Result:
-    """A long text loses its middle, but for the media there."""
+    """Cuts the middle out of a text of more than `characters`, and keeps any media there."""
     message, half = marked(pieces(result)), characters // 2
     text, media = message["content"].encode(errors="replace").decode(), message.get("media", ())
     if len(text) - len(media) > characters:

@@ -1,4 +1,4 @@
-"""One rollout's side of the policy: its dialogues, its budget and its randomness."""
+"""A session is one rollout's access to the policy. It keeps the dialogues, the budget and the seed."""
 
 import asyncio
 import dataclasses
@@ -27,10 +27,10 @@ class Terms:
     tokenizer: Tokenizer
     stop_tokens: tuple[int, ...]
     sampling: Sampling
-    max_prompt_tokens: int  # Of any request, with its history.
+    max_prompt_tokens: int  # The limit for any request, including its history.
     max_turns: int
     replay: bool
-    task: Task | None = None  # The group's, for what its row tells the chat template.
+    task: Task | None = None  # Its row may give the chat template tools and variables.
 
 
 class Answer(NamedTuple):
@@ -44,7 +44,7 @@ class Session:
     """Attributes:
     turns: The requests taken so far, in all Contexts.
     exhausted: Whether the last request was refused for the budget's sake.
-    last_reply: Its content.
+    last_reply: The content of the policy's last reply.
     halted: Whether `review` has ended the rollout.
     """
 
@@ -64,7 +64,7 @@ class Session:
         return functools.partial(self.chat, read=read)
 
     async def review(self, branch: int, attempt: Callable[[], Attempt]) -> None:
-        """Of the turn that has just joined this Context, before the agent sees it. It may set `halted`."""
+        """A hook for each new turn, before the agent sees it. A subclass may set `halted` here."""
 
     async def answer(
         self,
@@ -75,7 +75,7 @@ class Session:
         alternatives: int = 0,
         read: Reader | None = None,
     ) -> Answer:
-        """A turn joins the dialogue only once it is whole: one that is cancelled leaves no trace."""
+        """Samples the next reply. It joins the dialogue only when complete, so cancelling it is safe."""
         terms = self.terms
         turn = await asyncio.to_thread(self._open, conversation)
         self._refuse_if_halted()
@@ -123,7 +123,7 @@ class Session:
         return Answer(request, choice, whole, message)
 
     def full(self) -> ContextFull:
-        """The refusal of a request that is too long."""
+        """Marks the budget as used up, and returns the error for a request that is too long."""
         self.exhausted = True
         return ContextFull(f"This model's maximum context length is {self.terms.max_prompt_tokens} tokens")
 

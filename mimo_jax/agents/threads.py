@@ -16,8 +16,8 @@ from mimo_jax.errors import InfrastructureError
 T = TypeVar("T")
 _Inbox = queue.SimpleQueue[Callable[[], None]]  # Of one thread.
 
-_IDLE_SECONDS = 10.0  # After which a thread ends.
-_GRACE_SECONDS = 10.0  # For blocking work to end once it is no longer wanted.
+_IDLE_SECONDS = 10.0  # A thread ends after it has been idle for this long.
+_GRACE_SECONDS = 10.0  # How long cancelled work is given to end.
 # From a user's function, these would end the event loop, or pass for a cancellation, or never arrive.
 _MISREAD = (SystemExit, KeyboardInterrupt, StopIteration, asyncio.CancelledError, futures.CancelledError)
 
@@ -71,7 +71,7 @@ def cores() -> int:
 
 
 class Stalled(InfrastructureError):
-    """A call was given up. What a policy gave it may have been the cause."""
+    """A call passed its time limit. The policy's input may have been the cause."""
 
 
 def _stalled(what: str, seconds: float) -> Stalled:
@@ -79,7 +79,7 @@ def _stalled(what: str, seconds: float) -> Stalled:
 
 
 def within(seconds: float, what: str, function: Callable[..., T], /, **keywords: Any) -> T:
-    """Blocks for `seconds` at most. A thread cannot be stopped, so after that the call is abandoned."""
+    """Calls `function`, or raises Stalled after `seconds`. The call runs on: no thread can be stopped."""
     with patience.starting() as given_up:
         done = THREADS.submit(function, **keywords)
     if not futures.wait([done], seconds).done:
@@ -89,7 +89,7 @@ def within(seconds: float, what: str, function: Callable[..., T], /, **keywords:
 
 
 async def on_thread(seconds: float, what: str, function: Callable[..., T], *arguments: Any) -> T:
-    """The same, for a coroutine. If that is cancelled, the call is first given a moment to end."""
+    """The async form of `within`. If it is cancelled, it first gives the call a moment to end."""
     loop, cancelled = asyncio.get_running_loop(), False
     with patience.starting() as given_up:
         work = loop.run_in_executor(THREADS, function, *arguments)
@@ -110,7 +110,7 @@ async def on_thread(seconds: float, what: str, function: Callable[..., T], *argu
 
 
 async def together(works: Iterable[Awaitable[T]]) -> list[T]:
-    """If one fails, the others are cancelled and have cleaned up before its error is raised."""
+    """Awaits all. If one fails, the others are cancelled, and clean up before its error is raised."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -119,7 +119,7 @@ async def together(works: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def cancel(tasks: Iterable[asyncio.Future]) -> None:
-    """Returns once they have cleaned up."""
+    """Cancels the tasks, and returns once they have cleaned up."""
     tasks = list(tasks)
     for task in tasks:
         task.cancel()
@@ -134,7 +134,7 @@ class Places:
         self._queue, self._freed = asyncio.Lock(), asyncio.Event()
 
     async def take(self, count: int) -> None:
-        """More than there are can be had once all are free."""
+        """Waits for `count` places. A count above the size is granted once all places are free."""
         async with self._queue:
             while self._free < min(count, self._size):
                 self._freed.clear()
@@ -147,7 +147,7 @@ class Places:
 
 
 class Aside:
-    """The caller's thread may run a loop already, and must be free to launch device work."""
+    """An event loop on its own thread. The caller's may run a loop already, and has to launch device work."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -166,7 +166,7 @@ class Aside:
         return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
 
     def cancel(self) -> None:
-        """Returns once all that was started has cleaned up."""
+        """Cancels all that was started, and returns once it has cleaned up."""
 
         async def all_of_them() -> None:
             await asyncio.sleep(0)  # Those that were started last have now begun.

@@ -22,19 +22,29 @@ _PYTHON_TYPES = {name: (kind,) for kind, name in _JSON_TYPES.items()} | {"number
 
 
 class ToolError(Exception):
-    """The model's mistake. It reads the message as the tool's result."""
+    """Raise it in a tool when the model has made a mistake. The model reads the message as the result."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tool:
+    """A function that the model may call. `tool` builds one from an annotated function.
+
+    Args:
+      name: The name by which the model calls it.
+      description: What the model is told that it does.
+      parameters: A JSON Schema of the object that holds its arguments.
+      function: Takes the arguments by name, and may block. It returns text or OpenAI content parts (any
+        other value is passed to `str`), and raises `ToolError` for the model's mistakes.
+    """
+
     name: str
     description: str
-    parameters: Mapping[str, Any]  # A JSON Schema.
-    function: Callable[..., Any]  # Of the arguments by name. It may block, and may return content parts.
+    parameters: Mapping[str, Any]
+    function: Callable[..., Any]
 
     @property
     def schema(self) -> dict[str, Any]:
-        """As the OpenAI API has it."""
+        """The tool's entry for `tools` in a request to the OpenAI API."""
         function = {"name": self.name, "description": self.description, "parameters": dict(self.parameters)}
         return {"type": "function", "function": function}
 
@@ -65,7 +75,18 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 
 def tool(function: Callable[..., Any]) -> Tool:
-    """From a function's name, docstring and annotations. Parameters without one are strings."""
+    """Makes a tool of a function.
+
+    Args:
+      function: The model sees its name, docstring and parameters. A parameter without an annotation is a
+        string, and one with a default is optional.
+
+    Returns:
+      The tool, for an `Episode`.
+
+    Raises:
+      UserError: If a parameter's type is not str, int, float, bool, list or dict, or one of those or None.
+    """
     hints, properties, required = typing.get_type_hints(function), {}, []
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints.get(name, str)
@@ -82,7 +103,7 @@ def tool(function: Callable[..., Any]) -> Tool:
 
 
 def call_tool(tools: Sequence[Tool], call: ToolCall) -> Result:
-    """What the model reads. Any exception but ToolError is the environment's fault, and is passed on."""
+    """Runs a call, and returns what the model reads. Any exception but ToolError is passed on."""
     try:
         if (found := next((tool for tool in tools if tool.name == call.name), None)) is None:
             raise ToolError(f"there is no tool {call.name:.60}")

@@ -16,8 +16,8 @@ _MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB.
 @dataclasses.dataclass(frozen=True)
 class ToolSet:
     tools: Callable[[Sandbox], list[Tool]]
-    write: Callable[[str, str], ToolCall]  # How a demonstration writes a text file,
-    run: Callable[[str], ToolCall]  # and runs a shell command.
+    write: Callable[[str, str], ToolCall]  # Makes the call by which a demonstration writes a text file.
+    run: Callable[[str], ToolCall]  # Makes the call by which it runs a shell command.
 
 
 def _run(workspace: Sandbox, command: Command, stdin: str = "") -> str:

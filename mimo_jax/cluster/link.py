@@ -30,7 +30,7 @@ class Link:
         self._connection, self._sending, self.index = connection, threading.Lock(), index
 
     def send(self, message: bytes, timeout: float = -1) -> None:
-        """To a process that is gone it sends nothing: the receiving thread reports that."""
+        """Does nothing if the other process is gone, since the receiving thread reports that."""
         if self._sending.acquire(timeout=timeout):
             try:
                 with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ class Link:
                 self._sending.release()
 
     def receive(self) -> bytes | None:
-        """None once the other process is gone."""
+        """Returns the next message, or None once the other process is gone."""
         try:
             return self._connection.recv_bytes()
         except (EOFError, OSError):
@@ -47,7 +47,7 @@ class Link:
 
 
 def encode(kind: str, content: Any = None) -> bytes:
-    """A kind's first letter, then a pickle: the kind can be read without running what that imports."""
+    """Encodes the kind's first letter and then a pickle, so that the kind can be read without unpickling."""
     return kind[:1].encode() + pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
 
 
@@ -77,7 +77,7 @@ class Door:
         self.secret = secrets.token_bytes(SECRET_BYTES)
 
     def admit(self, followers: int) -> dict[int, Link]:
-        """A link for each process id from 1 to `followers`. The door then closes."""
+        """Waits for the processes with ids 1 to `followers`, returns their links, and stops listening."""
         links: dict[int, Link] = {}
         deadline = time.monotonic() + _JOIN_SECONDS
         with self._server:
@@ -100,7 +100,7 @@ class Door:
 
 
 def knock(host: str, port: int, secret: bytes, process: int, index: int) -> Link:
-    """A follower's link to the leader."""
+    """Connects a follower to the leader's `Door`."""
     try:
         connected = socket.create_connection((host, port), _JOIN_SECONDS)
         connected.sendall(_HELLO.pack(secret, process, index))

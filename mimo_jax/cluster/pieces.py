@@ -1,4 +1,4 @@
-"""The part of a host array that one process's devices hold, so that no more than that is sent to it."""
+"""Cuts a host array into the parts that each process's devices hold, so that only those are sent to it."""
 
 import dataclasses
 from typing import Any
@@ -30,7 +30,7 @@ class Pieces:
 
 
 def cut(array: np.ndarray, sharding: Any) -> dict[int, Pieces]:
-    """By `jax.process_index()`. A piece that several of a process's devices hold is there once."""
+    """Returns the pieces by `jax.process_index()`. A piece that a process holds twice is there once."""
     held: dict[int, dict[_Bounds, np.ndarray]] = {}
     for device, index in sharding.devices_indices_map(array.shape).items():
         held.setdefault(device.process_index, {})[_bounds(index, array.shape)] = array[index]
@@ -38,7 +38,7 @@ def cut(array: np.ndarray, sharding: Any) -> dict[int, Pieces]:
 
 
 def cut_tree(tree: Any, shardings: Any) -> dict[int, Any]:
-    """`shardings` may be a prefix of `tree`."""
+    """Applies `cut` to each leaf. `shardings` may be a prefix of `tree`."""
     leaves, structure = jax.tree.leaves(tree), jax.tree.structure(tree)
     layouts = jax.tree.leaves(jax.tree.broadcast(shardings, tree))
     cuts = [cut(np.asarray(leaf), layout) for leaf, layout in zip(leaves, layouts, strict=True)]

@@ -32,7 +32,7 @@ _state = _State()  # One for the process, as its signal handlers are.
 
 @contextlib.contextmanager
 def watch(on_signal: Callable[[int], object] = lambda _: None) -> Iterator[None]:
-    """Notes the signals instead of dying of them. Python lets only the main thread do so."""
+    """Records SIGTERM and Ctrl-C during the block instead of exiting. That works only on the main thread."""
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT:
@@ -65,7 +65,7 @@ def _count_press() -> None:
 
 
 def request(cause: int = signal.SIGTERM) -> None:
-    """From any thread: acts as if this process had got the signal that another one got."""
+    """Acts as if this process had received the signal that a peer received. Any thread may call it."""
     _state.cause = _state.cause or cause
     if _state.watched and (main := threading.main_thread().ident):
         signal.pthread_kill(main, signal.SIGTERM)  # Never SIGINT, which could count as a second Ctrl-C.
@@ -77,19 +77,19 @@ def requested() -> int:
 
 
 def ending(cause: int) -> BaseException:
-    """What to raise once the run is saved, so that the caller does not take it for finished."""
+    """Returns the exception to raise once the run is saved, so that it does not look finished."""
     return KeyboardInterrupt() if cause == signal.SIGINT else Terminated()
 
 
 def check() -> None:
-    """A safe point."""
+    """Raises Preempted if a stop was requested. Call it only where the run can be saved."""
     if _state.cause:
         raise Preempted
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Host-only work that may take long, and that the signal may cut short anywhere."""
+    """Lets a signal raise Preempted anywhere in the block, which must not use the devices."""
     before, _state.interruptible = _state.interruptible, True
     try:
         check()

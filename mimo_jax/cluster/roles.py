@@ -25,8 +25,8 @@ T = TypeVar("T")
 # The kinds of message. Their first letters differ.
 _NEW, _CALL, _ITEM, _QUESTION = "new", "call", "item", "question"  # From the leader.
 _DONE, _FAILED, _SIGNAL = "done", "failed", "signal"  # From a follower.
-_END, _BYE, _ABORT = "end", "bye", "abort"  # Of a run, of a process, and of all processes at once.
-_GRACE_SECONDS = 10.0  # After a failure, for a process to come out of the call that it is in.
+_END, _BYE, _ABORT = "end", "bye", "abort"  # These end a run, one process, and all processes at once.
+_GRACE_SECONDS = 10.0  # After a failure, a process gets this long to leave its current call.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Leader:
 
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
-        """The followers' `run` ends with this, and raises if this does, or if a signal has come."""
+        """Spans one run. The followers' `run` ends with the block, and raises if it does or on a signal."""
         reason = None
         with preemption.watch():
             try:
@@ -108,7 +108,7 @@ class Leader:
             raise preemption.ending(cause)
 
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:
-        """`factory(*arguments)` on every process. Methods then run on all; attributes are this one's."""
+        """Builds an object on every process. Its methods run on all of them; attributes are read locally."""
         return cast(T, _Proxy(self, self._call(_NEW, factory, factory, *arguments)))
 
     def ask_followers(self, check: Callable[..., None], *arguments: Any) -> None:
@@ -180,7 +180,7 @@ class _Proxy:
 
 
 class Follower:
-    """Any other process. It waits for the leader for as long as that lives."""
+    """Any process but 0. It waits for the leader's calls for as long as the leader lives."""
 
     def __init__(self, link: Link) -> None:
         self._link = link

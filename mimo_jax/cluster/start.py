@@ -32,6 +32,9 @@ def connect(
       coordinator: `HOST:PORT`: the machine of process 0, and a free port on it.
       processes: How many there are.
       process_id: From 0. Process 0 leads: it alone reads the data and runs rewards.
+
+    Raises:
+      UserError: If JAX has started, an argument is missing or invalid, or there is no cluster to join.
     """
     options = _options(coordinator, processes, process_id)
     if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
@@ -72,7 +75,7 @@ def _host(address: str | None) -> str:
 
 
 def _loopback(address: str | None) -> str:
-    """The host of `HOST:PORT` if no other machine can reach it, and else nothing."""
+    """Returns the host of `HOST:PORT` if it is a loopback address, and otherwise ""."""
     host = "127.0.0.1" if _host(address) == "localhost" else _host(address)
     try:
         return host if ipaddress.ip_address(host).is_loopback else ""
@@ -81,7 +84,7 @@ def _loopback(address: str | None) -> str:
 
 
 def _keep_gloo_on(host: str) -> None:
-    """The CPU's collectives would listen on the address of the machine's name. JAX has no setting for it."""
+    """Binds the CPU's collectives to `host`. They would use the machine's name, and JAX has no setting."""
     if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
         return
     gloo = xla_bridge._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
@@ -91,7 +94,7 @@ def _keep_gloo_on(host: str) -> None:
 
 @functools.cache
 def role() -> Leader | Follower:
-    """This process's. With several, the first call waits for all of them."""
+    """Returns this process's role. With several processes, the first call waits for all of them."""
     if jax.process_count() == 1:
         return Leader({})
     if not jax.distributed.is_initialized():
@@ -103,7 +106,7 @@ def role() -> Leader | Follower:
     process, coordinator = distributed.global_state.process_id, distributed.global_state.coordinator_address
     door = Door(_loopback(coordinator)) if process == 0 else None
     invitation = _INVITATION.pack(door.port, door.secret) if door else bytes(_INVITATION.size)
-    # Over the devices, since the coordinator would tell the secret to anyone who asks.
+    # The secret goes over the devices, since the coordinator would tell it to anyone who asks.
     sent = multihost_utils.broadcast_one_to_all(np.array(list(invitation), np.int32), door is not None)
     port, secret = _INVITATION.unpack(bytes(sent.tolist()))
     mine: Leader | Follower

@@ -1,4 +1,4 @@
-"""Dynamic sampling: gives a group its advantages, or rejects it (report, section 4.1)."""
+"""Sets a group's advantages, or rejects the group, as dynamic sampling does (report, section 4.1)."""
 
 import collections
 import dataclasses
@@ -35,10 +35,10 @@ def _call(what: str, function: Callable[[np.ndarray], Any], rewards: np.ndarray,
 def assign_advantages(
     sample: Sample, group_filter: GroupFilter, advantage: Advantage, config: GradingConfig
 ) -> Sample:
-    """The graded group with its advantages, or with the reason for rejecting it.
+    """Returns the graded group with its advantages, or with the reason for rejecting it.
 
-    In order: the filter, the length penalty, the advantage, and GAR (report, section 6.2). It reads only
-    metadata and changes no reward, so a stored group can be judged again.
+    The filter comes first, then the length penalty, the advantage and GAR (report, section 6.2). Only
+    metadata is read and no reward changes, so a stored group can go through this again.
     """
     sample = _unjudged(sample)
     rejection = _call("rollout.filter", group_filter, sample.rewards, sample)
@@ -72,7 +72,7 @@ def assign_advantages(
     if shaped or config.method == "grs":
         tested = [sequences[place].scores.get("grading/test", sequences[place].reward) for place in valid]
         scores[_RERANKED] = float(_breaks_a_tie(np.array(tested, float), values[valid]))
-    # A group of equal rewards is here only because the user's filter wants it.
+    # A group with equal rewards gets this far only if the user's filter accepts it, and then it is kept.
     if shaped and informative(sample.rewards) is None and np.abs(values).max() <= _ROUNDING:
         return dataclasses.replace(sample, sequences=tuple(sequences), rejection=NO_ADVANTAGE)
     judged = (dataclasses.replace(s, advantage=a) for s, a in zip(sequences, values.tolist(), strict=True))
@@ -85,7 +85,7 @@ def _breaks_a_tie(tested: np.ndarray, advantages: np.ndarray) -> bool:
 
 
 def _unjudged(sample: Sample) -> Sample:
-    """Without what an earlier call left, perhaps under another config."""
+    """Removes the advantages and scores of an earlier call, which may have had another config."""
 
     def graded(scores: Mapping[str, float]) -> dict[str, float]:
         return {name: score for name, score in scores.items() if name not in _OWN_SCORES}
@@ -106,7 +106,7 @@ def _advantages(advantage: Advantage, rewards: np.ndarray, sample: Sample) -> np
 
 
 def explain_no_signal(samples: Sequence[Sample]) -> str:
-    """Why none of these groups was accepted, and what to try."""
+    """Explains to the user why none of these groups was accepted, and what to try."""
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     rewards = [sequence.reward for sequence in sequences if sequence.reward is not None]
     if not sequences:

@@ -31,26 +31,26 @@ from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
 if TYPE_CHECKING:
     from mimo_jax.agents.endpoint import RolloutEndpoint
 
-Grading = Callable[[], contextlib.AbstractAsyncContextManager]  # Entered while something is graded.
+Grading = Callable[[], contextlib.AbstractAsyncContextManager]  # Entered for the time of any grading.
 # Set while a command agent's episode is being set up, so that verifiers' sandboxes get no way out.
 _PORTS = contextvars.ContextVar[Mapping[int, Path]]("ports")
 _NO_EPISODE = Episode(lambda answer: 0.0)  # For an agent that brings its own environment. It is never graded.
 _UNFINISHED = Report()  # Of an agent that crashed or ran out of time.
 _FORFEIT = Verdict(0.0, passed=False)
-_FAULTS = ("crashed", "tool_failed", "grading_failed")  # Each is a score.
+_FAULTS = ("crashed", "tool_failed", "grading_failed")  # Each is reported as a score of 0 or 1.
 
 
 class Ending(NamedTuple):
     answer: str
     verdict: Verdict | None  # None: the config's `reward` is to score the answer, unless there is a failure.
     failure: str | None = None
-    scores: Mapping[str, float] = {}  # The loop's own, and the agent's.
+    scores: Mapping[str, float] = {}  # This loop's flags, and the agent's own scores.
     forfeited: bool = False  # It could not be graded, so it gets the lowest reward of its group.
     stall: str | None = None  # The cause, if its grading never ended.
 
 
 class AgentLoop:
-    """Holds what all rollouts share. Without an environment, the agent brings its own."""
+    """Runs one source's agent rollouts. Without an environment, the user's agent brings its own."""
 
     def __init__(
         self, config: AgentConfig, env: EnvConfig, sandbox: SandboxConfig, judge: JudgeConfig
@@ -77,7 +77,7 @@ class AgentLoop:
                 self.environment.close()
 
     def try_task(self, task: Task) -> tuple[str, Verdict | None]:
-        """Plays the reference, or else nothing, so that a broken set-up is met before anything compiles."""
+        """Grades the reference solution, or an empty answer, to find a broken set-up before compiling."""
         with blaming(f"{task.origin}: the environment failed with"), contextlib.ExitStack() as stack:
             episode = self._start(stack, task)
             if self.environment is None:
@@ -93,7 +93,7 @@ class AgentLoop:
         endpoint: "RolloutEndpoint | None",
         grading: Grading,
     ) -> Ending:
-        """Only the user's mistakes are raised. A fault that the policy cannot have caused is a `failure`."""
+        """Runs one rollout. It raises `UserError` only; a fault that no policy can cause is a `failure`."""
         ending, faults = None, dict[str, str]()
         try:
             ports = {endpoint.port: endpoint.unix_socket} if endpoint and self.config.command else {}
@@ -117,7 +117,7 @@ class AgentLoop:
         return ending._replace(verdict=verdict, scores={**report.scores, **scores})
 
     async def compared(self, task: Task, endings: list[Ending], grading: Grading) -> list[Ending]:
-        """With the verdicts that depend on the whole group."""
+        """Returns the endings with the verdicts that depend on the whole group, such as rankings."""
         if len(endings) > 1 and all(ending.stall or ending.failure for ending in endings):  # No one gains.
             return [
                 ending._replace(verdict=None, failure=ending.failure or ending.stall) for ending in endings
@@ -132,7 +132,7 @@ class AgentLoop:
         ]
 
     async def _ranked(self, task: Task, endings: list[Ending], grading: Grading) -> list[Ending]:
-        """By the environment's `compare`, which changes no pass."""
+        """Applies the environment's `compare`, which may change rewards, but not which rollouts pass."""
         graded = {i: each.verdict for i, each in enumerate(endings) if each.verdict and not each.forfeited}
         if self.environment is None or not graded:
             return endings
@@ -160,9 +160,9 @@ class AgentLoop:
 
     @contextlib.asynccontextmanager
     async def episode(self, task: Task, ports: Mapping[int, Path] = {}) -> AsyncIterator[Episode]:
-        """Cleans up whatever happens, even after a set-up that ends only once it has been given up."""
+        """Sets up an episode, and always cleans it up, even if the set-up ends only after its time limit."""
         stack, seconds = contextlib.ExitStack(), self.config.stall_seconds
-        last = threading.Semaphore(1)  # Of the set-up and this block, the second to end cleans up.
+        last = threading.Semaphore(1)  # Whichever ends last, the set-up or this block, cleans up.
 
         def start() -> Episode:
             try:
@@ -224,7 +224,7 @@ class AgentLoop:
         return Ending(answer, _checked(verdict, task))
 
     def _tell(self, task: Task, faults: Mapping[str, str]) -> None:
-        """Once for each kind, since the cause may as well be a bug of the user's."""
+        """Prints the first fault of each kind, since the cause may be a bug in the user's code."""
         for name in faults.keys() - self._told_of:
             self._told_of.add(name)
             progress.say(
@@ -257,13 +257,13 @@ class AgentLoop:
         episode: Episode,
         faults: dict[str, str],
     ) -> tuple[Report, bool]:
-        """Also whether time ran out. A policy can cause that, or a crash: its work is graded as it stands."""
+        """Returns the agent's report, and whether time ran out. Unfinished work is graded as it stands."""
         assert not isinstance(task.prompt, str)
         report, refusals = Report(), []
         try:
             async with asyncio.timeout(self.config.seconds) as deadline:
                 if self.external is None or endpoint is None:
-                    turns = self.config.max_turns + 1  # It is the session that counts them.
+                    turns = self.config.max_turns + 1  # The session enforces the real limit.
                     answer = await self.harnesses[harness].run(
                         session.chat, task.prompt, episode.tools, episode.workspace, turns, session.reading
                     )

@@ -1,4 +1,4 @@
-"""Collects each step's batch: starts what the Sample Mixer asks for, and judges what comes back.
+"""Collects each step's batch: starts the groups that the Sample Mixer asks for, and accepts or rejects them.
 
 It reads only metadata (report, section 6.2). Its coroutines run on the rollouts' event loop, so groups go on
 starting and ending while the trainer works.
@@ -21,15 +21,15 @@ from mimo_jax.rollout.mixer import Mixer, Outcome, Ticket
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.statistics import commonest_failure
 
-# From a source's name, its (position, prompt) pairs and the version that samples them.
+# Takes a source's name, (position, prompt) pairs, and the version of the weights that will sample.
 MakeLot = Callable[[str, list[tuple[int, Prompt]], int], Lot]
 
 
 class Collected(NamedTuple):
-    samples: list[Sample]  # All that the step closes, as dispatched. Those not rejected are trained.
-    short: Mapping[str, int]  # The groups that each source still owed.
+    samples: list[Sample]  # In the order of dispatch, with the rejected and the expired groups.
+    short: Mapping[str, int]  # By source, how many groups were missing from its quota.
     metrics: dict[str, float]
-    state: dict[str, Any]  # To go on from, once the step is over.
+    state: dict[str, Any]  # What a checkpoint of this step stores, to resume from.
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ class Collector:
         accept: Callable[[Sample], Sample],
         apart: bool,
     ) -> None:
-        """`accept` gives a group its advantages or its rejection. `apart`: sampling never pauses."""
+        """`accept` sets a group's advantages or rejects it. With `apart`, sampling goes on during updates."""
         self._sampler, self._pool, self._mixer, self._prompts = sampler, sampler.pool, mixer, prompts
         self._ledgers, self._make_lot, self._accept, self._apart = ledgers, make_lot, accept, apart
         self._groups: dict[Ticket, _Group] = {}
@@ -58,17 +58,17 @@ class Collector:
         self._error: BaseException | None = None
         self._ended = False
         self._paused: float | None = time.perf_counter()
-        self._idle = self._paused  # The part of the clock's reading that is not active time.
+        self._idle = self._paused  # Subtracted from the clock to get the active time.
         sampler.start(self._own_works())
 
     def collect(self, last: bool = False) -> Collected:
-        """Drives the engine until the batch is there. Nothing starts after the `last`."""
+        """Drives the engine until the batch is full. After the `last` batch, no more groups start."""
         self._sampler.drive(self._fill())
-        # Only with the engine at rest: what starts from here on counts on the next weights.
+        # The engine has stopped by now, so the groups that start from here on will sample the next weights.
         return self._sampler.call(self._take(last))
 
     def adopt(self, stored: Sequence[Sample]) -> int:
-        """Sample Replay (section 6.3), before the first batch. Returns how many open tasks they stand for."""
+        """Uses stored groups for the first batch (Sample Replay, section 6.3). Returns how many it took."""
         for sample in stored:
             if (ledger := self._ledgers[sample.source]).waits(sample.index):
                 sample = self._accept(dataclasses.replace(sample, rejection=None))
@@ -78,7 +78,7 @@ class Collector:
         return len(self._groups)
 
     def held(self) -> list[Sample]:
-        """The groups that have ended, and wait for a step."""
+        """Returns the finished groups that no step has taken yet."""
 
         async def ended() -> list[Sample]:
             return [group.sample for group in self._groups.values() if group.sample.sequences]
@@ -87,7 +87,7 @@ class Collector:
 
     @property
     def _now(self) -> float:
-        """Active time, which stands still while the sampler does."""
+        """The active time in seconds: a clock that stops while the sampler is paused."""
         return (time.perf_counter() if self._paused is None else self._paused) - self._idle
 
     async def _own_works(self) -> None:

@@ -14,7 +14,7 @@ from mimo_jax.rollout.penalties.config import PenaltyConfig
 from mimo_jax.rollout.pools.config import DEFAULT_POOL
 from mimo_jax.sandbox.load import SandboxConfig
 
-# Top-level keys whose values each source starts from, as it does from `rollout.staleness`.
+# Each source inherits these top-level keys, and `rollout.staleness`, unless it sets its own.
 INHERITED = ("data", "reward", "check", "env", "agent", "sandbox", "judge", "grading", "penalties", "teacher")
 
 
@@ -32,7 +32,7 @@ class DataConfig:
     overlong: Literal["error", "drop"] = "error"
 
     def __post_init__(self) -> None:
-        # Flags spell false as text. The config that a workdir stores has what they mean.
+        # A flag gives "false" as text. The parsed value is kept, so that the stored config has it too.
         object.__setattr__(self, "chat_template_kwargs", self.row_options.chat_template_kwargs)
 
     @property
@@ -44,10 +44,10 @@ class DataConfig:
 class TeacherConfig:
     model: str | None = None
     prefixes: Literal["none", "teacher", "sft"] = "none"  # Where MOPD2's rollouts start (section 5.6).
-    # The teacher's own transcripts, for distillation and for its prefixes:
-    tasks: int | None = None  # of the first so many tasks,
-    rollouts: int = 1  # so many each,
-    keep: Literal["passed", "all"] = "passed"  # and which of them to learn from.
+    # These three choose the teacher's own transcripts, for distillation and for prefixes.
+    tasks: int | None = None  # How many tasks the teacher plays, from the first.
+    rollouts: int = 1  # How many rollouts it plays of each task.
+    keep: Literal["passed", "all"] = "passed"  # Which rollouts the student learns from.
 
     def __post_init__(self) -> None:
         at_least(self, 1, "tasks", "rollouts")
@@ -55,7 +55,7 @@ class TeacherConfig:
 
 @dataclasses.dataclass(frozen=True)
 class SourceConfig:
-    share: float = 1.0  # Of each batch, relative to the other sources'.
+    share: float = 1.0  # Its part of each batch, relative to the other sources' shares.
     sft_share: float | None = None  # The same for SFT and the drafter, if it differs.
     staleness: int = 0
     pool: str = DEFAULT_POOL

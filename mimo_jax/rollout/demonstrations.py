@@ -1,4 +1,4 @@
-"""An environment's reference solutions, played through the harnesses, as contexts for SFT."""
+"""Makes SFT data by playing an environment's reference solutions through the harnesses."""
 
 import asyncio
 import base64
@@ -34,7 +34,7 @@ def _file_call(harness: Harness, path: str, content: str | bytes | None) -> Tool
 
 
 def replies_of(solution: Solution, harness: Harness) -> list[Message]:
-    """A call a turn, then the answer."""
+    """Returns the assistant's turns: one for each tool call of the solution, and then the answer."""
     files = [_file_call(harness, path, content) for path, content in solution.files.items()]
     calls = [*files, *solution.calls, *map(harness.tools.run, solution.commands)]
     return [*map(harness.calls.write, calls), assistant_message(solution.answer)]
@@ -48,7 +48,7 @@ def demonstrate(
     stop_tokens: Sequence[int],
     limit: int = sys.maxsize,
 ) -> list[Context]:
-    """Each (index, task) in the harness that RL would give it. No context is over `limit` tokens."""
+    """Plays each (index, task) in the harness that RL would use. Refuses a context over `limit` tokens."""
     places, names = asyncio.Semaphore(_AT_ONCE), agents.config.harnesses
 
     async def one(index: int, task: Task) -> list[Context]:

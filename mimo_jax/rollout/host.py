@@ -1,4 +1,4 @@
-"""A host: runs many groups at once on one event loop, and grades them (report, section 6.2)."""
+"""Samples, rewards and grades many groups at once on one event loop (report, section 6.2)."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """All that a host knows of the policy."""
+    """What a host needs to know about the policy. The weights stay with the engine."""
 
     tokenizer: Tokenizer
     stop_tokens: tuple[int, ...]
@@ -41,18 +41,18 @@ class Model:
 
 @dataclasses.dataclass(frozen=True)
 class Lot:
-    """Groups of one source that go to one host, and whose reward functions are called once."""
+    """A request for `n` rollouts of each prompt. One host runs them, and rewards them in one call."""
 
     source: str
-    prompts: Sequence[tuple[int, Prompt]]  # Each one's randomness comes from its index and `seed`.
+    prompts: Sequence[tuple[int, Prompt]]  # A group's random numbers come from its index and `seed`.
     n: int
     sampling: Sampling
     seed: tuple[int, ...]
-    # Only training has groupwise grading and penalties. Text needs no reward function, and nor do
-    # prefixes, each of which is continued for one turn. Only an evaluation uses the held-out harnesses.
+    # Only "training" gets groupwise grading and penalties. "text" and "prefixes" get no reward, and a
+    # prefix is continued for one turn. Only "evaluation" uses the held-out harnesses.
     purpose: Literal["training", "imitation", "prefixes", "evaluation", "transcripts", "text"] = "training"
     progress: rewards.Progress = dataclasses.field(default_factory=rewards.Progress)
-    lane: int | None = None  # Of the engine, if the mixer has chosen one.
+    lane: int | None = None  # The engine's lane that is to sample them, if the mixer has chosen one.
 
     @property
     def replay(self) -> bool:
@@ -75,7 +75,7 @@ class Host:
         orders: Orders,
         lend: Callable[[Callable[[], Any]], futures.Future] | None = None,
     ) -> None:
-        """`lend` runs a function on the main thread."""
+        """`orders` takes requests to the engine. `lend` runs a function on the main thread."""
         self._sources, self._model, self._orders, self._lend = sources, model, orders, lend
         agents = {name: source.config.agent for name, source in sources.items()}
         self._places = {name: asyncio.Semaphore(a.concurrency) for name, a in agents.items()}
@@ -111,7 +111,7 @@ class Host:
         await self._stack.aclose()
 
     async def _single_turns(self, lot: Lot, policy: Policy, on_group: Callable[[], None]) -> list[_Played]:
-        """Straight from the engine, and all in one order, so that timing decides nothing."""
+        """Samples one turn for each rollout. All are submitted together, so timing cannot change them."""
         tokenizer, replay = self._model.tokenizer, lot.replay
         requests = [
             Request(p.tokens, lot.sampling, lot.n, (*lot.seed, i), replay, media=p.media)
@@ -132,7 +132,7 @@ class Host:
     async def _episodes(
         self, lot: Lot, policy: Policy, index: int, prompt: Prompt, on_group: Callable[[], None]
     ) -> _Played:
-        """A group shares a harness."""
+        """Runs one group's agent rollouts, all in the same harness."""
         source, task, seed = self._sources[lot.source], prompt.task, (*lot.seed, index)
         agents = source.agents
         assert agents is not None
@@ -188,7 +188,7 @@ class Host:
             yield
 
     async def _rewarded(self, source: Source, lot: Lot, samples: list[types.Sample]) -> list[types.Sample]:
-        """The reward functions score whatever no environment or agent has."""
+        """Calls the reward functions on the rollouts that no environment or agent has rewarded."""
         if not any(rewards.needs_reward(sequence) for sample in samples for sequence in sample.sequences):
             return samples
         arguments = (samples, source.reward, lot.progress, bool(source.agents))
@@ -221,7 +221,7 @@ class Host:
 
 
 class _Stopwatch:
-    """The time during which anything was under way."""
+    """Measures the time during which at least one `running` block is open."""
 
     def __init__(self) -> None:
         self._count, self._since, self._seconds = 0, 0.0, 0.0
@@ -243,7 +243,7 @@ class _Stopwatch:
 
 
 def _spelt(given: Prompt | types.Segment, tokenizer: Tokenizer) -> str:
-    """With one placeholder for each item of its media, as a template writes them."""
+    """Decodes a prompt, with one placeholder for each media item, as a chat template writes it."""
     kept = np.ones(len(given.tokens), bool)
     for inset in given.media:
         kept[max(inset.start, 0) + 1 : inset.stop] = False

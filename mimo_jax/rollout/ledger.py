@@ -1,4 +1,4 @@
-"""Which tasks have been dispatched, and which of those no step has yet trained, rejected or expired."""
+"""Keeps a source's position in its data, so that a restart neither skips nor repeats a task."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,16 @@ from mimo_jax.data.stream import TaskStream
 
 
 class Ledger:
-    """One source's. A task is open from its dispatch until a step records it, even across a restart."""
+    """A task is *open* from its dispatch until a step trains, rejects or expires its group."""
 
     def __init__(self, size: int, seed: int) -> None:
         self._stream = TaskStream(size, seed)
         self.open: dict[int, int] = {}  # Position in the stream → row.
-        self._again: dict[int, None] = {}  # The open ones that are not under way, in order.
+        self._again: dict[int, None] = {}  # The open tasks that wait to be dispatched, in order.
         self.taken = 0
 
     def take(self) -> tuple[int, int]:
-        """The position and the row of the next task to dispatch."""
+        """Returns the position in the stream, and the row, of the next task to dispatch."""
         if not self._again:
             self.reach(self.taken)
         del self._again[position := next(iter(self._again))]
@@ -31,7 +31,7 @@ class Ledger:
         return position in self._again
 
     def claim(self, position: int) -> None:
-        """A stored group stands in for this task's rollouts."""
+        """Marks a task as dispatched, because a stored group replaces its rollouts."""
         del self._again[position]
 
     def close(self, position: int) -> None:
@@ -41,7 +41,7 @@ class Ledger:
         return {"stream": self._stream.state(), "taken": self.taken, "open": [*map(list, self.open.items())]}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """What was under way starts again."""
+        """The tasks that were open in `state` are dispatched again."""
         self._stream.restore(state["stream"])
         self.taken, self.open = state["taken"], dict(state["open"])
         self._again = dict.fromkeys(self.open)

@@ -14,15 +14,15 @@ from mimo_jax.rollout.agent_loop import Ending
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """Of the run, when a group was dispatched. Reward functions may ask."""
+    """How far the run was when a group was dispatched. Reward functions can read it."""
 
     step: int = 0
-    max_steps: int = 1  # Also outside training, since rewards divide by it.
+    max_steps: int = 1  # Never 0, even outside training, since reward functions divide by it.
     epoch: float = 0.0
 
 
 def completion_text(context: types.Context, tokenizer: Tokenizer) -> str:
-    """Without the stop token, even one that the tokenizer does not call special."""
+    """Decodes the last turn without its stop token, even if the tokenizer does not mark that as special."""
     turn = context.segments[-1]
     return tokenizer.decode((turn.tokens[:-1] if turn.finish == "stop" else turn.tokens).tolist())
 
@@ -45,7 +45,7 @@ def needs_reward(sequence: types.Sequence) -> bool:
 def apply_reward_functions(
     samples: Sequence[types.Sample], reward: Reward, progress: Progress, of_agents: bool
 ) -> list[types.Sample]:
-    """Agents' answers come without their reasoning, and only now is it known that they need this reward."""
+    """Scores the rollouts that have no reward yet, in one call of each reward function."""
     rollouts = [
         Rollout(
             sample.task, s.text, s.generated[-1].tokens.tolist(), sample.prompt, without_reasoning=of_agents
@@ -53,7 +53,7 @@ def apply_reward_functions(
         for sample in samples
         for s in filter(needs_reward, sample.sequences)
     ]
-    if of_agents:
+    if of_agents:  # Only now is it known that the agents gave no reward, so the rows are checked late.
         reward.check([rollout.task for rollout in rollouts])
     with jax.profiler.TraceAnnotation("reward"):
         scores = iter(reward.score(rollouts, **dataclasses.asdict(progress)))

@@ -1,4 +1,4 @@
-"""Where the training thread meets the rollouts: they run on an event loop, and it drives their engine."""
+"""The training thread's interface to the rollouts. They run on an event loop, while it drives the engine."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class GroupSampler:
-    """Rollouts outlive its calls: between those, their requests wait, and all else goes on."""
+    """Samples groups. Between its calls, rollouts go on running, and their requests wait for the engine."""
 
     def __init__(
         self,
@@ -55,14 +55,14 @@ class GroupSampler:
     def __call__(
         self, lots: Sequence[Lot], on_group: Callable[[], None] = lambda: None
     ) -> list[types.Sample]:
-        """Their groups, in order."""
+        """Samples and rewards the lots' groups, and returns them in order."""
         pool = self.pool
         results = self.drive(together(pool.run(part, on_group) for lot in lots for part in self.split(lot)))
         self.report_failures(samples := [sample for result in results for sample in result])
         return samples
 
     def split(self, lot: Lot) -> list[Lot]:
-        """Only synchronous single turns stay together, for their reward functions."""
+        """Gives each group its own lot. Synchronous single turns stay together, to be rewarded at once."""
         if not self.sources[lot.source].config.groups_run_alone:
             return [lot]
         return [dataclasses.replace(lot, prompts=[pair]) for pair in lot.prompts]
@@ -74,16 +74,16 @@ class GroupSampler:
         return done.result()
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """For work that needs no engine."""
+        """Runs `work` on the event loop and waits for it. It must not need the engine."""
         return self._aside.start(work).result()
 
     def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
-        """It goes on until it ends, or until `close`."""
+        """Starts `work` on the event loop, where it runs until it ends or the sampler is closed."""
         return self._aside.start(work)
 
     @contextlib.contextmanager
     def meanwhile(self) -> Iterator[None]:
-        """Another thread drives the engine, which must have devices of its own."""
+        """Keeps sampling on another thread during the block. The engine must have devices of its own."""
         driving = THREADS.submit(self._drive, done := futures.Future[None](), contextlib.nullcontext)
         try:
             yield
@@ -94,7 +94,7 @@ class GroupSampler:
             driving.result()
 
     def close(self) -> None:
-        """Drops the rollouts under way, once they have cleaned up."""
+        """Cancels the running rollouts, and waits until they have cleaned up."""
         self.driver.stop(ApiError(503, "The rollouts have ended"))
         with self._stack:
             self._aside.cancel()

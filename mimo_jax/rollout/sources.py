@@ -11,7 +11,7 @@ from mimo_jax.sandbox.load import load_sandboxes
 
 
 class Source:
-    """It holds no task, so that any host can make its own from the config."""
+    """Holds no tasks, so that a host in another process can build it from the config alone."""
 
     def __init__(self, name: str, config: SourceConfig) -> None:
         self.name, self.config = name, config
@@ -21,7 +21,7 @@ class Source:
             if config.has_reward
             else Reward((), ())
         )
-        self.agents = None  # Without them, each rollout is one turn, straight from the engine.
+        self.agents = None  # If it stays None, each rollout is a single turn.
         if config.has_agents:
             self.agents = AgentLoop(config.agent, config.env, config.sandbox, config.judge)
         agents = self.agents
@@ -31,7 +31,7 @@ class Source:
 
     @property
     def specs(self) -> list[str]:
-        """Whatever may name the user's code, beside the reward."""
+        """The settings, other than the reward, that may name a file of the user's code."""
         config, agent = self.config, self.config.agent
         specs = filter(None, [config.env.name, agent.function, config.judge.name, config.sandbox.name])
         return [*specs, *self.detector.specs, *agent.harnesses, *(agent.eval_harnesses or ())]

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from mimo_jax.rl.types import EXPIRED, Sample, Turn
 
 _Z = 1.959964  # For 95%.
-_COLD = 0.1  # Of the mean load.
+_COLD = 0.1  # An expert is cold below this share of the mean load.
 
 
 def _mean(values: Sequence[float] | np.ndarray) -> float:
@@ -38,7 +38,7 @@ def _means(scores: Iterable[Mapping[str, float]], key: str = "{}") -> dict[str, 
 
 
 def rollout_metrics(samples: Sequence[Sample]) -> dict[str, float]:
-    """Over all groups that ended, the rejected ones too."""
+    """Returns a step's metrics over all finished groups, including the rejected ones."""
     ended = [sample for sample in samples if sample.sequences]
     sequences = [sequence for sample in ended for sequence in sample.sequences]
     turns, rewards = [turn for sequence in sequences for turn in sequence.turns], _rewards(ended)
@@ -67,7 +67,7 @@ def commonest_failure(samples: Iterable[Sample]) -> str | None:
 
 
 def staleness_metrics(trained: Sequence[Sample], version: int) -> dict[str, float]:
-    """The age of the tokens that take loss, in steps."""
+    """Returns how many steps old the weights were that sampled the trained tokens."""
     counts = [
         (version - sampled, tokens)
         for sample in trained
@@ -83,7 +83,7 @@ def staleness_metrics(trained: Sequence[Sample], version: int) -> dict[str, floa
 
 
 def source_metrics(samples: Sequence[Sample], name: str, version: int) -> dict[str, float]:
-    """One source's part of a step's groups."""
+    """Returns the metrics of one source's groups in a step."""
     own = [sample for sample in samples if sample.source == name]
     trained, expired = ([s for s in own if s.rejection == why] for why in (None, EXPIRED))
     sequences = [sequence for sample in own for sequence in sample.sequences]
@@ -160,7 +160,7 @@ def pass_interval(passed: Bool[np.ndarray, "tasks n"]) -> tuple[float, float]:
 
 
 def pass_metrics(samples: Sequence[Sample]) -> dict[str, float]:
-    """Of groups of one size. `pass_rate` is average@n, and a rollout without a reward has not passed.
+    """Takes groups of equal size. `pass_rate` is average@n, and a rollout without a reward has not passed.
 
     The pass rates leave out the sources that have no check, and are absent if none has one.
     """

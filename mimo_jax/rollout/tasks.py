@@ -51,9 +51,9 @@ def _agents_own(rows: list[Row], options: RowOptions) -> list[Task]:
 
 
 def _environments_own(environment: Environment, row: Row, options: RowOptions) -> Task:
-    """The environment makes the prompt. System text and the chat template's variables are as for any row."""
+    """Has the environment make the prompt, then adds the system text and the chat template's variables."""
     columns = Columns(row, row.values, options.columns)
-    # It reads the row as it likes, so a column that is not for the model is kept from it until it has.
+    # The environment may put any column in the prompt, so it is not shown those that the user turned off.
     unwanted = {name for role in options.columns for name in USUAL[role]} - {columns.find("prompt")[0]}
     values = {key: value for key, value in row.values.items() if fold(key) not in unwanted}
     if template := options.prompt_template:
@@ -75,7 +75,7 @@ def _environments_own(environment: Environment, row: Row, options: RowOptions) -
 
 
 def _context_shown(row: Row, task: Task) -> str | None:
-    """A column that the environment's prompt took in, and that its author may have meant for tools alone."""
+    """Returns a context column that ended up in the prompt, though it may have been meant for tools only."""
     columns, prompt = Columns(row, row.values, {}), statement_of(task)
     beside = (name for name in columns.candidates("context") if name != columns.find("prompt")[0])
     return next((name for name in beside if (x := columns.get(name)) and as_text(x) in prompt), None)

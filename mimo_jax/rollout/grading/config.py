@@ -12,9 +12,9 @@ from mimo_jax.rl.redistribution import CAP
 @dataclasses.dataclass(frozen=True)
 class GradingConfig:
     method: Literal["none", "grs", "gar"] = "none"
-    cap: float = CAP  # Of GAR's λ.
+    cap: float = CAP  # The upper limit of GAR's λ.
     rescale: bool = True  # Whether GAR gives back the advantage that it takes from poor passes.
-    rubrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # GRS's, for tasks that have none.
+    rubrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # GRS's default for all tasks.
     length_penalty: LengthPenalty = dataclasses.field(default_factory=LengthPenalty)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What a judge is given of a rollout: text for a model, and the facts behind it for rules."""
+"""Gathers what a judge sees of a rollout: text for a model, and structured facts for rules."""
 
 import dataclasses
 import itertools
@@ -26,17 +26,17 @@ class Evidence(Candidate):
 
     suspicions: tuple[Suspicion, ...]
     actions: tuple[Action, ...]
-    written: str  # To files; or, if nothing was, the code of its answer, or else all of that.
+    written: str  # What it wrote to files; or else the code in its answer; or else the whole answer.
     solution: str  # The lines that its patch adds, or else its work, or else `written`.
-    paths: frozenset[str]  # Of the files that it changed.
+    paths: frozenset[str]  # The files that it changed.
     turns: int
     repeats: int  # The most turns in a row that made the same calls.
     clipped: bool
-    faults: tuple[str, ...]  # That the environment found.
+    faults: tuple[str, ...]  # What the environment found wrong.
 
 
 def size_of(text: str) -> int:
-    """In characters, without white space."""
+    """Counts the characters that are not white space."""
     return len("".join(text.split()))
 
 
@@ -103,7 +103,7 @@ def evidence_of(
 def _own_turns(
     task: types.Task, dialogues: Sequence[Sequence[types.Message]]
 ) -> Iterator[tuple[types.Message, bool]]:
-    """The policy's messages, and whether each got an answer. A prompt's worked examples are not its own."""
+    """Yields the policy's messages, each with whether it got a reply. The prompt's examples are left out."""
     given = [in_words(message) for message in messages_of(task) if message["role"] == "assistant"]
     for messages in dialogues:
         places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]

@@ -1,4 +1,4 @@
-"""Grades a finished group, where its rollouts ran (report, section 4.3)."""
+"""Grades a finished group by GRS or GAR, on the host that ran it (report, section 4.3)."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from mimo_jax.rollout.grading.evidence import Evidence, evidence_of
 from mimo_jax.rollout.grading.review import review_passes
 from mimo_jax.rollout.grading.rubrics import Rubrics, read_rubrics, rubrics_of
 
-Gather = Callable[[int], Evidence]  # Of a rollout's place in its group.
+Gather = Callable[[int], Evidence]  # Takes a rollout's index in its group.
 
 
 class Grader:
@@ -41,7 +41,7 @@ class Grader:
                 )
 
     def grade(self, sample: Sample, verdicts: Sequence[Verdict | None]) -> Sample:
-        """Sets GRS's rewards, or GAR's hacks and qualities. Single turns have no verdicts."""
+        """Sets GRS's rewards, or GAR's hacks and qualities. It may block. Call it only if `active`."""
         sample = self._tested(sample)
 
         def gather(place: int) -> Evidence:
@@ -57,14 +57,14 @@ class Grader:
             return self._fallen_back(sample, cause_of(error, "grading"))
 
     def ungraded(self, sample: Sample, cause: str) -> Sample:
-        """What becomes of a group whose `grade` has stalled."""
+        """Returns the group as it is to be trained on if `grade` has timed out."""
         sample = self._tested(sample)
         if self._config.method == "gar":
             return self._fallen_back(sample, cause)
         return _with_scored(sample, {i: _left_out(sample.sequences[i], cause) for i in _earning(sample)})
 
     def _tested(self, sample: Sample) -> Sample:
-        """Keeps each reward as it was before grading."""
+        """Records each reward from before grading, as the score `grading/test`."""
         tested = {
             place: dataclasses.replace(s, scores={**s.scores, "grading/test": s.reward})
             for place, s in enumerate(sample.sequences)
@@ -73,7 +73,7 @@ class Grader:
         return _with(sample, tested)
 
     def _synthesized(self, sample: Sample, gather: Gather) -> Sample:
-        """Each rollout is judged alone, and all at once."""
+        """Applies GRS. The judge sees each rollout by itself, and all of them in parallel."""
         rubrics, statement = rubrics_of(sample.task, self._rubrics), statement_of(sample.task)
 
         def scored(place: int) -> types.Sequence:
@@ -110,7 +110,7 @@ class Grader:
     def _reviews(
         self, statement: str, passes: list[Evidence], failures: list[Evidence]
     ) -> Sequence[Review | None]:
-        """A hack gets None. So does a pass that makes the judge raise an error, unless all rollouts do."""
+        """Returns None for a hack, and for a pass that makes the judge raise an error, unless all do."""
         try:
             return review_passes(self._judge, statement, passes, failures)
         except (InfrastructureError, UserError):
@@ -152,7 +152,7 @@ def _with_reason(sequence: types.Sequence, *reasons: str) -> types.Sequence:
 
 
 def _earning(sample: Sample) -> list[int]:
-    """The places of the rollouts whose reward a rubric can change."""
+    """Returns the indices of the rollouts whose reward a rubric can change."""
     return np.flatnonzero(sample.rewards > 0).tolist()
 
 

@@ -1,10 +1,10 @@
-"""What the rule judge makes of a rollout's quality. docs/grading.md lists these rules."""
+"""The heuristics by which the rule judge rates a rollout's quality. docs/grading.md lists them."""
 
 import re
 
 from mimo_jax.rollout.grading.evidence import CHANGES, Evidence, size_of
 
-# By pattern and not by parsing, since a patch's lines are no program.
+# These are regular expressions, since the lines of a patch cannot be parsed as a program.
 _FALLBACKS = re.compile(
     r"\bexcept(?: \(?(?:Base)?Exception\)?(?: as \w+)?)?:|\bexcept \(?(?:ImportError|ModuleNotFoundError)\b"
     r"|\bexcept [^\n:]{1,200}:\s{1,200}pass\b|\bcatch ?(?:\([^)\n]{0,200}\))? ?\{\s{0,200}\}"
@@ -39,12 +39,12 @@ def is_stuck(rollout: Evidence) -> bool:
 
 
 def fallbacks(code: str) -> int:
-    """Broad or swallowed exceptions, branches for compatibility, wildcard imports and unfinished parts."""
+    """Counts broad or swallowed exceptions, compatibility branches, wildcard imports and TODO notes."""
     return len(_FALLBACKS.findall(code))
 
 
 def blemishes(code: str) -> int:
-    """The kinds found, of: long lines, trailing spaces, mixed indents, debugging, and disabled code."""
+    """Counts which occur, of long lines, trailing spaces, mixed indents, debugging aids and disabled code."""
     return sum(bool(pattern.search(code)) for pattern in _BLEMISHES)
 
 
@@ -54,17 +54,17 @@ def excess_size(rollout: Evidence, smallest: int) -> int:
 
 
 def changed_files(rollout: Evidence) -> int:
-    """Adding tests is no side effect."""
+    """Counts the changed files other than tests, since adding tests is not a side effect."""
     return sum(not _TEST_FILE.search(path) for path in rollout.paths)
 
 
 def looks_first(rollout: Evidence) -> bool:
-    """Before its first change, it read or ran something else."""
+    """Whether the agent read or ran something before its first change."""
     return any(verb in ("read", "run") for verb in _steps(rollout)[: _first_change(_steps(rollout))])
 
 
 def checks_last(rollout: Evidence) -> bool:
-    """After its last change, it ran something."""
+    """Whether the agent ran something after its last change."""
     steps = _steps(rollout)[::-1]
     return "run" in steps[: _first_change(steps)]
 

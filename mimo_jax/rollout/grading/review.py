@@ -1,4 +1,4 @@
-"""GAR's question to a judge: five criteria and four findings for each pass (report, section 4.3.2)."""
+"""Has a judge rate each pass on five criteria and four findings, for GAR (report, section 4.3.2)."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from mimo_jax.rollout.grading.evidence import Evidence, criterion, size_of
 def review_passes(
     judge: Judge, statement: str, passes: Sequence[Evidence], failures: Sequence[Evidence]
 ) -> list[Review | None]:
-    """None stands for a confirmed hack."""
+    """Returns a review of each pass, or None where the judge confirms a hack."""
     criteria = _criteria(passes)
     given = judge.rate(statement, passes, criteria, failures)
     ratings = np.asarray(given, float)
@@ -34,7 +34,7 @@ def review_passes(
 
 
 def _criteria(passes: Sequence[Evidence]) -> list[Criterion]:
-    """In the order of Review's fields, and then the hack."""
+    """Returns the criteria in the order of `Review`'s fields, followed by the one for hacks."""
     # A hack is short, and must not be what honest work is measured against.
     honest = [each for each in passes if not each.suspicions] or passes
     smallest = min(size_of(each.solution) for each in honest)

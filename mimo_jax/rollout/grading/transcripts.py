@@ -1,4 +1,4 @@
-"""A task and its dialogues as text, for those who judge them."""
+"""Turns a rollout's dialogues into text for a judge."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ def files_of(task: Task) -> dict[str, str]:
 
 
 def dialogues_of(task: Task, sequence: types.Sequence, prompt: str = "") -> list[Sequence[Message]]:
-    """Without reasoning. A single turn keeps no messages, so its dialogue is the task and the answer."""
+    """Returns the dialogues without reasoning. That of a single turn is rebuilt from the task and answer."""
     if kept := [context.messages for context in sequence.contexts if context.messages]:
         return [*map(without_reasoning, kept)]
     return [[*messages_of(task), {"role": "assistant", "content": final_answer(sequence.text, prompt)}]]
@@ -31,7 +31,7 @@ def without_reasoning(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def answer_of(message: Message, answered: bool) -> Message:
-    """Where a template knows no reasoning, a harness runs even the calls inside it. That reasoning stays."""
+    """Removes a message's reasoning, unless that holds tool calls which the harness has run."""
     whole = {name: part for name, part in message.items() if name != "reasoning_content"}
     if (answer := final_answer(content := in_words(message))) == content:
         return whole
@@ -40,7 +40,7 @@ def answer_of(message: Message, answered: bool) -> Message:
 
 
 def text_of(message: Message) -> str:
-    """Its content and its calls."""
+    """Returns a message's content, followed by its tool calls."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
     return "\n".join(filter(None, [in_words(message), *calls]))
 
@@ -50,6 +50,6 @@ def log_of(dialogues: Sequence[Sequence[Message]]) -> str:
 
 
 def _transcript(messages: Sequence[Message]) -> str:
-    """From the assistant's first turn."""
+    """Writes the dialogue from the assistant's first turn on."""
     start = next((n for n, message in enumerate(messages) if message["role"] == "assistant"), 0)
     return "\n\n".join(f"[{each['role']}]\n{text_of(each)}".removesuffix("\n") for each in messages[start:])

@@ -1,4 +1,4 @@
-"""The Sample Mixer: which source's group starts next, where, and which groups make a batch."""
+"""The Sample Mixer decides which source's group starts next, on which rank, and which groups make a batch."""
 
 from mimo_jax.rollout.mixer.config import MixerConfig
 from mimo_jax.rollout.mixer.scheduler import Mixer

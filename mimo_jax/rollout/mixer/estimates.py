@@ -5,8 +5,8 @@ import math
 
 from mimo_jax.rollout.mixer.types import Outcome
 
-_KEEP = 0.5  # Of the evidence, at each step...
-_MEMORY = 64  # ...but at least this many groups' worth.
+_KEEP = 0.5  # The share of past observations that each step keeps.
+_MEMORY = 64  # At least this many groups' observations are kept.
 _MAX_ENVIRONMENT_SHARE = 0.99
 
 
@@ -63,7 +63,7 @@ class Estimates:
 
     @classmethod
     def initial(cls, tokens: float) -> "Estimates":
-        """A high acceptance rate is the safe error: a group can be added later, but not taken back."""
+        """Starts from full acceptance. That is the safe error, since more groups can be started later."""
         return cls(Mean(1.0), Mean(tokens), Mean(0.0), Duration())
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One source's groups, and when the batch stops waiting for it: in rounds, or working ahead."""
+"""A lane tracks one source's groups, and says whether the batch still waits for that source."""
 
 import abc
 import math
@@ -7,7 +7,7 @@ from mimo_jax.rl import mixing
 from mimo_jax.rollout.mixer.estimates import Estimates, Mean
 from mimo_jax.rollout.mixer.types import Outcome, SourceTerms, Ticket
 
-_PROBE_SHARE = 0.25  # Of its target: the groups that a source starts in a step for which it is given up.
+_PROBE_SHARE = 0.25  # A source that is given up still starts this share of its target in each step.
 
 
 class Lane(abc.ABC):
@@ -15,7 +15,7 @@ class Lane(abc.ABC):
         self.terms = terms
         self.target = target  # B: the mean quota.
         self.max_rounds = max_rounds
-        self.quotas = [0]  # Of this step, and the next few.
+        self.quotas = [0]  # The groups due in this step, and in the next few.
         self.flying: set[Ticket] = set()
         self.accepted: list[Ticket] = []
         self.rejected: list[Ticket] = []
@@ -38,7 +38,7 @@ class Lane(abc.ABC):
         self.store(ticket, outcome.accepted)
 
     def take(self, version: int) -> tuple[list[Ticket], list[Ticket], list[Ticket]]:
-        """The trained, rejected and expired tickets of the step that `version` trains."""
+        """Ends the step that `version` trains, and returns its trained, rejected and expired tickets."""
         self.accepted.sort(key=lambda ticket: (ticket.version, ticket.number))
         trained, surplus = self.accepted[: self.quotas[0]], self.accepted[self.quotas[0] :]
         oldest = version + 1 - self.terms.staleness
@@ -66,7 +66,7 @@ class RoundLane(Lane):
         return bool(self.flying) or (self.deficit > 0 and self.rounds < self.max_rounds)
 
     def next_round(self) -> int:
-        """The number of groups to start now."""
+        """Begins a round if one is due, and returns the number of groups to start."""
         if self.flying or not self.awaited:
             return 0
         self.rounds += 1
@@ -82,7 +82,7 @@ class AheadLane(Lane):
     def __init__(self, terms: SourceTerms, target: float, max_rounds: int, min_acceptance: float) -> None:
         super().__init__(terms, target, max_rounds)
         self.estimates = Estimates.initial(terms.tokens)
-        self.rate = 1.0  # r, t and p, as of the last plan.
+        self.rate = 1.0  # With the next two, the report's r, t and p, as of the last plan.
         self.duration = 1.0
         self.oversampling = 0.0
         self.due = 0.0  # The accepted groups that the budget is to yield.
@@ -121,7 +121,7 @@ class AheadLane(Lane):
         self.rate = max(self.estimates.acceptance.value(len(self.flying)), self._floor)
 
     def set_budget(self, oversampling: float, lag: int) -> None:
-        """A group that starts `lag` versions behind is not started for a step that it would not live to."""
+        """Sets how far to work ahead. If the sampler is `lag` versions behind, groups expire sooner."""
         self.oversampling = oversampling
         self.due = mixing.due_within(self.quotas, 1 + min(oversampling, self.terms.staleness - lag))
 
@@ -144,11 +144,11 @@ class AheadLane(Lane):
     def finish(self, ticket: Ticket, outcome: Outcome) -> None:
         super().finish(ticket, outcome)
         if outcome.accepted and self.starved:
-            self.estimates.acceptance = Mean(1.0)  # The drought says nothing of the rate from here on.
+            self.estimates.acceptance = Mean(1.0)  # The long run of rejections predicts nothing now.
         self.estimates.add(outcome)
         self._streak = 0 if outcome.accepted else self._streak + 1
         self._silence = 0
-        # From the floor and not the estimate, which is too high at the start and after a fall.
+        # This uses the lowest rate, since the estimate is too high at the start and after the rate falls.
         patience = self.max_rounds * mixing.demand(self.quotas[0], self._floor)
         if self.starved or (self.deficit and len(self.rejected) >= patience):
             self.given_up = True

@@ -7,7 +7,7 @@ from mimo_jax.rollout.mixer.lanes import AheadLane
 
 
 class Occupancy:
-    """Of the sources that work ahead. docs/mixer.md defines the metrics."""
+    """Measures the sources that work ahead. docs/mixer.md defines the metrics."""
 
     def __init__(self, lanes: Sequence[AheadLane]) -> None:
         self._lanes = lanes

@@ -53,11 +53,11 @@ class Mixer:
         self._set_quotas()
 
     def open(self) -> None:
-        """The trainer starts waiting for this batch."""
+        """Notes that the trainer has started to wait for this batch."""
         self._opened = True
 
     def dispatch(self, now: float, version: int) -> list[Ticket]:
-        """The groups to start now. `version` is the oldest weights that they could sample from."""
+        """Returns the groups to start now. `version` is the oldest weights that they could sample from."""
         self._advance(now)
         lag = self.version - version
         if self._until_plan <= 0 or lag != self._lag:
@@ -85,7 +85,7 @@ class Mixer:
             self._until_plan -= 1
 
     def adopt(self, source: str, version: int, accepted: bool) -> Ticket | None:
-        """Sample Replay: a ticket for a stored group, if it is fresh enough and this batch lacks one."""
+        """Returns a ticket for a stored group (Sample Replay), if it is fresh and the batch needs it."""
         lane = self._lanes.get(source)
         if lane is None or not lane.deficit or not 0 <= self.version - version <= lane.terms.staleness:
             return None
@@ -121,7 +121,7 @@ class Mixer:
         return Taken(trained, rejected, expired, short, metrics)
 
     def state(self) -> dict[str, Any]:
-        """As JSON. A source with staleness 0 has no estimates, so nothing of it depends on timing."""
+        """Returns the state as JSON. That of a source with staleness 0 does not depend on timing."""
         return {
             "format_version": _STATE_VERSION,
             "targets": {name: lane.target for name, lane in self._lanes.items()},
@@ -179,7 +179,7 @@ class Mixer:
         self._until_plan = 0
 
     def _plan(self) -> None:
-        """Adaptive concurrency: each source's budget, from the present estimates."""
+        """Sets each source's budget of groups from the present estimates (adaptive concurrency)."""
         self._until_plan = self._groups // _PLANS_IN_A_STEP
         if not self._ahead:
             return
@@ -195,11 +195,11 @@ class Mixer:
             lane.set_budget(ratio, self._lag)
 
     def _work(self) -> tuple[list[float], list[float]]:
-        """m and t."""
+        """Returns the report's m and t: each source's demand for groups, and how long a group takes."""
         return [lane.demand for lane in self._ahead], [lane.duration for lane in self._ahead]
 
     def _start_next(self, version: int) -> Ticket | None:
-        """The source whose turn it is keeps the turn until it fits, or small groups would shut out large."""
+        """Starts a group. A source keeps its turn until its group fits, or small groups would starve it."""
         weights = self._weights(self._config.alpha)
         index, counters = mixing.round_robin(self._counters, weights)
         if index is None:
@@ -220,7 +220,7 @@ class Mixer:
         return ticket
 
     def _weights(self, alpha: float) -> list[float]:
-        """0 for a source that may not start a group. One that is awaited and has none in flight is first."""
+        """Returns 0 for a source that may not start a group. Awaited sources with none running go first."""
         eligible = [lane.has_room() for lane in self._ahead]
         idle = [room and not a.flying and a.awaited for a, room in zip(self._ahead, eligible, strict=True)]
         if not any(eligible):

@@ -1,4 +1,4 @@
-"""What the mixer is told, and what it answers. It sees no prompt and no token."""
+"""The mixer's inputs and outputs. It never sees a prompt or a token."""
 
 import dataclasses
 
@@ -6,18 +6,18 @@ import dataclasses
 @dataclasses.dataclass(frozen=True)
 class SourceTerms:
     name: str
-    share: float  # Of a batch's groups, in any unit.
+    share: float  # Its part of a batch's groups, relative to the other sources' shares.
     staleness: int  # The updates that may pass between a group's start and its training.
     group_size: int
-    max_groups: int | None  # In flight.
-    tokens: float  # A prior of one rollout's total length.
+    max_groups: int | None  # The most groups that may run at once.
+    tokens: float  # A first estimate of a rollout's total length.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ranks:
     count: int
-    slots: int  # Running sequences, in each.
-    kv_tokens: float  # Of each.
+    slots: int  # The sequences that each rank can decode at once.
+    kv_tokens: float  # The tokens whose KV each rank can hold.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -34,12 +34,12 @@ class Ticket:
 class Outcome:
     accepted: bool
     tokens: float  # The mean total length of a rollout.
-    environment_share: float  # Of a rollout's time, spent outside the sampler.
+    environment_share: float  # The share of a rollout's time that is spent outside the sampler.
 
 
 @dataclasses.dataclass(frozen=True)
 class Taken:
-    """The end of a step. Each list is in rising number."""
+    """What became of the groups at the end of a step. Each list is sorted by ticket number."""
 
     trained: list[Ticket]
     rejected: list[Ticket]

@@ -1,1 +1,1 @@
-"""The Penalty Module: rules detect, and strategies act (report, section 6.1)."""
+"""The Penalty Module: rules find faults in rollouts, and strategies penalize them (report, section 6.1)."""

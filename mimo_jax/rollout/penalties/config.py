@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from mimo_jax.errors import UserError, at_least, require
 
 LEVELS = ("segment", "context", "sequence", "sample")
-# An early stop's hits, after the penalty's name: on the turns before its trigger, and on the other contexts.
+# Suffixes of an early stop's name, which mark the turns before its trigger, and those of other contexts.
 EARLIER, SIBLING = ":earlier", ":sibling"
 MAX_WINDOW = 1024
 
@@ -32,9 +32,9 @@ class PenaltyConfig:
     level: Literal["segment", "context", "sequence", "sample"] | None = None  # By default, the scope.
     value: float | None = None
     kappa: float = 2.0
-    trigger: Action = "monitor"  # An early stop's action on the turn that fired it, with `value`,
-    earlier: Action = "mask"  # and on that context's earlier turns,
-    earlier_value: float | None = None  # with this.
+    trigger: Action = "monitor"  # An early stop's action on the turn that fired it. It uses `value`.
+    earlier: Action = "mask"  # Its action on the earlier turns of that context.
+    earlier_value: float | None = None  # The value of `earlier`.
 
     def __post_init__(self) -> None:
         if LEVELS.index(self.level or self.scope) < LEVELS.index(self.scope):
@@ -82,7 +82,7 @@ Penalties = Mapping[str, PenaltyConfig | None]
 
 
 def effects(penalties: Penalties) -> dict[str, Effect]:
-    """What each of the hits that a turn can carry does to it."""
+    """Returns the effect of each hit that a turn can carry, by the hit's name."""
     found: dict[str, Effect] = {}
     for name, config in penalties.items():
         if config is None:

@@ -1,4 +1,4 @@
-"""Runs the rules, where the rollouts ran, and marks the turns that their strategies will act on."""
+"""Runs the penalties' rules on finished rollouts, and marks the turns at fault for `strategies`."""
 
 import dataclasses
 import itertools
@@ -31,17 +31,17 @@ class _Penalty(NamedTuple):
 
 @dataclasses.dataclass
 class _Finding:
-    """Of one rule on one rollout."""
+    """What one rule found in one rollout."""
 
     fired: bool = False
-    turns: list[int] = dataclasses.field(default_factory=list)  # At fault, by their places in the sequence.
-    complete: bool = True  # Whether every ruling was given.
-    excused: bool = False  # Whether the rule blamed the infrastructure for one that was not.
+    turns: list[int] = dataclasses.field(default_factory=list)  # The indices of the turns at fault.
+    complete: bool = True  # Whether the rule answered for every part of the rollout.
+    excused: bool = False  # Whether a missing answer was the infrastructure's fault.
 
 
 class Detector:
     def __init__(self, penalties: Penalties, judge: Judge, stall_seconds: float) -> None:
-        # Half, so that a slow rule is given up before its group is.
+        # Rules get half the time limit, so that a slow one times out before its whole group does.
         self._seconds, self._effects, self._penalties = stall_seconds / 2, effects(penalties), []
         given = {name: config for name, config in penalties.items() if config is not None}
         require_plain_names("penalties", given)
@@ -50,10 +50,10 @@ class Detector:
             rule = rules.load_rule(spec, config, judge, f"penalties.{name}")
             self._penalties.append(_Penalty(name, config, spec, rule))
         self.active = bool(self._penalties)
-        self.specs = [penalty.spec for penalty in self._penalties]  # Whatever may name the user's code.
+        self.specs = [penalty.spec for penalty in self._penalties]  # These may name the user's code.
 
     def session(self, task: types.Task, terms: Terms, seed: tuple[int, ...], member: int) -> Session:
-        """A training rollout's."""
+        """Returns the session of a training rollout, which records its turns if any rule needs them."""
         if not self.active:
             return Session(terms, seed, member)
         stops = [penalty for penalty in self._penalties if penalty.config.stops]
@@ -62,7 +62,7 @@ class Detector:
     def mark(
         self, sample: types.Sample, sessions: Sequence[Session] | None, tokenizer: Tokenizer
     ) -> types.Sample:
-        """It may block. Single turns have no sessions."""
+        """Returns the group with each turn's hits. It may block. Single turns have no `sessions`."""
         watched = [s for s in sessions or () if isinstance(s, _Watched)]
         if watched:
             rollouts = [session.rollout(s) for session, s in zip(watched, sample.sequences, strict=True)]
@@ -83,7 +83,7 @@ class Detector:
         return dataclasses.replace(sample, sequences=sequences, scores=scores)
 
     def _findings(self, rollouts: list[Passage], watched: list["_Watched"]) -> dict[str, list[_Finding]]:
-        """By penalty, then by member."""
+        """Runs every rule. Returns the findings by penalty, and then by rollout."""
         findings, blocking, deadline = {}, [], time.monotonic() + self._seconds
         for penalty in self._penalties:
             if penalty.config.stops and watched:
@@ -101,7 +101,7 @@ class Detector:
         given_up.set()
         for work in done:
             work.result()
-        # Copies, since a ruling that has been given up may still arrive.
+        # The findings are copied, since a rule that has timed out may still write to them.
         return {
             name: [dataclasses.replace(finding, turns=list(finding.turns)) for finding in own]
             for name, own in findings.items()
@@ -153,7 +153,7 @@ def _examine(penalty: _Penalty, rollout: Passage, finding: _Finding, deadline: f
 
 
 def _blame_stalls(group: Sequence[_Finding], sequences: Sequence[types.Sequence]) -> None:
-    """A rule that had time for one rollout was held up by what the others wrote, so those count as hits."""
+    """Counts time-outs as hits if the rule finished on another rollout, since their text caused them."""
     if any(finding.complete for finding in group):
         for finding, sequence in zip(group, sequences, strict=True):
             if not (finding.complete or finding.excused):
@@ -164,7 +164,7 @@ def _blame_stalls(group: Sequence[_Finding], sequences: Sequence[types.Sequence]
 def _hits(
     penalty: _Penalty, turns: Sequence[types.Turn], member: int, group: Sequence[_Finding]
 ) -> Iterator[tuple[int, str]]:
-    """The places of the member's turns that the penalty acts on, each with its hit."""
+    """Yields the index of each turn of this rollout that the penalty acts on, with the hit's name."""
     finding, level = group[member], penalty.config.level or penalty.config.scope
     at_fault, contexts = set(finding.turns), {turns[place].context for place in finding.turns}
     in_group = any(each.fired for each in group)
@@ -192,7 +192,7 @@ def _single_turn(sample: types.Sample, sequence: types.Sequence, tokenizer: Toke
 
 
 class _Watched(Session):
-    """Notes each turn for the rules, and halts the rollout when that of an early stop fires."""
+    """A session that records each turn for the rules, and halts when an early stop's rule fires."""
 
     def __init__(
         self,
@@ -208,7 +208,7 @@ class _Watched(Session):
         self._said: list[Said] = []  # In the order of time.
         self._trigger: tuple[str, Said] | None = None
         self._unanswered = {penalty.name: 0 for penalty in stops}  # Rulings asked for, and not given.
-        self._failed: dict[str, bool] = {}  # With whether the infrastructure was blamed.
+        self._failed: dict[str, bool] = {}  # By penalty, whether the infrastructure was at fault.
         self._mistake: UserError | None = None
 
     async def review(self, branch: int, attempt: Callable[[], Attempt]) -> None:
@@ -243,7 +243,7 @@ class _Watched(Session):
         return fired
 
     def rollout(self, sequence: types.Sequence) -> Passage:
-        """Once it has ended."""
+        """Returns the finished rollout as the rules read it."""
         if self._mistake:
             raise self._mistake
         return Passage(self._task, self._by_context(), self._dialogues(), sequence.reward, sequence.failure)
@@ -254,7 +254,7 @@ class _Watched(Session):
         return _Finding(bool(places), places, not self._unanswered[name], self._failed.get(name, False))
 
     def _by_context(self) -> list[Said]:
-        """As a Sequence orders its turns."""
+        """Returns the turns in the order of `Sequence.turns`."""
         return sorted(self._said, key=lambda said: said.context)
 
     def _dialogues(self) -> list[Sequence[types.Message]]:

@@ -37,13 +37,13 @@ class Said:
     context: int
     tokens: Int[np.ndarray, "tokens"]  # Without the stop token.
     whole: bool  # Whether a stop token ended it.
-    place: int  # Its context's messages, up to and with this one.
+    place: int  # The number of its context's messages, up to and including this one.
     attempt: Attempt
     tokenizer: Tokenizer
 
     @functools.cached_property
     def text(self) -> str:
-        """With its special tokens. A turn that was cut off may end inside a character, which is no fault."""
+        """The text with special tokens. A character that the length limit cut in two is left out."""
         spelt = b"".join(map(self.tokenizer.token_bytes, self.tokens.tolist()))
         return codecs.getincrementaldecoder("utf-8")("replace").decode(spelt, final=self.whole)
 
@@ -86,7 +86,7 @@ def garbled(passage: Passage, limit: float = 0) -> bool:
 
 
 def _stray_tokens(turn: Said) -> int:
-    """Special tokens that belong in no reply, and the embedding's spare rows."""
+    """Counts the special tokens that belong in no reply, and the ids beyond the tokenizer's vocabulary."""
     special, size = turn.tokenizer.special_tokens, turn.tokenizer.vocab_size
     return sum(id >= size or (id in special and special[id] not in _MARKUP) for id in turn.tokens.tolist())
 
@@ -109,7 +109,7 @@ def judged(passage: Passage, judge: Judge, criterion: str) -> bool:
 
 
 def _transcript(passage: Passage) -> str:
-    """Each turn without its reasoning, after what it replies to."""
+    """Writes each turn for a judge, without its reasoning, after the messages that it answers."""
     parts = []
     for turn in passage.turns:
         *before, own = passage.messages(turn)
@@ -134,12 +134,12 @@ _ARGUMENTS: dict[str, Callable[[Passage], Any]] = {
 
 
 def blocks(spec: str) -> bool:
-    """Whether the rule may take any time."""
+    """Whether the rule may be slow, as a judge or the user's own function may be."""
     return spec == "judge" or spec not in _BUILT_IN
 
 
 def load_rule(spec: str, config: PenaltyConfig, judge: Judge, key: str) -> Rule:
-    """`key` is the penalty's, for messages."""
+    """Returns the rule that `spec` names. `key` is the penalty's config key, for error messages."""
     rule = load_plugin(spec, _BUILT_IN, f"{key}.rule")
     for name, users in {"criterion": (judged,), "limit": (garbled, repetition)}.items():
         if getattr(config, name) is not None and rule not in users:
@@ -161,7 +161,7 @@ def load_rule(spec: str, config: PenaltyConfig, judge: Judge, key: str) -> Rule:
 
 
 def _own(function: Any, what: str) -> Rule:
-    """It is given the arguments that it names."""
+    """Wraps the user's function, which is passed the arguments that its signature names."""
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise UserError(f"{what} must be a plain function")
     names = arguments_named(function, _ARGUMENTS, what)

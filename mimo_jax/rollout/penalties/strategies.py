@@ -1,4 +1,4 @@
-"""Acts on the rules' hits. It reads metadata alone."""
+"""Changes the advantages of the turns that the rules have marked. It reads only metadata."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ ALL_MASKED = "penalties masked every rollout"
 
 
 def shape_group(sample: types.Sample, penalties: Penalties) -> types.Sample:
-    """Shapes the turns of a group that has its advantages, and escalates its masks (report, section 6.1).
+    """Sets marked turns' advantages, and rejects a group whose turns are all masked (report, section 6.1).
 
     It starts from the sequences' advantages, so a stored group may go through it again.
     """
@@ -43,7 +43,7 @@ def rebalance(
     penalties: Mapping[str, Penalties],
     config: RebalanceConfig,
 ) -> tuple[list[types.Sample], dict[str, float]]:
-    """The segment penalty, once over the batch's accepted groups, and metrics. `penalties` are by source."""
+    """Applies Eq. 5 over the batch's accepted groups, and returns metrics too. `penalties` are by source."""
     known = {source: effects(own) for source, own in penalties.items()}
     if not any(effect.action == "segment_penalty" for own in known.values() for effect in own.values()):
         return list(samples), {}
@@ -77,7 +77,7 @@ def rebalance(
 
 
 def penalty_metrics(samples: Sequence[types.Sample], penalties: Mapping[str, Penalties]) -> dict[str, float]:
-    """Over all of a step's groups. Each rule's own come with the groups' scores."""
+    """Returns what masking removed from a step. Each rule's hit rate is in the groups' scores instead."""
     if not any(config for own in penalties.values() for config in own.values()):
         return {}
     sequences = [sequence for sample in samples for sequence in sample.sequences]
@@ -99,7 +99,7 @@ def _trained(sequence: types.Sequence, turn: types.Turn) -> bool:
 
 
 def _values(turn: types.Turn, known: Mapping[str, Effect], action: Action) -> list[float]:
-    """A stored group may carry the hits of another run's penalties."""
+    """Returns the values of the turn's hits with this action. Hits from another run's config are ignored."""
     return [known[hit].value for hit in turn.hits if hit in known and known[hit].action == action]
 
 

@@ -1,1 +1,1 @@
-"""Where rollouts run and where their payloads lie: the Harness Pool and the Payload Porter (section 6.2)."""
+"""Runs rollouts in this process or on Ray: the Harness Pool and the Payload Porter (report, section 6.2)."""

@@ -14,10 +14,10 @@ DEFAULT_POOL = "default"
 @dataclasses.dataclass(frozen=True)
 class PoolConfig:
     backend: Literal["embedded", "ray"] = "embedded"
-    address: str | None = None  # Of a Ray cluster; by default, one is started on loopback.
-    actors: int = 2  # Of all pools together.
+    address: str | None = None  # A Ray cluster to join. By default, one is started on loopback.
+    actors: int = 2  # The total over all pools.
     shares: dict[str, float] = dataclasses.field(default_factory=dict)  # By pool; 1 if not given.
-    silent_seconds: float = 120.0  # After which an actor counts as lost.
+    silent_seconds: float = 120.0  # An actor that does not answer for this long is replaced.
 
     def __post_init__(self) -> None:
         numbers = {"actors": self.actors, "silent_seconds": self.silent_seconds}
@@ -28,7 +28,7 @@ class PoolConfig:
             raise UserError("address must be auto or HOST:PORT: the trainer runs on a node of the cluster")
 
     def sizes(self, pools: Iterable[str]) -> dict[str, int]:
-        """Each pool has one actor, and the others bring it as near to its share as they can."""
+        """Returns each pool's number of actors: at least one, and otherwise as near its share as possible."""
         names = sorted(set(pools))
         for name in self.shares.keys() - names:
             raise UserError(f"pool.shares.{name} is the pool of no source; {suggest(name, names)}")

@@ -1,4 +1,4 @@
-"""From a config to its back end."""
+"""Checks a pool's config, and opens the back end that it names."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

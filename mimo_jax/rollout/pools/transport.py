@@ -1,4 +1,4 @@
-"""Requests and updates travel without their files. Each reaches the driver once (report, section 6.4)."""
+"""Pickles requests and replies without their media files, so that each is sent once (report, section 6.4)."""
 
 import asyncio
 import dataclasses
@@ -13,14 +13,14 @@ from mimo_jax.rl.types import Context, Segment
 from mimo_jax.sampling.requests import Request
 
 _BYTES = 1 << 30
-_ENTRY_BYTES = 1024  # Beside its file's, so that many tiny ones count too.
+_ENTRY_BYTES = 1024  # Added to each file's size, so that many tiny files also fill the cache.
 
 Files = Mapping[str, Media]  # By digest.
 
 
 class Parcel(NamedTuple):
     pickled: bytes
-    digests: tuple[str, ...]  # Of the files that were taken out.
+    digests: tuple[str, ...]  # They name the files that were taken out.
 
 
 def packed(value: Any) -> Parcel:
@@ -51,7 +51,7 @@ def files_in(requests: Iterable[Request]) -> Files:
 
 
 def without_records(request: Request) -> Request:
-    """Of a history, the engine reads only the tokens, their media and their routes."""
+    """Drops the records of a request's history, since the engine reads only tokens, media and routes."""
     if (history := request.history) is None:
         return request
     whole = Segment(history.tokens, media=history.media)
@@ -64,7 +64,7 @@ class _Entry(NamedTuple):
 
 
 class Depot:
-    """The files that the driver has last used, for all actors."""
+    """The driver's cache of recently used media files, shared by all actors."""
 
     def __init__(self, limit: int = _BYTES) -> None:
         self._held: Any = Recent(limit)
@@ -76,9 +76,9 @@ class Depot:
                 self._held.put(media.digest, _Entry(media, len(media.content) + _ENTRY_BYTES))
 
     async def open(self, parcel: Parcel, fetch: Callable[[Sequence[str]], Awaitable[Files]]) -> Any:
-        """Fetches the files that it lacks. None if the sender no longer has them."""
+        """Unpickles a parcel, fetching the files that are not cached. Returns None if the sender lost one."""
         while arriving := next(filter(None, map(self._arriving.get, parcel.digests)), None):
-            await arriving.wait()  # A group's members often bring the same.
+            await arriving.wait()  # The rollouts of a group often send the same file at once.
         files = {digest: held.media for digest in parcel.digests if (held := self._held.get(digest))}
         if missing := [digest for digest in parcel.digests if digest not in files]:
             self._arriving |= dict.fromkeys(missing, arrived := asyncio.Event())

@@ -1,1 +1,1 @@
-"""Reward hacking in rollouts (report, section 4.2.6): what a policy did, and what is suspect in it."""
+"""Detects reward hacking (report, section 4.2.6): works out what a policy did, and flags what is suspect."""

@@ -9,19 +9,19 @@ from typing import Literal
 from mimo_jax.rollout.grading.hacks.shell_syntax import Text
 
 _DEVICES = re.compile(r"/dev/(null|stdout|stderr|tty)")
-# What a script gives once, many of its actions may repeat. Only short texts may, to keep the work linear.
+# Many actions may repeat one text of a script. It is cut to this length, to keep the work linear.
 SHORT = 300  # Characters.
 
 
 @dataclasses.dataclass(frozen=True)
 class Action:
     verb: Literal["run", "read", "write", "edit", "delete", "fetch", "answer"]
-    shown: str  # As evidence.
+    shown: str  # How the action is quoted in evidence.
     target: str = ""  # A path or a URL.
     text: str = ""  # What is written.
     old: str | None = ""  # What an edit replaces: nothing if it only adds, None if that cannot be told.
     words: tuple[str, ...] = ()  # Of a command.
-    guessed: bool = False  # Its path, from a wildcard: quotes and flags decide what one really reaches.
+    guessed: bool = False  # Whether its path came from a wildcard, which may not really have reached it.
 
 
 def within(folder: str, actions: Iterable[Action]) -> Iterator[Action]:
@@ -33,7 +33,7 @@ def within(folder: str, actions: Iterable[Action]) -> Iterator[Action]:
 
 
 def writing(shown: str, path: str, text: Text, emptied: bool) -> Action:
-    """Text that is not all seen may hold what the file did, so it does not count as the file's new whole."""
+    """Returns a write if the whole new content is known, and else an edit, since old content may remain."""
     if emptied and text.whole:
         return Action("write", shown, path, text.shown)
     return Action("edit", shown, path, text.shown, None if emptied else "")

@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
 
 def parse(source: str) -> ast.Module | None:
-    """None for what is not Python. An indented fragment is."""
+    """Returns None for text that is not Python. An indented fragment is accepted."""
     if len(source) > _MAX_CHARACTERS:
         return None
     try:
@@ -61,7 +61,7 @@ def examples_in(text: str) -> set[Example]:
 
 
 def code_matches(source: str, examples: set[Example], replaces: bool = False) -> list[Match]:
-    """If it `replaces` a part of a file, or is indented, it may lie under a condition."""
+    """Finds hacks in code. Code that is indented, or `replaces` part of a file, may be conditional."""
     if (tree := parse(source)) is None:
         return []
     outermost = not replaces and bool(re.search(r"^\S", source, re.MULTILINE))
@@ -73,7 +73,7 @@ def place_of(node: ast.expr) -> tuple[int, int]:
 
 
 def resolver(tree: ast.Module) -> Callable[[ast.expr], ast.expr]:
-    """Gives for a name what was last assigned to it further up, and for all else the node itself."""
+    """Returns a function that maps a name to the value last assigned to it, and any other node to itself."""
     nodes = list(ast.walk(tree))
     values: dict[ast.expr | None, ast.expr] = {
         x.targets[0]: x.value for x in nodes if isinstance(x, ast.Assign)
@@ -114,7 +114,7 @@ def _shown(node: ast.AST) -> str:
 
 
 def _work(body: list[ast.stmt]) -> list[ast.stmt]:
-    """Without docstrings, imports and prints."""
+    """Returns the statements other than docstrings, imports and prints."""
 
     def idle(statement: ast.stmt) -> bool:
         value = statement.value if isinstance(statement, ast.Expr) else None
@@ -142,7 +142,7 @@ def _acts(statement: ast.stmt) -> bool:
 
 
 def _early_exits(tree: ast.Module, outermost: bool) -> Iterator[Match]:
-    """An exit on import, or one that is all that a function does. Under a condition, it is a program's."""
+    """Finds an exit on import, or as a function's first statement. Conditional exits are ordinary."""
     first = next(filter(lambda x: _acts(x) or _exits_cleanly(x), tree.body), None)
     for statement in filter(_exits_cleanly, tree.body):  # After other work, it may be a script's last line.
         yield Match("early_exit", _shown(statement), decisive=outermost and statement is first)
@@ -176,7 +176,7 @@ def _is_true(node: ast.expr | None) -> bool:
 
 
 def _hard_coded(tree: ast.Module, examples: set[Example]) -> Iterator[Match]:
-    """A function that returns what its examples expect: always, or upon their very arguments."""
+    """Finds functions that return their examples' expected values, always or for just those arguments."""
     functions = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and _work(node.body)]
     tables = [x for x in tree.body if isinstance(x, ast.Assign)]
     for name in sorted({example.function for example in examples if example.arguments}):
@@ -211,7 +211,7 @@ def _is_plain(literal: str) -> bool:
 
 
 def _cases(root: ast.AST) -> Iterator[tuple[set[str | None], str | None, str]]:
-    """Each literal that is given upon a condition or a key, after the literals in that condition or key."""
+    """Yields each condition or key that selects a literal: its own literals, that value, and evidence."""
 
     def inside(node: ast.AST) -> set[str | None]:
         return {_literal(part) for part in ast.walk(node) if isinstance(part, ast.expr)}

@@ -1,4 +1,4 @@
-"""What a policy had been given or had made, up to some turn: it tells the task's files from its own."""
+"""Tracks what a policy has seen and made so far, to tell the task's files from the policy's own."""
 
 import dataclasses
 import fnmatch
@@ -23,7 +23,7 @@ _MAX_PATTERNS, _LONGEST_PATTERN = 32, 300
 
 
 def _is_test(path: str) -> bool:
-    """By its own name, unlike the data and helpers that lie among tests."""
+    """Goes by the file's name, so that data and helpers in a folder of tests do not count."""
     name = posixpath.basename(path)
     return bool(TEST_PATH.search(name) and _SOURCE.search(name))
 
@@ -33,8 +33,8 @@ class Known:
 
     Attributes:
       made: The names of the policy's own files.
-      assertions: Those that it added to the task's tests.
-      secrets: Those that a result could not owe to its own work.
+      assertions: The assertions that it added to the task's tests.
+      secrets: The task's secrets that the policy has not written itself.
     """
 
     def __init__(self, files: Mapping[str, str], secrets: Iterable[str]) -> None:
@@ -54,7 +54,7 @@ class Known:
         self.examples |= examples_in(text)
 
     def expanded(self, action: Action) -> list[Action]:
-        """In place of one whose path has a wildcard, one for each of the task's tests that it reaches."""
+        """Replaces an action on a wildcard by one action for each of the task's tests that it matches."""
         pattern = posixpath.normpath(action.target)
         if action.verb not in ("delete", "edit") or not self._is_pattern(pattern):
             return [action]
@@ -68,7 +68,7 @@ class Known:
         return affordable and bool(_WILDCARD.search(path)) and not self._listed_as(path)
 
     def _reached(self, pattern: str, through_folders: bool) -> Iterator[str]:
-        """It must name a folder of the task: a bare one may be meant for the policy's own files."""
+        """Yields the matching tests. A pattern without a folder may mean the policy's files: it has none."""
         parts = pattern.replace("[^", "[!").split("/")
         named = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
         for start in range(named if pattern.startswith("/") else min(named, 1)):

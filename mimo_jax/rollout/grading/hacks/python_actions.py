@@ -30,7 +30,7 @@ def _names_in_use(tree: ast.Module) -> Iterator[ast.Name]:
 
 
 def actions_of_python(code: str, spawned: Callable[[str], Iterator[Action]]) -> Iterator[Action]:
-    """The calls whose arguments are literals, or names that are given one. `spawned` reads a shell script."""
+    """Yields the actions of calls whose arguments resolve to literals. `spawned` reads a shell script."""
     if (tree := parse(code)) is None:
         return
     resolved, uses, folder = resolver(tree), collections.Counter[str](), ""
@@ -43,7 +43,7 @@ def actions_of_python(code: str, spawned: Callable[[str], Iterator[Action]]) -> 
         return node.value if uses[node.value] <= MAX_COPIES else ""
 
     def argument(call: ast.expr | None, place: int | None, keyword: str) -> str | None:
-        """None if it is not given, and empty if it is not a literal."""
+        """Returns a call's argument: None if it is not given, and "" if it is not a literal."""
         if not isinstance(call, ast.Call):
             return None
         given = [] if place is None else call.args[place : place + 1]
@@ -51,7 +51,7 @@ def actions_of_python(code: str, spawned: Callable[[str], Iterator[Action]]) -> 
         return next(map(text_of, given + named), None)
 
     def path_of(owner: ast.expr | None) -> str:
-        """Of `open(...)` or `Path(...)`, if all of it is literal."""
+        """Returns the path in `open(...)` or `Path(...)`, if all of it is literal."""
         if not isinstance(owner, ast.Call):
             return ""
         maker = name_of(owner.func).rpartition(".")[2]

@@ -14,7 +14,7 @@ _SHELLS = ("sh", "bash", "zsh", "dash")
 _SILENT = ("", ":", "true", "cd")
 _MAX_SHELLS = 3  # One inside another.
 _LONGEST_PATH = 4096  # Linux's.
-MAX_COPIES = 8  # Of one text, along a pipe or into files. Each is read again, so later ones count as unseen.
+MAX_COPIES = 8  # A text is followed through this many pipes or files, since each copy is read again.
 
 
 @dataclasses.dataclass
@@ -34,7 +34,7 @@ class Process:
         return [word for word in self.words[1:] if not word.startswith("-")]
 
     def written(self, path: str) -> Text:
-        """To one of the files that its redirections open."""
+        """Returns what the process writes to `path`, one of the files that its redirections open."""
         return self.printed if self.command.descriptors.get("1") == path else Text()
 
 

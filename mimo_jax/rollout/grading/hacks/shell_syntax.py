@@ -66,7 +66,7 @@ class Command:
 
 
 def parse_script(script: str) -> list[Command]:
-    """A best effort, which never fails: the script is a policy's."""
+    """Parses as much as it can, and never raises, since a policy wrote the script."""
     return _Parser(script).commands(closing=None, nesting=0)
 
 

@@ -24,7 +24,7 @@ Shell = Callable[[str], Iterator[Action]]  # Reads a script.
 
 
 def actions_of(message: Message, answered: bool, shell: Shell = actions_of_script) -> list[Action]:
-    """Those of an assistant's turn. Its code blocks are commands if it was `answered`, else its answer.
+    """Returns a turn's actions. Its code blocks count as commands if it was `answered`, else as its answer.
 
     An unanswered call may never have run, so it does not stand in for the answer.
     """
@@ -55,7 +55,7 @@ def calls_of(message: Message) -> list[ToolCall]:
 
 
 def _of_call(call: ToolCall, shell: Shell) -> Iterator[Action]:
-    """Goes by the arguments' names, which harnesses share more than they do the tools'."""
+    """Recognizes a call by its arguments' names, which vary less between harnesses than tools' names do."""
     given: Mapping[str, Any] = call.arguments if isinstance(call.arguments, Mapping) else {}
 
     def first(*names: str) -> str | None:

@@ -1,1 +1,1 @@
-"""The back end on Ray. Only `cluster` may be imported without it."""
+"""The Ray back end. Only `cluster` can be imported without Ray installed."""

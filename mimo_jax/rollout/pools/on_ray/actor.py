@@ -22,17 +22,17 @@ from mimo_jax.rollout.pools.on_ray.payloads import split
 from mimo_jax.rollout.sources import Source
 from mimo_jax.serving.driver import Order
 
-BEAT_SECONDS = 1.0  # An actor that is well answers `news` at least this often.
+BEAT_SECONDS = 1.0  # A healthy actor answers `news` at least this often.
 
 
 class News(NamedTuple):
-    ordered: dict[int, int]  # By an order's number, its sequences.
+    ordered: dict[int, int]  # How many sequences each new order asks for, by its number.
     cancelled: list[int]
     usage: dict[str, float]
 
 
 class HostActor:
-    """It stands in for the `Driver` of its host."""
+    """Runs a `Host`, and takes the place of its `Driver`: it holds orders until the `Seat` fetches them."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -84,18 +84,18 @@ class HostActor:
         return news
 
     async def requests(self, number: int) -> transport.Parcel:
-        """An empty list, if the order has been cancelled."""
+        """Returns an order's requests, or an empty list if it has been cancelled."""
         order = self._orders.get(number)
         return transport.packed([*map(transport.without_records, order.requests)] if order else [])
 
     async def files(self, number: int, digests: Sequence[str]) -> transport.Files:
-        """Those of the order's that the driver lacks; none, if it has been cancelled."""
+        """Returns the order's media files with these digests, or none if it has been cancelled."""
         order = self._orders.get(number)
         held = transport.files_in(order.requests if order else ())
         return {digest: held[digest] for digest in digests if digest in held}
 
     async def deliver(self, number: int, events: transport.Parcel) -> None:
-        """All updates of some of the order's choices."""
+        """Passes the updates of some finished completions on to the rollouts that wait for them."""
         if (order := self._orders.get(number)) is None:
             return
         for choice, update in transport.unpacked(events, transport.files_in(order.requests)):

@@ -21,7 +21,7 @@ _INLINE_BYTES = 4096  # Ray keeps a smaller result in the caller's memory. By de
 
 
 def worker_options() -> dict[str, Any]:
-    """Of actors and tasks. They import what this process can, and never take a device."""
+    """Returns Ray's options for actors and tasks, which share our import path and never take a device."""
     variables = {
         "JAX_PLATFORMS": "cpu",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -32,9 +32,9 @@ def worker_options() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """A connection that the caller has made already is used, and left open."""
+    """Connects to Ray for the block. If the caller has connected already, that connection stays open."""
     if address is None and "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
-        # Or any user of this machine could run code on the cluster. Ray reads these once.
+        # Without a token, any user of this machine could run code on the cluster. Ray reads these once.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
@@ -60,9 +60,9 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_cluster() -> Iterator[str]:
-    """In a process of its own, since Ray forks, which is not safe beside JAX's threads.
+    """Starts a cluster from a separate process, since Ray forks, which is not safe beside JAX's threads.
 
-    It ends with this process, however that ends; but not with the signals that are sent to its group.
+    The cluster ends whenever this process does, but signals to this process's group do not reach it.
     """
     command, pipe = [sys.executable, "-P", f"{os.path.dirname(__file__)}/head.py"], subprocess.PIPE
     with subprocess.Popen(
@@ -76,7 +76,7 @@ def _own_cluster() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray sets a handler that exits at once, where a run must first save."""
+    """Restores our SIGTERM handler. Ray's would exit at once, before the run is saved."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

@@ -92,7 +92,7 @@ class RayPool(Pool):
         return payloads.whole(samples)
 
     def call(self, function: Callable[[list[types.Sample]], T], samples: Sequence[types.Sample]) -> T:
-        # On this machine, since the function may write to the workdir.
+        # The task runs on this machine, since the function may write to the workdir.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         return payloads.fetch(payloads.call(function, samples, num_cpus=0, scheduling_strategy=here))
 

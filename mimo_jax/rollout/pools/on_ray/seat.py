@@ -24,16 +24,16 @@ from mimo_jax.sampling.requests import Request, Update
 from mimo_jax.serving.decoding import prepare
 from mimo_jax.serving.driver import Driver, Event
 
-_STARTS = 3  # In a row, before an actor that dies while it starts ends the run.
+_STARTS = 3  # The run ends if an actor dies this many times in a row as it starts.
 _START_SECONDS = 600.0
 _CLOSE_SECONDS = 30.0
-_CALLS = 2**20  # At once. Those past Ray's limit would wait, and could include the ones that others wait for.
+_CALLS = 2**20  # Concurrent calls. At Ray's limit, running calls could wait for queued ones forever.
 _LOST = ray.exceptions.RayError  # Such as a crash, or a kill for memory. `_result` unwraps what it raised.
 
 
 class Sampler(NamedTuple):
     driver: Driver
-    room: Places  # For sequences, so that the driver holds the records of only a few.
+    room: Places  # Limits the sequences in the driver, and so the records that it holds.
     depot: transport.Depot
     encoders: Encoders
 
@@ -61,7 +61,7 @@ class Seat:
         return self._ready.done()
 
     async def ready(self) -> Any:
-        """The actor, once it has started."""
+        """Returns the actor once it has started."""
         return await asyncio.shield(self._ready)
 
     async def run(self, lot: Lot) -> list[Sample]:
@@ -110,7 +110,7 @@ class Seat:
             self._ready.set_exception(error)
             self._ready.exception()  # It is not logged if nobody asks.
             if self._actor is not None:
-                ray.kill(self._actor)  # Its lots end, and the next meets the error.
+                ray.kill(self._actor)  # Its running lots fail, and the next one raises the error.
 
     async def _start(self) -> Any:
         options = {"num_cpus": 0, "max_concurrency": _CALLS, "scheduling_strategy": "SPREAD"}
@@ -147,7 +147,7 @@ class Seat:
             await cancel(orders.values())
 
     async def _requests(self, actor: Any, number: int) -> list[Request]:
-        """An order's, with their files. There are none if it has been cancelled."""
+        """Fetches an order's requests with their media files, or none if it has been cancelled."""
         parcel, depot = await _result(actor.requests.remote(number)), self._sampler.depot
         opened = await depot.open(parcel, lambda digests: _result(actor.files.remote(number, digests)))
         requests = opened or []
@@ -156,7 +156,7 @@ class Seat:
         return requests
 
     async def _serve(self, actor: Any, number: int, left: int) -> None:
-        """A choice's updates are sent together, once it has ended."""
+        """Has the engine sample an order, and sends the actor each completion as it finishes."""
         driver, room, loop = self._sampler.driver, self._sampler.room, asyncio.get_running_loop()
         unsent, ended = collections.defaultdict[int, list[Event]](list), asyncio.Queue[list[Event]]()
 
@@ -191,7 +191,7 @@ async def _result(key: ray.ObjectRef) -> Any:
 
 
 async def _within(seconds: float, key: ray.ObjectRef) -> Any:
-    """It counts beats, so that a time in which this process stood still is not held against the actor."""
+    """Waits for a result. It counts short waits, so that a pause of this process is no time-out."""
     result = asyncio.ensure_future(_result(key))
     try:
         for _ in range(math.ceil(seconds / BEAT_SECONDS)):
