@@ -100,7 +100,7 @@ class Host:
         share = 1 - policy.seconds / (len(samples) * lot.n * (time.perf_counter() - start))
         return [dataclasses.replace(s, source=lot.source, environment_share=max(share, 0)) for s in samples]
 
-    def usage(self) -> dict[str, float]:
+    async def usage(self) -> dict[str, float]:
         totals = {"time/reward": self._grading.seconds}
         for source in self._sources.values():
             for name, value in source.judge.usage().items():

@@ -27,7 +27,7 @@ from support.seeing import gallery, look, seeing_tokenizer
 import mimo_jax
 from experiments import pool_arms
 from mimo_jax.agents.config import AgentConfig
-from mimo_jax.data.packing import BatchShape
+from mimo_jax.data.packing import BatchShape, HeldExamples
 from mimo_jax.data.prompts import Prompt, encode_tasks
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
@@ -42,7 +42,6 @@ from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.pools import transport
 from mimo_jax.rollout.pools.config import PoolConfig
-from mimo_jax.rollout.pools.embedded import EmbeddedPool
 from mimo_jax.rollout.pools.on_ray.cluster import connected
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
@@ -268,8 +267,9 @@ def test_rows_that_are_planned_without_payloads_are_those_of_the_examples(routes
     task = Task("Go", None, {}, "row")
     samples = [Sample(index, task, "", tuple(sequence() for _ in range(6))) for index in range(4)]
     make = functools.partial(policy_examples, token_weights=np.ones(4), version=0, routes=routes)
+    held = [example for group, sample in enumerate(samples) for example in make(sample, group)]
     results, shape = [], BatchShape(2, 32, 32, 8, True)
-    for examples in (StoredExamples(make, samples, routes), EmbeddedPool(None).examples(make, samples)):
+    for examples in (StoredExamples(make, samples, routes), HeldExamples(held)):
         results.append((list(examples.pack(shape)), examples.lengths, examples.targets))
     jax.tree.map(np.testing.assert_array_equal, *results)
 

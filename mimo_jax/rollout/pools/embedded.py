@@ -6,25 +6,13 @@ from typing import TypeVar
 from mimo_jax.data.packing import Examples, HeldExamples
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout import statistics
-from mimo_jax.rollout.host import Host, Lot
+from mimo_jax.rollout.host import Host
 from mimo_jax.rollout.pools.base import MakeExamples, Pool
 
 T = TypeVar("T")
 
 
-class EmbeddedPool(Pool):
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    async def run(self, lot: Lot, on_group: Callable[[], None]) -> list[Sample]:
-        return await self._host.run(lot, on_group)
-
-    async def usage(self) -> dict[str, float]:
-        return self._host.usage()
-
-    async def close(self) -> None:
-        await self._host.close()
-
+class EmbeddedPool(Host, Pool):
     def whole(self, samples: Sequence[Sample]) -> list[Sample]:
         return list(samples)
 

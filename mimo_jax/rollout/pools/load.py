@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from mimo_jax.errors import UserError
 from mimo_jax.plugins import require_extra
 from mimo_jax.rollout.config import SourceConfig
-from mimo_jax.rollout.host import Host, Model
+from mimo_jax.rollout.host import Model
 from mimo_jax.rollout.pools.base import Pool
 from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.rollout.pools.embedded import EmbeddedPool
@@ -33,7 +33,7 @@ def open_pool(
 ) -> Iterator[Pool]:
     """`slots` is how many sequences the driver's engine decodes at once."""
     if config.backend == "embedded":
-        yield EmbeddedPool(Host(sources, model, driver, driver.lend))
+        yield EmbeddedPool(sources, model, driver, driver.lend)
         return
     with connected(config.address):
         from mimo_jax.rollout.pools.on_ray.pool import RayPool  # It needs an extra.

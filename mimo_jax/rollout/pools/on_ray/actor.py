@@ -69,7 +69,7 @@ class HostActor:
             samples, stored = await asyncio.to_thread(split, await self._host.run(lot))
         finally:
             self._runs.discard(task)
-        return (samples, self._host.usage()), *stored
+        return (samples, await self._host.usage()), *stored
 
     async def close(self) -> None:
         async with self._stack:
@@ -78,7 +78,8 @@ class HostActor:
     async def news(self) -> News:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), BEAT_SECONDS)
-        news = News(self._ordered, self._cancelled, self._host.usage())
+        usage = await self._host.usage()
+        news = News(self._ordered, self._cancelled, usage)
         self._ordered, self._cancelled = {}, []
         self._has_news.clear()
         return news

@@ -108,16 +108,16 @@ def only(sample: types.Sample, member: int) -> types.Sample:
 
 
 def whole(samples: Sequence[types.Sample]) -> list[types.Sample]:
-    numbered, keys = _numbered(samples)
-    return _filled(numbered, fetch(keys))
+    return _filled(samples, fetch(_references(samples)))
 
 
 def call(
     function: Callable[[list[types.Sample]], Any], samples: Sequence[types.Sample], **options: Any
 ) -> ray.ObjectRef:
     """Starts a Ray task that calls `function` on the samples with their payloads. Ray runs it near them."""
-    numbered, keys = _numbered(samples)
-    return _call.options(**worker_options(), **options).remote(function, _light(numbered), *keys)
+    bare = _light(_each(samples, lambda s: dataclasses.replace(s, payload=s.payload and Key(()))))
+    task = _task.options(**worker_options(), **options)
+    return task.remote(lambda fetched: function(_filled(bare, fetched)), *_references(samples))
 
 
 def from_summaries(function: Callable[[Sequence[Summary]], Any], samples: Sequence[types.Sample]) -> Any:
@@ -126,7 +126,7 @@ def from_summaries(function: Callable[[Sequence[Summary]], Any], samples: Sequen
         key.summary if (key := sample.sequences and sample.sequences[0].payload) else _summary(sample)
         for sample in samples
     )
-    return fetch(_on_summaries.options(**worker_options()).remote(function, *summaries))
+    return fetch(_task.options(**worker_options()).remote(function, *summaries))
 
 
 def fetch(keys: Any) -> Any:
@@ -150,39 +150,26 @@ def plain(error: ray.exceptions.RayError) -> BaseException:
 
 
 @ray.remote
-def _call(
-    function: Callable[[list[types.Sample]], Any], samples: list[types.Sample], *payloads: Payload
-) -> Any:
-    return function(_filled(samples, payloads))
+def _task(function: Callable[[Sequence[Any]], Any], *objects: Any) -> Any:
+    """Ray fetches an object only if its reference is an argument by itself."""
+    return function(objects)
 
 
-@ray.remote
-def _on_summaries(function: Callable[[Sequence[Summary]], Any], *summaries: Summary) -> Any:
-    return function(summaries)
+def _references(samples: Sequence[types.Sample]) -> list[ray.ObjectRef]:
+    """Replayed and lost sequences have no stored payload."""
+    return [s.payload.payload for sample in samples for s in sample.sequences if s.payload]
 
 
-def _numbered(samples: Sequence[types.Sample]) -> tuple[list[types.Sample], list[ray.ObjectRef]]:
-    """Replaces each key by its index in the returned list. Replayed and lost sequences have no key."""
-    keys: list[ray.ObjectRef] = []
-
-    def numbered(sequence: types.Sequence) -> types.Sequence:
-        if sequence.payload is None:
-            return sequence
-        keys.append(sequence.payload.payload)
-        return dataclasses.replace(sequence, payload=len(keys) - 1)
-
-    return _each(samples, numbered), keys
-
-
-def _filled(samples: Sequence[types.Sample], payloads: Sequence[Payload]) -> list[types.Sample]:
-    def filled(sequence: types.Sequence) -> types.Sequence:
-        if sequence.payload is None:
-            return sequence
-        contexts, text, reasons, _ = payloads[sequence.payload]
-        return dataclasses.replace(sequence, contexts=contexts, text=text, reasons=reasons, payload=None)
-
-    def prompt(sample: types.Sample) -> str:
-        first = sample.sequences[0].payload if sample.sequences else None
-        return sample.prompt if first is None else payloads[first].prompt
-
-    return _each((dataclasses.replace(sample, prompt=prompt(sample)) for sample in samples), filled)
+def _filled(samples: Sequence[types.Sample], fetched: Iterable[Payload]) -> list[types.Sample]:
+    """Puts the payloads back. They come in the order of `_references`."""
+    payloads, filled = iter(fetched), []
+    for sample in samples:
+        prompt, sequences = sample.prompt, []
+        for s in sample.sequences:
+            if s.payload:
+                contexts, text, reasons, own_prompt = next(payloads)
+                s = dataclasses.replace(s, contexts=contexts, text=text, reasons=reasons, payload=None)
+                prompt = prompt or own_prompt
+            sequences.append(s)
+        filled.append(dataclasses.replace(sample, prompt=prompt, sequences=tuple(sequences)))
+    return filled
