@@ -10,8 +10,9 @@ _START = re.compile(r"""\{\s*+(["'])[^\n]{1,64}?\1\s*+:""")
 _MOST_OBJECTS = 64  # A failed parse takes time linear in the whole text, so only so many are tried.
 # Models often forget to escape LaTeX's backslashes. JSON would refuse \sqrt, and misread \frac and \times.
 _ESCAPE = re.compile(r"""(\\(?:[\\"/]|u[0-9A-Fa-f]{4}|n(?!eq?\b)))|\\""")
-# The keys that may hold the answer, best first. Only the first two name it outright.
-_KEYS = ("final.*answer|final", "(?:.*_|the)?answers?|ans|答案", "(?:final_?)?result", "total|value|output")
+# The keys that may hold the answer, best first. The vague ones may also be a question's data.
+_ANSWER_KEYS = ("final.*answer|final", "answers?|ans|答案", ".*answer")
+_VAGUE_KEYS = ("(?:final_?)?result", "total|value|output")
 _COMMENTARY = re.compile(
     r"confiden|certain|reason|expla|rational|justif|thought|think|step|work|calculation|check|note|^units?$"
 )
@@ -48,10 +49,10 @@ def objects(text: str) -> Iterator[Found]:
 def _answer(pairs: tuple[Any, ...]) -> tuple[tuple[str, ...], bool] | None:
     """Picks the best key, or else looks one level down, or else takes the only field but commentary."""
     fields = [(re.sub(r"[\s-]", "_", key.lower()), value) for key, value in pairs]
-    fields = [(key, value) for key, value in fields if "answer" in key[-6:] or not _COMMENTARY.search(key)]
-    for rank, pattern in enumerate(_KEYS):
+    fields = [(key, value) for key, value in fields if key.endswith("answer") or not _COMMENTARY.search(key)]
+    for pattern in _ANSWER_KEYS + _VAGUE_KEYS:
         if values := [value for key, value in fields if re.fullmatch(pattern, key)]:
-            return _texts(values), rank < 2
+            return _texts(values), pattern in _ANSWER_KEYS
     if nested := next(filter(None, (_answer(v) for _, v in fields if isinstance(v, tuple))), None):
         return nested if nested[1] or len(fields) == 1 else None
     return (_texts([fields[0][1]]), False) if len(fields) == 1 else None

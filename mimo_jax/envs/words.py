@@ -16,13 +16,14 @@ def spelled_alike(reference: list[str], answer: list[str], prompt: str) -> bool 
       another word, or an anagram, in the place of one of them. Otherwise None: SymPy decides.
     """
     expected, given = _items(reference), _items(answer)
-    if not (words := [item for item in expected if _is_words(item, prompt)]):
+    variables = formulas.variables(prompt) if any(map(_WORDS.fullmatch, expected)) else set()
+    if not (words := [item for item in expected if _is_words(item, variables)]):
         return None
     if [*map(str.lower, given)] == [*map(str.lower, expected)]:
         return True
     ours, theirs = _spellings(given), _spellings(words)
     # math-verify takes "east" and "west" for units, and drops them. After a number, that is right.
-    others = _spellings([item for item in given if item[0].isalpha() and _is_words(item, prompt)])
+    others = _spellings([item for item in given if item[0].isalpha() and _is_words(item, variables)])
     is_anagram = any(ours.get(letters, wanted) != wanted for letters, wanted in theirs.items())
     return False if is_anagram or (others.keys() - theirs.keys() and theirs.keys() - ours.keys()) else None
 
@@ -33,13 +34,13 @@ def _items(expressions: list[str]) -> list[str]:
     return [" ".join(item.split()) for item in items if item.strip()]
 
 
-def _is_words(item: str, prompt: str) -> bool:
+def _is_words(item: str, variables: set[str]) -> bool:
     """`xy` and `mgh` are products. So is `ab`, if the prompt's formulas use both letters as variables."""
     if not _WORDS.fullmatch(item):
         return False
     runs = re.findall("[A-Za-z]+", item)
     has_no_vowel = all(re.fullmatch("[b-df-hj-np-tv-z]{1,3}", run) for run in runs)
-    return not (has_no_vowel or (item.islower() and set("".join(runs)) <= formulas.variables(prompt)))
+    return not (has_no_vowel or (item.islower() and set("".join(runs)) <= variables))
 
 
 def _spellings(items: list[str]) -> dict[str, list[str]]:

@@ -338,6 +338,8 @@ def test_a_result_that_is_said_again_is_the_answer_and_its_circumstance_is_not(v
         '{"Final Answer": "42 apples", "answer": 3}',
         'Here:\n```json\n{\n  "finalAnswer": "42",\n  "steps": 3\n}\n```\nIt took 3 tries.',
         "{'answer': 42, 'tries': 3}",
+        '{"answer": 42, "first_answer": 3}',
+        '{"correctAnswer": 42, "result": 3}',
         '{"result": 42, "steps": [{"result": 3}]}',
         '{"apples": 42, "confidence": 3}',
         '{"response": {"answer": {"value": 42, "digits": 3}}, "id": 3}',
