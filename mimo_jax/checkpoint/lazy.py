@@ -49,16 +49,13 @@ class _Item:
     def _open(self, name: str) -> Any:
         import tensorstore
 
-        folder, local = os.fspath(self._folder), storage.is_local(self._folder)
-        if (self._folder / "manifest.ocdbt").exists():
-            base = {"driver": "file", "path": os.path.abspath(folder) + "/"} if local else f"{folder}/"
-            place: Any = {"driver": "ocdbt", "base": base, "path": name}
-        else:
-            place = (
-                {"driver": "file", "path": os.path.abspath(f"{folder}/{name}")}
-                if local
-                else f"{folder}/{name}"
-            )
+        is_ocdbt = (self._folder / "manifest.ocdbt").exists()
+        path = f"{os.fspath(self._folder)}/{'' if is_ocdbt else name}"
+        place: Any = path
+        if storage.is_local(self._folder):
+            place = {"driver": "file", "path": os.path.abspath(path) + "/"}
+        if is_ocdbt:
+            place = {"driver": "ocdbt", "base": place, "path": name}
         driver = "zarr3" if self._checkpoint.checksummed else "zarr"
         # By default, a chunk that is missing would read as zeros.
         spec = {"driver": driver, "kvstore": place, "fill_missing_data_reads": False}

@@ -250,7 +250,7 @@ def replacing(old, new):
         ),
         ("dflash/config.json", replacing('"is_causal": false', '"is_causal": true'), "is_causal is True"),
         ("dflash/config.json", replacing("      0\n", "      2\n"), "taps layer 2, and the model has 2"),
-        ("dflash/config.json", replacing("0.5", "NaN"), "partial_rotary_factor is nan, but must be a number"),
+        ("dflash/config.json", replacing("0.5", "NaN"), "partial_rotary_factor must be a number.* not nan"),
         ("dflash/config.json", replacing("block_size", "size"), "block_size is missing"),
         ("dflash/dflash_draft_model.safetensors", lambda old: old[:-2], "draft_model.safetensors is cut off"),
         ("dflash/mask_embedding.pt", lambda old: old[:-30], "mask_embedding.pt is not one vector of 160"),

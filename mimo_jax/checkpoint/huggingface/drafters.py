@@ -1,7 +1,6 @@
 """Reads and describes a MiMo folder's drafters: MTP layers among its weights, and DFlash in a subfolder."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -137,37 +136,29 @@ def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _dflash(stored: Mapping[str, Any], backbone: ModelConfig) -> DrafterConfig:
-    def read(key: str, *types: type) -> Any:
-        value = fields.get(key, "missing")
-        if type(value) not in types or (type(value) is float and not math.isfinite(value)):
-            wanted = {int: "a whole number", float: "a number", list: "a list"}[types[0]]
-            raise UserError(f"{key} is {value}, but must be {wanted}")
-        return value
-
     Fields(stored).table("dflash_config")
-    fields = _PLAIN_DFLASH | _flat(stored)
-    taps = read("target_layer_ids", list)
-    if not all(type(tap) is int for tap in taps):
-        raise UserError(f"target_layer_ids must list layers, not {taps}")
+    fields = Fields(_PLAIN_DFLASH | _flat(stored))
+    taps = fields.counts("target_layer_ids")
     usual = DrafterConfig(
-        layers=read("num_hidden_layers", int),
-        block=read("block_size", int),
-        window=read("sliding_window", int),
+        layers=fields.count("num_hidden_layers"),
+        block=fields.count("block_size"),
+        window=fields.count("sliding_window"),
         taps=len(taps),
     )
     heads = usual.attention(backbone)
     settings = {
-        "tap_layers": (tuple(taps), usual.tapped(backbone)),
-        "value_scale": (read("attention_value_scale", float, int), heads.value_scale),
-        "rope_theta": (read("rope_theta", float, int), heads.rope_theta),
-        "norm_eps": (read("rms_norm_eps", float, int), backbone.norm_eps),
+        "tap_layers": (taps, usual.tapped(backbone)),
+        "value_scale": (fields.number("attention_value_scale"), heads.value_scale),
+        "rope_theta": (fields.number("rope_theta"), heads.rope_theta),
+        "norm_eps": (fields.number("rms_norm_eps"), backbone.norm_eps),
     }
     changes: dict[str, Any] = {name: given for name, (given, default) in settings.items() if given != default}
     drafter = dataclasses.replace(usual, **changes)
-    fields["partial_rotary_factor"] = heads.qk_dim * read("partial_rotary_factor", float, int) // 1
+    rope_dim = heads.qk_dim * fields.number("partial_rotary_factor") // 1
+    found = {**fields.values, "partial_rotary_factor": rope_dim}
     needed = _flat(_dflash_fields(drafter, backbone)) | {"partial_rotary_factor": heads.rope_dim}
     for key, value in needed.items():
-        if key != "architectures" and fields.get(key, value) != value:
+        if key != "architectures" and found.get(key, value) != value:
             raise UserError(
                 f"{key} is {_flat(stored).get(key)}, which does not fit MiMo's DFlash for this model"
             )
