@@ -42,7 +42,7 @@ def run_ours(job: Job) -> dict[int, Any]:
     """The engine in bfloat16, with as many slots as prompts, no drafter and no records for training."""
     from mimo_jax import runtime
     from mimo_jax.checkpoint.sources import open_model
-    from mimo_jax.sampling.loading import load_engine
+    from mimo_jax.loaded.stored import load_for_sampling
     from mimo_jax.sampling.requests import Request, Sampling
 
     runtime.start()
@@ -60,7 +60,9 @@ def run_ours(job: Job) -> dict[int, Any]:
         return _run(start, prefilled, tokens)
 
     def measure(batch: int) -> dict[str, Any]:
-        engine = load_engine(source, "bfloat16", False, batch, len(job.prompts[0]), job.new_tokens)
+        engine = load_for_sampling(
+            source, "bfloat16", False, batch, len(job.prompts[0]), job.new_tokens
+        ).engine
 
         def requests(sampling: Sampling, seed: int) -> list[Request]:
             prompts = enumerate(job.prompts[:batch])

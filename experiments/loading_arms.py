@@ -60,7 +60,6 @@ def run_arm(name: str, fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
     from mimo_jax.checkpoint.sources import open_model
     from mimo_jax.mesh import make_mesh
     from mimo_jax.model.execution import Execution
-    from mimo_jax.sampling.loading import precision_of
 
     runtime.start()
     start, weights = time.perf_counter(), {}
@@ -70,7 +69,7 @@ def run_arm(name: str, fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
         weights = open_model(job.folder).masters(make_mesh())
     else:
         source = open_model(job.folder)
-        weights = source.weights(precision_of(source, "bfloat16"), Execution(make_mesh()))
+        weights = source.weights(source.precision("bfloat16"), Execution(make_mesh()))
     seconds, held = time.perf_counter() - start, sum(x.nbytes for x in jax.tree.leaves(weights)) / 1e9
     peak = int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
     return {"weights_gb": held, "peak_gb": peak, "beyond_weights_gb": peak - held, "seconds": seconds}

@@ -11,7 +11,7 @@ import jax
 
 from experiments import harness
 from mimo_jax.chips import GIB
-from mimo_jax.training.config_files import load_config
+from mimo_jax.config.files import load_config
 from mimo_jax.training.planning import memory
 from mimo_jax.training.planning.phases import phases
 from mimo_jax.training.planning.plan import model_in_rl, read_source

@@ -19,8 +19,8 @@ from experiments.decoding_arms import TOP_P
 from mimo_jax import runtime
 from mimo_jax.checkpoint.huggingface import ModelCard
 from mimo_jax.checkpoint.sources import ModelSource, open_model
+from mimo_jax.loaded.stored import load_for_sampling
 from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.loading import load_engine
 from mimo_jax.sampling.requests import Request, Sampling
 
 _PROMPTS, _GROUP, _PROMPT_TOKENS, _NEW_TOKENS = 4, 8, 96, 64
@@ -52,7 +52,7 @@ def records(model: str, flags: argparse.Namespace) -> dict[str, Any]:
     source, sampling = endless(model, flags), Sampling(_NEW_TOKENS, top_p=TOP_P)
     prompts = make_prompts(models.folder(model, flags.cache), _PROMPTS, _PROMPT_TOKENS)
     sizes = (_PROMPTS * _GROUP, _PROMPT_TOKENS, _NEW_TOKENS)
-    pair = [load_engine(source, "bfloat16", False, *sizes) for _ in range(2)]
+    pair = [load_for_sampling(source, "bfloat16", False, *sizes).engine for _ in range(2)]
     rounds = [collections.Counter[bool]() for _ in range(1 + flags.repeats)]
     # Each round has the two swap roles, since where an engine lies in memory can matter more than records do.
     for (seed, seconds), first in itertools.product(enumerate(rounds), (True, False)):
@@ -73,7 +73,7 @@ def growth(kind: str, flags: argparse.Namespace) -> dict[str, Any]:
         models.moe_config(), layers=(f"{kind}_dense",) * _LAYERS, moe=None, vocab_size=256, ffn_width=64
     )
     source, new = ModelSource(ModelCard(config, None, ())), _NEW_TOKENS * (1 + flags.repeats)
-    engines = {n: load_engine(source, "bfloat16", False, _GROUP, n, new) for n in _CONTEXTS}
+    engines = {n: load_for_sampling(source, "bfloat16", False, _GROUP, n, new).engine for n in _CONTEXTS}
     for length, engine in engines.items():
         engine.submit(Request(np.arange(length) % config.vocab_size, Sampling(new), _GROUP, replay=False))
         while not engine.tick(1):
@@ -98,7 +98,7 @@ def dialogue(model: str, flags: argparse.Namespace) -> dict[str, Any]:
     """Ten turns, with the Context Cache and without."""
     turns = make_prompts(models.folder(model, flags.cache), _TURNS, _TURN_TOKENS)
     longest, sampling = _TURNS * (_TURN_TOKENS + _REPLY_TOKENS), Sampling(_REPLY_TOKENS, top_p=TOP_P)
-    engine = load_engine(endless(model, flags), "bfloat16", False, 1, longest, _REPLY_TOKENS)
+    engine = load_for_sampling(endless(model, flags), "bfloat16", False, 1, longest, _REPLY_TOKENS).engine
 
     def talk(keep: bool) -> dict[str, Any]:
         engine.clear()

@@ -26,12 +26,14 @@ import numpy as np
 from experiments import harness, peers
 from mimo_jax import runtime
 from mimo_jax.checkpoint.sources import ModelSource, open_model
+from mimo_jax.config.root import Config
+from mimo_jax.config.stored import stored_config
 from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.tasks import load_tasks
 from mimo_jax.errors import UserError
+from mimo_jax.loaded.stored import Draft, load_for_sampling
 from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.loading import Draft, load_engine
-from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.sampling.requests import Request
 from mimo_jax.sampling.slots import Slots
 from mimo_jax.shapes import round_up
 
@@ -58,11 +60,12 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     model = open_model(source)
     if model.drafter is None:
         raise UserError(f"{source} has no drafter; train one with --config=drafter")
-    run = model.run_config
-    sampling = Sampling(**{field.name: run["rollout"][field.name] for field in dataclasses.fields(Sampling)})
+    assert model.checkpoint is not None
+    run = stored_config(model.checkpoint)
+    sampling = run.rollout.sampling
     count = (flags.repeats + 1) * max(map(round_size, flags.batches))
-    names = filter(None, [run["data"]["eval"], *flags.data])
-    tasks = {harness.public_name(name): held_out(model, name, sampling, count) for name in names}
+    names = filter(None, [run.data.eval, *flags.data])
+    tasks = {harness.public_name(name): held_out(model, run, name, count) for name in names}
     longest = max(len(request.prompt) for requests in tasks.values() for request in requests)
     usual = sorted({max(model.drafter.block // 2, 2), model.drafter.block})
     blocks = usual if flags.blocks is None else flags.blocks
@@ -71,7 +74,7 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
 
     def load(batch: int, name: str) -> Engine:
         draft, sizes = arms[name], (batch, longest, sampling.max_new_tokens)
-        return load_engine(model, flags.dtype, draft, *sizes, flags.fp8 and bool(draft))
+        return load_for_sampling(model, flags.dtype, draft, *sizes, flags.fp8 and bool(draft)).engine
 
     rows = []
     for batch in flags.batches:
@@ -83,7 +86,7 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
             rows.append({"task": task, "batch": batch, "arms": results})
         del engines
     return {
-        "model": harness.public_name(run["model"]["source"] or source),
+        "model": harness.public_name(run.model.source or source),
         "drafter": dataclasses.asdict(model.drafter),
         "settings": {"dtype": flags.dtype, "fp8": flags.fp8, "repeats": flags.repeats},
         "sampling": dataclasses.asdict(sampling),
@@ -91,13 +94,15 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def held_out(model: ModelSource, source: str, sampling: Sampling, count: int) -> list[Request]:
-    run = model.run_config
-    options = {key: run["data"][key] for key in ("system_prompt", "prompt_format")}
-    columns = run["data"]["columns"] if source == run["data"]["eval"] else None
+def held_out(model: ModelSource, run: Config, source: str, count: int) -> list[Request]:
+    sampling, options = (
+        run.rollout.sampling,
+        {key: getattr(run.data, key) for key in ("system_prompt", "prompt_format")},
+    )
+    columns = run.data.columns if source == run.data.eval else None
     tasks = load_tasks(source, columns=columns, split="test", **options)[:count]
     assert model.card.tokenizer is not None
-    prompts = encode_tasks(tasks, model.card.tokenizer, run["rollout"]["max_prompt_tokens"], None)
+    prompts = encode_tasks(tasks, model.card.tokenizer, run.rollout.max_prompt_tokens, None)
     if not prompts:
         raise UserError(f"every prompt of {source} is over the run's rollout.max_prompt_tokens")
     numbered = zip(range(count), itertools.cycle(prompts))

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from mimo_jax import progress, runtime
@@ -15,20 +13,20 @@ from mimo_jax.checkpoint import huggingface
 from mimo_jax.checkpoint.huggingface import released
 from mimo_jax.checkpoint.lazy import lazy_params
 from mimo_jax.checkpoint.sources import ModelSource, open_model
+from mimo_jax.config.files import ConfigSource, load_config
+from mimo_jax.config.root import Config
+from mimo_jax.config.stored import as_trained, overridden, stored_config
 from mimo_jax.data.inputs import Inputs, read_inputs
 from mimo_jax.data.media.items import Encoders
-from mimo_jax.data.packing import BatchShape, Example, pack
+from mimo_jax.data.packing import BatchShape, Example, HeldExamples
 from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, require_at_least
 from mimo_jax.limits import MAX_COMPLETIONS, require_counts, require_product
-from mimo_jax.losses.forward import embedded
-from mimo_jax.losses.targets import target_logprobs
-from mimo_jax.mesh import make_mesh
-from mimo_jax.model.backbone import Backbone
+from mimo_jax.loaded.model import LoadedModel
+from mimo_jax.loaded.stored import DTYPE, Draft, load_for_sampling, load_for_scoring
 from mimo_jax.model.config import ModelConfig
-from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import ONLY_SOURCE, Segment
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
@@ -37,13 +35,9 @@ from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
 from mimo_jax.rollout.statistics import agent_metrics, pass_metrics
 from mimo_jax.rollout.tasks import read_tasks
-from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.loading import Draft, load_engine, precision_of
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.shapes import round_up
-from mimo_jax.training.config import Config
-from mimo_jax.training.config_files import ConfigSource, load_config, to_json
-from mimo_jax.training.prompting import as_trained, overridden
+from mimo_jax.stages.shared_config import EvalConfig
 
 Path = str | os.PathLike[str]
 _SLOTS = 32
@@ -51,21 +45,16 @@ _SLOT_TOKENS = 1 << 16  # Fewer slots for long sequences, so that the caches sta
 _SCORE_TOKENS = 512
 
 
-def _setting(run: Mapping[str, Any], given: Any, section: str, name: str, default: Any) -> Any:
-    """What was given, or else the key of a run's config, or else the default."""
-    return run.get(section, {}).get(name, default) if given is None else given
-
-
 def _check_counts(n: int, seed: int) -> None:
     require_counts(1, n=n)
     require_at_least(0, seed=seed)
 
 
-def _engine(
+def _load(
     model: ModelSource, dtype: str, draft: Draft, sequences: int, longest: int, new: int, draft_fp8: bool
-) -> Engine:
+) -> LoadedModel:
     slots = min(sequences, _SLOTS, _SLOT_TOKENS // (longest + new) + 1)
-    return load_engine(model, dtype, draft, slots, longest, new, draft_fp8)
+    return load_for_sampling(model, dtype, draft, slots, longest, new, draft_fp8)
 
 
 def sample(
@@ -73,32 +62,44 @@ def sample(
     inputs: Inputs,
     *,
     n: int = 1,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    max_new_tokens: int = 256,
+    temperature: float = Sampling.temperature,
+    top_p: float = Sampling.top_p,
+    top_k: int = Sampling.top_k,
+    max_new_tokens: int = Sampling.max_new_tokens,
     seed: int = 0,
     draft: Draft = False,
     draft_fp8: bool = False,
-    dtype: str = "float32",
+    dtype: str = DTYPE,
     source: str | None = None,
     system_prompt: str | None = None,
     prompt_format: str | None = None,
     prompt_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Yields `n` completions of each input, in order: `text`, `tokens`, `logprobs` and `finish`.
+    """Samples completions of prompts.
 
     Args:
       model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
       inputs: A file, or a list of rows with `prompt` or `tokens`.
+      n: The number of completions of each input.
+      temperature: 0 is greedy.
+      top_p: 1 is off.
+      top_k: 0 is off.
+      max_new_tokens: The longest completion. One also ends where the model's positions do.
+      seed: The same seed gives the same completions.
       draft: Speculate with the model's drafter: True, the size of a block, or "auto" for the fastest.
       draft_fp8: Hold the drafter's matrices in FP8.
-      source: Of a workdir's mixture, the source whose way of prompting to use.
-      system_prompt: By default the run's, if `model` is a workdir. So are the arguments after it.
+      dtype: "float32" or "bfloat16".
+      source: If the workdir trained on a mixture, the source whose way of prompting to use.
+      system_prompt, prompt_format, prompt_template, chat_template_kwargs: As the config's keys under `data`.
+        By default they are the run's, if `model` is a workdir.
 
-    `logprobs` are those of the distribution sampled, after temperature and filters; at temperature 0,
-    the model's own. A completion also ends where the model's positions do.
+    Yields:
+      For each input in order, `n` dicts of `text`, `tokens`, `logprobs` and `finish`. The log-probabilities
+      are those of the distribution sampled, after temperature and filters; at temperature 0, the model's own.
+
+    Raises:
+      UserError: If the model or an input cannot be read, an argument is out of range, or they do not fit.
     """
     runtime.start()
     _check_counts(n, seed)
@@ -127,7 +128,7 @@ def sample(
     ]
     longest = max(len(prompt.tokens) for prompt in prompts)
     new = max(request.sampling.max_new_tokens for request in requests)
-    engine = _engine(opened, dtype, draft, n * len(prompts), longest, new, draft_fp8)
+    engine = _load(opened, dtype, draft, n * len(prompts), longest, new, draft_fp8).engine
     with progress.bar("sample", len(requests)) as advance:
         for group in engine.generate(requests):
             advance()
@@ -146,20 +147,30 @@ def score(
     model: Path,
     inputs: Inputs,
     *,
-    dtype: str = "float32",
+    dtype: str = DTYPE,
     source: str | None = None,
     system_prompt: str | None = None,
     prompt_format: str | None = None,
     prompt_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Yields, for each row of `inputs`, the `logprobs` of all its `tokens` but the first.
+    """Computes the log-probabilities of given tokens.
 
-    A row without `tokens` is its prompt, made as for `sample`, and then its completion if it has one.
+    Args:
+      model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
+      inputs: A file or a list of rows. A row without `tokens` is its prompt, made as for `sample`, followed
+        by its completion if it has one.
+      dtype, source, system_prompt, prompt_format, prompt_template, chat_template_kwargs: As for `sample`.
+
+    Yields:
+      For each row in order, a dict whose `logprobs` has a value for each token but the first.
+
+    Raises:
+      UserError: If the model or a row cannot be read, or a row is longer than the model's positions.
     """
     runtime.start()
     opened = open_model(model)
-    config, precision, mesh = opened.card.config, precision_of(opened, dtype), make_mesh()
+    config, loaded = opened.card.config, load_for_scoring(opened, dtype)
     options = overridden(
         as_trained(opened.checkpoint, source),
         system_prompt=system_prompt,
@@ -169,10 +180,6 @@ def score(
     )
     tokenizer = opened.card.tokenizer
     rows = read_inputs(inputs, tokenizer, config.vocab_size, config.max_positions, options, with_replies=True)
-    weights = opened.weights(precision, Execution(mesh))
-    backbone = Backbone(config, Execution(mesh))
-    forward = jax.jit(functools.partial(target_logprobs, backbone))
-
     with progress.bar("score", len(rows)) as advance:
         for group in _in_groups(rows):
             starts = np.cumsum([0, *(len(row.tokens) - 1 for row in group)])
@@ -180,9 +187,8 @@ def score(
             examples = [
                 _to_score(row, at) for row, at in zip(group, starts, strict=False) if len(row.tokens) > 1
             ]
-            for batch in pack(examples, _score_shape(len(logprobs), config)):
-                found = np.asarray(forward(weights, embedded(backbone, weights, batch)))
-                logprobs[batch.values["places"][batch.mask]] = found[batch.mask]
+            for values, scores in loaded.score(HeldExamples(examples), _score_shape(len(logprobs), config)):
+                logprobs[values["places"]] = scores
             for part in np.split(logprobs, starts[1:-1]):
                 advance()
                 yield {"logprobs": part.tolist()}
@@ -216,13 +222,13 @@ def evaluate(
     model: Path,
     data: Path,
     *,
-    n: int = 1,
+    n: int = EvalConfig.n,
     config: ConfigSource | None = None,
     source: str | None = None,
     reward: RewardSpec | None = None,
     check: str | None = None,
     pass_reward: float | None = None,
-    temperature: float = 1.0,
+    temperature: float = Sampling.temperature,
     top_p: float | None = None,
     top_k: int | None = None,
     max_new_tokens: int | None = None,
@@ -235,31 +241,45 @@ def evaluate(
     seed: int = 0,
     draft: Draft = False,
     draft_fp8: bool = False,
-    dtype: str = "float32",
+    dtype: str = DTYPE,
 ) -> dict[str, Any]:
-    """The pass rate on `data` with its 95% interval, average@n and pass@n.
+    """Measures a model's pass rate on tasks.
 
-    Settings left at None come from `config`, or else from the run's if `model` is a workdir; otherwise they
-    are those of `sample`, with the `number` reward. Only `config` can name an environment or an agent;
-    of a mixture, `source` says whose.
+    An argument left at None comes from `config`, or else from the run if `model` is a workdir. With neither,
+    it is that of `sample`, and the reward is `number`.
+
+    Args:
+      model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
+      data: A file or a hub data set of tasks.
+      n: The number of rollouts of each task.
+      config: A training config. Only this can name an environment or an agent.
+      source: If the config has a mixture, the source to take the settings from.
+      reward: A built-in reward's name, `file.py:name`, or a function.
+      check: The function of `reward` that decides a pass.
+      pass_reward: The least value of your own check that is a pass.
+      columns: By role, the columns of `data`, as in `{"prompt": "question"}`.
+      limit: Use only so many of the first tasks.
+      temperature, top_p, top_k, max_new_tokens, system_prompt, prompt_format, prompt_template,
+        chat_template_kwargs, seed, draft, draft_fp8, dtype: As for `sample`.
+
+    Returns:
+      The metrics: among them `pass_rate` with its 95% interval, `average@n` and `pass@n`.
+
+    Raises:
+      UserError: If the model, the tasks or the reward cannot be used, or an argument is out of range.
     """
     runtime.start()
     _check_counts(n, seed)
     require_at_least(1, limit=limit)
     opened = open_model(model)
     card, given = opened.card, None if config is None else load_config(config)
-    own, run = _settings(model, opened.run_config, given, source, reward)
-    setting = functools.partial(_setting, run)
-    pass_reward = own.pass_reward if pass_reward is None else pass_reward
-    own = dataclasses.replace(
-        own, check=check or own.check, pass_reward=setting(pass_reward, "eval", "pass_reward", None)
-    )
-    sampling = Sampling(
-        setting(max_new_tokens, "rollout", "max_new_tokens", Sampling.max_new_tokens),
-        temperature,
-        setting(top_p, "rollout", "top_p", Sampling.top_p),
-        setting(top_k, "rollout", "top_k", Sampling.top_k),
-    )
+    run = given or (stored_config(opened.checkpoint) if opened.checkpoint else None)
+    own = _source_config(given, source) if given else _stored_source(model, run, reward)
+    if reward is not None:
+        own = dataclasses.replace(own, reward=reward, check=None)
+    own = _with_given(own, check=check or None, pass_reward=pass_reward)
+    limits = {"max_new_tokens": max_new_tokens, "top_p": top_p, "top_k": top_k}
+    sampling = _with_given(run.rollout.sampling if run else Sampling(), temperature=temperature, **limits)
     if card.tokenizer is None:
         raise UserError(f"{model} has no tokenizer.json, which evaluation needs")
     with contextlib.ExitStack() as stack:
@@ -286,8 +306,8 @@ def evaluate(
             scorer.check(tasks)
             try_reward(scorer, tasks[0], card.tokenizer, n)
         longest = room if agents else max(len(prompt.tokens) for prompt in prompts)
-        engine = _engine(opened, dtype, draft, n * len(prompts), longest, sampling.max_new_tokens, draft_fp8)
-        sampler = GroupSampler(engine, card.tokenizer, {ONLY_SOURCE: played})
+        loaded = _load(opened, dtype, draft, n * len(prompts), longest, sampling.max_new_tokens, draft_fp8)
+        sampler = GroupSampler(loaded.engine, card.tokenizer, {ONLY_SOURCE: played})
         lot = Lot(ONLY_SOURCE, list(enumerate(prompts)), n, sampling, (seed,), "evaluation")
         with contextlib.closing(sampler), progress.bar("eval", len(prompts)) as advance:
             samples = sampler([lot], advance)
@@ -300,20 +320,8 @@ def evaluate(
     return {"tasks": len(prompts), "n": n, **metrics}
 
 
-def _settings(
-    model: Path,
-    stored: Mapping[str, Any],
-    given: Config | None,
-    source: str | None,
-    reward: RewardSpec | None,
-) -> tuple[SourceConfig, Mapping[str, Any]]:
-    """What plays and rewards the tasks; and the config, as JSON, that the other settings default to."""
-    if given is None:
-        _refuse_stored_code(model, stored, reward)
-        own, run = SourceConfig(reward=stored.get("reward", "number"), check=stored.get("check")), stored
-    else:
-        own, run = _source_config(given, source), to_json(given)
-    return (own if reward is None else dataclasses.replace(own, reward=reward, check=None)), run
+def _with_given(options: Any, **given: Any) -> Any:
+    return dataclasses.replace(options, **{name: x for name, x in given.items() if x is not None})
 
 
 def _source_config(config: Config, name: str | None) -> SourceConfig:
@@ -325,17 +333,22 @@ def _source_config(config: Config, name: str | None) -> SourceConfig:
     return mixture[name]
 
 
-def _refuse_stored_code(model: Path, run: Mapping[str, Any], reward: RewardSpec | None) -> None:
-    """Opening a workdir must not run code, or ask a judge, that it names."""
-    if reward is not None:
-        return
-    agent, stored = run.get("agent", {}), run.get("reward", "number")
-    if run.get("sources"):
-        raise UserError(f"{model} was trained on a mixture; give --config and --source, or --reward")
-    if run.get("env", {}).get("name") or agent.get("function") or agent.get("command"):
-        raise UserError(f"{model} was trained as an agent; name its config with --config, or give --reward")
-    if not isinstance(stored, str) or stored not in VERIFIERS:
-        raise UserError(f"{model} was trained with the reward {stored!r}; name the one to use with --reward")
+def _stored_source(model: Path, run: Config | None, reward: RewardSpec | None) -> SourceConfig:
+    """Takes only a built-in reward from the run: opening a workdir must not run code that it names."""
+    if run is None:
+        return SourceConfig()
+    if reward is None:
+        if run.sources:
+            raise UserError(f"{model} was trained on a mixture; give --config and --source, or --reward")
+        if run.env.name or run.agent.external:
+            raise UserError(
+                f"{model} was trained as an agent; name its config with --config, or give --reward"
+            )
+        if not isinstance(run.reward, str) or run.reward not in VERIFIERS:
+            raise UserError(
+                f"{model} was trained with the reward {run.reward!r}; name the one to use with --reward"
+            )
+    return SourceConfig(reward=run.reward, check=run.check, pass_reward=run.eval.pass_reward)
 
 
 def export(
@@ -344,11 +357,17 @@ def export(
     """Writes a Hugging Face folder. Experts trained in MXFP4 are written as their rounded values.
 
     Args:
-      dtype: Of what is not quantised. By default float32, or bfloat16 in a quantised layout.
+      model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
+      out: The folder to write.
+      dtype: The type of the weights that are not quantised. By default float32, or bfloat16 in a
+        quantised layout.
       layout: `plain`, which is transformers' own, or one of Xiaomi's, which hold the drafter too: `v2-flash`,
         `v2.5`, `v2.6` or `unquantised`. By default the layout that the model was imported in; for a run,
         `unquantised` in place of one with FP8.
       carry: Where to copy unmodelled parts from, if the source has moved; "none" leaves them out.
+
+    Raises:
+      UserError: If the model cannot be read, the layout cannot hold it, or `out` cannot be written.
     """
     runtime.start()
     source = open_model(model)
@@ -363,7 +382,7 @@ def export(
         huggingface.write_export(job, huggingface.open_backbone(folder, config), stored)
         return
     assert source.checkpoint is not None
-    precision = precision_of(source, "float32")
+    precision = source.precision(DTYPE)
     if job.layout and job.layout.fp8_block:
         unrounded = job.layout.mxfp4 and config.moe_layers and not precision.mxfp4
         progress.say(

@@ -74,21 +74,3 @@ def check_sizes(section: Any, prefix: str = "") -> None:
         elif most and isinstance(value, tuple):  # The kinds of the layers, or the sizes of the codebooks.
             require_at_most(MOST["layers"], f"the length of {key}", len(value))
             require_at_most(most, key, max((size for size in value if isinstance(size, int)), default=0))
-
-
-def check_config(config: Any) -> None:
-    """A training config: each of its sizes, and then the products that make a step's work."""
-    check_sizes(config)
-    rollout, mopd = config.rollout, config.mopd
-    for factors in (
-        {"rollout.prompts": rollout.prompts, "rollout.group_size": rollout.group_size},
-        {"mopd.prompts": mopd.prompts, "mopd.rollouts": mopd.rollouts},
-    ):
-        require_product(MAX_STEP_ROLLOUTS, "rollouts a step", factors)
-    for stage in ("audio_tokenizer", "pretrain", "omni", "midtrain"):
-        own = getattr(config, stage)
-        factors = {f"{stage}.batch": own.batch, f"{stage}.length": own.length}
-        require_product(MAX_STEP_TOKENS, "tokens a step", factors)
-    # The optimizer counts them in 32 bits.
-    factors = {"steps": config.steps, "minibatches": config.minibatches, "epochs": config.epochs}
-    require_product(MAX_INT32, "updates", factors)

@@ -13,8 +13,8 @@ from support.servers import random_model  # noqa: F401
 
 from mimo_jax import device_memory
 from mimo_jax.cli import main
+from mimo_jax.loaded import stored
 from mimo_jax.mesh import make_mesh
-from mimo_jax.sampling import loading
 
 BEYOND_ANY_ADDRESS = 1 << 58  # Asking for so many bytes fails at once, and takes no memory.
 
@@ -85,6 +85,6 @@ def test_a_limit_on_the_process_counts(monkeypatch):
 
 
 def test_an_engine_that_cannot_fit_is_refused_before_it_loads(random_model, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(loading, "device_capacity", lambda mesh: 1 << 20)
+    monkeypatch.setattr(stored, "device_capacity", lambda mesh: 1 << 20)
     result = runs.run("sample", f"--model={random_model}", "--prompt=a", "--n=32", "--max_new_tokens=500")
     assert "do not fit" in result.error and "lower --max_new_tokens" in result.error and not result.compiled

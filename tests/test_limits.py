@@ -13,7 +13,7 @@ from support.servers import random_model  # noqa: F401
 import mimo_jax
 from mimo_jax import limits
 from mimo_jax.cli.main import _COMMANDS, _flags_of
-from mimo_jax.training.config import Config
+from mimo_jax.config.root import Config
 
 HUGE = 10**12
 # These cap or schedule something, and cost nothing however large they are.

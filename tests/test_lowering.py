@@ -10,10 +10,10 @@ from support import mosaic, tpu
 from support.kernel_cases import LOSS, MEGABLOX, SPAN, SPLASH, WINDOW
 from support.programs import OnGpu, rl_programs, traced_accumulate
 
+from mimo_jax.config.files import load_config
+from mimo_jax.model.options import ModelOptions
 from mimo_jax.model.parameters import publish
 from mimo_jax.sampling.replica import Replica
-from mimo_jax.training.config import ModelOptions
-from mimo_jax.training.config_files import load_config
 from mimo_jax.training.planning.media import with_media
 from mimo_jax.training.planning.phases import phases
 

@@ -53,5 +53,7 @@ def test_it_trains(spec, tmp_path, monkeypatch):
 
     for folder, run in {"": config, **{f"then/{name}": x for name, x in config.later_runs.items()}}.items():
         rows = [row for row in mimo_jax.read_metrics(tmp_path / "run" / folder) if "seconds" in row]
-        assert {row["stage"]: row["step"] for row in rows} == run.stages
+        assert {row["stage"]: row["step"] for row in rows} == {
+            name: x.steps for name, x in run.stages.items()
+        }
         assert all(np.isfinite(row["grad_norm"]) and not row.get("failure_ratio") for row in rows)

@@ -10,10 +10,10 @@ from support import tpu
 from support.kernel_cases import LOSS, MEGABLOX, SPAN, WINDOW
 from support.programs import rl_programs, traced_accumulate
 
+from mimo_jax.config.files import load_config
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.parameters import publish
 from mimo_jax.sampling.replica import Replica
-from mimo_jax.training.config_files import load_config
 from mimo_jax.training.planning import hlo
 from pallas_kernels.splash import splash_attention
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mimo_jax.config.files import call_config
 from mimo_jax.errors import UserError, suggest
-from mimo_jax.training.config_files import call_config
 
 SHARED = "shared"  # In place of an arm: the stages that several have in common.
 TUNING_SEED = 1000  # Apart from the seeds that are compared, so that no arm is chosen for its luck on them.

@@ -9,7 +9,7 @@ import jax
 from flax.traverse_util import flatten_dict
 
 from mimo_jax.ablation.cells import Cell
-from mimo_jax.training.config import unsourced
+from mimo_jax.stages.shared_config import unsourced
 
 # The keys, apart from the one that names a file, that decide what is read from it.
 _OF_TASKS = (

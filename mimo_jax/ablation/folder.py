@@ -13,15 +13,16 @@ from mimo_jax.ablation.design import Ablation, Claim
 from mimo_jax.ablation.edits import find_edits
 from mimo_jax.ablation.results import figure_of
 from mimo_jax.checkpoint import store
+from mimo_jax.config.files import load_config
+from mimo_jax.config.root import Config
+from mimo_jax.config.run_references import reference
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.html import may_replace
 from mimo_jax.report.metrics import Row, read_metrics
-from mimo_jax.training.config import Config, steps_key
-from mimo_jax.training.config_files import load_config
+from mimo_jax.stages.table import STAGES
 from mimo_jax.training.resume import changed_keys, has_ended
-from mimo_jax.training.run_references import reference
 
-_STEPS = tuple(map(steps_key, store.STAGES))
+_STEPS = tuple(stage.key("steps") for stage in STAGES.values())
 _DIVERGED, _DIVERGED_VERSION = "diverged.json", 1
 
 

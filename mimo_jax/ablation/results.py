@@ -9,9 +9,9 @@ import numpy as np
 
 from mimo_jax.ablation.design import Ablation, Claim
 from mimo_jax.ablation.verdicts import NO_FIGURE, UNFINISHED, interval, verdict
-from mimo_jax.checkpoint.store import STAGES
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.report.metrics import Row
+from mimo_jax.stages.table import STAGES
 
 FORMAT_VERSION = 1
 _POINTS = 30  # Of a curve.
@@ -94,7 +94,7 @@ def _mean_size(runs: Runs, metric: str, idle: float) -> float | None:
 def _curves(runs: Mapping[str, Runs], metric: str) -> dict[str, Curve]:
     """In the last stage in which any arm has the metric, since stages count their own steps."""
     stages = {row["stage"] for own in runs.values() for rows in own.values() for row in rows if metric in row}
-    last = max(stages, key=STAGES.index, default=None)
+    last = max(stages, key=[*STAGES].index, default=None)
     return {
         arm: _curve(
             [series_of([row for row in rows if row["stage"] == last], metric) for rows in own.values()]

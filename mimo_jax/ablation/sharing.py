@@ -3,39 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mimo_jax.checkpoint.store import STAGES
-from mimo_jax.training.config import Config, steps_key, unsourced
-
-# No stage before RL reads these, but for the shapes of its programs.
-_OF_RL = [
-    "steps",
-    "advantage",
-    "loss",
-    "aggregation",
-    "clip",
-    "ppo",
-    "kl_weight",
-    "entropy_bonus",
-    "minibatches",
-    "epochs",
-    "freeze_router",
-    "optimizer",
-    "replay",
-    "grading",
-    "penalties",
-    "rebalance",
-    "mixer",
-    "online_draft",
-    "staleness",
-    "rollout.prompts",
-    "rollout.group_size",
-    "rollout.staleness",
-    "rollout.filter",
-    "rollout.max_rounds",
-    "rollout.draft_block",
-    "rollout.tune_draft_block",
-    "rollout.draft_fp8",
-]
+from mimo_jax.config.root import Config
+from mimo_jax.stages.shared_config import unsourced
+from mimo_jax.stages.table import STAGES, stages_from
 
 
 class Variant(NamedTuple):
@@ -47,12 +17,12 @@ class Variant(NamedTuple):
     def until(self, stage: str) -> dict[str, Any]:
         """The keys of a run that ends with `stage`, and is the same up to there."""
         named = {*self.config.stages, *(_first_stage(key, self.config) for key in self.keys)}
-        later = STAGES[STAGES.index(stage) + 1 :]
-        return self._reaching(stage) | {steps_key(each): 0 for each in later if each in named}
+        later = stages_from(stage)[1:]
+        return self._reaching(stage) | {STAGES[each].key("steps"): 0 for each in later if each in named}
 
     def _reaching(self, stage: str) -> dict[str, Any]:
-        so_far = STAGES[: STAGES.index(stage) + 1]
-        return {key: x for key, x in self.keys.items() if _first_stage(key, self.config) in so_far}
+        later = stages_from(stage)[1:]
+        return {key: x for key, x in self.keys.items() if _first_stage(key, self.config) not in later}
 
     def shares(self, other: "Variant", stage: str) -> bool:
         """Whether both go on after `stage`, and are the same up to its end."""
@@ -74,13 +44,5 @@ def shared_stages(name: str, variants: Mapping[str, Variant]) -> list[tuple[str,
 
 
 def _first_stage(key: str, config: Config) -> str:
-    """The first that a key may affect. What is not known to be later affects the very first."""
-    key = unsourced(key)
-    if any(f"{key}.".startswith(f"{own}.") for own in _OF_RL):
-        return "rl"
-    if key in ("draft", "draft.decay"):  # Pre-training's MTP loss reads it too.
-        return "pretrain"
-    if key.startswith("draft.model") and config.trains_new_drafter("sft"):
-        return "sft"
-    section = key.partition(".")[0]
-    return section if section in STAGES else STAGES[0]
+    """The first stage that a key may affect. A key that no stage claims may affect the very first."""
+    return next((name for name in STAGES if config.stage(name).claims(unsourced(key))), next(iter(STAGES)))

@@ -1,9 +1,12 @@
-"""Converts the `progress` in an earlier release's checkpoint to today's form. The file is not changed."""
+"""Reads what an earlier release stored as if it were written today. The files stay as they are."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.rl.types import ONLY_SOURCE
+
+# The order of the checkpoints in a workdir whose `config.json` has no `stages`.
+UNLISTED_STAGES = ("audio_tokenizer", "pretrain", "omni", "midtrain", "sft", "distill", "draft", "rl", "mopd")
 
 
 def from_format_1(progress: Mapping[str, Any]) -> dict[str, Any]:

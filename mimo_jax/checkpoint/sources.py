@@ -11,15 +11,19 @@ from etils import epath
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
-from mimo_jax import storage
+from mimo_jax import sections, storage
 from mimo_jax.checkpoint import huggingface, store
 from mimo_jax.checkpoint.huggingface import ModelCard, released
+from mimo_jax.errors import UserError, suggest
 from mimo_jax.model import lora
 from mimo_jax.model.backbone import Params, init_params
 from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution
+from mimo_jax.model.options import ModelOptions
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 from mimo_jax.shapes import laid_out
+
+_DTYPES = ("float32", "bfloat16")
 
 
 def abstract_params(init: Callable[[Any], Params], mesh: Mesh) -> Params:
@@ -56,10 +60,16 @@ class ModelSource:
             return self
         return dataclasses.replace(self, folder=huggingface.locate(self.hub_id, self.folder.name))
 
-    @property
-    def run_config(self) -> dict[str, Any]:
-        """The config of the run that made it, if any."""
-        return {} if self.checkpoint is None else storage.read_run(self.checkpoint.workdir)["config"]
+    def precision(self, dtype: Any) -> Precision:
+        """A run's experts stay rounded as they were in training, and those of a folder in MXFP4 stay so."""
+        if dtype not in _DTYPES:
+            raise UserError(f"dtype is {dtype!r}; {suggest(str(dtype), _DTYPES)}")
+        if self.checkpoint is None:
+            return Precision(dtype, self.released_in_mxfp4)
+        if not self.checkpoint.state["progress"].get("rounds_experts", True):
+            return Precision(dtype)
+        stored = storage.read_run(self.checkpoint.workdir)["config"].get("model", {})
+        return dataclasses.replace(sections.as_stored(ModelOptions, stored).precision, dtype=dtype)
 
     @property
     def released_in_mxfp4(self) -> bool:

@@ -3,7 +3,9 @@
 `state.json` is written last and removed first. A folder without it is no checkpoint, whatever a kill
 left in it, so nothing here relies on renaming. It holds a checksum of itself and of each small file; the
 arrays' chunks carry their own. The workdir's `config.json` notes the last save that ended, which tells a
-lost `state.json` from one that was never written.
+lost `state.json` from one that was never written, and lists the stages in their order.
+
+Orbax's `CheckpointManager` would not open released workdirs: it has another layout, and one count of steps.
 """
 
 import contextlib
@@ -22,14 +24,23 @@ from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.checkpoint import migrations
-from mimo_jax.errors import UserError
+from mimo_jax.errors import UserError, at_least
 
 FORMAT_VERSION = 2
-PRETRAINING = ("audio_tokenizer", "pretrain", "omni")  # These neither round experts nor extend the context.
-STAGES = (*PRETRAINING, "midtrain", "sft", "distill", "draft", "rl", "mopd")  # In a recipe's order.
 _STATE = "state.json"
 # Folders whose files TensorStore checks as it reads them: OCDBT's nodes and values, and Zarr's chunks.
 _SELF_CHECKING = re.compile(r"[^/]+/(d|ocdbt\..+|[^/]+/c)")
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 25  # 0: only at the end of a stage.
+    keep: int = 2
+    keep_every: int | None = None
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "every", "keep_every")
+        at_least(self, 1, "keep")
 
 
 def _flat(tree: Any) -> dict[str, Any]:
@@ -217,33 +228,31 @@ def absolute(workdir: epath.PathLike) -> epath.Path:
     return epath.Path(os.path.realpath(path) if storage.is_local(path) else path)
 
 
+def _record(workdir: epath.PathLike) -> dict[str, Any]:
+    file = absolute(workdir) / "config.json"
+    return storage.read_json(file) if file.exists() else {}
+
+
 def _folders(workdir: epath.PathLike) -> list[Checkpoint]:
-    root = absolute(workdir)
-    names = {stage: storage.list_names(root / "checkpoints" / stage) for stage in STAGES}
-    steps = {stage: sorted(int(name) for name in names[stage] if name.isdecimal()) for stage in STAGES}
-    return [Checkpoint(root, stage, step) for stage in STAGES for step in steps[stage]]
+    root, stages = absolute(workdir), _record(workdir).get("stages", migrations.UNLISTED_STAGES)
+    names = {stage: storage.list_names(root / "checkpoints" / stage) for stage in stages}
+    steps = {stage: sorted(int(name) for name in names[stage] if name.isdecimal()) for stage in stages}
+    return [Checkpoint(root, stage, step) for stage in stages for step in steps[stage]]
 
 
 def list_checkpoints(workdir: epath.PathLike) -> list[Checkpoint]:
-    """Those whose save has ended, oldest first. If the newest has lost its state, reading it says so."""
-    run = absolute(workdir) / "config.json"
-    noted = storage.read_json(run).get("last_saved") if run.exists() else None
-    folders = _folders(workdir)
+    """The complete checkpoints, oldest first. If the newest has lost its state, reading it says so."""
+    folders, noted = _folders(workdir), _record(workdir).get("last_saved")
     whole = [checkpoint for checkpoint in folders if (checkpoint.folder / _STATE).exists()]
     newer = folders[folders.index(whole[-1]) + 1 :] if whole else folders
     return whole + [checkpoint for checkpoint in newer if checkpoint.place == noted]
 
 
-def stages_from(checkpoint: Checkpoint | None) -> tuple[str, ...]:
-    """Its own, and the later ones."""
-    return STAGES[STAGES.index(checkpoint.stage) :] if checkpoint else STAGES
-
-
-def prune(workdir: epath.PathLike, keep: int, keep_every: int | None) -> None:
+def prune(workdir: epath.PathLike, rule: CheckpointConfig) -> None:
     """Keeps each stage's last checkpoint, the `keep` newest, and multiples of `keep_every`."""
     whole = list_checkpoints(workdir)
-    kept = {*whole[-keep:], *{checkpoint.stage: checkpoint for checkpoint in whole}.values()}
-    kept |= {checkpoint for checkpoint in whole if keep_every and checkpoint.step % keep_every == 0}
+    kept = {*whole[-rule.keep :], *{checkpoint.stage: checkpoint for checkpoint in whole}.values()}
+    kept |= {checkpoint for checkpoint in whole if rule.keep_every and checkpoint.step % rule.keep_every == 0}
     for checkpoint in _folders(workdir):
         if checkpoint not in kept:
             _remove(checkpoint.folder)

@@ -8,7 +8,7 @@ decides everything between them; it touches no device. One thread drives it.
 import collections
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,17 @@ from mimo_jax.shapes import ceil_div
 
 # While a prompt is prefilled, this many of its chunks alternate with this many decode steps of the others.
 _CHUNKS_A_TURN, _STEPS_A_TURN = 2, 4
+
+
+class Counts(NamedTuple):
+    """What an engine has decoded. The difference of two readings is what it decoded in between."""
+
+    steps: int  # Decode steps, counted for each live slot. `emitted / steps` is the accepted length.
+    emitted: int  # Tokens.
+    proposed: int  # Drafts, whether accepted or not.
+
+    def __sub__(self, earlier: "Counts") -> "Counts":
+        return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 class Engine:
@@ -68,6 +79,10 @@ class Engine:
         for job in jobs:
             job.pages, job.cached = [], 0
             self._waiting.append(job)
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.steps, self.emitted, self.proposed)
 
     @property
     def busy(self) -> bool:

@@ -11,9 +11,9 @@ from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.device_memory import REMEDIES
 from mimo_jax.errors import UserError, require_at_least
 from mimo_jax.limits import require_counts
+from mimo_jax.loaded.stored import DTYPE, Draft, load_for_sampling
 from mimo_jax.plugins import require_extra
 from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.loading import Draft, load_engine
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.serving import PACKAGES
 from mimo_jax.serving.access import Access
@@ -45,11 +45,13 @@ def serve(
     cache_tokens: int | None = None,
     draft: Draft = False,
     draft_fp8: bool = False,
-    dtype: str = "float32",
+    dtype: str = DTYPE,
 ) -> "Server":
     """Starts an OpenAI-compatible endpoint in the background, and returns once it can answer.
 
     Args:
+      model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.
+      host: The address to listen on.
       port: 0 takes any free one; the result's `url` says which.
       name: What clients call the model. By default, `model` as it is given.
       api_key: By default `MIMO_JAX_API_KEY`. With neither, no key is asked for.
@@ -60,6 +62,13 @@ def serve(
       media_hosts: Requests may name URLs of these, each HOST or HOST:PORT. By default nothing is fetched.
       context_tokens: The limit on a prompt and its completion together.
       cache_tokens: The size of the pool of pages.
+      draft, draft_fp8, dtype: As for `sample`.
+
+    Returns:
+      The running server. It has a `url`, and stops on `close()` or at the end of a `with` block.
+
+    Raises:
+      UserError: If the `serve` extra is missing, the port is taken, or the model cannot be loaded.
     """
     require_extra("serve", "serve", *PACKAGES)
     from mimo_jax.serving.app import Endpoint
@@ -82,9 +91,9 @@ def serve(
         if cache_tokens is None:
             cache_tokens = _CACHED_CONTEXTS * max(longest, _CONTEXT_TOKENS)
         sizes = {"cache_tokens": cache_tokens, "min_slots": 1}
-        engine = load_engine(
+        engine = load_for_sampling(
             source, dtype, draft, slots, longest - 1, 1, draft_fp8, REMEDIES["serve"], **sizes
-        )
+        ).engine
         _warm_up(engine)
         served = ServedModel(
             name or os.fspath(model), source.card, longest, slots + max_queue, max_media, access

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mimo_jax import optim, storage
-from mimo_jax.checkpoint.store import STAGES
+from mimo_jax.config.root import Config
 from mimo_jax.errors import UserError
 from mimo_jax.losses.policy import checked_loss
 from mimo_jax.plugins import blaming, load_plugin, plugin_file
 from mimo_jax.rl import advantages, objectives
 from mimo_jax.rl.entropy_control import clip_bounds
-from mimo_jax.training.config import Config
+from mimo_jax.stages.table import STAGES
 
 _OPTIMIZER = (optim.OPTIMIZERS, ("config", "learning_rate", "axes"))
 # For each key: its built-ins, and the arguments that its function is given.
@@ -27,8 +27,7 @@ _KEYS: dict[str, tuple[Mapping[str, Any], tuple[str, ...]]] = {
     "rollout.filter": (advantages.GROUP_FILTERS, ("rewards",)),
     "loss": (objectives.LOSSES, ("inputs",)),
     "aggregation": (objectives.AGGREGATIONS, ("tokens",)),
-    "optimizer.name": _OPTIMIZER,
-    **{f"{stage}.optimizer.name": _OPTIMIZER for stage in STAGES if stage != "rl"},
+    **{stage.key("optimizer.name"): _OPTIMIZER for stage in STAGES.values()},
     "online_draft.optimizer.name": _OPTIMIZER,
 }
 

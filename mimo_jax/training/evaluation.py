@@ -10,16 +10,17 @@ from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.rewards import Progress
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.statistics import agent_metrics, pass_metrics
-from mimo_jax.training.config import Config
-from mimo_jax.training.stages import Purpose, Stage
+from mimo_jax.stages.base import Stage
+from mimo_jax.stages.feed import Feed, Models, Purpose
+from mimo_jax.stages.shared_config import SharedConfig
 
 _HEADLINES = {"eval/pass_rate": "pass rate", "eval/loss": "loss", "eval/reverse_kl": "reverse KL"}
 
 
-def evaluate(stage: Stage, sampler: GroupSampler, step: int) -> dict[str, Any]:
-    """The row for `metrics.jsonl`."""
-    samples = _played(stage, sampler, step) if stage.plays_held_out else []
-    metrics = _pass_metrics(stage.config, samples) | stage.held_out_metrics(samples, sampler)
+def evaluate(stage: Stage[Any], feed: Feed, models: Models, step: int) -> dict[str, Any]:
+    """Returns the evaluation's row of `metrics.jsonl`, and prints its main figures."""
+    samples = _played(stage, feed, models.sampler, step) if feed.plays_held_out else []
+    metrics = _pass_metrics(stage.config, samples) | feed.held_out_metrics(samples, models)
     row = {"stage": stage.name, "step": step, **{f"eval/{name}": x for name, x in metrics.items()}}
     labels = dict(_HEADLINES)
     if "pass_rate" not in metrics:  # No function is the check, so each speaks for itself.
@@ -36,11 +37,11 @@ def _figure(row: dict[str, Any], name: str) -> str:
     return f"{row[name]:.1%} ({row[f'{name}_low']:.1%} to {row[f'{name}_high']:.1%})"
 
 
-def _played(stage: Stage, sampler: GroupSampler, step: int) -> list[Sample]:
-    """Under the rollouts' own limits and filters, with the same randomness every time."""
-    config, held_out = stage.config, stage.setup.held_out
+def _played(stage: Stage[Any], feed: Feed, sampler: GroupSampler, step: int) -> list[Sample]:
+    """Rolls out the held-out tasks under training's limits and filters, with the same seed every time."""
+    config, held_out = stage.config, feed.run.held_out
     sampling = dataclasses.replace(config.rollout.sampling, temperature=config.eval.temperature)
-    so_far, lots = Progress(step, config.stages[stage.name]), []
+    so_far, lots = Progress(step, stage.steps), []
     for name, prompts in held_out.items():
         seed = Purpose.EVALUATION.seed(config.seed, name)
         lots.append(Lot(name, [*enumerate(prompts)], config.eval.n, sampling, seed, "evaluation", so_far))
@@ -48,7 +49,7 @@ def _played(stage: Stage, sampler: GroupSampler, step: int) -> list[Sample]:
         return sampler(lots, advance)
 
 
-def _pass_metrics(config: Config, samples: list[Sample]) -> dict[str, float]:
+def _pass_metrics(config: SharedConfig, samples: list[Sample]) -> dict[str, float]:
     rewarded = {name for name, own in config.mixture.items() if own.has_reward or own.has_agents}
     if not (samples := [sample for sample in samples if sample.source in rewarded]):
         return {}

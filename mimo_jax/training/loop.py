@@ -1,6 +1,6 @@
-"""The one loop: publish the weights, get a stage's examples, accumulate, apply; evaluate and save.
+"""The one training loop: refresh the policy, get a batch, compute the gradient, update; evaluate and save.
 
-Only the leader runs it. Whatever touches a device is a call of the worker.
+Only the leading process runs it. Everything that touches a device is a call of the worker.
 """
 
 import contextlib
@@ -17,26 +17,25 @@ from etils import epath
 
 from mimo_jax import optim, progress
 from mimo_jax.checkpoint import store
+from mimo_jax.checkpoint.huggingface import ModelCard
 from mimo_jax.cluster import preemption
 from mimo_jax.cluster.roles import Stream
 from mimo_jax.data.packing import Batch, Examples
-from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import Diverged, InfrastructureError, UserError
+from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.report.metrics import MetricsLog
 from mimo_jax.report.rollouts import prune_rollouts, write_rollouts
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.advantages import explain_no_signal
 from mimo_jax.rollout.sampler import GroupSampler
-from mimo_jax.sampling.engine import Engine
+from mimo_jax.stages.feed import Models, StepBatch
 from mimo_jax.training.evaluation import evaluate
 from mimo_jax.training.profiling import training_speed
-from mimo_jax.training.resume import stage_has_ended
-from mimo_jax.training.scoring import Scorer
+from mimo_jax.training.programs import Programs
 from mimo_jax.training.setup import Setup
-from mimo_jax.training.stages import Stage, Work
-from mimo_jax.training.workdir import note_saved, rollouts_folder
-from mimo_jax.training.worker import Worker
+from mimo_jax.training.workdir import note_saved
+from mimo_jax.training.worker import Worker, WorkersModel
 
 _SHOWN = (
     "reward",
@@ -49,46 +48,39 @@ _SHOWN = (
 )
 
 
-class _Replica:
-    """The worker's sampler, with a safe point before each of its calls."""
-
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self.spec, self.capacity = worker, worker.replica.spec, worker.replica.capacity
-
-    def __getattr__(self, call: str) -> Any:
-        preemption.check()
-        return functools.partial(self._worker.sample, call)
-
-
-def open_sampler(worker: Worker, tokenizer: Tokenizer, setup: Setup) -> GroupSampler:
-    """On the replica of the worker's stage."""
-    replica: Any = _Replica(worker)
-    engine = Engine(replica, setup.config.rollout.tune_draft_block)
-    return GroupSampler(engine, tokenizer, setup.sources, setup.config.pool)
-
-
 class Loop:
     """Runs one stage on a worker, which keeps the weights from one stage to the next."""
 
-    def __init__(self, stage: Stage, worker: Worker) -> None:
-        self.stage, self.worker, self.config, self.setup = stage, worker, stage.config, stage.setup
-        worker.start_stage(stage.name, stage.lengths, self.setup.teachers_in(stage.name))
-        self.programs = stage.programs = worker.programs
-        stage.scorer = Scorer(worker)
-        self.sampler = open_sampler(worker, self.setup.tokenizer, self.setup)
-        self._rate = jax.jit(optim.learning_rate_schedule(self.programs.optimizer, self.programs.updates))
+    def __init__(self, name: str, setup: Setup, worker: Worker) -> None:
+        self.stage, self.config, self.worker = setup.config.stage(name), setup.config, worker
+        self.feed = self.stage.feed(setup)
+        worker.start_stage(name, self.feed.lengths, setup.teachers_in(self.stage))
+        self.programs = programs = worker.programs
+        self.policy = self._load(None, setup.model.card, programs)
+        references = {
+            name: self._load(name, setup.teachers.get(name, setup.model).card, own)
+            for name, own in programs.references.items()
+        }
+        self.sampler = GroupSampler(self.policy.engine, setup.tokenizer, setup.sources, self.config.pool)
+        self._models = Models(self.policy, references, self.sampler, programs.trained_drafter)
+        self._rate = jax.jit(optim.learning_rate_schedule(self.stage.optimizer, self.stage.updates))
         self.step = 0
-        self.updates = 0  # Those that changed the weights: the schedule's position.
-        self.idle = 0  # Steps in a row without one.
+        self.updates = 0  # The updates that changed the weights, which is the schedule's position.
+        self.idle = 0  # Steps in a row without an update.
         self.pass_rate: float | None = None  # If this step was evaluated.
         self._unevaluated = False  # Whether this step's evaluation is due, and not done.
         self._saved = 0  # The step that a new start would go on from.
         self._pruned = False
         self._harmless: Exception | None = None  # An error that left the weights as the last step did.
 
+    def _load(self, name: str | None, card: ModelCard, programs: Programs) -> LoadedModel:
+        devices: Any = WorkersModel(self.worker, name)
+        card, tune = dataclasses.replace(card, config=programs.model), self.config.rollout.tune_draft_block
+        return LoadedModel(card, devices, programs.shape, tune, before_sampling=preemption.check)
+
     @property
     def finished(self) -> bool:
-        return stage_has_ended(self.config, self.stage.name, self.step, self.pass_rate)
+        return self.stage.has_ended(self.step, self.pass_rate)
 
     def close(self) -> None:
         self.sampler.close()
@@ -112,15 +104,15 @@ class Loop:
             self.worker.restore_optimizer(checkpoint)
         self.worker.start_online_optimizer(checkpoint)
         self.worker.start_reference(checkpoint)
-        same = [name for name, order in self.stage.order.items() if saved["order"].get(name) == order]
-        if forked and len(same) < len(self.stage.order):
+        same = [name for name, order in self.feed.order.items() if saved["order"].get(name) == order]
+        if forked and len(same) < len(self.feed.order):
             progress.say("The seed or the data differ from the forked run's, so the data starts afresh.")
         if forked:
             stage_state["ledgers"] = {name: stage_state["ledgers"][name] for name in same}
-        self.stage.restore(stage_state)
+        self.feed.restore(stage_state)
         if not forked:  # A fork may grade otherwise.
             checkpoint.check_files("rollouts")
-            self.stage.recover(checkpoint.folder)
+            self.feed.read_extras(checkpoint.folder)
 
     def save(self, workdir: epath.Path) -> None:
         lora, model = self.config.model.lora, self.programs.model
@@ -129,10 +121,11 @@ class Loop:
             "idle": self.idle,
             "pass_rate": self.pass_rate,
             "unevaluated": self._unevaluated,
-            "order": self.stage.order,
-            "stage": self.stage.state(),
+            "order": self.feed.order,
+            "stage": self.feed.state(),
             "drafter": self.worker.drafter and dataclasses.asdict(self.worker.drafter),
             "lora": dataclasses.asdict(lora) if lora.rank else None,
+            "rounds_experts": self.stage.rounds_experts,
             "context": {
                 "rope_theta": model.global_attention.rope_theta,
                 "max_positions": model.max_positions,
@@ -140,13 +133,13 @@ class Loop:
         }
         checkpoint = store.Checkpoint(store.absolute(workdir), self.stage.name, self.step)
         checkpoint.save(self._write, saved)
-        store.prune(workdir, self.config.checkpoint.keep, self.config.checkpoint.keep_every)
+        store.prune(workdir, self.config.checkpoint)
         note_saved(checkpoint)
         self._saved = self.step
 
     def _write(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:
         shapes = self.worker.save(checkpoint)
-        self.stage.keep(checkpoint.folder)
+        self.feed.write_extras(checkpoint.folder)
         return shapes
 
     def run(self, workdir: epath.Path, log: MetricsLog) -> None:
@@ -174,8 +167,8 @@ class Loop:
             raise
 
     def _run(self, workdir: epath.Path, log: MetricsLog) -> None:
-        stage = self.stage
-        evaluates = stage.eval_every is not None and (stage.plays_held_out or stage.scores_held_out)
+        stage, feed = self.stage, self.feed
+        evaluates = stage.eval_every is not None and (feed.plays_held_out or feed.scores_held_out)
 
         def due(every: int | None) -> bool:
             return self.finished or bool(every and self.step % every == 0)
@@ -186,38 +179,38 @@ class Loop:
             self.pass_rate, self._unevaluated = row.get("eval/pass_rate"), False
 
         if not self.finished:
-            self.worker.check_memory((evaluates and stage.plays_held_out) or stage.samples)
+            self.worker.check_memory((evaluates and feed.plays_held_out) or feed.samples)
         owed = self._unevaluated
-        if evaluates and (owed or (self.step == 0 and (self.programs.on_policy or stage.scores_held_out))):
+        if evaluates and (owed or (self.step == 0 and (self.stage.on_policy or feed.scores_held_out))):
             record_evaluation()
         if owed:  # The stage may end here, with no further save.
             log.sync()
             saved = store.Checkpoint(store.absolute(workdir), stage.name, self.step)
             saved.amend(unevaluated=False, pass_rate=self.pass_rate)
         self._unevaluated = False
-        with progress.bar(stage.name, self.programs.steps, self.step) as advance:
+        with progress.bar(stage.name, self.stage.steps, self.step) as advance:
             while not self.finished:
                 preemption.check()
                 with self._traced(workdir, self.step + 1):
-                    work, row = self.train_step()
+                    batch, row = self.train_step()
                 log.write(row)
-                if work.samples is not None:
-                    self._store_rollouts(workdir, work.samples)
-                shown = [name for name in (_SHOWN if work.samples else ("loss", *_SHOWN)) if name in row]
+                if batch.samples is not None:
+                    self._store_rollouts(workdir, batch.samples)
+                shown = [name for name in (_SHOWN if batch.samples else ("loss", *_SHOWN)) if name in row]
                 shown = [name for name in shown if name != "reward" or not math.isnan(row[name])]
                 advance("  ".join(f"{name.rpartition('/')[2]} {row[name]:.3g}" for name in shown))
-                stuck = self._why_stuck(work)
+                stuck = self._why_stuck(batch)
                 self._unevaluated = evaluates and due(stage.eval_every)  # If stuck, the next start's to do.
                 if self._unevaluated and not stuck:
                     record_evaluation()
                 if self.updates > 0 if stuck else due(self.config.checkpoint.every):
-                    log.sync()  # A checkpoint vouches for the rows up to its step.
+                    log.sync()  # The metrics must be on disk before the checkpoint of their step is.
                     self.save(workdir)
                 if stuck:
                     raise stuck
 
     def _store_rollouts(self, workdir: epath.Path, samples: list[Sample]) -> None:
-        folder, log = rollouts_folder(store.absolute(workdir), self.stage.name), self.config.log
+        folder, log = self.stage.rollouts_folder(store.absolute(workdir)), self.config.log
         self.sampler.pool.call(
             functools.partial(write_rollouts, folder, self.step, replay=log.replay), samples
         )
@@ -234,41 +227,39 @@ class Loop:
                 stack.callback(self.worker.stop_trace)
             yield
 
-    def _publish(self, to_sampler: bool = True) -> None:
-        self.worker.publish(to_sampler)
-        if not ((engine := self.sampler.engine).busy and engine.version == self.step):
-            engine.restart(self.step)
-
-    def train_step(self) -> tuple[Work, dict[str, Any]]:
-        stage, start, before = self.stage, time.perf_counter(), self.stage.state()
+    def train_step(self) -> tuple[StepBatch, dict[str, Any]]:
+        stage, start, before = self.stage, time.perf_counter(), self.feed.state()
         metrics: dict[str, Any] = {"grad_norm": 0.0, "skipped": True}
         try:
-            self._publish(stage.samples)
+            self.policy.refresh(self.step, to_sampler=self.feed.samples)
             with self._rolling_out():
-                work = stage.work(self.step + 1, self.sampler)
-            if work.samples is not None:
+                batch = self.feed.batch(self.step + 1, self._models)
+            if batch.samples is not None:
                 metrics["logprob_gap"] = math.nan
-            with self._beside_sampling(), self._drafters_update(work.draft_examples) as of_drafter:
-                if work.examples:
-                    metrics = self._updates(work)
+            with self._beside_sampling(), self._drafters_update(batch.draft_examples) as of_drafter:
+                if batch.examples:
+                    metrics = self._updates(batch)
             metrics |= of_drafter
         except BaseException as error:
             if self._between_steps(error):
-                stage.restore(before)
+                self.feed.restore(before)
             raise
         self.step, self.pass_rate = self.step + 1, None
         self.idle = self.idle + 1 if metrics["skipped"] else 0
         row = {"stage": stage.name, "step": self.step, "seconds": time.perf_counter() - start}
-        return work, row | dict(work.metrics) | metrics | {"skipped": int(metrics["skipped"])}
+        return batch, row | dict(batch.metrics) | metrics | {"skipped": int(metrics["skipped"])}
 
     def _beside_sampling(self) -> contextlib.AbstractContextManager:
-        apart = self.config.rollout.devices and self.programs.on_policy
+        apart = self.config.rollout.devices and self.stage.on_policy
         return self.sampler.meanwhile() if apart else contextlib.nullcontext()
 
     def _gradient(
         self, examples: Examples, clip_shift: float = 0.0, online: bool = False, may_stop: bool = True
     ) -> tuple[dict[str, float], int]:
-        """The statistics, and how many tokens were computed. A step that has changed the weights must end."""
+        """Returns the loss's statistics, and the number of tokens computed.
+
+        `may_stop` is False once the step has changed the weights, since a signal must then let it finish.
+        """
         programs, computed = (self.programs.online if online else None) or self.programs, 0
 
         def batches() -> Iterator[Batch]:
@@ -287,7 +278,10 @@ class Loop:
 
     @contextlib.contextmanager
     def _drafters_update(self, examples: Examples | None) -> Iterator[dict[str, float]]:
-        """Around the policy's: it reads the weights that sampled, and a step makes both or neither."""
+        """Wraps the policy's update. The gradient is taken before it, at the weights that sampled.
+
+        The drafter is updated only after it, so that a step that is stopped changes neither model.
+        """
         if not examples:
             yield {}
             return
@@ -299,49 +293,51 @@ class Loop:
         metrics["draft/grad_norm"] = self.worker.apply(True)["grad_norm"]
         metrics["time/draft"] = seconds + time.perf_counter() - start
 
-    def _updates(self, work: Work) -> dict[str, Any]:
-        """Means over the step's updates. The gap is the first's, whose weights are those that sampled."""
-        rows = [self._update(work)]
-        for examples in work.later:
-            self.worker.publish(False)
-            rows.append(self._update(work._replace(examples=examples), may_stop=False))
-        if not work.later:
+    def _updates(self, batch: StepBatch) -> dict[str, Any]:
+        """Makes the step's updates, and averages their metrics.
+
+        The log-probability gap is that of the first update, the only one at the weights that sampled.
+        """
+        rows = [self._update(batch)]
+        for examples in batch.later:
+            rows.append(self._update(batch._replace(examples=examples), may_stop=False))
+        if not batch.later:
             return rows[0]
         means = {name: float(np.mean([row[name] for row in rows if name in row])) for name in rows[0]}
         sums = {name: sum(row[name] for row in rows) for name in ("time/train", "micro_batches")}
         gaps = {name: x for name, x in rows[0].items() if name.startswith("logprob_gap")}
         return means | sums | gaps | {"skipped": all(row["skipped"] for row in rows)}
 
-    def _update(self, work: Work, may_stop: bool = True) -> dict[str, Any]:
-        assert work.examples is not None
+    def _update(self, batch: StepBatch, may_stop: bool = True) -> dict[str, Any]:
+        assert batch.examples is not None
         start = time.perf_counter()
-        stats, computed = self._gradient(work.examples, work.clip_shift, may_stop=may_stop)
-        metrics = self.stage.summarize(work, stats) | self.worker.apply()
+        stats, computed = self._gradient(batch.examples, batch.clip_shift, may_stop=may_stop)
+        metrics = self.feed.summarize(batch, stats) | self.worker.apply()
         seconds = time.perf_counter() - start
         metrics |= {"learning_rate": float(self._rate(self.updates)), "time/train": seconds}
         self.updates += not metrics["skipped"]
-        return metrics | training_speed(self.programs, work.examples, computed, seconds)
+        return metrics | training_speed(self.programs, batch.examples, computed, seconds)
 
-    def _why_stuck(self, work: Work) -> UserError | None:
+    def _why_stuck(self, batch: StepBatch) -> UserError | None:
         """Reports a skipped update. Returns the reason to stop, if the run must."""
         where = f"{self.stage.name} step {self.step}"
-        if work.complaint:
-            return UserError(f"{where}: stopped, since {work.complaint}")
+        if batch.stop_reason:
+            return UserError(f"{where}: stopped, since {batch.stop_reason}")
         if not self.idle:
             return None
-        if work.examples:
+        if batch.examples:
             cause = "the gradient is not finite; check the scale of the rewards, and lower the learning rate"
         else:
-            cause = f"no group carries signal: {explain_no_signal(work.samples or [])}"
+            cause = f"no group carries signal: {explain_no_signal(batch.samples or [])}"
         if self.idle >= self.config.rollout.patience:
             limit = f"{self.idle} steps in a row without an update (rollout.patience)"
-            return (Diverged if work.examples else UserError)(f"{where}: stopped after {limit}; {cause}")
-        if self.step == self.programs.steps and not self.updates and not work.examples:
+            return (Diverged if batch.examples else UserError)(f"{where}: stopped after {limit}; {cause}")
+        if self.step == self.stage.steps and not self.updates and not batch.examples:
             return UserError(f"{where}: the run ended without a single update; {cause}")
         progress.say(f"{where}: skipped the update, since {cause}")
         return None
 
     def evaluate(self) -> dict[str, Any]:
-        self._publish(self.stage.plays_held_out)
+        self.policy.refresh(self.step, to_sampler=self.feed.plays_held_out)
         with self._rolling_out():
-            return evaluate(self.stage, self.sampler, self.step)
+            return evaluate(self.stage, self.feed, self._models, self.step)

@@ -9,6 +9,8 @@ from etils import epath
 from mimo_jax import storage
 from mimo_jax.checkpoint.huggingface import ModelCard, encoder_names, tensor_names
 from mimo_jax.checkpoint.sources import ModelSource, open_model
+from mimo_jax.config.root import FIRST_RUN, Config
+from mimo_jax.config.run_references import reference
 from mimo_jax.data.media.items import Encoders, items_of
 from mimo_jax.errors import UserError, about
 from mimo_jax.model.config import ModelConfig
@@ -17,8 +19,7 @@ from mimo_jax.progress import say
 from mimo_jax.rl.media import Media
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.sources import Source
-from mimo_jax.training.config import FIRST_RUN, Config
-from mimo_jax.training.run_references import reference
+from mimo_jax.stages.base import Need
 from mimo_jax.training.vocabulary import new_tokenizer
 
 LATER_RUNS = "then"  # The folder, in the first run's workdir.
@@ -49,7 +50,7 @@ def open_policy(
                 " otherwise an export in its layout rounds small updates away."
             )
         return model
-    if options.architecture is None or not (options.alphabet or options.tokenizer or config.text_stages):
+    if options.architecture is None or not (options.alphabet or options.tokenizer or config.texts):
         raise UserError(
             "model.source is not set; pass --config.model.source=MODEL,"
             " or give model.architecture, with model.alphabet, model.tokenizer or pretrain.text"
@@ -93,13 +94,6 @@ def check_shapes(source: str, found: ModelConfig, planned: ModelConfig) -> None:
             )
 
 
-def last_drafter(config: Config, model: ModelConfig, drafter: DrafterConfig | None) -> DrafterConfig | None:
-    """The one that the stages leave, if the model comes with this `drafter`."""
-    for stage in config.stages:
-        drafter = config.trained_drafter(stage, model, drafter) or drafter
-    return drafter
-
-
 def check_drafter(config: Config, model: ModelConfig, drafter: DrafterConfig | None) -> None:
     if drafter is None and config.steps and config.online_draft.batch:
         raise UserError(
@@ -122,15 +116,15 @@ def open_teachers(
     config: Config, student: ModelCard, first_workdir: epath.Path | None
 ) -> Mapping[str, ModelSource]:
     """By the names that the config gives them."""
-    if not config.stages.keys() & {"distill", "mopd"}:
-        return {}
-    names = dict.fromkeys(filter(None, (own.teacher.model for own in config.mixture.values())))
+    teaching = Need.TEACHER_TRANSCRIPTS | Need.TEACHER_SCORES
+    needs = {own.teacher.model: config.needs(own) for own in config.mixture.values() if own.teacher.model}
+    names = [name for name in needs if needs[name] & teaching]
     teachers = {name: open_model(locate(name, first_workdir)) for name in names}
     needed = config.rollout.max_prompt_tokens + config.rollout.max_new_tokens
     for name, teacher in teachers.items():
         if teacher.card.tokenizer is None:
             raise UserError(f"the teacher {name} has no tokenizer.json; copy it from the original model")
-        if config.mopd.steps:
+        if Need.TEACHER_SCORES in needs[name]:
             _check_same_tokens(name, teacher.card, student)
         if (positions := teacher.card.config.max_positions) < min(needed, student.config.max_positions):
             raise UserError(

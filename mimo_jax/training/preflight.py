@@ -7,33 +7,46 @@ import jax
 
 from mimo_jax import optim, runtime
 from mimo_jax.checkpoint import huggingface, store
+from mimo_jax.config.files import ConfigSource, load_config
+from mimo_jax.config.root import Config
 from mimo_jax.data.prompts import render_task
 from mimo_jax.errors import UserError, about
 from mimo_jax.limits import MAX_COMPLETIONS, require_product
 from mimo_jax.plugins import describe_error
 from mimo_jax.rl.types import ONLY_SOURCE
-from mimo_jax.training import replay
-from mimo_jax.training.config import Config
-from mimo_jax.training.config_files import ConfigSource, load_config, to_json
+from mimo_jax.sections import to_json
 from mimo_jax.training.config_plugins import load_plugins
 from mimo_jax.training.planning.memory import check_arrays
 from mimo_jax.training.programs import Programs
 from mimo_jax.training.setup import Setup, prepare
-from mimo_jax.training.stage_table import STAGES, stages_ahead
 from mimo_jax.training.task_sources import open_sources
 from mimo_jax.training.worker import references_of
 
 
 def dry_run(config: ConfigSource) -> dict[str, Any]:
-    """Checks all that a new run would. Returns the resolved config, a rendered prompt and its reward."""
+    """Makes every check that a new run would, without loading weights or writing anything.
+
+    Args:
+      config: What `load_config` returns, or anything that it takes.
+
+    Returns:
+      JSON with the resolved `config` and, for each source, its first rendered prompt and the reward that
+      the row's own answer earns.
+
+    Raises:
+      UserError: For whatever would stop the run before its first step.
+    """
     runtime.start()
     config = load_config(config)
     with contextlib.closing(prepare(config)) as setup:
         check_stages(setup)
-        check_replay(config, None)
         tried = {name: _tried(setup, name) for name in setup.sources}
     check_later_runs(config)
-    texts = {stage: [corpus.size for corpus in own] for stage, own in setup.corpora.items()}
+    texts = {
+        name: [corpus.size for corpus in setup.stage_data[stage.key("text")]]
+        for name, stage in config.stages.items()
+        if stage.texts()
+    }
     if setup.model.folder is not None:
         huggingface.check_params(setup.model.folder, setup.model.card.config)
     shown = {"sources": tried} if config.sources else tried.get(ONLY_SOURCE, {})
@@ -73,32 +86,18 @@ def check_stages(setup: Setup, start: store.Checkpoint | None = None) -> None:
     config, card, drafter = setup.config, setup.model.card, setup.model.drafter
     held_out = sum(map(len, setup.held_out.values()))
     require_product(MAX_COMPLETIONS, "completions", {"eval.n": config.eval.n, "the held-out tasks": held_out})
-    for name in stages_ahead(start, config):
-        model, lengths = config.backbone_in(name, card.config), STAGES[name](setup).lengths
-        if (
-            name in config.text_stages
-            and config.options(name).mtp_weight
-            and drafter
-            and drafter.kind != "mtp"
-        ):
-            raise UserError(
-                f"{name}.mtp_weight would replace the model's DFlash drafter with a new MTP; set it to 0,"
-                " or remove dflash/ from a release's folder to train its own MTP layers"
-            )
-        teachers = references_of(setup.teachers_in(name), config)
+    for name, stage in config.stages_from(start.stage if start else None).items():
+        model, lengths = config.backbone_in(name, card.config), stage.feed(setup).lengths
+        stage.check_start(start.step if start and start.stage == name else 0, drafter)
+        teachers = references_of(setup.teachers_in(stage), config.model.dtype)
         programs = Programs(config, model, card.stop_tokens, drafter, setup.mesh, name, lengths, teachers)
         for each in filter(None, (programs, programs.online, *programs.references.values())):
             _ = each.shape
         for each in filter(None, (programs, programs.online)):
-            if each.optimizer.name not in optim.OPTIMIZERS:
+            if each.stage.optimizer.name not in optim.OPTIMIZERS:
                 _try_optimizer(each)
         check_arrays(programs)
         drafter = programs.trained_drafter or drafter
-
-
-def check_replay(config: Config, start: store.Checkpoint | None) -> None:
-    if config.steps and config.mixer.replay and not (start and start.stage == "rl" and start.step):
-        replay.first_folder(config.mixer.replay)
 
 
 def _try_optimizer(programs: Programs) -> None:
@@ -108,6 +107,6 @@ def _try_optimizer(programs: Programs) -> None:
         jax.eval_shape(trainer.apply, trainer.abstract_state, trainer.abstract_state.masters)
     except Exception as error:
         raise UserError(
-            f"optimizer {programs.optimizer.name} must return a working optax.GradientTransformation:"
+            f"optimizer {programs.stage.optimizer.name} must return a working optax.GradientTransformation:"
             f" {describe_error(error)}"
         ) from error

@@ -38,7 +38,7 @@ def training_speed(programs: Programs, examples: Examples, computed: int, second
     """
     lengths = examples.lengths
     metrics = {"speed/train_tokens_per_second": float(lengths.sum()) / seconds}
-    if (peak := _peak_flops(programs)) and programs.goal.trains_backbone:
+    if (peak := _peak_flops(programs)) and programs.stage.trains_backbone:
         flops = training_flops(programs.model, lengths, examples.targets)
         metrics["speed/mfu"] = flops * computed / float(lengths.sum()) / (seconds * peak * programs.mesh.size)
     return metrics

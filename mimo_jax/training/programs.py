@@ -15,8 +15,9 @@ from jax.sharding import Mesh
 from mimo_jax import mesh as mesh_lib
 from mimo_jax import optim
 from mimo_jax.checkpoint.sources import abstract_params
-from mimo_jax.checkpoint.store import PRETRAINING
+from mimo_jax.config.root import Config
 from mimo_jax.data.packing import Batch, BatchShape, abstract_batch
+from mimo_jax.loaded.devices import DeviceModel, MakeWeights
 from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.losses.targets import AdaptedLoss
 from mimo_jax.model import lora
@@ -27,12 +28,15 @@ from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 from mimo_jax.plugins import load_plugin
 from mimo_jax.sampling.capacity import Capacity
+from mimo_jax.sampling.replica import Replica
 from mimo_jax.sampling.state import Spec, Weights
 from mimo_jax.shapes import laid_out
-from mimo_jax.training.batch_shapes import Lengths, batch_shape
-from mimo_jax.training.config import STARTING_POLICY, Config
-from mimo_jax.training.goals import Goal, goal_of
-from mimo_jax.training.stage_configs import ON_POLICY_STAGES
+from mimo_jax.stages.base import Stage
+from mimo_jax.stages.draft import Draft
+from mimo_jax.stages.feed import Lengths
+from mimo_jax.stages.goals import Goal
+from mimo_jax.stages.rl import STARTING_POLICY
+from mimo_jax.training.batch_shapes import batch_shape
 from mimo_jax.training.step import Trainer
 
 
@@ -45,13 +49,13 @@ class Reference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Programs:
-    """One stage's. The mesh may be of devices that can only be compiled for.
+    """One stage's programs and their shapes. The mesh may be of devices that can only be compiled for.
 
     Attributes:
       drafter: The one that the weights come with.
-      stage: One of `store.STAGES`.
+      stage_name: A key of `STAGES`.
       lengths: By default, the config's limits.
-      teachers: By name, in MOPD2.
+      teachers: The teachers that score its rollouts, by name.
     """
 
     config: Config
@@ -59,32 +63,32 @@ class Programs:
     stop_tokens: tuple[int, ...]
     drafter: DrafterConfig | None
     mesh: Mesh
-    stage: str
+    stage_name: str
     lengths: Lengths | None = None
     teachers: Mapping[str, Reference] = dataclasses.field(default_factory=dict)
 
-    @property
-    def on_policy(self) -> bool:
-        return self.stage in ON_POLICY_STAGES
+    @functools.cached_property
+    def stage(self) -> Stage[Any]:
+        return self.config.stage(self.stage_name)
 
     @property
     def trained_drafter(self) -> DrafterConfig | None:
-        return self.config.trained_drafter(self.stage, self.model, self.drafter)
+        return self.stage.trained_drafter(self.model, self.drafter)
 
     @functools.cached_property
     def goal(self) -> Goal:
-        return goal_of(self.config, self.stage, self.backbone, self.trained_drafter)
+        return self.stage.goal(self.backbone, self.trained_drafter)
 
     @property
     def adapts(self) -> bool:
         """Whether it trains the backbone through its LoRA adapter."""
-        return self.config.model.lora.rank > 0 and self.goal.trains_backbone
+        return self.config.model.lora.rank > 0 and self.stage.trains_backbone
 
     def trained(self, weights: Weights, adapter: Params | None = None) -> Params:
         """The tree that the trainer takes. Without `adapter`, its shapes stand for it."""
         if self.adapts:
             return adapter or self.adapter
-        return self.goal.trained(weights)
+        return self.goal.trained.select(weights)
 
     def fixed(self, weights: Weights, clip_shift: float = 0.0) -> Any:
         """What the objective needs beside the weights that it trains. `weights` are the published ones."""
@@ -94,27 +98,17 @@ class Programs:
     @functools.cached_property
     def online(self) -> Self | None:
         """The draft stage's programs, where RL runs them beside its own."""
-        config, options = self.config, self.config.online_draft
-        if self.stage != "rl" or self.drafter is None or not options.batch:
-            return None
-        draft = dataclasses.replace(
-            config.draft,
-            steps=config.steps,
-            batch=options.batch,
-            text="rollouts",
-            model=self.drafter,
-            optimizer=options.optimizer,
-        )
-        return dataclasses.replace(self, config=dataclasses.replace(config, draft=draft), stage="draft")
+        config = self.stage.online_draft_config(self.drafter)
+        return config and dataclasses.replace(self, config=config, stage_name=Draft.name)
 
     @functools.cached_property
     def references(self) -> dict[str, "Programs"]:
-        """For each frozen model, programs of which only `shape` and `score` serve.
+        """For each frozen model, programs of which only `shape`, `published` and `scoring_model` serve.
 
         They lie on the sampler's devices, so that the thread which drives it can launch them.
         """
         named = dict(self.teachers)
-        if STARTING_POLICY in self.config.references(self.stage).values():
+        if STARTING_POLICY in self.stage.references().values():
             named[STARTING_POLICY] = Reference(self.model, self.precision("backbone"))
         if not named:
             return {}
@@ -126,40 +120,24 @@ class Programs:
 
         return {name: programs(*reference) for name, reference in named.items()}
 
-    def scoring(self, model: str | None) -> "Programs":
-        return self if model is None else self.references[model]
+    def scoring_model(self, make_weights: MakeWeights) -> DeviceModel:
+        return DeviceModel(self.backbone, make_weights, score=self.stage.score(self.backbone))
 
-    @functools.cached_property
-    def score(self) -> Any:
-        """(compute weights, batch) → what the goal makes of each target."""
-        return jax.jit(self.goal.score)
+    def sampling_model(self, make_weights: MakeWeights) -> DeviceModel:
+        replica, score = Replica(self.spec, self.capacity), self.stage.score(self.backbone)
+        return DeviceModel(self.backbone, make_weights, replica, score, self.config.rollout.devices > 0)
 
     def precision(self, name: str) -> Precision:
-        """Of one of the `Weights`. Experts are rounded from mid-training on (report, section 3)."""
+        """That of the "backbone" or of the "drafter"."""
         precision = self.config.model.precision
-        fp8 = name == "drafter" and self.on_policy and self.config.rollout.draft_fp8
-        return dataclasses.replace(
-            precision, fp8=fp8, mxfp4=precision.mxfp4 and self.stage not in PRETRAINING
-        )
+        fp8 = name == "drafter" and self.stage.on_policy and self.config.rollout.draft_fp8
+        return dataclasses.replace(precision, fp8=fp8, mxfp4=precision.mxfp4 and self.stage.rounds_experts)
 
     @functools.cached_property
     def publish_adapted(self) -> Any:
         """(the backbone's masters, the adapter) → the compute weights."""
         scale, precision = self.config.model.lora.scale, self.precision("backbone")
         return jax.jit(lambda *parts: publish(lora.merged(*parts, scale), precision, self.execution))
-
-    @property
-    def steps(self) -> int:
-        return self.config.stages[self.stage]
-
-    @property
-    def updates(self) -> int:
-        """The length of the optimizer's schedule."""
-        return self.steps * (self.config.minibatches * self.config.epochs if self.stage == "rl" else 1)
-
-    @property
-    def optimizer(self) -> optim.OptimizerConfig:
-        return self.config.options(self.stage).optimizer
 
     @property
     def execution(self) -> Execution:
@@ -198,31 +176,31 @@ class Programs:
     @property
     def largest_batch(self) -> Batch:
         """Shapes and layouts."""
-        batch = abstract_batch(self.shape, self.goal.example())
+        batch = abstract_batch(self.shape, self.goal.example)
         return laid_out(batch, batch_shardings(self.mesh, batch))
 
     @functools.cached_property
     def trainer(self) -> Trainer:
-        config, goal, loss = self.config, self.goal, self.goal.loss()
+        config, stage, loss = self.config, self.stage, self.goal.loss
         return Trainer(
             AdaptedLoss(loss, config.model.lora.scale) if self.adapts else loss,
             self.trained(self.masters),
-            load_plugin(self.optimizer.name, optim.OPTIMIZERS, "optimizer.name"),
-            self.optimizer,
-            self.updates,
+            load_plugin(stage.optimizer.name, optim.OPTIMIZERS, "optimizer.name"),
+            stage.optimizer,
+            stage.updates,
             self.mesh,
-            freeze_router=self.on_policy and config.freeze_router,
+            freeze_router=self.stage.on_policy and config.freeze_router,
             offload=config.memory.offload_optimizer,
-            bias_step=config.options(self.stage).bias_step if goal.balances_experts else None,
+            bias_step=self.goal.bias_step,
             model=self.backbone,
-            frozen_encoders=goal.frozen_encoders,
+            frozen_encoders=stage.frozen_encoders,
         )
 
     @functools.cached_property
     def spec(self) -> Spec:
         """The sampler, on its own mesh. Only the stages that learn from its rollouts speculate."""
         rollout, drafter, block = self.config.rollout, None, 1
-        if self.drafter and self.on_policy and rollout.draft_block > 1:
+        if self.drafter and self.stage.on_policy and rollout.draft_block > 1:
             drafter, block = self.drafter, min(rollout.draft_block, self.drafter.block)
         execution = self.config.model.execution(
             mesh_lib.sampler_mesh(rollout.mesh, self.mesh, rollout.devices)
@@ -231,14 +209,14 @@ class Programs:
 
     @functools.cached_property
     def capacity(self) -> Capacity:
-        rollout, steps = self.config.rollout_in(self.stage), self.config.steps_under_way
+        rollout, steps = self.stage.rollout, self.config.steps_under_way
         slots = min(rollout.slots, steps * rollout.prompts * rollout.group_size)
         return Capacity.of(
             self.spec,
             slots,
             self._lengths.prompt,
             rollout.max_new_tokens,
-            group_size=rollout.group_size if self.on_policy and not self.config.has_agents else 1,
+            group_size=rollout.group_size if self.stage.on_policy and not self.config.has_agents else 1,
             cache_tokens=rollout.cache_tokens,
             host_bytes=int(min(rollout.host_cache_gib * 2**30, sys.maxsize)),
             min_slots=rollout.min_slots,
@@ -246,8 +224,10 @@ class Programs:
 
     @functools.cached_property
     def shape(self) -> BatchShape:
-        return batch_shape(self.config, self.stage, self.backbone, self.trained_drafter, self._lengths)
+        return batch_shape(
+            self.config.micro_batch, self.stage, self.backbone, self.trained_drafter, self._lengths
+        )
 
     @property
     def _lengths(self) -> Lengths:
-        return self.lengths or Lengths.at_limits(self.config, self.stage)
+        return self.lengths or self.stage.lengths_at_limits()

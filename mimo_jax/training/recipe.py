@@ -15,21 +15,21 @@ from mimo_jax.checkpoint import sources, store
 from mimo_jax.cluster import preemption
 from mimo_jax.cluster.roles import Follower, Leader
 from mimo_jax.cluster.start import role
+from mimo_jax.config.files import ConfigSource, load_config, overridden_keys
+from mimo_jax.config.root import Config
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.html import write_report
 from mimo_jax.report.metrics import MetricsLog, read_metrics
 from mimo_jax.report.rollouts import drop_rollouts_after
+from mimo_jax.stages.base import Need
+from mimo_jax.stages.table import STAGES, stages_from
 from mimo_jax.training import resume, retention
 from mimo_jax.training import workdir as workdir_lib
-from mimo_jax.training.config import Config, steps_key
-from mimo_jax.training.config_files import ConfigSource, load_config, overridden_keys
 from mimo_jax.training.config_plugins import check_device_code, device_code
 from mimo_jax.training.loop import Loop
 from mimo_jax.training.models import LATER_RUNS
-from mimo_jax.training.preflight import check_later_runs, check_replay, check_stages
+from mimo_jax.training.preflight import check_later_runs, check_stages
 from mimo_jax.training.setup import Setup, prepare
-from mimo_jax.training.stage_configs import ON_POLICY_STAGES
-from mimo_jax.training.stage_table import STAGES, stages_ahead
 from mimo_jax.training.teacher_transcripts import sources_to_transcribe, transcribe
 from mimo_jax.training.worker import Worker
 
@@ -49,18 +49,24 @@ class _Plan(NamedTuple):
 def train(
     config: ConfigSource, workdir: str | os.PathLike[str], *, fork_from: str | None = None
 ) -> list[dict[str, Any]]:
-    """Trains, or resumes the run that `workdir` holds. Returns the rows of its `metrics.jsonl`.
+    """Runs the config's stages, or resumes the run that `workdir` holds.
 
-    The runs under the config's `then` follow, each in a workdir `then/NAME` inside this one.
-
-    After `connect`, every process calls it; only process 0 uses the arguments and returns rows.
-
-    On Ctrl-C it saves and raises `KeyboardInterrupt`, and on SIGTERM it saves and raises `SystemExit`.
+    The runs under the config's `then` follow, each in a workdir `then/NAME` inside this one. After `connect`,
+    every process must call this; only process 0 uses the arguments and returns rows.
 
     Args:
       config: What `load_config` returns, or anything that it takes.
       workdir: Where metrics, checkpoints, rollouts and the report go.
       fork_from: `DIR@STEP` of another run, whose full state this one starts from.
+
+    Returns:
+      The rows of the workdir's `metrics.jsonl`.
+
+    Raises:
+      UserError: If the config, the data or the workdir cannot be used, or if training cannot go on.
+      InfrastructureError: If a sandbox, a judge or another service keeps failing.
+      KeyboardInterrupt: On Ctrl-C, after saving the last step.
+      SystemExit: On SIGTERM, after saving the last step.
     """
     runtime.start()
     mine = role()
@@ -158,10 +164,10 @@ def _plan(
         if run is not None:
             resume.check_setup(folder, run, setup)
         for name in setup.train:
-            if setup.sources[name].agents or (not own and (config.uses_rewards or setup.held_out)):
+            rewarded = Need.REWARDS in config.needs(setup.sources[name].config) or setup.held_out
+            if setup.sources[name].agents or (rewarded and not own):
                 setup.try_reward(name)
     check_stages(setup, start)  # Also on resume, which may be on a smaller mesh.
-    check_replay(config, start)
     leader.ask_followers(check_device_code, config, device_code(config))
     arguments = (config, setup.model.for_weights(), setup.draft_tokens(), start is not None)
     worker = functools.cache(lambda: leader.create(Worker, *arguments))
@@ -173,25 +179,25 @@ def _plan(
 def _run_stages(plan: _Plan, folder: epath.Path, log: MetricsLog) -> None:
     setup, worker, start = plan.setup, plan.worker(), plan.start
     config, forked = setup.config, plan.forks(folder)
-    stage, step = (store.STAGES[0], -1) if start is None or forked else (start.stage, start.step)
+    stage, step = (next(iter(STAGES)), -1) if start is None or forked else (start.stage, start.step)
     unevaluated = start is not None and start.state["progress"].get("unevaluated", False)
-    log.rewind(store.STAGES, stage, step, evaluation=not unevaluated)
-    for name in ON_POLICY_STAGES:
-        if store.STAGES.index(name) >= store.STAGES.index(stage):
-            drop_rollouts_after(workdir_lib.rollouts_folder(folder, name), step if name == stage else 0)
+    log.rewind([*STAGES], stage, step, evaluation=not unevaluated)
+    for name in stages_from(stage):
+        if STAGES[name].on_policy:
+            drop_rollouts_after(STAGES[name].rollouts_folder(folder), step if name == stage else 0)
     if start is not None:
         progress.say(f"{'Forking' if forked else 'Resuming'} from {start}")
 
-    for name in stages_ahead(start, config):
-        with contextlib.closing(Loop(STAGES[name](setup), worker)) as loop:
+    for name in config.stages_from(start.stage if start else None):
+        with contextlib.closing(Loop(name, setup, worker)) as loop:
             if start is not None and name == start.stage:
                 loop.restore(start, forked)
                 if forked:
                     loop.save(folder)  # From here on the fork does not need the other run.
                 # Only now that the newest checkpoint has been read may older ones go.
-                store.prune(folder, config.checkpoint.keep, config.checkpoint.keep_every)
+                store.prune(folder, config.checkpoint)
                 if loop.finished and name == [*config.stages][-1]:
-                    progress.say(f"The run has no step left; raise {steps_key(name)} to go on.")
+                    progress.say(f"The run has no step left; raise {loop.stage.key('steps')} to go on.")
             else:
                 loop.begin()
             loop.run(folder, log)

@@ -8,10 +8,12 @@ from flax.traverse_util import flatten_dict
 
 from mimo_jax import storage
 from mimo_jax.checkpoint import store
+from mimo_jax.config.root import Config
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
-from mimo_jax.training.config import Config, steps_key, unsourced
-from mimo_jax.training.config_files import to_json, with_newer_fields
+from mimo_jax.sections import as_stored, to_json
+from mimo_jax.stages.shared_config import unsourced
+from mimo_jax.stages.table import STAGES, stages_from
 from mimo_jax.training.setup import Setup
 
 # Keys, and whole sections, that may change on resume: none of them contradicts the steps taken.
@@ -46,13 +48,11 @@ _FREE = (
 def changed_keys(
     stored: Mapping[str, Any], config: Config, free: Sequence[str] = ()
 ) -> dict[str, tuple[Any, Any]]:
-    """With their old and new values, apart from the keys and sections that are `free`."""
-    if architecture := stored.get("model", {}).get("architecture"):
-        stored = {**stored, "model": stored["model"] | {"architecture": with_newer_fields(architecture)}}
-    trees = stored, to_json(config), to_json(Config())
-    old, new, defaults = (flatten_dict(tree, sep=".") for tree in trees)
-    # A key that is newer than the run had its default then, also where a source inherits it.
-    old = {key: defaults[top] for key in new if (top := unsourced(key)) in defaults} | old
+    """The old and new values of the keys that have changed, except the `free` keys and sections."""
+    # The stored dict adds any key that this release does not know.
+    trees = stored, to_json(as_stored(Config, stored)), to_json(config)
+    unknown, known, new = (flatten_dict(tree, sep=".") for tree in trees)
+    old = unknown | known
     bound = (key for key in old | new if not any(f"{unsourced(key)}.".startswith(f"{x}.") for x in free))
     return {key: (old.get(key), new.get(key)) for key in bound if old.get(key) != new.get(key)}
 
@@ -68,10 +68,10 @@ def _refuse(workdir: epath.Path, change: str) -> UserError:
 
 def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) -> None:
     saved = store.list_checkpoints(workdir)
-    ahead = store.stages_from(saved[-1] if saved else None)
-    keys = (*_FREE[1:], *(steps_key(stage) for stage in ahead))
+    ahead = stages_from(saved[-1].stage if saved else None)
+    keys = (*_FREE[1:], *(STAGES[name].key("steps") for name in ahead))
     keys += ("check",)  # What it comes to is compared once the reward is loaded.
-    keys += tuple(f"{stage}.eval_every" for stage in store.STAGES if stage != "sft")
+    keys += tuple(key for name in STAGES for key in config.stage(name).free_keys)
     changes = [
         f"{key} changed from {old!r} to {new!r}"
         for key, (old, new) in changed_keys(run["config"], config, keys).items()
@@ -81,7 +81,7 @@ def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) ->
 
 
 def check_setup(workdir: epath.Path, run: Mapping[str, Any], setup: Setup) -> None:
-    """What the keys lead to must stay too. A stage that has just been given steps brings new hashes."""
+    """Refuses data, code or models that have changed. A stage that has just got steps may add new ones."""
     if run.get("started_from") not in (None, setup.started_from):
         raise UserError(
             f"it started from {setup.config.model.source}, which has changed since; move {workdir} elsewhere"
@@ -109,8 +109,8 @@ def check_origin(workdir: epath.Path, run: Mapping[str, Any], fork_from: str | N
 
 def check_fork(start: store.Checkpoint, config: Config) -> None:
     """Refuses the changes that a fork of `start` would have to ignore."""
-    passed = config.stages.keys() - store.stages_from(start)
-    drafter = ["draft.model."] if config.trains_new_drafter(start.stage) else []
+    passed = config.stages.keys() - stages_from(start.stage)
+    drafter = ["draft.model."] if config.stage(start.stage).new_drafter else []
     for key, (old, _) in changed_keys(storage.read_run(start.workdir)["config"], config).items():
         if key.startswith(
             (
@@ -132,32 +132,25 @@ def check_fork(start: store.Checkpoint, config: Config) -> None:
 
 
 def check_steps(start: store.Checkpoint, config: Config) -> None:
-    steps = config.stages.get(start.stage, 0)
-    later = set(store.stages_from(start)[1:]) & set(config.stages)
+    steps = config.stage(start.stage).steps
+    later = set(stages_from(start.stage)[1:]) & set(config.stages)
     if start.step > steps and (steps or not later):
-        key = steps_key(start.stage)
+        key = STAGES[start.stage].key("steps")
         raise UserError(
             f"{start} is already past {key}={steps}; steps count from the run's start, so raise it"
         )
 
 
 def check_metrics(last: store.Checkpoint) -> None:
-    """Rows are durable before their checkpoint is, so no kill leaves them ending earlier."""
+    """Refuses metrics that end before the checkpoint. They are written first, so no kill can cause that."""
     if not (rows := read_metrics(last.workdir)):  # As in a new fork.
         return
     stage, step = rows[-1]["stage"], rows[-1]["step"]
-    if stage not in store.stages_from(last) or (stage == last.stage and step < last.step):
+    if stage not in stages_from(last.stage) or (stage == last.stage and step < last.step):
         raise UserError(
             f"{last.workdir / 'metrics.jsonl'} is cut off: it ends at {stage}:{step}, before the checkpoint"
             f" {last.place}; restore it from a copy, or move it elsewhere to go on without its rows"
         )
-
-
-def stage_has_ended(config: Config, stage: str, step: int, pass_rate: float | None) -> bool:
-    """`pass_rate` is that of this step's evaluation, if it had one."""
-    enough = config.sft.until_pass_rate if stage == "sft" else None
-    early = enough is not None and pass_rate is not None and pass_rate >= enough
-    return early or step >= config.stages[stage]
 
 
 def has_ended(workdir: epath.Path, config: Config) -> bool:
@@ -170,6 +163,6 @@ def has_ended(workdir: epath.Path, config: Config) -> bool:
     reached = last.state["progress"]
     return (
         last.stage == [*config.stages][-1]
-        and stage_has_ended(config, last.stage, last.step, reached["pass_rate"])
+        and config.stage(last.stage).has_ended(last.step, reached["pass_rate"])
         and not reached["unevaluated"]
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from mimo_jax import progress
-from mimo_jax.training.config import Config
+from mimo_jax.config.root import Config
 
 _KEYS = ("checkpoint.keep", "checkpoint.keep_every", "log.keep_rollouts")
 

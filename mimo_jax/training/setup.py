@@ -8,7 +8,7 @@ import dataclasses
 import datetime
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,53 +17,42 @@ from etils import epath
 from jax.sharding import Mesh
 
 from mimo_jax.checkpoint.sources import ModelSource
-from mimo_jax.data.corpus import Corpus
+from mimo_jax.config.root import Config
+from mimo_jax.data.corpus import text_of
 from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.fingerprints import released_fingerprint
-from mimo_jax.data.prompts import Prompt
 from mimo_jax.data.tasks import fingerprint
-from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs import Score
 from mimo_jax.errors import UserError, about
 from mimo_jax.mesh import sampler_mesh
-from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.parameters import Precision, check_fits
 from mimo_jax.plugins import plugin_file
 from mimo_jax.progress import say
-from mimo_jax.rl.media import Inset, Media
+from mimo_jax.rl.media import Inset
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.rewards import try_reward
 from mimo_jax.rollout.sources import Source
-from mimo_jax.sampling.loading import precision_of
 from mimo_jax.shapes import ceil_div
-from mimo_jax.training import model_data, models
-from mimo_jax.training.config import Config
+from mimo_jax.stages.base import Need, Stage
+from mimo_jax.stages.demonstrations import Demonstration, demonstrations
+from mimo_jax.stages.inputs import RunInputs
+from mimo_jax.training import models
 from mimo_jax.training.config_plugins import load_plugins, plugin_specs
-from mimo_jax.training.demonstrations import Demonstration
-from mimo_jax.training.task_sources import about_source, open_sources, source_key
+from mimo_jax.training.prompts import check_room, prompts_of
+from mimo_jax.training.task_sources import open_sources
+from mimo_jax.training.vocabulary import check_alphabet
 
 _COUNTED_ROWS = 4096  # For a drafter's vocabulary.
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setup(RunInputs):
+    """Adds what only the trainer reads to the stages' inputs."""
+
     config: Config
-    model: ModelSource
-    tokenizer: Tokenizer
     mesh: Mesh
-    sources: dict[str, Source]
-    plugins: dict[str, Callable[..., Any]]  # By config key.
     teachers: Mapping[str, ModelSource]  # By the names that the config gives them.
     started_from: str | None = None  # Under `then`: the identity of the run whose model it takes.
-    # These five are by source, for those that have any. The last is filled once teachers have played.
-    train: dict[str, list[Prompt]] = dataclasses.field(default_factory=dict)
-    held_out: dict[str, list[Prompt]] = dataclasses.field(default_factory=dict)
-    transcripts: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
-    held_out_transcripts: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
-    taught: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
-    corpora: dict[str, list[Corpus]] = dataclasses.field(default_factory=dict)  # By stage.
-    sounds: list[Media] = dataclasses.field(default_factory=list)  # For the audio tokenizer.
-    hashes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the data and of the user's files.
     _raw_transcripts: dict[str, set[bool]] = dataclasses.field(default_factory=dict)  # By source.
     _released_hashes: dict[str, Callable[[], str | None]] = dataclasses.field(default_factory=dict)
 
@@ -92,13 +81,10 @@ class Setup:
             kinds[name] = kinds[name] or raw
         return {name: "text" if True in raw else "chat" for name, raw in kinds.items() if len(raw) == 1}
 
-    def source_hashes(self, name: str) -> list[str]:
-        keys = (source_key(self.config, name, f"data.{field}") for field in ("train", "transcripts"))
-        return [self.hashes[key] for key in keys if key in self.hashes]
-
-    def teachers_in(self, stage: str) -> dict[str, ModelSource]:
-        """Those that score the stage's rollouts, to send to the workers."""
-        return {name: each.for_weights() for name, each in self.teachers.items() if stage == "mopd"}
+    def teachers_in(self, stage: Stage[Any]) -> dict[str, ModelSource]:
+        """The teachers that score the stage's rollouts, in a form that can be sent to the workers."""
+        scoring = stage.references().values()
+        return {name: each.for_weights() for name, each in self.teachers.items() if name in scoring}
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -108,29 +94,20 @@ class Setup:
     def try_reward(self, name: str) -> tuple[str, Score]:
         """A source's first task's own answer, and its score."""
         source, task = self.sources[name], self.train[name][0].task
-        with about_source(self.config, name):
+        with self.config.about_source(name):
             if source.agents:
                 answer, verdict = source.agents.try_task(task)
                 return answer, Score(verdict.reward, dict(verdict.scores)) if verdict else Score(None, {})
             size, steps = self.config.rollout.group_size, max(self.config.steps, 1)
             return try_reward(source.reward, task, self.tokenizer, size, steps)
 
-    @property
-    def prompts(self) -> list[Prompt]:
-        """To train on, of all sources."""
-        return [prompt for prompts in self.train.values() for prompt in prompts]
-
-    @property
-    def drafter(self) -> DrafterConfig | None:
-        """The one that RL has."""
-        return models.last_drafter(self.config, self.model.card.config, self.model.drafter)
-
     def draft_tokens(self) -> np.ndarray | None:
         """A new drafter's vocabulary: the stop tokens, then the most frequent in the tasks.
 
         Ties go to the lowest ids, which in a BPE vocabulary are the more common tokens.
         """
-        if (drafter := self.config.new_drafter) is None or drafter.vocabulary is None:
+        drafter = next(filter(None, (stage.new_drafter for stage in self.config.stages.values())), None)
+        if drafter is None or drafter.vocabulary is None:
             return None
         counts, prompts = np.zeros(self.model.card.config.vocab_size), self.prompts
         for prompt in prompts[:: ceil_div(len(prompts), _COUNTED_ROWS) or 1]:
@@ -171,23 +148,29 @@ def prepare(
     _check_meshes(model, config.model.precision, mesh, rollout_mesh)
     for name, teacher in teachers.items():
         with about(f"the teacher {name}"):
-            _check_meshes(teacher, precision_of(teacher, config.model.dtype), mesh, rollout_mesh)
+            _check_meshes(teacher, teacher.precision(config.model.dtype), mesh, rollout_mesh)
 
-    started_from = models.followed_run(config, first_workdir)
-    setup = Setup(config, model, tokenizer, mesh, sources, plugins, teachers, started_from)
+    setup = Setup(
+        config=config,
+        model=model,
+        tokenizer=tokenizer,
+        sources=sources,
+        plugins=plugins,
+        drafter=config.last_drafter(model.card.config, model.drafter),
+        positions=config.backbone_in(None, model.card.config).max_positions,
+        mesh=mesh,
+        teachers=teachers,
+        started_from=models.followed_run(config, first_workdir),
+    )
     models.check_drafter(config, model.card.config, setup.drafter)
     setup.hashes.update({f"teacher {name}": models.identity(each) for name, each in teachers.items()})
     for name, source in sources.items():
         _add_tasks(setup, source, tasks[name])
         _add_transcripts(setup, source)
-        if config.mopd.steps:
+        if Need.TEACHER_SCORES in config.needs(source.config):
             _check_teacher(setup, source)
-    for stage in config.text_stages:
-        setup.corpora[stage] = model_data.open_corpora(config, stage, model.card)
-        setup.hashes[f"{stage}.text"] = _joint_digest(setup.corpora[stage])
-    if config.audio_tokenizer.steps:
-        setup.sounds.extend(model_data.open_sounds(config, model.card))
-        setup.hashes["audio_tokenizer.sounds"] = _joint_digest(setup.sounds)
+    for stage in config.stages.values():
+        stage.open_data(setup)
     _add_code_hashes(setup)
     return setup
 
@@ -212,37 +195,38 @@ def _check_meshes(model: ModelSource, precision: Precision, mesh: Mesh, rollout_
 def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> None:
     config, name = setup.config, source.name
     for key, rows in tasks.items():
-        with about_source(config, name):
-            prompts = model_data.prompts_of(config, source, key, rows, setup.model.card)
+        with config.about_source(name):
+            prompts = prompts_of(setup, source, key, config.needs(source.config), rows)
         if key == "data.train":
             setup.train[name] = prompts
         else:
             setup.held_out[name] = prompts[: config.eval.limit]
-        key, options = source_key(config, name, key), source.config.data.row_options
+        key, options = config.source_key(name, key), source.config.data.row_options
         setup.hashes[key] = fingerprint(rows)
         setup._released_hashes[key] = functools.partial(released_fingerprint, rows, options)
 
 
 def _add_transcripts(setup: Setup, source: Source) -> None:
     config, data, name = setup.config, source.config.data, source.name
+    needs, drops = config.needs(source.config), data.overlong == "drop"
 
     def read(key: str, file: str, split: str) -> list[Demonstration]:
-        with about_source(config, name):
+        with config.about_source(name):
             transcripts = list(read_transcripts(file, split, data.row_options))
-            shown = model_data.demonstrations_of(config, source, transcripts, setup.model.card, file)
+            check_alphabet(config.model, ((each.origin, text_of(each)) for each in transcripts))
+            shown = demonstrations(transcripts, setup.model.card, setup.longest_context, drops, file)
         rows = (
             Task(t.messages, (t.learnt, t.raw), {"tools": t.tools, **t.template_kwargs}, "")
             for t in transcripts
         )
         if key == "data.transcripts":
             setup._raw_transcripts[name] = {transcript.raw for transcript in transcripts}
-        setup.hashes[source_key(config, name, key)] = fingerprint(rows)
+        setup.hashes[config.source_key(name, key)] = fingerprint(rows)
         return shown
 
-    gives_prefixes = config.mopd.steps and source.config.teacher.prefixes == "sft"
-    if data.transcripts is not None and (config.learns_answers or gives_prefixes):
+    if data.transcripts is not None and needs & (Need.ANSWERS | Need.PREFIXES):
         setup.transcripts[name] = read("data.transcripts", data.transcripts, "train")
-    if data.eval_transcripts is not None and (config.sft.steps or config.distill.steps):
+    if data.eval_transcripts is not None and Need.EVAL_TRANSCRIPTS in needs:
         setup.held_out_transcripts[name] = read("data.eval_transcripts", data.eval_transcripts, "test")
 
 
@@ -254,7 +238,7 @@ def _check_teacher(setup: Setup, source: Source) -> None:
         models.check_teachers_media(options.model, setup.teachers[options.model].card, card, media)
     if options.prefixes != "none":
         longest = config.rollout.max_prompt_tokens
-        model_data.check_room(config, card, "rollout.max_prompt_tokens", longest, packed=True)
+        check_room(setup, "rollout.max_prompt_tokens", longest, packed=True)
 
 
 def _insets(setup: Setup, source: str) -> Iterator[Inset]:
@@ -262,10 +246,6 @@ def _insets(setup: Setup, source: str) -> Iterator[Inset]:
         yield from prompt.media
     for shown in setup.transcripts.get(source, ()):
         yield from (inset for context in shown.contexts for inset in context.media)
-
-
-def _joint_digest(parts: Iterable[Corpus | Media]) -> str:
-    return hashlib.sha256("".join(part.digest for part in parts).encode()).hexdigest()
 
 
 def _add_code_hashes(setup: Setup) -> None:

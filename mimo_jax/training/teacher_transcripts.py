@@ -13,7 +13,10 @@ from etils import epath
 from mimo_jax import progress, storage
 from mimo_jax.agents.chat import assistant_message
 from mimo_jax.checkpoint import store
+from mimo_jax.checkpoint.sources import ModelSource
+from mimo_jax.cluster import preemption
 from mimo_jax.cluster.roles import Leader
+from mimo_jax.config.root import Config
 from mimo_jax.data.chat_format import ChatFormat, Conversation
 from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.prompts import Prompt, encode_tasks
@@ -22,31 +25,27 @@ from mimo_jax.data.template_traits import traits_of
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.transcripts import Transcript, raw_transcript
 from mimo_jax.errors import UserError
-from mimo_jax.model.lora import LoraConfig
+from mimo_jax.loaded.devices import DeviceModel
+from mimo_jax.loaded.model import LoadedModel
+from mimo_jax.loaded.stored import stored_weights
 from mimo_jax.rl.types import Message, Sample, Sequence, Task
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.sampler import GroupSampler
-from mimo_jax.sampling.loading import precision_of
-from mimo_jax.training.batch_shapes import Lengths
-from mimo_jax.training.demonstrations import Demonstration, demonstrations
-from mimo_jax.training.loop import open_sampler
+from mimo_jax.stages.base import Need
+from mimo_jax.stages.demonstrations import Demonstration, demonstrations
+from mimo_jax.stages.feed import Lengths, Purpose
+from mimo_jax.stages.mopd import Mopd
+from mimo_jax.training.programs import Programs
 from mimo_jax.training.setup import Setup
-from mimo_jax.training.stages import Purpose
 from mimo_jax.training.workdir import TRANSCRIPTS
-from mimo_jax.training.worker import FrozenWorker
 
 _CHUNK = 256
 
 
 def sources_to_transcribe(setup: Setup, start: store.Checkpoint | None) -> list[str]:
-    """Those whose teacher's transcripts a stage from `start` on needs."""
-    config = setup.config
-    ahead = config.stages.keys() & store.STAGES[store.STAGES.index(start.stage) if start else 0 :]
-    return [
-        name
-        for name, own in config.mixture.items()
-        if "distill" in ahead or ("mopd" in ahead and own.teacher.prefixes == "teacher")
-    ]
+    """The sources whose teacher's transcripts a stage from `start` on needs."""
+    config, first = setup.config, start.stage if start else None
+    return [name for name, x in config.mixture.items() if Need.TEACHER_TRANSCRIPTS in config.needs(x, first)]
 
 
 def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> list[Demonstration]:
@@ -83,8 +82,7 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
             " or rollout.max_new_tokens"
         )
     progress.say(f"{folder}: {len(transcripts)} transcripts from {len(tasks) * options.rollouts} rollouts")
-    card = setup.model.card
-    return demonstrations(transcripts, card, config.longest_context(card.config), True, str(folder))
+    return demonstrations(transcripts, setup.model.card, setup.longest_context, True, str(folder))
 
 
 @contextlib.contextmanager
@@ -99,23 +97,28 @@ def _teacher(
     assert tokenizer is not None
     fitting = encode_tasks(tasks, tokenizer, rollout.max_prompt_tokens, None)
     places = {id(task): at for at, task in enumerate(tasks)}
-    model = config.model.rounded_as(precision_of(teacher, config.model.dtype))
-    own = dataclasses.replace(
-        config,
-        model=dataclasses.replace(model, lora=LoraConfig()),
-        kl_weight=0.0,
-        midtrain=dataclasses.replace(config.midtrain, steps=0),
-        mopd=dataclasses.replace(config.mopd, prompts=_CHUNK, rollouts=options.rollouts, outcome_weight=0.0),
+    own = Mopd(config).config_with(prompts=_CHUNK, rollouts=options.rollouts, outcome_weight=0.0)
+    lengths = Mopd(own).lengths_at_limits()
+    if not setup.sources[name].agents:
+        lengths = lengths._replace(prompt=max((len(prompt.tokens) for prompt in fitting), default=1))
+    devices = leader.create(_on_devices, own, teacher.for_weights(), lengths)
+    model = LoadedModel(
+        teacher.card, devices, tune=rollout.tune_draft_block, before_sampling=preemption.check
     )
-    worker = leader.create(FrozenWorker, own, teacher.for_weights())
-    longest = max((len(prompt.tokens) for prompt in fitting), default=1)
-    lengths = Lengths.at_limits(own, "mopd")
-    worker.start_stage("mopd", lengths if setup.sources[name].agents else lengths._replace(prompt=longest))
-    worker.publish(True)
-    with contextlib.closing(open_sampler(worker, tokenizer, setup)) as sampler:
-        sampler.engine.restart(0)
+    model.refresh(version=0)
+    with contextlib.closing(GroupSampler(model.engine, tokenizer, setup.sources, config.pool)) as sampler:
         yield sampler, {places[id(prompt.task)]: prompt for prompt in fitting}
-    worker.release()
+    devices.release()
+
+
+def _on_devices(config: Config, teacher: ModelSource, lengths: Lengths) -> DeviceModel:
+    """Every process calls it. The teacher samples as MOPD2's policy would, but keeps its own rounding."""
+    teacher, card = teacher.on_this_host(), teacher.card
+    config = dataclasses.replace(config, model=config.model.rounded_as(teacher.precision(config.model.dtype)))
+    mesh = config.trainer_mesh()
+    programs = Programs(config, card.config, card.stop_tokens, teacher.drafter, mesh, Mopd.name, lengths)
+    precisions = programs.precision("backbone"), programs.precision("drafter")
+    return programs.sampling_model(stored_weights(teacher, programs.execution, *precisions))
 
 
 def _lines(sample: Sample, keep: str, teacher: Tokenizer, student: Tokenizer) -> list[str]:

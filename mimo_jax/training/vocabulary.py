@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from mimo_jax.config.root import Config
 from mimo_jax.data.chat_format import ChatFormat
 from mimo_jax.data.corpus import read_pieces, text_of
 from mimo_jax.data.documents import find_files
@@ -10,12 +11,13 @@ from mimo_jax.data.media.placeholders import special_tokens
 from mimo_jax.data.new_tokenizers import MIN_VOCAB_SIZE
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
+from mimo_jax.model.options import ModelOptions
 from mimo_jax.rl.media import MARK
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.demonstrations import demonstrate
 from mimo_jax.rollout.sources import Source
 from mimo_jax.shapes import ceil_div
-from mimo_jax.training.config import Config
+from mimo_jax.stages.base import Need
 
 _STUDIED_TASKS = 128
 _STUDIED_CHARACTERS = 1 << 27
@@ -34,7 +36,7 @@ def new_tokenizer(config: Config, sources: Sequence[tuple[Source, Sequence[Task]
         return plain
     for source, tasks in sources:
         studied, agents = tasks[: ceil_div(_STUDIED_TASKS, len(sources))], source.agents
-        if agents and agents.environment and config.learns_answers:
+        if agents and agents.environment and Need.ANSWERS in config.needs(source.config):
             assert plain.eos_id is not None
             contexts = demonstrate(agents, list(enumerate(studied)), ChatFormat(plain), plain, [plain.eos_id])
             texts += [plain.spell(context.tokens) for context in contexts]
@@ -57,7 +59,7 @@ def _trained(config: Config) -> Tokenizer:
     assert config.model.architecture is not None
     if (size := config.model.architecture.vocab_size) < (least := MIN_VOCAB_SIZE + len(_specials(config))):
         raise UserError(f"a trained tokenizer needs a model.architecture.vocab_size of at least {least}")
-    texts = dict.fromkeys((text, own.column) for own in config.text_stages.values() for text in own.text)
+    texts = config.texts
 
     def beginning(text: str, column: str | None) -> Iterator[str]:
         room = _STUDIED_CHARACTERS // len(texts)
@@ -73,9 +75,8 @@ def _trained(config: Config) -> Tokenizer:
     )
 
 
-def check_alphabet(config: Config, texts: Iterable[tuple[str, str]]) -> None:
-    """Of (origin, text). Other characters would all become one token, and different questions one prompt."""
-    options = config.model
+def check_alphabet(options: ModelOptions, texts: Iterable[tuple[str, str]]) -> None:
+    """Refuses an (origin, text) pair with other characters: they would all become the same token."""
     if not options.alphabet or options.source or options.tokenizer:
         return
     for origin, text in texts:

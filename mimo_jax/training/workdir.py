@@ -10,19 +10,19 @@ from mimo_jax import mesh, progress, storage
 from mimo_jax.checkpoint import huggingface, store
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
-from mimo_jax.training.config_files import to_json
+from mimo_jax.sections import to_json
+from mimo_jax.stages.table import STAGES
 from mimo_jax.training.models import LATER_RUNS
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.versions import versions
 
 TRANSCRIPTS = "transcripts"
 _OWN_NAMES = ("model", "checkpoints", "rollouts", "metrics.jsonl", "tensorboard", "profile", "report.html")
-_OWN_NAMES_OF_STAGES = (TRANSCRIPTS, "mopd", LATER_RUNS)
-
-
-def rollouts_folder(workdir: epath.Path, stage: str) -> epath.Path:
-    """That which holds the stage's `rollouts/`."""
-    return workdir if stage == "rl" else workdir / stage
+_OWN_NAMES_OF_STAGES = (
+    TRANSCRIPTS,
+    LATER_RUNS,
+    *(name for name, x in STAGES.items() if x.on_policy and x.section),
+)
 
 
 def read_started(workdir: epath.Path) -> dict[str, Any] | None:
@@ -71,6 +71,7 @@ def write_run(
         "format_version": storage.WORKDIR_VERSION,
         "id": earlier.get("id") or uuid.uuid4().hex,
         "config": to_json(setup.config),
+        "stages": [*STAGES],
         "forked_from": forked_from,
         "hashes": setup.hashes,
         "checks": setup.checks,

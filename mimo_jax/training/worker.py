@@ -15,20 +15,20 @@ from etils import epath
 
 from mimo_jax import hosts, optim, runtime
 from mimo_jax.checkpoint import sources, store
+from mimo_jax.config.root import Config
 from mimo_jax.data.packing import Batch
-from mimo_jax.losses.forward import batch_shardings, embedded
+from mimo_jax.loaded.devices import DeviceModel
+from mimo_jax.loaded.stored import stored_weights
 from mimo_jax.model import lora
 from mimo_jax.model.drafter import init_drafter
 from mimo_jax.model.execution import from_storage
 from mimo_jax.model.parameters import publish, rounding_error
 from mimo_jax.rollout.statistics import load_statistics
-from mimo_jax.sampling.loading import precision_of
-from mimo_jax.sampling.replica import Replica
 from mimo_jax.sampling.state import Weights
 from mimo_jax.shapes import laid_out
+from mimo_jax.stages.feed import Lengths
+from mimo_jax.stages.rl import STARTING_POLICY
 from mimo_jax.training import profiling
-from mimo_jax.training.batch_shapes import Lengths
-from mimo_jax.training.config import STARTING_POLICY, Config
 from mimo_jax.training.planning import memory
 from mimo_jax.training.programs import Programs, Reference
 from mimo_jax.training.update import TrainState
@@ -37,16 +37,20 @@ _DRAFTER_OPTIMIZER = "drafter_optimizer"  # The checkpoint's item, where RL trai
 _annotated = jax.profiler.annotate_function
 
 
-def references_of(teachers: Mapping[str, sources.ModelSource], config: Config) -> dict[str, Reference]:
+def references_of(teachers: Mapping[str, sources.ModelSource], dtype: str) -> dict[str, Reference]:
     """Each teacher's experts stay rounded as they were in its own training."""
-    return {
-        name: Reference(t.card.config, precision_of(t, config.model.dtype)) for name, t in teachers.items()
-    }
+    return {name: Reference(each.card.config, each.precision(dtype)) for name, each in teachers.items()}
 
 
 class Worker:
-    programs: Programs  # Of the stage under way,
-    replica: Replica  # as is this.
+    """Holds the float32 master weights, the optimizers' state, and the models that are made from them.
+
+    Attributes:
+      programs: Those of the stage under way.
+      models: That stage's policy, under None, and its references, under their names.
+    """
+
+    programs: Programs
 
     def __init__(
         self,
@@ -63,49 +67,62 @@ class Worker:
         model = model.on_this_host()
         self.drafter, self._draft_tokens = model.drafter, draft_tokens
         self._adapter: Any = None
-        self._rows: dict[str, Any] = {}  # Muown's row state for the backbone, while no optimizer has it.
-        self._load(model, resumes)
-        self._optimizer: Any = None
-        self._online_optimizer: Any = None  # The drafter's, in RL.
-        self._published: dict[str, Any] = {}
-        self._references: dict[str, Any] = {}  # The compute weights of `Programs.references`.
-        self._sampling = False  # Whether the replica holds the published weights.
-        self._grads: dict[bool, Any] = {}  # By `online`.
-        self._trace = contextlib.ExitStack()
-
-    def _load(self, model: sources.ModelSource, resumes: bool) -> None:
-        config, mesh = self._config, self._mesh
+        mesh = self._mesh
         self.masters = Weights(model.masters(mesh, merged=not resumes), model.drafter_masters(mesh))
-        self._rows = model.rows(mesh)
+        self._rows = model.rows(mesh)  # Muown's row state for the backbone, while no optimizer has it.
         if config.model.lora.rank:
             init = functools.partial(lora.init_adapter, config.model.lora, model.card.config)
             if resumes and model.checkpoint:
                 self._adapter = model.checkpoint.restore("adapter", sources.abstract_params(init, mesh))
             else:
                 self._adapter = sources.random_params(init, mesh, config.seed)
+        self._optimizer: Any = None
+        self._online_optimizer: Any = None  # The drafter's, in RL.
+        self.models: dict[str | None, DeviceModel] = {}
+        self._grads: dict[bool, Any] = {}  # By `online`.
+        self._trace = contextlib.ExitStack()
 
     def release(self) -> None:
         """Frees the devices for another worker."""
+        self._release_models()
         vars(self).clear()
+
+    def _release_models(self) -> None:
+        """The last stage's loop may still refer to them, so their arrays are freed here."""
+        while self.models:
+            self.models.popitem()[1].release()
 
     def start_stage(
         self, stage: str, lengths: Lengths, teachers: Mapping[str, sources.ModelSource] = {}
     ) -> None:
         """Frees the last stage's optimizer. `new_optimizer` or `restore_optimizer` comes next."""
         config, card = self._config, self._card
-        self._rows, self._optimizer, self._published, self._sampling = self._row_state(), None, {}, False
-        self._online_optimizer, self._references = None, {}
+        self._rows, self._optimizer, self._online_optimizer = self._row_state(), None, None
+        self._release_models()
         model = config.backbone_in(stage, card.config)
-        if (drafter := config.trained_drafter(stage, model, self.drafter)) not in (None, self.drafter):
+        if (drafter := config.stage(stage).trained_drafter(model, self.drafter)) not in (None, self.drafter):
             self._start_drafter(drafter)
-        named = references_of(teachers, config)
+        named = references_of(teachers, config.model.dtype)
         self.programs = Programs(
             config, model, card.stop_tokens, self.drafter, self._mesh, stage, lengths, named
         )
-        self.replica = Replica(self.programs.spec, self.programs.capacity)
+        self.models[None] = self.programs.sampling_model(self._compute_weights)
         for name, teacher in teachers.items():
             own = self.programs.references[name]
-            self._references[name] = teacher.on_this_host().weights(own.precision("backbone"), own.execution)
+            weights = stored_weights(teacher.on_this_host(), own.execution, own.precision("backbone"))
+            self.models[name] = own.scoring_model(weights)
+            self.models[name].publish(to_sampler=False)
+
+    def _compute_weights(self, part: str) -> Any:
+        """Casts and rounds the present masters of the "backbone" or the "drafter"."""
+        masters, programs = getattr(self.masters, part), self.programs
+        if part == "backbone" and self._adapter:
+            return programs.publish_adapted(masters, self._adapter)
+        return masters and publish(masters, programs.precision(part), programs.execution)
+
+    def call_model(self, name: str | None, method: str, *arguments: Any) -> Any:
+        """Calls a method of one of the `models`. Only the worker's own methods reach the other processes."""
+        return getattr(self.models[name], method)(*arguments)
 
     def _start_drafter(self, config: Any) -> None:
         """Further depths of MTP start as copies of the last, as in MiMo-V2-Flash's post-training."""
@@ -131,11 +148,11 @@ class Worker:
         self._optimizer = self.programs.trainer.init_optimizer(
             self.programs.trained(self.masters, self._adapter)
         )
-        if self.programs.goal.trains_backbone:
+        if self.programs.stage.trains_backbone:
             self._optimizer, self._rows = optim.with_row_state(self._optimizer, self._rows), {}
 
     def restore_optimizer(self, checkpoint: store.Checkpoint) -> None:
-        if self.programs.goal.trains_backbone:
+        if self.programs.stage.trains_backbone:
             self._rows = {}
         self._optimizer = checkpoint.restore("optimizer", self.programs.trainer.abstract_state.optimizer)
 
@@ -160,13 +177,13 @@ class Worker:
             weights = checkpoint.restore("reference", like)
             weights["layers"] = programs.execution.to_storage(weights["layers"])
         else:
-            self.publish(False)
-            weights = jax.tree.map(jnp.copy, self._published["backbone"])
-        self._references[STARTING_POLICY] = jax.device_put(weights, layouts)
+            weights = jax.tree.map(jnp.copy, self.models[None].weights.backbone)
+        frozen = {"backbone": jax.device_put(weights, layouts)}
+        self.models[STARTING_POLICY] = programs.scoring_model(frozen.get)
 
     def save(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:
         """Each process writes its own shards. Returns what `checkpoint.commit` needs."""
-        masters, rows = self.masters, self._row_state()
+        masters, rows, reference = self.masters, self._row_state(), self.models.get(STARTING_POLICY)
         shapes = checkpoint.write(
             {
                 "policy": masters.backbone,
@@ -175,46 +192,15 @@ class Worker:
                 _DRAFTER_OPTIMIZER: self._online_optimizer,
                 "rows": rows,
                 "adapter": self._adapter,
-                "reference": from_storage(self._references.get(STARTING_POLICY)),
+                "reference": from_storage(reference and reference.weights.backbone),
             }
         )
         runtime.release_freed_memory()  # Writing holds copies of the arrays.
         return shapes
 
     def _row_state(self) -> dict[str, Any]:
-        in_optimizer = self._optimizer is not None and self.programs.goal.trains_backbone
+        in_optimizer = self._optimizer is not None and self.programs.stage.trains_backbone
         return optim.row_state(self._optimizer) if in_optimizer else self._rows
-
-    @_annotated
-    def publish(self, to_sampler: bool) -> None:
-        """Makes the compute weights of the current masters, unless they are there."""
-        for name, masters in self.masters._asdict().items():
-            if name in self._published:
-                continue
-            if name == "backbone" and self._adapter:
-                self._published[name] = self.programs.publish_adapted(masters, self._adapter)
-            else:
-                precision = self.programs.precision(name)
-                self._published[name] = masters and publish(masters, precision, self.programs.execution)
-        if to_sampler and not self._sampling:
-            self.replica.load(Weights(**self._published), copy=self._config.rollout.devices > 0)
-            self._sampling = True
-
-    def sample(self, call: str, *arguments: Any) -> Any:
-        """One of the replica's `Calls`."""
-        with jax.profiler.TraceAnnotation(f"Worker.{call}"):
-            return getattr(self.replica, call)(*arguments)
-
-    @_annotated
-    def score(self, model: str | None, batches: Iterable[Batch]) -> list[np.ndarray]:
-        """The log-probabilities of each micro-batch's targets, by a reference or by the published policy."""
-        programs = self.programs.scoring(model)
-        weights = self._published["backbone"] if model is None else self._references[model]
-        placed = (hosts.place(batch, batch_shardings(programs.mesh, batch)) for batch in batches)
-        return [
-            hosts.fetch(programs.score(weights, embedded(programs.backbone, weights, batch)))
-            for batch in placed
-        ]
 
     def _programs(self, online: bool) -> Programs:
         return (self.programs.online if online else None) or self.programs
@@ -225,9 +211,8 @@ class Worker:
 
         With `online`, here and in `apply`, the update is the drafter's beside RL's.
         """
-        if not self._config.rollout.devices:
-            self.replica.load(None)
-        self._sampling, weights, programs = False, Weights(**self._published), self._programs(online)
+        self.models[None].unload_sampler()
+        weights, programs = self.models[None].weights, self._programs(online)
         self._grads[online], stats = programs.trainer.gradient(
             programs.trained(weights, self._adapter),
             programs.fixed(weights, clip_shift),
@@ -239,15 +224,14 @@ class Worker:
     @_annotated
     def apply(self, online: bool = False) -> dict[str, Any]:
         programs = self._programs(online)
-        for name in programs.goal.trains:
-            del self._published[name]  # Freed before the update needs its memory.
+        self.models[None].drop(programs.goal.trained.parts)  # Before the update needs their memory.
         optimizer = self._online_optimizer if online else self._optimizer
         state = TrainState(programs.trained(self.masters, self._adapter), optimizer)
         state, outcome = programs.trainer.apply(state, self._grads.pop(online))
         if programs.adapts:
             self._adapter = state.masters
         else:
-            self.masters = programs.goal.with_trained(self.masters, state.masters)
+            self.masters = programs.goal.trained.merge(self.masters, state.masters)
         if online:
             self._online_optimizer = state.optimizer
         else:
@@ -269,20 +253,19 @@ class Worker:
         return {name: float(error) for name, error in errors.items()}
 
     def start_trace(self, workdir: epath.Path, step: int) -> None:
-        self._trace.enter_context(profiling.trace(workdir, self.programs.stage, step))
+        self._trace.enter_context(profiling.trace(workdir, self.programs.stage_name, step))
 
     def stop_trace(self) -> None:
         self._trace.close()
 
 
-class FrozenWorker(Worker):
-    """Only samples, and so keeps no masters of the backbone."""
+class WorkersModel:
+    """The leader's stand-in for one of the worker's `models`. Its methods run on every process."""
 
-    def _load(self, model: sources.ModelSource, resumes: bool) -> None:
-        none: Any = None
-        self._model, self.masters = model, Weights(none, model.drafter_masters(self._mesh))
+    def __init__(self, worker: Worker, name: str | None) -> None:
+        self._worker, self._name = worker, name
 
-    def publish(self, to_sampler: bool) -> None:
-        programs = self.programs
-        self._published["backbone"] = self._model.weights(programs.precision("backbone"), programs.execution)
-        super().publish(to_sampler)
+    def __getattr__(self, attribute: str) -> Any:
+        if callable(getattr(DeviceModel, attribute, None)):
+            return functools.partial(self._worker.call_model, self._name, attribute)
+        return getattr(self._worker.models[self._name], attribute)

@@ -3,7 +3,7 @@ import pytest
 import mimo_jax
 from mimo_jax.ablation.cells import Cell
 from mimo_jax.ablation.edits import find_edits
-from mimo_jax.training.config_files import to_json
+from mimo_jax.sections import to_json
 
 REWARD = {"reward": "mine/ideas.py:sevens"}
 

@@ -13,7 +13,7 @@ import mimo_jax
 from mimo_jax import mesh
 from mimo_jax.checkpoint import lazy, store
 from mimo_jax.errors import UserError
-from mimo_jax.training import replay
+from mimo_jax.stages import replay
 
 RNG = np.random.default_rng(0)
 # OCDBT keeps a small chunk inside its tree, and a large one in a file of values.

@@ -38,7 +38,6 @@ from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
 from mimo_jax.model.drafter import DrafterConfig, make_drafter
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import ENCODERS, Precision, publish
-from mimo_jax.sampling.loading import precision_of
 from pallas_kernels.mxfp4 import mxfp4_qdq_reference
 
 QKV, EXPERT = "model.layers.0.self_attn.qkv_proj.weight", "model.layers.1.mlp.experts.1.up_proj.weight"
@@ -164,8 +163,8 @@ def test_loaded_weights_are_encoded_again_in_the_same_layout(make, release, tmp_
 def test_compute_weights_are_read_without_masters_and_equal_published_ones(make, monkeypatch):
     monkeypatch.setattr(placement, "_HOST_BYTES", 30_000)  # So that some leaves take each way to a device.
     source, execution = open_model(make()[0]), Execution(make_mesh())
-    precision = precision_of(source, "bfloat16")
-    assert precision.mxfp4 and not precision_of(open_model(make("v2.5")[0]), "bfloat16").mxfp4
+    precision = source.precision("bfloat16")
+    assert precision.mxfp4 and not open_model(make("v2.5")[0]).precision("bfloat16").mxfp4
     assert_same(
         source.weights(precision, execution), publish(source.masters(execution.mesh), precision, execution)
     )

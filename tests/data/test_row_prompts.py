@@ -13,7 +13,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import fingerprint, load_tasks, task_from_row
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
-from mimo_jax.training.demonstrations import transcript_for
+from mimo_jax.stages.demonstrations import transcript_for
 
 
 def system(text):

@@ -6,10 +6,10 @@ import pytest
 from support.models import LLAMA, MIMO, QWEN3_5
 
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
+from mimo_jax.config.files import load_config, read_config
 from mimo_jax.model.backbone import init_params
 from mimo_jax.model.flops import forward_flops, layer_weights, training_flops
 from mimo_jax.model.parameters import map_parameters
-from mimo_jax.training.config_files import load_config, read_config
 
 
 def shipped(name):

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from support.models import LLAMA, MIMO, random_params
 
+from mimo_jax.config.files import load_config
 from mimo_jax.errors import UserError
 from mimo_jax.mesh import MeshConfig, make_mesh
 from mimo_jax.model.config import AttentionConfig, MoEConfig
 from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.parameters import Precision, check_fits, parameter_shardings, publish, rounding_error
-from mimo_jax.training.config_files import load_config
 from pallas_kernels.mxfp4 import mxfp4_qdq_reference
 
 QDQ = jax.jit(mxfp4_qdq_reference, static_argnames="max_exponent_span")

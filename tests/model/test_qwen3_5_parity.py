@@ -9,13 +9,13 @@ from support.models import engine_for, logits
 
 from mimo_jax.checkpoint import huggingface as hf
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
+from mimo_jax.config.files import load_config
 from mimo_jax.model.backbone import Backbone, head_matrix
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.parameters import Precision, publish
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.state import Spec, Weights
-from mimo_jax.training.config_files import load_config
 
 pytestmark = pytest.mark.oracle
 

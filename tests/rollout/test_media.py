@@ -43,7 +43,7 @@ from mimo_jax.rollout.demonstrations import demonstrate
 from mimo_jax.rollout.grading.evidence import evidence_of
 from mimo_jax.rollout.pools import transport
 from mimo_jax.sampling.requests import Request, Sampling
-from mimo_jax.training import replay
+from mimo_jax.stages import replay
 
 TOKENIZER = seeing_tokenizer()
 TARGET, SHOT = (png(noise(8, 12, seed)) for seed in (1, 2))

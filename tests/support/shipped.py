@@ -7,8 +7,6 @@ import typing
 
 import mimo_jax
 from mimo_jax.plugins import load_module
-from mimo_jax.training.config import steps_key
-from mimo_jax.training.task_sources import source_key
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
 _AXES = ("data", "fsdp", "expert", "context", "tensor")
@@ -24,7 +22,7 @@ def shipped(folder=CONFIGS):
 
 
 def cut_down(config):
-    keys = {steps_key(stage): min(steps, 2 if stage == "rl" else 1) for stage, steps in config.stages.items()}
+    keys = {x.key("steps"): min(x.steps, 2 if name == "rl" else 1) for name, x in config.stages.items()}
     keys |= {f"{stage}.batch": 4 for stage in ("sft", "draft", "distill")}
     keys |= {"rollout.prompts": 4, "rollout.group_size": 2, "mopd.prompts": 4, "eval.limit": 2, "eval.n": 1}
     keys |= {"rollout.filter": "none", "teacher.keep": "all"}  # An untrained model passes nothing.
@@ -32,7 +30,7 @@ def cut_down(config):
     keys |= {"online_draft.batch": min(config.online_draft.batch, 4)}
     for name, source in config.mixture.items():
         if (rows := source.data.train or "").startswith("generated:"):
-            keys[source_key(config, name, "data.train")] = rows.replace(":train", ":test")
+            keys[config.source_key(name, "data.train")] = rows.replace(":train", ":test")
     if config.model.architecture is not None and config.model.architecture.width <= 96:
         return keys | few_layers(config.model.architecture)
     return keys | _stand_in(config)

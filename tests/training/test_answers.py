@@ -19,7 +19,7 @@ from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Context, Segment, Sequence, Task
 from mimo_jax.rollout.rewards import completion_text
-from mimo_jax.training.demonstrations import Demonstration, Demonstrator, prefixes, transcript_for
+from mimo_jax.stages.demonstrations import Demonstration, Demonstrator, prefixes, transcript_for
 from mimo_jax.training.teacher_transcripts import _transcripts
 
 TOOLS = [tool("add", a="integer")]

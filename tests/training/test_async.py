@@ -16,6 +16,7 @@ from support.sandboxes import sandboxes  # noqa: F401
 import mimo_jax
 from mimo_jax.cluster import preemption
 from mimo_jax.errors import UserError
+from mimo_jax.loaded.devices import DeviceModel
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.statistics import load_statistics
 from mimo_jax.training.worker import Worker
@@ -151,7 +152,7 @@ def test_a_sampler_on_devices_of_its_own_samples_the_same_and_during_updates(pro
             t.tokens.tolist() for t in trained_turns(expected)
         ]
 
-    sampled, during, sample, gradient = threading.Event(), [], Worker.sample, Worker.gradient
+    sampled, during, sample, gradient = threading.Event(), [], DeviceModel.sample, Worker.gradient
 
     def watched_sample(worker, *call):
         sampled.set()
@@ -162,7 +163,7 @@ def test_a_sampler_on_devices_of_its_own_samples_the_same_and_during_updates(pro
         during.append(any(during) or sampled.wait(5))
         return gradient(worker, *arguments)
 
-    monkeypatch.setattr(Worker, "sample", watched_sample)
+    monkeypatch.setattr(DeviceModel, "sample", watched_sample)
     monkeypatch.setattr(Worker, "gradient", watched_gradient)
     runs.train("at once", *apart, *ASYNC, "--config.steps=5")
     rows = mimo_jax.read_metrics("at once")

@@ -4,8 +4,8 @@ import pytest
 
 import mimo_jax
 from mimo_jax import UserError, load_config
-from mimo_jax.training.config import Config
-from mimo_jax.training.config_files import to_json
+from mimo_jax.config.root import Config
+from mimo_jax.sections import to_json
 
 
 @pytest.mark.parametrize("name", ["nano", "nano:smoke", "grpo", "grpo:report"])
@@ -71,7 +71,8 @@ def test_a_wrong_flag_names_its_key(key, text, message):
 
 
 def test_a_users_file_and_its_variants(project):
-    assert load_config("tiny.py").stages == load_config(pathlib.Path("tiny.py")).stages == {"rl": 2}
+    for source in "tiny.py", pathlib.Path("tiny.py"):
+        assert {name: stage.steps for name, stage in load_config(source).stages.items()} == {"rl": 2}
     assert list(load_config("tiny.py:recipe").stages) == ["sft", "draft", "rl"]
 
 

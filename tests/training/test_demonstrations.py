@@ -12,7 +12,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.transcripts import transcript_of
 from mimo_jax.errors import UserError
-from mimo_jax.training.demonstrations import demonstrations, prefixes
+from mimo_jax.stages.demonstrations import demonstrations, prefixes
 
 TOOLS = [tool("add", a="integer"), tool("say", text="string")]
 CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
@@ -124,7 +124,7 @@ def test_a_long_transcript_is_rendered_in_pieces_where_that_gives_the_same(
     monkeypatch.setattr(Tokenizer, "render_keyed", render)
     found = segments()
     assert (sum(length > 4 for length in lengths) == 1) == linear and len(found) == contexts
-    monkeypatch.setattr("mimo_jax.training.demonstrations._FEW_TURNS", 99)
+    monkeypatch.setattr("mimo_jax.stages.demonstrations._FEW_TURNS", 99)
     assert found == segments()
 
 

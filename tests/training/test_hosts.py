@@ -23,7 +23,7 @@ def delayed(method):
     return call
 
 if "SLOW" in os.environ:
-    for name in ("publish", "sample", "gradient", "apply", "save"):
+    for name in ("call_model", "gradient", "apply", "save"):
         setattr(Worker, name, delayed(getattr(Worker, name)))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 main.flags.FLAGS.mark_as_parsed()

@@ -11,7 +11,6 @@ from support import runs
 import mimo_jax
 from mimo_jax import runtime
 from mimo_jax.training.loop import Loop
-from mimo_jax.training.rl_stage import Rl
 from mimo_jax.training.setup import prepare
 from mimo_jax.training.worker import Worker
 from pallas_kernels.mxfp4 import mxfp4_qdq_reference
@@ -140,7 +139,7 @@ def test_nothing_compiles_when_the_candidate_sets_shrink(project):
     setup = prepare(
         mimo_jax.load_config("tiny.py", {"model.architecture.vocab_size": 2500, "rollout.filter": "none"})
     )
-    loop = Loop(Rl(setup), Worker(setup.config, setup.model))
+    loop = Loop("rl", setup, Worker(setup.config, setup.model))
     loop.begin()
     _, wide = loop.train_step()
     head = loop.worker.masters.backbone["head"]

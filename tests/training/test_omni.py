@@ -23,10 +23,10 @@ from mimo_jax.data.tasks import task_from_row
 from mimo_jax.mesh import make_mesh
 from mimo_jax.model.parameters import ENCODERS
 from mimo_jax.rl.media import Inset, Media
+from mimo_jax.stages.feed import Models
+from mimo_jax.stages.pretraining import Omni
 from mimo_jax.training.models import check_teachers_media
-from mimo_jax.training.programs import Programs
 from mimo_jax.training.setup import prepare
-from mimo_jax.training.text_stages import Omni
 
 ARCHITECTURE = dataclasses.asdict(dataclasses.replace(OMNI, vocab_size=288, layers=("global_dense",)))
 CONFIG = f"""
@@ -116,9 +116,8 @@ def test_a_teacher_must_make_the_students_tokens_of_media(workdir):
 
 
 def test_placeholders_take_no_loss_in_pre_training(folder):
-    stage = Omni(setup := prepare(mimo_jax.load_config("omni.py")))
-    stage.programs = type("Programs", (), {"trained_drafter": None})
-    examples = stage.work(1, None).examples._examples
+    setup = prepare(mimo_jax.load_config("omni.py"))
+    examples = Omni(setup.config).feed(setup).batch(1, Models(None, {}, None, None)).examples._examples
     learnt = setup.tokenizer.spell(np.concatenate([example.values["targets"] for example in examples]))
     assert "picture" in learnt and "_end|>" in learnt and "_pad|>" not in learnt
     for example in examples:
@@ -130,7 +129,7 @@ def test_placeholders_take_no_loss_in_pre_training(folder):
 def test_freezing_spares_the_encoders_from_mid_training_on(folder):
     config = mimo_jax.load_config("omni.py", {"freeze_encoders": True})
     stages = ("audio_tokenizer", "pretrain", "omni", "midtrain", "rl")
-    found = [Programs(config, OMNI, (), None, make_mesh(), stage).goal.frozen_encoders for stage in stages]
+    found = [config.stage(stage).frozen_encoders for stage in stages]
     assert found == [(), ENCODERS, ("audio_tokenizer",), ENCODERS, ENCODERS]
 
 

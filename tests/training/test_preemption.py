@@ -10,6 +10,7 @@ from support import runs
 import mimo_jax
 from mimo_jax.checkpoint import arrays, store
 from mimo_jax.cluster import preemption
+from mimo_jax.loaded.devices import DeviceModel
 from mimo_jax.sampling.replica import Replica
 from mimo_jax.training import loop, recipe
 from mimo_jax.training.worker import Worker
@@ -44,7 +45,7 @@ def test_a_run_that_is_preempted_again_and_again_ends_with_the_bits_of_an_unbrok
         (Replica, "decode", 1, [], []),  # The first evaluation.
         (Worker, "gradient", 2, ["rl:1"], [0, 1]),  # Between micro-batches.
         (loop.Loop, "evaluate", 1, ["rl:2"], [0, 1, 2]),  # The evaluation is then owed,
-        (Worker, "publish", 2, ["rl:2"], [0, 1, 2, 2]),  # and the next start makes it.
+        (DeviceModel, "publish", 2, ["rl:2"], [0, 1, 2, 2]),  # and the next start makes it.
     ]
     for owner, name, call, saved, steps in stops:
         with pytest.MonkeyPatch.context() as patch:
@@ -106,7 +107,7 @@ def test_ctrl_c_before_the_first_step_leaves_at_once(project, monkeypatch):
 
 @pytest.mark.parametrize("kind", [mimo_jax.UserError, mimo_jax.InfrastructureError])
 def test_an_evaluation_that_fails_costs_no_step(project, monkeypatch, kind):
-    def evaluate(stage, sampler, step):
+    def evaluate(stage, feed, models, step):
         if step:
             raise kind("the reward failed")
         return {"stage": "rl", "step": 0}

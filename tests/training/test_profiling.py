@@ -15,7 +15,7 @@ def test_the_chosen_steps_are_traced_with_their_phases_and_scopes(project):
     planes = jax.profiler.ProfileData.from_serialized_xspace(content).planes
     events = [event for plane in planes for line in plane.lines for event in line.events]
     assert [dict(event.stats)["step_num"] for event in events if event.name == "rl"] == [3]
-    phases = {f"Worker.{name}" for name in ("publish", "prefill", "decode", "gradient", "apply")}
+    phases = {"DeviceModel.publish", "sample.prefill", "sample.decode", "Worker.gradient", "Worker.apply"}
     assert phases | {"reward"} <= {event.name for event in events}
     # These are in the HLO of the programs, which the trace includes.
     for scope in (b"(window_moe)/", b"/attention/", b"/ffn/", b"(loss)/", b"/optimizer/"):

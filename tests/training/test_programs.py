@@ -36,7 +36,7 @@ def test_the_example_gives_the_shapes_that_real_rollouts_are_packed_into(project
     batch = next(pack(policy_examples(samples, [1] * len(samples)), programs.shape))
     found, expected = (
         jax.tree.map(lambda x: (x.shape, x.dtype), each)
-        for each in (batch, abstract_batch(programs.shape, programs.goal.example()))
+        for each in (batch, abstract_batch(programs.shape, programs.goal.example))
     )
     assert found == expected
 

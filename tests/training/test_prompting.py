@@ -10,11 +10,11 @@ from support import agents, runs
 from support.chats import chat_tokenizer
 
 import mimo_jax
+from mimo_jax.config.stored import as_trained, overridden
 from mimo_jax.data.inputs import read_inputs
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.errors import UserError
 from mimo_jax.rollout.tasks import read_tasks
-from mimo_jax.training.prompting import as_trained, overridden
 from mimo_jax.training.setup import prepare
 
 TOKENIZER = chat_tokenizer(

@@ -4,12 +4,12 @@ import pytest
 from etils import epath
 from support.workdirs import make_workdir
 
+from mimo_jax.config.root import Config
 from mimo_jax.errors import UserError
 from mimo_jax.rollout.config import DataConfig, SourceConfig
+from mimo_jax.sections import to_json
+from mimo_jax.stages.sft import SftConfig
 from mimo_jax.training import resume
-from mimo_jax.training.config import Config
-from mimo_jax.training.config_files import to_json
-from mimo_jax.training.stage_configs import SftConfig
 
 
 def test_a_key_that_is_newer_than_the_run_counts_as_its_default():

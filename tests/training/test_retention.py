@@ -7,8 +7,9 @@ import pytest
 from support import runs
 
 import mimo_jax
+from mimo_jax.config.files import overridden_keys
+from mimo_jax.sections import to_json
 from mimo_jax.training import retention
-from mimo_jax.training.config_files import overridden_keys, to_json
 
 KEEP, EVERY, ROLLOUTS = "checkpoint.keep", "checkpoint.keep_every", "log.keep_rollouts"
 

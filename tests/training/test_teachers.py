@@ -10,8 +10,8 @@ from support.runs import PLAIN, assert_same_run, files, rewound, run, train, wri
 
 import mimo_jax
 from mimo_jax.checkpoint.sources import open_model
+from mimo_jax.stages.mopd import Mopd, _ratio
 from mimo_jax.training.models import identity
-from mimo_jax.training.mopd_stage import Mopd, _ratio
 from mimo_jax.training.setup import prepare
 
 CHATS = [
@@ -136,7 +136,8 @@ def test_teachers_score_on_the_samplers_devices_while_rollouts_go_on(project):
 def test_rows_have_room_for_the_longest_held_out_rollout(project):
     write_jsonl("long.jsonl", [{"question": "7" * 14}])
     keys = MOPD | {"teacher.model": project.plain(), "data.eval": "long.jsonl"}
-    assert Mopd(prepare(mimo_jax.load_config("tiny.py", keys))).lengths.context == 16 + 6
+    config = mimo_jax.load_config("tiny.py", keys)
+    assert Mopd(config).feed(prepare(config)).lengths.context == 16 + 6
 
 
 def test_a_replaced_folder_is_another_teacher(project):

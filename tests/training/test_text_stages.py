@@ -7,7 +7,6 @@ from support.runs import TEXT, arrays, assert_same_run, rewound, run, train, wri
 
 import mimo_jax
 from mimo_jax.checkpoint.sources import open_model
-from mimo_jax.sampling.loading import precision_of
 
 BIAS = "layers.global_moe.ffn.router.bias"
 
@@ -45,7 +44,7 @@ def test_midtraining_switches_to_muown_rounds_experts_and_extends_the_context(pr
         model = open_model(f"{workdir}@{stage}")
         config, rows = model.card.config, model.checkpoint.state["items"]["rows"]
         found[stage] = (config.max_positions, config.global_attention.rope_theta, bool(rows))
-        found[stage] += (precision_of(model, "float32").mxfp4, model.drafter.block)
+        found[stage] += (model.precision("float32").mxfp4, model.drafter.block)
     assert found == {"pretrain": (16, 1e4, False, False, 2), "midtrain": (32, 5e4, True, True, 2)}
 
 

@@ -86,7 +86,7 @@ def least_activations(programs: Programs) -> int:
 
     They are each layer's input and, unless it is all computed again, its queries and dense SwiGLU's gates.
     """
-    if not programs.goal.trains_backbone:
+    if not programs.stage.trains_backbone:
         return 0
     model, shape = programs.model, programs.shape
     values = model.width * len(model.layers)  # For each token.
@@ -111,7 +111,7 @@ def _require_fit(programs: Programs, usages: Sequence[Usage], capacity: int) -> 
         if peak.total <= capacity:
             need = f"is refused by the compiler ({peak.refusal})"
         raise UserError(
-            f"the {programs.stage} step does not fit: {peak.name} {need}. {remedies}."
+            f"the {programs.stage_name} step does not fit: {peak.name} {need}. {remedies}."
             " memory.check=false runs it regardless"
         )
 

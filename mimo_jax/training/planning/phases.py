@@ -59,7 +59,9 @@ def phases(programs: Programs, only: Part | None = None, media: bool = False) ->
     }
     # Only the weights that are about to change are dropped before the update.
     kept = {
-        "compute_weights": [x for name, x in weights._asdict().items() if name not in programs.goal.trains]
+        "compute_weights": [
+            x for name, x in weights._asdict().items() if name not in programs.goal.trained.parts
+        ]
     }
     waiting = {"drafter_accumulator": online.masters.drafter} if online else {}
 
@@ -100,7 +102,7 @@ def _rounds(
         name, gradient = trained_encoder(round.inputs), batch.embedded.values
         embed = functools.partial(embed_round.lower, programs.model, programs.execution, weights, round)
         before.append(Phase(f"embed_{name}", embed, reads, beside))
-        if name in reads["accumulator"] and name not in programs.goal.frozen_encoders:
+        if name in reads["accumulator"] and name not in programs.stage.frozen_encoders:
             arguments = (weights, reads["accumulator"], round, gradient)
             learn = functools.partial(programs.trainer.accumulate_round.lower, *arguments)
             after.append(

@@ -11,15 +11,16 @@ import jax
 from mimo_jax import compile_cache, progress
 from mimo_jax.checkpoint.sources import ModelSource, open_model
 from mimo_jax.chips import GIB, Chip, chip
+from mimo_jax.config.files import ConfigSource, load_config
+from mimo_jax.config.root import Config
 from mimo_jax.errors import HubUnreachable, UserError, suggest
 from mimo_jax.mesh import SamplerMeshConfig
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.parameters import ENCODERS, check_fits
-from mimo_jax.training.config import Config
-from mimo_jax.training.config_files import ConfigSource, load_config
+from mimo_jax.stages.rl import Rl
 from mimo_jax.training.config_plugins import load_plugins
-from mimo_jax.training.models import check_drafter, check_shapes, last_drafter
+from mimo_jax.training.models import check_drafter, check_shapes
 from mimo_jax.training.planning import hlo, media, memory, slices
 from mimo_jax.training.planning.advice import advise
 from mimo_jax.training.planning.phases import Part, phases
@@ -36,12 +37,15 @@ def plan(config: ConfigSource, topology: str, only: Part | None = None) -> dict[
     """Whether the config's RL step fits a slice, with its memory, its traffic and a roofline estimate.
 
     Args:
-        config: As for `train`. Data and weights are not read.
-        topology: A TPU generation and a shape in chips, such as "v5p:4x8x8".
-        only: "train" leaves out the sampler. "decode" gives the whole slice to the sampler.
+      config: As for `train`. Data and weights are not read.
+      topology: A TPU generation and a shape in chips, such as "v5p:4x8x8".
+      only: "train" leaves out the sampler. "decode" gives the whole slice to the sampler.
 
     Returns:
-        Plain JSON, whose keys docs/plan.md explains.
+      Plain JSON, whose keys docs/plan.md explains. A step that does not fit is a result, and no error.
+
+    Raises:
+      UserError: If the config or the topology is bad, if the mesh does not match it, or without libtpu.
     """
     if only is not None and only not in get_args(Part):
         raise UserError(f"only is {only!r}; {suggest(str(only), get_args(Part))}")
@@ -114,7 +118,7 @@ def model_in_rl(
         model = options.architecture
     else:
         raise UserError("the config has no model; pass --config.model.source=MODEL, or give an architecture")
-    return config.backbone_in("rl", model), stop_tokens, last_drafter(config, model, drafter)
+    return config.backbone_in(Rl.name, model), stop_tokens, config.last_drafter(model, drafter)
 
 
 def _programs(config: Config, topology: str, only: Part | None) -> tuple[Programs, ModelSource | None]:
@@ -138,7 +142,7 @@ def _programs(config: Config, topology: str, only: Part | None) -> tuple[Program
     source = read_source(config)
     model, stop_tokens, drafter = model_in_rl(config, source)
     check_drafter(config, model, drafter)
-    programs = Programs(config, model, stop_tokens, drafter, mesh, "rl")
+    programs = Programs(config, model, stop_tokens, drafter, mesh, Rl.name)
     if own is not None and only != "train":
         check_fits(model, options.precision, programs.spec.execution.mesh or mesh, "rollout.mesh")
     check_fits(model, options.precision, mesh)

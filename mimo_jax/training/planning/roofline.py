@@ -42,7 +42,7 @@ class Workload:
         prompt, new = rollout.max_prompt_tokens, rollout.max_new_tokens
         if program == "accumulate_drafter" and (online := self.programs.online):
             contexts = online.shape.rows * max(1, online.shape.tokens // (prompt + new))
-            return ceil_div(min(online.config.draft.batch, self.sequences), contexts)
+            return ceil_div(min(online.stage.options.batch, self.sequences), contexts)
         waves = ceil_div(self.sequences, capacity.lanes * capacity.slots)
         intakes = ceil_div(rollout.prompts, capacity.lanes * capacity.prompt_rows)
         chunks = intakes * ceil_div(prompt, capacity.chunk)
@@ -77,14 +77,14 @@ class Workload:
 
     @property
     def _orthogonalising_flops(self) -> float:
-        config = self.programs.optimizer
+        config = self.programs.stage.optimizer
         if config.name not in ("muown", "muon"):
             return 0.0
 
         def iteration(parameter: Parameter, leaf: Any) -> float:
             if (
                 parameter.role not in ("matrix", "expert")
-                or parameter.encoder in self.programs.goal.frozen_encoders
+                or parameter.encoder in self.programs.stage.frozen_encoders
             ):
                 return 0.0
             short, long = sorted(leaf.shape[-2:])

@@ -1,5 +1,6 @@
-"""The RL stage: by default, one update for each batch of groups (report, sections 4.1 and 5.1)."""
+"""What RL and MOPD2 share: each step collects groups of the policy's rollouts, and trains on them."""
 
+import abc
 import dataclasses
 import functools
 import math
@@ -13,11 +14,16 @@ from etils import epath
 from mimo_jax import progress
 from mimo_jax.data.packing import Examples, HeldExamples
 from mimo_jax.data.prompts import Prompt
+from mimo_jax.loaded.devices import Score
 from mimo_jax.losses.drafts import draft_examples
 from mimo_jax.losses.policy import policy_examples
+from mimo_jax.losses.targets import Objective, target_logprobs
+from mimo_jax.model.backbone import Backbone
+from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.rl import entropy_control
+from mimo_jax.rl.entropy_control import ClipConfig
 from mimo_jax.rl.objectives import moved_weight
-from mimo_jax.rl.types import Sample
+from mimo_jax.rl.types import Sample, Sequence, Task
 from mimo_jax.rollout import statistics
 from mimo_jax.rollout.advantages import assign_advantages, explain_no_signal
 from mimo_jax.rollout.batches import Collected, Collector
@@ -27,31 +33,68 @@ from mimo_jax.rollout.penalties import strategies
 from mimo_jax.rollout.rewards import Progress
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.sampling.capacity import Capacity
-from mimo_jax.training import replay
-from mimo_jax.training.scoring import ReferenceScores
-from mimo_jax.training.setup import Setup
-from mimo_jax.training.stages import Purpose, Stage, Work
+from mimo_jax.sampling.engine import Counts
+from mimo_jax.stages import replay
+from mimo_jax.stages.base import Options, Stage
+from mimo_jax.stages.draft import Draft
+from mimo_jax.stages.feed import Feed, Lengths, Models, Purpose, StepBatch
+from mimo_jax.stages.goals import Goal, tiny_context
+from mimo_jax.stages.inputs import RunInputs
+from mimo_jax.stages.reference_scores import ReferenceScores
 
 _FAILING_SHARE = 0.5  # Of the rollouts, above which failures dominate.
 _BOUNDS = ("clip_ratio/positive_", "clip_ratio/negative_")
 
 
-class Rl(Stage):
-    name = "rl"
+class OnPolicy(Stage[Options]):
+    on_policy = True
+
+    @abc.abstractmethod
+    def loss(self, backbone: Backbone) -> Objective: ...
+
+    @property
+    @abc.abstractmethod
+    def clip(self) -> ClipConfig: ...
+
+    def goal(self, backbone: Backbone, drafter: DrafterConfig | None) -> Goal:
+        replays, model, number = self.config.replay, backbone.config, np.zeros(1, np.float32)
+        routes = None
+        if model.moe and model.moe_layers:
+            routes = np.zeros((2, model.moe_layers, model.moe.top_k), np.int16)
+        context = tiny_context(routes, with_candidates=self.rollout.sampling.filtered)
+        rollout = Sequence((context,), "", reference_logprobs=number if self.references() else None)
+        sample = Sample(0, Task("", None, {}, ""), "", (rollout,))
+        (example,) = policy_examples(sample, 0, number, 0, replays.routes, replays.candidates)
+        return Goal(
+            self.loss(backbone), example, fixed=lambda _, shift: entropy_control.clip_bounds(shift, self.clip)
+        )
+
+    def score(self, backbone: Backbone) -> Score:
+        return functools.partial(target_logprobs, backbone, temperature=self.config.rollout.temperature)
+
+    def lengths_at_limits(self) -> Lengths:
+        return super().lengths_at_limits()._replace(usual=self.config.rollout.max_prompt_tokens)
+
+    def usual_tokens(self, lengths: Lengths) -> tuple[int, int]:
+        rollout = self.rollout
+        group = lengths.usual + rollout.group_size * rollout.max_new_tokens
+        return group, rollout.prompts * group
+
+
+class RolloutFeed(Feed):
+    """The defaults are RL's."""
+
     purpose = Purpose.ROLLOUT
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+    def __init__(self, stage: OnPolicy[Any], run: RunInputs) -> None:
+        super().__init__(run, stage.lengths_at_limits())
         config = self.config
-        self.eval_every, self._clip, self._rollout = (
-            config.eval.every,
-            config.clip,
-            config.rollout_in(self.name),
-        )
-        self._aggregation, self._prompts = setup.plugins["aggregation"], self._pools()
+        self._stage, self._clip, self._rollout = stage, stage.clip, stage.rollout
+        self._aggregation, self._prompts = run.plugins["aggregation"], self._pools()
         self._minibatches, self._epochs = config.minibatches, config.epochs
+        self._trains_drafter = stage.online_draft_config(run.drafter) is not None
         self._references: ReferenceScores | None = None
-        self._penalties = {name: source.config.penalties for name, source in setup.sources.items()}
+        self._penalties = {name: source.config.penalties for name, source in run.sources.items()}
         # As of the last step's end: the collector's own moves on while the trainer works.
         self._state: dict[str, Any] = {**super().state(), "mixer": None, "shift": 0.0}
         self._state |= {"failing": 0, "failures": {}}
@@ -60,56 +103,62 @@ class Rl(Stage):
         self._totals: dict[str, float] = {}
 
     def _pools(self) -> Mapping[str, list[Prompt]]:
-        return self.setup.train
+        return self.run.train
 
     @property
     def rows(self) -> dict[str, int]:
         return {name: len(prompts) for name, prompts in self._prompts.items()}
 
-    def work(self, step: int, sampler: GroupSampler) -> Work:
-        config, state, replayed = self.config, self._state, 0
+    def batch(self, step: int, models: Models) -> StepBatch:
+        config, state, sampler, replayed = self.config, self._state, models.sampler, 0
         if self._running is None:
-            self._running = sampler, self._start(step - 1, sampler)
+            self._running = sampler, self._start(step - 1, models)
             self._totals = sampler.call(sampler.pool.usage())
             replayed = self._replay(step - 1, self._running[1])
-        sampler.engine.steps = sampler.engine.emitted = sampler.engine.proposed = 0
+        counted = models.policy.engine.counts
         start, lent = time.perf_counter(), sampler.driver.lent_seconds
-        collected = self._running[1].collect(last=step == self.programs.steps)
+        collected = self._running[1].collect(last=step == self._stage.steps)
         waited = time.perf_counter() - start - (sampler.driver.lent_seconds - lent)
         sampler.report_failures(collected.samples)
         for name, missing in collected.short.items():
-            if len(self.setup.sources) > 1:
+            if len(self.run.sources) > 1:
                 own = [sample for sample in collected.samples if sample.source == name]
-                why = explain_no_signal(own)
-                progress.say(
-                    f"{self.name} step {step}: the source {name} is {missing} groups short, since {why}"
-                )
+                where, why = f"{self._stage.name} step {step}", explain_no_signal(own)
+                progress.say(f"{where}: the source {name} is {missing} groups short, since {why}")
 
         samples, of_scoring = (
             self._references.take(collected.samples) if self._references else (collected.samples, {})
         )
         samples, updates, metrics = self._batch(samples, step - 1, sampler)
         metrics |= of_scoring
-        metrics |= self._metrics(collected, samples, step - 1, sampler) | self._costs(sampler, waited)
+        metrics |= self._metrics(collected, samples, step - 1, sampler) | self._costs(
+            sampler, waited, counted
+        )
         metrics["groups/replayed"] = replayed
         failures, cause = self._failures(samples, metrics)
         failing = state["failing"] + 1 if cause else 0
         shift = entropy_control.update_shift(state["shift"], metrics["entropy"], self._clip)
         self._state = collected.state | {"shift": shift, "failing": failing, "failures": failures}
-        complaint = None
+        stop_reason = None
         if failing >= config.rollout.patience:
             steps = f"{failing} steps in a row (rollout.patience)"
-            complaint = f"most rollouts have failed in {steps}, most often with: {cause}"
+            stop_reason = f"most rollouts have failed in {steps}, most often with: {cause}"
         drafts = self._draft_examples(step, samples, sampler)
-        return Work(
-            updates[0] if updates else None, metrics, samples, state["shift"], drafts, complaint, updates[1:]
+        return StepBatch(
+            updates[0] if updates else None,
+            metrics,
+            samples,
+            state["shift"],
+            drafts,
+            stop_reason,
+            updates[1:],
         )
 
-    def summarize(self, work: Work, stats: dict[str, float]) -> dict[str, float]:
-        assert work.examples is not None
-        tokens = work.examples.targets
+    def summarize(self, batch: StepBatch, stats: dict[str, float]) -> dict[str, float]:
+        assert batch.examples is not None
+        tokens = batch.examples.targets
         means = {name.removesuffix("/sum"): x / tokens for name, x in stats.items() if name.endswith("/sum")}
-        means = {f"loss/{name}" if name in work.metrics else name: x for name, x in means.items()}
+        means = {f"loss/{name}" if name in batch.metrics else name: x for name, x in means.items()}
         if masked := [x for name, x in means.items() if name.startswith(_BOUNDS)]:
             means["clip_ratio/region_mean"] = sum(masked)
         gap = stats["gap"] / stats["compared"] if stats["compared"] else math.nan
@@ -126,20 +175,21 @@ class Rl(Stage):
             state = {**state, **super().state()}
         self._state = dict(state)
 
-    def keep(self, folder: epath.Path) -> None:
+    def write_extras(self, folder: epath.Path) -> None:
         if self._running and self.config.mixer.recover and (held := self._running[1].held()):
             self._running[0].pool.call(functools.partial(replay.write_held, folder), held)
 
-    def recover(self, folder: epath.Path) -> None:
+    def read_extras(self, folder: epath.Path) -> None:
         if self.config.mixer.recover:
             self._stored = replay.read_held(folder)
 
-    def _start(self, version: int, sampler: GroupSampler) -> Collector:
-        config, rollout, capacity = self.config, self._rollout, sampler.engine.capacity
-        if models := config.references(self.name):
-            self._references = ReferenceScores(self.scorer, sampler, models, config.replay.candidates)
+    def _start(self, version: int, models: Models) -> Collector:
+        config, rollout, sampler = self.config, self._rollout, models.sampler
+        capacity = models.policy.engine.capacity
+        if names := self._stage.references():
+            self._references = ReferenceScores(models, names, config.replay.candidates)
         terms = []
-        for name, source in self.setup.sources.items():
+        for name, source in self.run.sources.items():
             own, prompts = source.config, self._prompts[name]
             most = max(own.agent.concurrency // rollout.group_size, 1) if source.agents else None
             tokens = np.mean([len(prompt.tokens) for prompt in prompts]) + rollout.max_new_tokens
@@ -152,8 +202,8 @@ class Rl(Stage):
 
     def _stored_groups(self, version: int) -> list[Sample]:
         if not version and self.config.mixer.replay:
-            self._stored = replay.read_first(self.config.mixer.replay, self.setup, self.ledgers)
-        stored, self._stored = replay.usable(self._stored, self.setup, self.ledgers), []
+            self._stored = replay.read_first(self.config.mixer.replay, self.run, self.ledgers)
+        stored, self._stored = replay.usable(self._stored, self.run, self.ledgers), []
         return stored
 
     def _replay(self, version: int, collector: Collector) -> int:
@@ -163,7 +213,7 @@ class Rl(Stage):
 
     def _lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
         config, rollout = self.config, self._rollout
-        so_far = Progress(version, self.programs.steps, prompts[0][0] / len(self._prompts[name]))
+        so_far = Progress(version, self._stage.steps, prompts[0][0] / len(self._prompts[name]))
         seed = self.purpose.seed(config.seed, name)
         return Lot(name, prompts, rollout.group_size, rollout.sampling, seed, progress=so_far)
 
@@ -174,7 +224,7 @@ class Rl(Stage):
         return sample
 
     def _judged(self, sample: Sample) -> Sample:
-        plugins, own = self.setup.plugins, self.setup.sources[sample.source].config
+        plugins, own = self.run.plugins, self.run.sources[sample.source].config
         sample = assign_advantages(sample, plugins["rollout.filter"], plugins["advantage"], own.grading)
         return strategies.shape_group(sample, own.penalties)
 
@@ -209,7 +259,7 @@ class Rl(Stage):
     def _metrics(
         self, collected: Collected, samples: list[Sample], version: int, sampler: GroupSampler
     ) -> dict[str, float]:
-        sources, accepted = self.setup.sources, [sample for sample in samples if sample.rejection is None]
+        sources, accepted = self.run.sources, [sample for sample in samples if sample.rejection is None]
         metrics = statistics.rollout_metrics(samples) | statistics.staleness_metrics(accepted, version)
         metrics |= strategies.penalty_metrics(samples, self._penalties) | collected.metrics
         for name in sources:
@@ -217,7 +267,7 @@ class Rl(Stage):
             metrics[f"source/{name}/short"] = collected.short.get(name, 0)
         if self.config.has_agents:
             metrics |= statistics.agent_metrics([s for s in samples if sources[s.source].agents])
-        if moe := self.setup.model.card.config.moe:
+        if moe := self.run.model.card.config.moe:
             metrics |= sampler.pool.expert_metrics(samples, moe.experts)
         excess = entropy_control.excess(metrics["entropy"], self._clip)
         return metrics | {"clip_shift": self._state["shift"], "entropy_excess": excess}
@@ -236,21 +286,21 @@ class Rl(Stage):
             return latest, None
         return latest, latest[max(weights, key=weights.__getitem__)][1]
 
-    def _costs(self, sampler: GroupSampler, waited: float) -> dict[str, float]:
-        """What has been spent since the last step."""
+    def _costs(self, sampler: GroupSampler, waited: float, counted: Counts) -> dict[str, float]:
+        """The time and the resources that rollouts have used since the last step."""
         before, self._totals = self._totals, sampler.call(sampler.pool.usage())
         costs = {name: total - before.get(name, 0) for name, total in self._totals.items()}
-        engine = sampler.engine
-        costs |= {"time/rollout": waited, "speed/rollout_tokens_per_second": engine.emitted / waited}
-        if engine.spec.drafter is not None and engine.steps:
-            costs["draft/accepted_length"] = engine.emitted / engine.steps
-            costs["draft/proposed_length"] = engine.proposed / engine.steps
+        since = sampler.engine.counts - counted
+        costs |= {"time/rollout": waited, "speed/rollout_tokens_per_second": since.emitted / waited}
+        if sampler.engine.spec.drafter is not None and since.steps:
+            costs["draft/accepted_length"] = since.emitted / since.steps
+            costs["draft/proposed_length"] = since.proposed / since.steps
         return costs
 
     def _draft_examples(self, step: int, samples: list[Sample], sampler: GroupSampler) -> Examples | None:
-        """From any of the step's rollouts: the drafter must also guess those that carry no signal."""
-        options, drafter = self.config.draft, self.setup.drafter
-        if not (count := self.config.online_draft.batch) or drafter is None or not self.programs.online:
+        """Draws from all of the step's rollouts, since the drafter must also guess the rejected ones."""
+        options, drafter = Draft(self.config).options, self.run.drafter
+        if drafter is None or not self._trains_drafter:
             return None
         rng = np.random.default_rng((self.config.seed, Purpose.ONLINE_DRAFT, step))
         places = [
@@ -259,7 +309,7 @@ class Rl(Stage):
             for sequence in sample.sequences
             for context in sorted({turn.context for turn in sequence.turns})
         ]
-        chosen = [places[i] for i in rng.permutation(len(places))[:count]]
+        chosen = [places[i] for i in rng.permutation(len(places))[: self.config.online_draft.batch]]
         whole = sampler.pool.whole([sample for sample, _ in chosen])
         contexts = [s.sequences[0].contexts[context] for s, (_, context) in zip(whole, chosen, strict=True)]
         examples = draft_examples(contexts, drafter, options.anchors, options.decay, rng)

@@ -1,76 +1,37 @@
-"""Forward passes without a gradient: a teacher's log-probabilities of rollouts, and held-out losses."""
+"""The log-probabilities that a teacher, or the KL term's reference, gives to the policy's rollouts."""
 
 import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent import futures
 
 import numpy as np
 
-from mimo_jax.cluster.roles import Stream
-from mimo_jax.data.packing import Batch, Examples, HeldExamples
-from mimo_jax.losses.forward import batch_shardings
+from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.losses.policy import scoring_examples
-from mimo_jax.losses.supervised import supervised_examples
-from mimo_jax.rl.types import Context, Sample
+from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.sampler import GroupSampler
-from mimo_jax.training.worker import Worker
+from mimo_jax.stages.feed import Models
 
 Logprobs = list[np.ndarray]  # Of a group: for each rollout, those of its tokens that take loss.
 
 
-class Scorer:
-    """The leader's side of `Worker.score`. A model is a key of `Programs.references`, or None: the policy."""
-
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    def capacity(self, model: str) -> int:
-        """The tokens of a micro-batch."""
-        shape = self._worker.programs.scoring(model).shape
-        return shape.rows * shape.tokens
-
-    def cross_entropy(self, contexts: Sequence[Context]) -> float:
-        """The policy's, over the generated tokens."""
-        return -float(self.weighted_sum(HeldExamples(supervised_examples(contexts))))
-
-    def weighted_sum(self, examples: Examples) -> np.ndarray:
-        """Of what `Programs.score` gives for each target."""
-        scored = self._scored(None, examples)
-        return np.array([values["weights"] @ found for values, found in scored], np.float64).sum(0)
-
-    def logprobs(
-        self, model: str | None, samples: Sequence[Sample], sampler: GroupSampler, candidates: bool
-    ) -> list[Logprobs]:
-        found = [[np.zeros(s.trained_tokens, np.float32) for s in sample.sequences] for sample in samples]
-        sizes = [len(rollout) for group in found for rollout in group]
-        if any(sizes):
-            flat, starts = np.zeros(sum(sizes), np.float32), np.cumsum([0, *sizes])
-            make = functools.partial(scoring_examples, candidates=candidates)
-            for values, logprobs in self._scored(model, sampler.pool.examples(make, samples)):
-                flat[starts[values["sequence_ids"]] + values["places"]] = logprobs
-            parts = iter(np.split(flat, starts[1:-1]))
-            found = [[next(parts) for _ in group] for group in found]
-        return found
-
-    def _scored(
-        self, model: str | None, examples: Examples
-    ) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
-        """For each micro-batch, its targets' values and log-probabilities."""
-        programs, sent = self._worker.programs.scoring(model), []
-
-        def batches() -> Iterator[Batch]:
-            for batch in examples.pack(programs.shape):
-                sent.append(
-                    (batch.mask, {name: np.asarray(x)[batch.mask] for name, x in batch.values.items()})
-                )
-                yield batch._replace(values={"targets": batch.values["targets"]})
-
-        stream = Stream(batches(), functools.partial(batch_shardings, programs.mesh))
-        scores = self._worker.score(model, stream)
-        return [(values, own[mask]) for (mask, values), own in zip(sent, scores, strict=True)]
+def rollout_logprobs(
+    model: LoadedModel, samples: Sequence[Sample], sampler: GroupSampler, candidates: bool
+) -> list[Logprobs]:
+    """With `candidates`, they are normalised over the sampler's candidate sets."""
+    found = [[np.zeros(s.trained_tokens, np.float32) for s in sample.sequences] for sample in samples]
+    sizes = [len(rollout) for group in found for rollout in group]
+    if any(sizes):
+        flat, starts = np.zeros(sum(sizes), np.float32), np.cumsum([0, *sizes])
+        make = functools.partial(scoring_examples, candidates=candidates)
+        for values, logprobs in model.score(sampler.pool.examples(make, samples)):
+            flat[starts[values["sequence_ids"]] + values["places"]] = logprobs
+        parts = iter(np.split(flat, starts[1:-1]))
+        found = [[next(parts) for _ in group] for group in found]
+    return found
 
 
 class ReferenceScores:
@@ -80,12 +41,14 @@ class ReferenceScores:
     which rollouts wait for their tools; with `rollout.devices`, it also goes on during updates.
     """
 
-    def __init__(
-        self, scorer: Scorer, sampler: GroupSampler, models: Mapping[str, str], candidates: bool
-    ) -> None:
-        """`models` are by source."""
-        self._scorer, self._sampler, self._models, self._candidates = scorer, sampler, models, candidates
-        self._capacity = {model: scorer.capacity(model) for model in models.values()}
+    def __init__(self, models: Models, names: Mapping[str, str], candidates: bool) -> None:
+        """`names` gives each source's reference."""
+        self._references, self._sampler = models.references, models.sampler
+        self._models, self._candidates = names, candidates
+        # The tokens of each model's micro-batch.
+        self._capacity = {
+            name: m.shape.rows * m.shape.tokens for name, m in self._references.items() if m.shape
+        }
         self._lock = threading.Lock()  # For the next three.
         self._waiting: dict[str, dict[tuple[str, int], Sample]] = {model: {} for model in self._capacity}
         self._tokens = dict.fromkeys(self._capacity, 0)
@@ -139,6 +102,8 @@ class ReferenceScores:
 
     def _score(self, model: str, samples: Mapping[tuple[str, int], Sample]) -> None:
         start, keys = time.perf_counter(), sorted(samples)
-        found = self._scorer.logprobs(model, [samples[key] for key in keys], self._sampler, self._candidates)
+        found = rollout_logprobs(
+            self._references[model], [samples[key] for key in keys], self._sampler, self._candidates
+        )
         self._done |= zip(keys, found, strict=True)
         self._seconds += time.perf_counter() - start

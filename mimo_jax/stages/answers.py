@@ -9,8 +9,8 @@ from mimo_jax.data.prompts import Prompt
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Context
 from mimo_jax.rollout.demonstrations import demonstrate
-from mimo_jax.training.demonstrations import Demonstration, Demonstrator, transcript_for
-from mimo_jax.training.setup import Setup
+from mimo_jax.stages.demonstrations import Demonstration, Demonstrator, transcript_for
+from mimo_jax.stages.inputs import RunInputs
 
 _COUNTED = 16  # A refusal gives a row's length if that is at most this many times the limit.
 
@@ -23,39 +23,39 @@ class Answers:
       lengths: The fields of `Lengths` that the answers decide.
     """
 
-    def __init__(self, setup: Setup, transcripts: Mapping[str, Sequence[Demonstration]]) -> None:
+    def __init__(self, run: RunInputs, transcripts: Mapping[str, Sequence[Demonstration]]) -> None:
         """A source without `transcripts` learns from its tasks."""
-        self._setup, self._written = setup, dict(transcripts)
-        for name, source in setup.sources.items():
+        self._run, self._written = run, dict(transcripts)
+        for name, source in run.sources.items():
             if name not in transcripts and source.config.env.name is None:
-                self._written[name] = _answered(setup, setup.train[name])
-        self.rows = {name: len(self._written.get(name) or setup.train[name]) for name in setup.sources}
+                self._written[name] = _answered(run, run.train[name])
+        self.rows = {name: len(self._written.get(name) or run.train[name]) for name in run.sources}
         lengths = [len(c.tokens) for own in self._written.values() for each in own for c in each.contexts]
-        if len(self._written) == len(setup.sources):
+        if len(self._written) == len(run.sources):
             self.lengths = {"context": max(lengths), "usual": int(np.mean(lengths))}
         else:
-            self._format, rollout = ChatFormat(setup.tokenizer), setup.config.rollout
+            self._format, rollout = ChatFormat(run.tokenizer), run.config.rollout
             self._limit = rollout.max_prompt_tokens + rollout.max_new_tokens
             self.lengths = {"context": max([self._limit, *lengths])}
 
     def of(self, taken: Mapping[str, Sequence[tuple[int, int]]]) -> list[Context]:
         """From each source's positions and rows."""
-        setup, contexts = self._setup, []
+        run, contexts = self._run, []
         for name, places in taken.items():
             if name in self._written:
                 contexts += [context for _, row in places for context in self._written[name][row].contexts]
                 continue
-            agents = setup.sources[name].agents
+            agents = run.sources[name].agents
             assert agents is not None
-            tasks = [(position, setup.train[name][row].task) for position, row in places]
-            stops = setup.model.card.stop_tokens
-            contexts += demonstrate(agents, tasks, self._format, setup.tokenizer, stops, self._limit)
+            tasks = [(position, run.train[name][row].task) for position, row in places]
+            stops = run.model.card.stop_tokens
+            contexts += demonstrate(agents, tasks, self._format, run.tokenizer, stops, self._limit)
         return contexts
 
 
-def _answered(setup: Setup, prompts: Sequence[Prompt]) -> list[Demonstration]:
-    demonstrator, shown = Demonstrator(setup.model.card), []
-    limit = setup.config.longest_context(setup.model.card.config)
+def _answered(run: RunInputs, prompts: Sequence[Prompt]) -> list[Demonstration]:
+    demonstrator, shown = Demonstrator(run.model.card), []
+    limit = run.longest_context
     for prompt in prompts:
         contexts = demonstrator.contexts(transcript_for(prompt.task), _COUNTED * limit, prompt)
         if not contexts or (length := max(len(context.tokens) for context in contexts)) > limit:

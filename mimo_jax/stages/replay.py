@@ -12,7 +12,7 @@ from mimo_jax.report.rollouts import read_rollouts, rollout_steps, write_rollout
 from mimo_jax.rl.media import Inset
 from mimo_jax.rl.types import Context, Sample, Segment, Task
 from mimo_jax.rollout.ledger import Ledger
-from mimo_jax.training.setup import Setup
+from mimo_jax.stages.inputs import RunInputs
 
 _HELD = 0  # The step under which a checkpoint's folder stores them.
 
@@ -31,16 +31,16 @@ def first_folder(workdir: str) -> epath.Path:
     return folder
 
 
-def read_first(workdir: str, setup: Setup, ledgers: Mapping[str, Ledger]) -> list[Sample]:
+def read_first(workdir: str, run: RunInputs, ledgers: Mapping[str, Ledger]) -> list[Sample]:
     """The groups that another run's starting weights sampled. Their tasks are opened in the ledgers."""
     folder, first = first_folder(workdir), []
-    for step in rollout_steps(folder)[: setup.config.steps_under_way]:
+    for step in rollout_steps(folder)[: run.config.steps_under_way]:
         for sample in read_rollouts(folder, step):
             versions = {v for s in sample.sequences for turn in s.turns for v, _ in turn.versions}
             if versions == {0} and sample.source in ledgers:
                 ledgers[sample.source].reach(sample.index)
                 first.append(sample)
-    if not usable(first, setup, ledgers):
+    if not usable(first, run, ledgers):
         raise UserError(
             f"mixer.replay: no group of {workdir} fits this run; it needs the same seed, data, sources and"
             " rollout keys, its records for replay (log.replay), and a staleness above 0 here"
@@ -48,17 +48,17 @@ def read_first(workdir: str, setup: Setup, ledgers: Mapping[str, Ledger]) -> lis
     return first
 
 
-def usable(stored: Sequence[Sample], setup: Setup, ledgers: Mapping[str, Ledger]) -> list[Sample]:
+def usable(stored: Sequence[Sample], run: RunInputs, ledgers: Mapping[str, Ledger]) -> list[Sample]:
     """Those that stand for an open task, and have all that the trainer needs."""
-    rollout, routed = setup.config.rollout, setup.model.card.config.moe_layers > 0
+    rollout, routed = run.config.rollout, run.model.card.config.moe_layers > 0
 
     def fits(sample: Sample) -> bool:
         row = ledgers[sample.source].open.get(sample.index)
-        if row is None or not setup.sources[sample.source].config.staleness:
+        if row is None or not run.sources[sample.source].config.staleness:
             return False
         contexts = [context for sequence in sample.sequences for context in sequence.contexts]
         return (
-            setup.train[sample.source][row].task.origin == sample.task.origin
+            run.train[sample.source][row].task.origin == sample.task.origin
             and len(sample.sequences) == rollout.group_size
             and all(len(c.tokens) <= rollout.max_prompt_tokens + rollout.max_new_tokens for c in contexts)
             and all((c.routes is not None) == routed for c in contexts)
@@ -69,7 +69,7 @@ def usable(stored: Sequence[Sample], setup: Setup, ledgers: Mapping[str, Ledger]
 
     def filled(sample: Sample) -> Sample | None:
         row = ledgers[sample.source].open[sample.index]
-        return with_files(sample, setup.train[sample.source][row].task, Encoders.of(setup.model.card.config))
+        return with_files(sample, run.train[sample.source][row].task, Encoders.of(run.model.card.config))
 
     fitting = [sample for sample in stored if sample.source in ledgers and fits(sample)]
     return [sample for sample in map(filled, fitting) if sample is not None]

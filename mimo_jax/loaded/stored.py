@@ -1,4 +1,4 @@
-"""An engine that holds a stored model, outside training."""
+"""Loads a stored model, whose weights do not change."""
 
 import dataclasses
 import functools
@@ -8,38 +8,48 @@ import jax
 import jax.numpy as jnp
 
 from mimo_jax.checkpoint.sources import ModelSource, abstract_params
-from mimo_jax.checkpoint.store import PRETRAINING
 from mimo_jax.chips import GIB
 from mimo_jax.device_memory import REMEDIES, device_capacity
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import UserError
+from mimo_jax.loaded.devices import DeviceModel, MakeWeights
+from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.mesh import make_mesh
-from mimo_jax.model.backbone import init_params
+from mimo_jax.model.backbone import Backbone, init_params
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import Precision, publish
 from mimo_jax.sampling.capacity import Capacity
-from mimo_jax.sampling.engine import Engine
 from mimo_jax.sampling.replica import Replica
-from mimo_jax.sampling.state import Spec, Weights
+from mimo_jax.sampling.state import Spec
 
 Draft = int | bool | Literal["auto"]
 DRAFT_BLOCK = 6
-_DTYPES = ("float32", "bfloat16")
+DTYPE = "float32"  # The default outside training.
 
 
-def precision_of(model: ModelSource, dtype: Any) -> Precision:
-    """A run's experts stay rounded as they were in training, and those of a folder in MXFP4 stay so."""
-    if dtype not in _DTYPES:
-        raise UserError(f"dtype is {dtype!r}; {suggest(str(dtype), _DTYPES)}")
-    if model.checkpoint is None:
-        return Precision(dtype, model.released_in_mxfp4)
-    if model.checkpoint.stage in PRETRAINING:
-        return Precision(dtype)
-    trained = model.run_config.get("model", {})
-    return Precision(dtype, trained.get("mxfp4", False), trained.get("mxfp4_exponent_span"))
+def stored_weights(
+    model: ModelSource, execution: Execution, precision: Precision, of_drafter: Precision | None = None
+) -> MakeWeights:
+    """The drafter is loaded only if it is given a precision."""
+
+    def make(part: str) -> Any:
+        assert execution.mesh is not None
+        if part == "backbone":
+            return model.weights(precision, execution)
+        if of_drafter is None or model.drafter is None:
+            return None
+        return publish(model.drafter_masters(execution.mesh), of_drafter, execution)
+
+    return make
 
 
-def load_engine(
+def load_for_scoring(model: ModelSource, dtype: str) -> LoadedModel:
+    execution = Execution(make_mesh())
+    weights = stored_weights(model, execution, model.precision(dtype))
+    return LoadedModel(model.card, DeviceModel(Backbone(model.card.config, execution), weights))
+
+
+def load_for_sampling(
     model: ModelSource,
     dtype: str,
     draft: Draft,
@@ -49,10 +59,9 @@ def load_engine(
     draft_fp8: bool = False,
     remedy: str = REMEDIES["sample"],
     **capacity: Any,
-) -> Engine:
-    """`remedy` is for an engine that does not fit the device. `capacity` goes to `Capacity.of`."""
-    card, execution, precision = model.card, Execution(make_mesh()), precision_of(model, dtype)
-    assert execution.mesh is not None
+) -> LoadedModel:
+    """`remedy` ends the error if the model does not fit the device. `capacity` goes to `Capacity.of`."""
+    card, execution, precision = model.card, Execution(make_mesh()), model.precision(dtype)
     spec = Spec(card.config, execution, card.stop_tokens, precision=precision)
     if draft_fp8 and not draft:
         raise UserError("--draft_fp8 is a way of drafting; add --draft, or leave it out")
@@ -60,11 +69,12 @@ def load_engine(
         spec = dataclasses.replace(spec, drafter=model.drafter, block=_block(model.drafter, draft))
     replica = Replica(spec, Capacity.of(spec, slots, max_prompt_tokens, max_new_tokens, **capacity))
     _check_fit(replica, remedy)
-    backbone = model.weights(precision, execution)
-    precision = dataclasses.replace(precision, fp8=draft_fp8)
-    drafter = publish(model.drafter_masters(execution.mesh), precision, execution) if draft else None
-    replica.load(Weights(backbone, drafter))
-    return Engine(replica, tune=draft == "auto")
+    of_drafter = dataclasses.replace(precision, fp8=draft_fp8) if draft else None
+    weights = stored_weights(model, execution, precision, of_drafter)
+    devices = DeviceModel(Backbone(card.config, execution), weights, replica)
+    devices.publish(to_sampler=True)
+    devices.drop()  # The sampler may have repacked them, and would otherwise double the memory.
+    return LoadedModel(card, devices, tune=draft == "auto")
 
 
 def _check_fit(replica: Replica, remedy: str) -> None:

@@ -1,4 +1,4 @@
-"""How a run prompted its model, so that `sample`, `score` and `eval` prompt it in the same way."""
+"""Reads a run's stored config, and how it prompted its model, so that inference can prompt it alike."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.checkpoint.store import Checkpoint
+from mimo_jax.config.root import Config
 from mimo_jax.data.documents import stream_rows
 from mimo_jax.data.row_options import RowOptions, checked_variables
 from mimo_jax.data.tasks import tasks_of
@@ -19,23 +20,29 @@ from mimo_jax.errors import UserError, suggest
 from mimo_jax.progress import say
 from mimo_jax.report.rollouts import rollout_steps
 from mimo_jax.rl.types import ONLY_SOURCE
+from mimo_jax.rollout.config import DataConfig
+from mimo_jax.sections import as_stored
 
 _LINES_READ = 256
 
 
+def stored_config(checkpoint: Checkpoint) -> Config:
+    """The config of the checkpoint's run. Keys that are newer than the run take their defaults."""
+    return as_stored(Config, storage.read_run(checkpoint.workdir)["config"])
+
+
 def as_trained(checkpoint: Checkpoint | None, source: str | None = None) -> RowOptions:
-    """Those of the run's `source`. A mixture needs none named if all its sources agree."""
-    run = storage.read_run(checkpoint.workdir) if checkpoint else {"config": {}}
-    config = run["config"]
-    sources = {name: own for name, own in config.get("sources", {}).items() if own} or {ONLY_SOURCE: config}
+    """How the run made prompts of its `source`'s rows. A mixture needs none named if its sources agree."""
+    config = stored_config(checkpoint) if checkpoint else Config()
+    sources = {name: own.data for name, own in config.sources.items() if own} or {ONLY_SOURCE: config.data}
     if source is not None and source not in sources:
         raise UserError(f"the model was not trained on a source {source!r}; {suggest(source, sources)}")
     if checkpoint is None:
         return RowOptions()
-    formats = _formats(checkpoint, run)
+    formats = _formats(checkpoint, config)
     first, *others = (
-        RowOptions.of({**own.get("data", {}), "trained_format": formats.get(name)})
-        for name, own in sources.items()
+        dataclasses.replace(data.row_options, trained_format=formats.get(name))
+        for name, data in sources.items()
         if source in (None, name)
     )
     if all(other == first for other in others):
@@ -58,15 +65,14 @@ def overridden(options: RowOptions, **given: Any) -> RowOptions:
     )
 
 
-def _formats(checkpoint: Checkpoint, run: Mapping[str, Any]) -> Mapping[str, str | None]:
+def _formats(checkpoint: Checkpoint, config: Config) -> Mapping[str, str]:
     """By source, "text" or "chat"."""
-    config = run["config"]
-    if checkpoint.stage == "pretrain" and not config["model"]["source"]:  # It has seen only documents.
-        return dict.fromkeys(config.get("sources") or [ONLY_SOURCE], "text")
-    if "prompt_formats" in run:
-        return run["prompt_formats"]
+    if config.stage(checkpoint.stage).documents_only and not config.model.source:
+        return dict.fromkeys(config.sources or [ONLY_SOURCE], "text")
+    if (stored := storage.read_run(checkpoint.workdir).get("prompt_formats")) is not None:
+        return stored
     # The first release did not store it. Its rollouts show it, and so do its rows if they are still there.
-    kinds = _raw_in_rollouts(checkpoint.workdir) or _raw_in_rows(config["data"])
+    kinds = _raw_in_rollouts(checkpoint.workdir) or _raw_in_rows(config.data)
     return {ONLY_SOURCE: "text" if True in kinds else "chat"} if len(kinds) == 1 else {}
 
 
@@ -78,11 +84,11 @@ def _raw_in_rollouts(workdir: epath.Path) -> set[bool]:
     return set()
 
 
-def _raw_in_rows(data: Mapping[str, Any]) -> set[bool]:
+def _raw_in_rows(data: DataConfig) -> set[bool]:
     """Only a local file is read, since opening a model should download no data set."""
-    if not os.path.isfile(file := os.path.expanduser(data.get("train") or "")):
+    if not os.path.isfile(file := os.path.expanduser(data.train or "")):
         return set()
     with contextlib.suppress(UserError):
         rows = [*itertools.islice(stream_rows(file, epath.Path(file)), _LINES_READ)]
-        return {isinstance(task.prompt, str) for task in tasks_of(rows, RowOptions.of(data))}
+        return {isinstance(task.prompt, str) for task in tasks_of(rows, data.row_options)}
     return set()

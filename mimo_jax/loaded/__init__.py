@@ -1,0 +1,1 @@
+"""A model on the devices. Training, teachers, judges, `sample`, `score`, `eval` and `serve` all use it."""
