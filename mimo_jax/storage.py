@@ -131,12 +131,16 @@ def read_optional(path: epath.PathLike) -> bytes | None:
 
 def read_json(path: epath.PathLike) -> dict[str, Any]:
     """The JSON object in a file, which may be UTF-8 or UTF-16, with or without a BOM."""
+    return parse_json(read_bytes(path), path)
+
+
+def parse_json(content: bytes, path: epath.PathLike, remedy: str = "restore it") -> dict[str, Any]:
     try:
-        value = json.loads(read_bytes(path))
+        value = json.loads(content)
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); mend or restore the file") from error
+        raise UserError(f"{path} is not valid JSON ({error}); mend the file or {remedy}") from error
     if not isinstance(value, dict):
-        raise UserError(f"{path} must hold a JSON object, in braces; mend or restore the file")
+        raise UserError(f"{path} must hold a JSON object, in braces; mend the file or {remedy}")
     return value
 
 

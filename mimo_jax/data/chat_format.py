@@ -11,6 +11,7 @@ from typing import Any
 from mimo_jax.data.json_calls import JsonCallParser
 from mimo_jax.data.media.placeholders import keyed
 from mimo_jax.data.replies import END_THINK, THINK, Markup, ReplyParser
+from mimo_jax.data.row_options import OUR_VARIABLES
 from mimo_jax.data.template_traits import traits_of
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.tool_calls import CLOSE, OPEN
@@ -22,7 +23,7 @@ Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", "descripti
 
 CUT = "\ud800"  # Between the pieces of a text. No valid text holds half a surrogate pair.
 _HERE = "\ud802"  # Put at the end of a message, to find that place in the template's text.
-_NOT_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+_NOT_VARIABLES = (*OUR_VARIABLES, "chat_template")
 _EMPTY_REASONING = re.compile(rf"\A\s*(?:{THINK})?\s*{END_THINK}\s*")
 _PLAIN_OPENING = OPEN + '\n{"name": "NAME", "arguments":'
 _PLAIN_TOOLS = """You can call these tools:

@@ -8,8 +8,7 @@ import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from mimo_jax.data.messages import parsed
-from mimo_jax.data.rows import Row, as_text, is_blank
+from mimo_jax.data.rows import Row, as_text, is_blank, parsed
 from mimo_jax.errors import UserError
 
 Labelling = Literal["letters", "from 0", "from 1", "dashes"]

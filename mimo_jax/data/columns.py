@@ -6,7 +6,7 @@ from typing import Any
 
 from mimo_jax.data.column_names import USUAL
 from mimo_jax.data.row_options import NO_COLUMN
-from mimo_jax.data.rows import Row, fold, is_blank, lookup
+from mimo_jax.data.rows import Row, contains, fold, is_blank
 from mimo_jax.errors import UserError, suggest
 
 
@@ -50,11 +50,7 @@ class Columns:
         return None if is_blank(value := self.row.get(column)) else value
 
     def has(self, column: str) -> bool:
-        try:
-            lookup(self.values, column)
-        except KeyError:
-            return self.row.has(column)
-        return True
+        return contains(self.values, column) or self.row.has(column)
 
     def require(self, column: str, remedy: str = "") -> None:
         if not self.has(column):

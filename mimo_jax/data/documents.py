@@ -14,6 +14,7 @@ from etils import epath
 from mimo_jax.data import hub, readers, unpacking
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.media.parts import Supply, beside, marked, read_content
+from mimo_jax.data.messages import checked_text
 from mimo_jax.data.parquet import parquet_rows
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.rows import MAX_SIZE, Row, too_large
@@ -176,9 +177,7 @@ def row_pieces(row: Row, column: str | None) -> Iterator[Piece]:
         whole = marked([*supply.rest(row.origin), *parts])
         yield Piece(whole["content"], True, whole.get("media", ()))
     elif isinstance(text, str):
-        if re.search("[\ud800-\udfff]", text):
-            raise UserError(f"{row.origin} holds half a character; remove it")
-        *pieces, last = _cut(text)
+        *pieces, last = _cut(checked_text(text, row.origin))
         yield from (Piece(piece, False) for piece in pieces)
         if pieces or last.strip():
             yield Piece(last, True)

@@ -1,14 +1,11 @@
 """A row's messages and tools, as OpenAI, TRL, ShareGPT and Alpaca write them, in the form templates read."""
 
-import ast
-import contextlib
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.data.media.parts import Supply, marked, read_content, text_only
-from mimo_jax.data.rows import check_value, fold
+from mimo_jax.data.rows import fold, parsed
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.media import media_in
 
@@ -29,16 +26,6 @@ def is_chat(value: Any) -> bool:
         return bool(_CHAT_AS_TEXT.match(value))
     last = value[-1] if isinstance(value, list | tuple) and value else None
     return isinstance(last, Mapping) and not {"role", "from"}.isdisjoint(map(fold, last))
-
-
-def parsed(value: Any, where: str) -> Any:
-    """Parquet and CSV files often hold JSON as text, and pandas writes it as Python does."""
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return check_value(parse(value.strip()), where)
-    raise UserError(f"{where} is {value!r:.60}, which is not valid JSON; mend it")
 
 
 def listed(value: Any, where: str) -> list[Any]:

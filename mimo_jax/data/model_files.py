@@ -35,14 +35,9 @@ def read_bytes(path: epath.Path) -> bytes:
 
 def parse_json(content: bytes, path: epath.PathLike) -> dict[str, Any]:
     try:
-        value = json.loads(content)
+        return storage.parse_json(content, path, "download it again")
     except RecursionError:
         raise too_deep(str(path)) from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}): mend it or download it again") from error
-    if not isinstance(value, dict):
-        raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}")
-    return value
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from etils import epath
 
-from mimo_jax.data import generated, hub, unpacking
+from mimo_jax.data import generated, hub, model_files, unpacking
 from mimo_jax.data.parquet import parquet_rows
 from mimo_jax.data.rows import Row, checked_row, too_deep
 from mimo_jax.data.tables import table_rows
@@ -85,8 +85,7 @@ def suffix_of(name: str) -> str:
 
 
 def refuse_other_files(head: bytes, name: str) -> None:
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{name} is a Git LFS pointer, not the data: run `git lfs pull`")
+    model_files.refuse_lfs_pointer(head, name)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{name} is a spreadsheet or a zip archive: save it as CSV, or unpack it")
 

@@ -12,7 +12,7 @@ from mimo_jax.errors import UserError, suggest
 PromptFormat = Literal["auto", "chat", "text"]
 NO_COLUMN = "none"
 _ROLES = ("prompt", "answer", "system", "context", "choices", "history", "tools", *SUFFIXES)
-_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ def checked_variables(given: Any, where: str) -> dict[str, Any]:
     """A chat template's. Flags and tables spell everything as text, and to a template "false" is true."""
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise UserError(f'{where} is {given!r:.60}; write it as {{"enable_thinking": false}}')
-    if taken := [name for name in _OUR_VARIABLES if name in given]:
+    if taken := [name for name in OUR_VARIABLES if name in given]:
         raise UserError(f"{where} has {taken[0]!r}, which follows from the row; remove it")
     return {name: _meant(value) if isinstance(value, str) else value for name, value in given.items()}
 

@@ -10,17 +10,9 @@ from mimo_jax.data.column_names import CHAT_COLUMNS, USUAL
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.media.parts import Supply, marked, pieces_of, read_content, text_only, with_rest
-from mimo_jax.data.messages import (
-    checked_text,
-    is_chat,
-    message_of,
-    parsed,
-    read_history,
-    read_messages,
-    read_tools,
-)
+from mimo_jax.data.messages import checked_text, is_chat, message_of, read_history, read_messages, read_tools
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions, checked_variables
-from mimo_jax.data.rows import Row, as_text, fold, is_blank
+from mimo_jax.data.rows import Row, as_text, fold, is_blank, parsed
 from mimo_jax.errors import UserError
 
 Chat = list[dict[str, Any]]

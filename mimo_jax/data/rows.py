@@ -1,5 +1,6 @@
 """A row of a user's file, and how its columns are found by name."""
 
+import ast
 import dataclasses
 import functools
 import json
@@ -45,12 +46,8 @@ class Row:
         return ", ".join(f"{key!r:.60}" for key in list(self.values)[:20]) or "an empty object"
 
     def has(self, column: str) -> bool:
-        """Even if its value is None."""
-        try:
-            lookup(self.values, column)
-        except KeyError:
-            return False
-        return True
+        """Whether the column exists, even if its value is None."""
+        return contains(self.values, column)
 
 
 @functools.lru_cache(maxsize=1)  # It is asked for each row of a file in turn.
@@ -77,6 +74,28 @@ def lookup(values: Any, column: str) -> Any:
     if not dot:
         raise KeyError(column)
     return lookup(lookup(values, outer), inner)
+
+
+def contains(values: Any, column: str) -> bool:
+    try:
+        lookup(values, column)
+    except KeyError:
+        return False
+    return True
+
+
+def parsed(value: Any, where: str) -> Any:
+    """Decodes a string that holds JSON, or a Python literal as pandas writes one. Other values are kept."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return check_value(parse(value.strip()), where)
+        except RecursionError:
+            raise too_deep(where) from None
+        except (ValueError, TypeError, SyntaxError, MemoryError):
+            continue
+    raise UserError(f"{where} is {value!r:.60}, which is not valid JSON; mend it")
 
 
 def is_blank(value: Any) -> bool:

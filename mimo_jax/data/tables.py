@@ -4,18 +4,16 @@
 apostrophes in prose for quotes. `pyarrow.csv` lets an unclosed quote swallow the next rows without an error.
 """
 
-import ast
 import contextlib
 import csv
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mimo_jax.data.column_names import USUAL
-from mimo_jax.data.rows import Row, check_value, fold, too_deep
+from mimo_jax.data.rows import Row, check_value, fold, parsed
 from mimo_jax.errors import UserError
 
 _DELIMITERS = ",;\t|"
@@ -138,11 +136,4 @@ def _value(written: str, column: str, is_raw: bool, origin: str) -> Any:
     structured = fold(column) in _STRUCTURED_COLUMNS and cell.startswith(("[", "{"))
     if not (structured or _MESSAGES.match(cell)):
         return written.removeprefix(_QUOTED) if is_raw or written.startswith(_QUOTED) else cell
-    for parse in (json.loads, ast.literal_eval):  # pandas writes lists as Python does.
-        try:
-            return parse(cell)
-        except RecursionError:
-            raise too_deep(origin) from None
-        except (ValueError, TypeError, SyntaxError, MemoryError):
-            continue
-    raise UserError(f"{origin}: column {column!r} starts as JSON but is not valid JSON; mend the cell")
+    return parsed(cell, f"{origin}: column {column!r}")

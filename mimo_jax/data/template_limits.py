@@ -260,9 +260,7 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
             raise Overrun(f"has more than {MAX_SOURCE:,} characters")
         tree = _Instrumented().visit(self.parse(source)).set_environment(self)
         template = _metered(_Meter({}), self.from_string, tree)  # Jinja works out constants as it compiles.
-        template.globals = dict(
-            template.globals
-        )  # Each rendering copies them, and a ChainMap is slow to copy.
+        template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
         return template
 
     @staticmethod

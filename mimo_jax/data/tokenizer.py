@@ -323,4 +323,4 @@ def _backend(spec: Mapping[str, Any], settings: Mapping[str, Any], named: Iterab
         added.add(token["content"])
     vocabulary = spec["model"]["vocab"]
     backend.add_special_tokens([token for token in named if token not in added and token in vocabulary])
-    return backend.compile() if hasattr(backend, "compile") else backend  # Needed from tokenizers 1.0.
+    return backend

@@ -8,10 +8,10 @@ from mimo_jax import storage
 from mimo_jax.data.column_names import CHAT_COLUMNS, REPLY_COLUMNS
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.parts import in_parts
-from mimo_jax.data.messages import is_chat, message_of, parsed, read_messages
+from mimo_jax.data.messages import is_chat, message_of, read_messages
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions
 from mimo_jax.data.row_prompts import VARIABLES, read_prompt
-from mimo_jax.data.rows import Row
+from mimo_jax.data.rows import Row, parsed
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Message
 

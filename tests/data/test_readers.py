@@ -164,7 +164,7 @@ def test_origins_count_the_lines_of_the_file(read):
         ("a.csv", "q,a\nx\n", "a.csv line 2 has 1 cell"),
         ("a.csv", 'q,a\n"x,1\ny,2\n"z",3\n', "a.csv line 2 has a stray or unclosed quote"),
         ("a.csv", "q,Q\n1,2\n", "names the column 'Q' twice"),
-        ("a.csv", 'q\n"[{""role"": oops"', "line 2: column 'q' starts as JSON"),
+        ("a.csv", 'q\n"[{""role"": oops"', "line 2: column 'q' .* not valid JSON"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],

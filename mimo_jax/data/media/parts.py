@@ -28,19 +28,9 @@ _COLUMNS = ("{}s", "{}", "{}_path", "{}_paths", "{}_file", "{}_filepath", "{}_ur
 # Most rows have none of these, and looking for each in turn takes longer than all else in reading them.
 _DETECTED = {"file_name", *(pattern.format(kind) for pattern in _COLUMNS for kind in SUFFIXES)}
 _HINT = "if the column is not for the model, remove it or set data.columns.{}=none"
-_UNREAD = (
-    ".heic",
-    ".heif",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".svg",
-    ".aac",
-    ".aif",
-    ".aiff",
-    ".wma",
-    ".avi",
-    ".mpg",
+_UNREAD = (  # Formats that we recognise only to refuse them by name.
+    *(".heic", ".heif", ".avif", ".tif", ".tiff", ".svg"),
+    *(".aac", ".aif", ".aiff", ".wma", ".avi", ".mpg"),
 )
 _ANY_SUFFIX = (*(suffix for suffixes in SUFFIXES.values() for suffix in suffixes), ".jfif", ".m4v", *_UNREAD)
 _BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR)[\w+/\s]{40}")  # A PNG, a JPEG, a WebP or a WAV.
