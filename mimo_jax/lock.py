@@ -70,13 +70,13 @@ def _record(workdir: epath.PathLike) -> epath.Path:
 
 
 def token(workdir: epath.PathLike) -> str | None:
-    """What tells the present holder from any other."""
+    """The unique id of the lock's present holder, or None if it has none."""
     holder = _Holder.read(_record(workdir))
     return None if holder is None else holder.token
 
 
 def check_shared(workdir: epath.PathLike, held: str | None) -> None:
-    """Refuses a workdir that is not the one whose `token` another host has read."""
+    """Checks that this host sees the same workdir as process 0, which read the lock's token as `held`."""
     deadline = time.monotonic() + _SHARED_SECONDS
     while token(workdir) != held:
         if time.monotonic() > deadline:

@@ -87,7 +87,7 @@ def require_extra(what: str, extra: str, *modules: str) -> None:
 
 
 def _library_folders() -> list[str]:
-    """Packages lie in several after `pip install --user` or `--target`. The user's own are none of them."""
+    """The folders that hold libraries, not the user's code. `pip install --user` or `--target` adds some."""
     own = set(_folders)
     with contextlib.suppress(FileNotFoundError):  # The user's code may have deleted it.
         own.add(Path.cwd())
@@ -113,7 +113,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def cause_of(error: Exception, who: str) -> str:
-    """Why a rollout goes without what `who` should have given. A mistake in the set-up ends the run."""
+    """Describes how `who` failed, for a rollout's record. A `UserError` is re-raised, to end the run."""
     if isinstance(error, UserError):
         raise error
     if isinstance(error, InfrastructureError):
@@ -123,7 +123,7 @@ def cause_of(error: Exception, who: str) -> str:
 
 @contextlib.contextmanager
 def blaming(subject: str) -> Iterator[None]:
-    """Around the user's code: whatever it raises is a UserError, whose message `subject` begins."""
+    """Turns any exception of the user's code in the block into a `UserError` that starts with `subject`."""
     try:
         yield
     except UserError:

@@ -30,7 +30,7 @@ def is_local(path: epath.PathLike) -> bool:
 
 
 def lack_of_room(error: BaseException | None) -> str | None:
-    """The words in which it tells of a full disk, if it does. TensorStore and XLA give no number."""
+    """The OS's message for a full disk, if the error contains it. TensorStore and XLA give no errno."""
     return next((words for words in map(os.strerror, _NO_ROOM) if words in str(error)), None)
 
 
@@ -56,7 +56,7 @@ def explained(verb: str, path: epath.PathLike) -> Iterator[None]:
 
 
 def raise_if_unwritable(error: Exception, folder: epath.PathLike) -> None:
-    """Tells a download's failure on this disk from one of the network, which may be an `OSError` too."""
+    """Raises if a download failed on the local disk. A network failure, also an `OSError`, passes."""
     file = error.filename if isinstance(error, OSError) else None
     if file or lack_of_room(error):
         with explained("write", file or folder):

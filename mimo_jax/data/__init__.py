@@ -1,1 +1,1 @@
-"""Readers, tasks, chat formats and packing."""
+"""Reads rows, makes tasks of them, tokenizes those, and packs finished rollouts into batches."""

@@ -1,4 +1,4 @@
-"""Candidate sets in the form in which the loss reads them, at a size that follows the sets.
+"""Packs candidate sets (the tokens that top-k and top-p left to the sampler) into sparse arrays for the loss.
 
 The ids that occur in the sets of one piece of a row are listed by falling frequency, and the list is cut into
 chunks. A target *visits* the chunks that hold one of its candidates, with a bitmap over each: often the first
@@ -18,8 +18,8 @@ from mimo_jax.shapes import AnyArray, ceil_div, round_up
 from pallas_kernels.fused_loss import WORD
 
 _VOCABULARY_CHUNK = 1024
-_VISITS = (8, 32)  # Room for each target, in the sizes below the largest. Each size compiles the step again.
-_SMALL_BYTES = 32 * 2**20  # A micro-batch in which any sets would take less has only that one size.
+_VISITS = (8, 32)  # Chunk visits per target in the smaller capacities. Each capacity is one more compilation.
+_SMALL_BYTES = 32 * 2**20  # If even the largest capacity takes less than this, it is the only one used.
 
 
 def vocabulary_chunk(vocab_size: int) -> int:
@@ -28,7 +28,7 @@ def vocabulary_chunk(vocab_size: int) -> int:
 
 
 class Candidates(NamedTuple):
-    """The sets of P pieces in each of B rows. Ids and visitors rise, and their padding is out of range."""
+    """The sets of P pieces in each of B rows. Ids and visitors ascend, and padding is out of range."""
 
     ids: Int[AnyArray, "B P chunks C"]
     starts: Int[AnyArray, "B P chunks+1"]  # Chunk c has the blocks from starts[c] to starts[c + 1].
@@ -65,7 +65,7 @@ class CandidateShape:
 
     @property
     def capacities(self) -> list[int]:
-        """The numbers of blocks that a piece may be given. The last holds any sets."""
+        """The block counts that a piece may be padded to. The last is large enough for any sets."""
         visits = [count for count in _VISITS if 2 * count <= self.chunks]
         if self.rows * self.pieces * self.targets * self.vocab_size // 8 <= _SMALL_BYTES:
             visits = []
@@ -84,7 +84,7 @@ class CandidateShape:
 
 
 def join_pieces(pieces: Mapping[tuple[int, int], Candidates], shape: CandidateShape) -> Candidates:
-    """They come by (row, piece). Those that are missing have empty sets."""
+    """Stacks the pieces, which are keyed by (row, piece). A missing piece gets empty sets."""
     needed = max(len(piece.visitors) for piece in pieces.values())
     blocks = next(capacity for capacity in shape.capacities if capacity >= needed)
     packed = Candidates(*(np.zeros(x.shape, x.dtype) for x in shape.abstract(blocks)))
@@ -95,7 +95,7 @@ def join_pieces(pieces: Mapping[tuple[int, int], Candidates], shape: CandidateSh
 
 
 def pack_piece(pairs: Pairs, shape: CandidateShape) -> Candidates:
-    """With no leading axes, and only the blocks that it fills."""
+    """Packs one piece's sets. The result has no B and P axes, and only as many blocks as it fills."""
     counts = np.bincount(pairs.ids)
     occurring = np.flatnonzero(counts)
     ids = shape.vocab_size + np.arange(shape.chunks * shape.chunk)

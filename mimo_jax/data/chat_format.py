@@ -44,7 +44,7 @@ class Conversation:
       messages: Their calls have the arguments as objects.
       force: Opens the reply with a call: of the tool with this name, or, if True, of any.
       variables: For the template, such as `enable_thinking`.
-      begun: The places of messages that only begin an assistant's turn. The next, or the reply, is its rest.
+      begun: The indices of prefills: messages that start an assistant's turn, which the next one completes.
     """
 
     messages: Sequence[Message]
@@ -59,7 +59,7 @@ class Conversation:
 
     @property
     def characters(self) -> int:
-        """Of its texts, so that a chat that is far too long can be refused before it is rendered."""
+        """The total length of its texts, so that an overlong chat can be refused before it is rendered."""
         return _characters([self.messages, self.tools, self.variables])
 
     def then(self, reply: Message) -> "Conversation":
@@ -74,7 +74,7 @@ class Conversation:
 
 
 def conversation_before(transcript: Transcript, place: int) -> Conversation:
-    """A learnt turn that comes straight after an unlearnt one of the assistant's is the rest of that."""
+    """The chat before message `place`. An assistant's turn without loss, before one with, is a prefill."""
     messages, learnt = transcript.messages, set(transcript.learnt)
     unlearnt = (at - 1 for at in transcript.learnt if at <= place and at - 1 not in learnt)
     begun = (
@@ -88,8 +88,8 @@ class ChatPrompt:
     """A conversation as text, and what reading its reply needs.
 
     Attributes:
-      pieces: The text, cut inside each special token that a message spells, so that those stay text. It has
-        keys for media.
+      pieces: The text, split inside each special token that a message spells out, so that it is tokenized
+        as plain text. Media appear as keys; see `placeholders`.
       opening: The start of the reply, with which the text ends, when a call is forced.
       thinking: Whether the text ends inside reasoning.
       json_calls: Whether a call is a whole reply of JSON, with no `<tool_call>` around it.
@@ -119,7 +119,7 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, reads_calls: bool = True) -> None:
         """Tools that the template has no place for are written into the turns' text.
 
-        With `reads_calls`, so are they if we could not read the calls that it would have the model write.
+        With `reads_calls`, that also happens if the template's format for calls is one that we cannot parse.
         """
         self._tokenizer, self._reads_calls = tokenizer, reads_calls
         self.traits = traits_of(tokenizer)
@@ -151,9 +151,9 @@ class ChatFormat:
         return self._finished(conversation, reply).split(CUT)
 
     def kept(self, conversation: Conversation, prompt: ChatPrompt, reply: Message) -> str | None:
-        """The reply's text and what follows it, if the finished chat is the prompt and then all of the reply.
+        """The finished chat's text after the prompt, with `CUT` between its pieces.
 
-        It has `CUT` between its pieces.
+        It is None if the template changes the prompt, or drops the reasoning, once the reply is added.
         """
         before = CUT.join(prompt.pieces).removesuffix(prompt.opening)
         return self._rest(self._finished(conversation, reply), before, reply)
@@ -161,7 +161,7 @@ class ChatFormat:
     def written(self, conversation: Conversation, prompt: ChatPrompt, reply: Message) -> str:
         """What the model would write after the prompt, for a reply that the template has not `kept`.
 
-        Some rewrite earlier turns (Mistral's), drop reasoning (DeepSeek-R1's), or close it in the prompt.
+        A template may rewrite earlier turns (Mistral), drop reasoning (DeepSeek-R1) or close it early.
         """
         if conversation.continues:
             ending = self._finished(conversation, {**reply, "content": _HERE}).rpartition(_HERE)[2]
@@ -199,7 +199,7 @@ class ChatFormat:
         return text.removesuffix(ending).split(CUT)
 
     def variables_for(self, turns: Sequence[Message], given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Some templates let the model reason only if asked, so that is how these turns would be sampled."""
+        """Adds `enable_thinking` if the turns have reasoning and the template allows it only on request."""
         asks = self.traits.thinks_if_asked and any(map(has_reasoning, turns))
         return {"enable_thinking": True, **given} if asks else given
 
@@ -257,7 +257,7 @@ def _characters(value: Any) -> int:
 
 
 def _whole_turns(conversation: Conversation) -> list[Message]:
-    """Each turn that was begun, joined with its rest."""
+    """The messages, with each prefill joined to the message that completes it."""
     turns: list[Message] = []
     for at, message in enumerate(map(keyed, conversation.messages)):
         if at - 1 in conversation.begun:
@@ -270,7 +270,7 @@ def _whole_turns(conversation: Conversation) -> list[Message]:
 
 
 def _apart(reply: Message) -> tuple[str, Message]:
-    """Its reasoning, which may stand in its content, and the reply without that."""
+    """Splits a reply into its reasoning, which may be inline in its content, and the rest."""
     reasoning, content = reply.get("reasoning_content") or "", reply.get("content") or ""
     if not reasoning and END_THINK in content:
         reasoning, _, content = content.partition(END_THINK)

@@ -41,7 +41,7 @@ def render_chat(template: str, messages: Sequence[Message], /, **variables: Any)
 
 
 def _plain(message: Message) -> dict[str, Any]:
-    """Drops SFT's weight and null fields, which templates would print, and gives reasoning their names."""
+    """Drops SFT's weight and null fields, which templates would print, and adds aliases for reasoning."""
     fields = {key: value for key, value in message.items() if value is not None and key != "weight"}
     for name in ("reasoning_content", "thinking", "reasoning"):
         if name in fields:

@@ -21,8 +21,8 @@ _OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[.):]")
 class Choices:
     items: Sequence[Any]
     columns: Sequence[str]
-    labels: Sequence[Any] | None = None  # The row's own.
-    places: Sequence[int] | None = None  # From 0, if only the names of its columns label them.
+    labels: Sequence[Any] | None = None  # The labels that the row itself gives.
+    places: Sequence[int] | None = None  # Indices from 0, when the labels come from column names.
 
     def text(self, labelling: Labelling) -> str:
         texts = [as_text(item) for item in self.items]
@@ -69,7 +69,7 @@ def choices_in(value: Any, column: str) -> Choices | None:
 
 
 def one_in_each_column(row: Row) -> Choices | None:
-    """From the columns A, B, C… or option_a, option_b…"""
+    """The choices of a row that has one in each of the columns A, B, C… or option_a, option_b…"""
     columns = sorted(key for key, x in row.values.items() if _ONE_EACH.fullmatch(key) and not is_blank(x))
     labels = [column[-1].upper() for column in columns]
     # Two columns A and B are as likely the operands of a sum.
@@ -80,7 +80,7 @@ def one_in_each_column(row: Row) -> Choices | None:
 
 
 def labelling_of(offers: Iterable[tuple[Choices, Any]]) -> Labelling:
-    """From each row's choices and its answer, so that what the prompt invites is what the reward wants."""
+    """Picks the labels that match the file's answers, so that the prompt asks for what the reward expects."""
     offers = [*offers]
     rows = [(choices.items, answer) for choices, answer in offers if answer is not None]
     if all(isinstance(answer, str) and answer.strip("() ") in [*_LETTERS] for _, answer in rows):

@@ -1,4 +1,4 @@
-"""Which column of a row plays which part: the one that the user names, or else a usual one."""
+"""Finds the column for each role (prompt, answer…): the one that the user names, or else a usual one."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,17 +12,17 @@ from mimo_jax.errors import UserError, suggest
 
 @functools.lru_cache(maxsize=64)
 def _usual_among(names: tuple[str, ...]) -> dict[str, list[str]]:
-    """By role. A file's rows have the same names, and looking for each anew would be most of the work."""
+    """The usual columns among `names`, by role. It is cached because a file's rows share their names."""
     present = {*map(fold, names)}
     return {role: [x for x in usual if {x, x.partition(".")[0]} & present] for role, usual in USUAL.items()}
 
 
 class Columns:
-    """One row's.
+    """The columns of one row, and a record of which have been used.
 
     Attributes:
-      values: The row's, with None for each column that only other rows of its file have.
-      read: The columns that have found a part, folded, without what follows a dot.
+      values: The row's values, with None for each column that only other rows of its file have.
+      read: The folded names of the columns used so far. A dotted name also marks its outer column.
     """
 
     def __init__(self, row: Row, values: Mapping[str, Any], named: Mapping[str, str]) -> None:
@@ -30,7 +30,7 @@ class Columns:
         self._usual = _usual_among(tuple(values))
 
     def candidates(self, role: str) -> Sequence[str]:
-        """Those that the file has. A column that the user names must be among them."""
+        """The file's columns that could have this role. Raises if the user names one that is absent."""
         if (name := self.named.get(role)) is None:
             return [column for column in self._usual[role] if "." not in column or self.has(column)]
         if name == NO_COLUMN and not self.has(name):
@@ -46,7 +46,7 @@ class Columns:
         return (candidates[0] if candidates else None), None
 
     def get(self, column: str) -> Any:
-        """None if it is blank."""
+        """The column's value, or None if that is blank."""
         return None if is_blank(value := self.row.get(column)) else value
 
     def has(self, column: str) -> bool:

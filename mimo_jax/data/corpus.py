@@ -39,7 +39,7 @@ _Encoded = tuple[list[int], bool, Insets]  # A piece, whether its document ends,
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Documents end to end. Its arrays are mapped from the disk."""
+    """The tokens of all documents, concatenated. The arrays are memory-mapped from the cache."""
 
     tokens: Tokens
     ends: Int[np.ndarray, "documents"]
@@ -72,7 +72,7 @@ class Corpus:
 
 
 def mixture(corpora: Sequence[Corpus], weights: Sequence[float], length: int, seed: Sequence[int]) -> Any:
-    """An endless Grain data set of (a corpus's place, a window). Any item can be had by its index."""
+    """An endless Grain data set of (corpus index, window) pairs, with random access."""
     import grain  # Here, because importing Grain imports JAX.
 
     def shuffled(place: int, corpus: Corpus) -> Any:
@@ -95,7 +95,7 @@ def cache_folder() -> pathlib.Path:
 
 
 def open_corpus(source: str, column: str | None, tokenizer: Tokenizer, end_token: int) -> Corpus:
-    """Tokenizes it, unless the cache has it from files of these sizes and times."""
+    """Tokenizes the source, unless the cache already has tokens for files of the same sizes and times."""
     files = documents.find_files(source)
     with storage.explained("read", source):
         stats = [
@@ -120,7 +120,7 @@ def _time(path: epath.Path, stat: Any) -> int:
 
 
 def _mapped(folder: pathlib.Path, dtype: np.dtype) -> Corpus | None:
-    """None unless all of it is there: a cache may be cleaned at any time."""
+    """The cached corpus, or None if any part is missing, since a cache may be cleaned at any time."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         tokens = np.memmap(folder / "tokens", dtype, "r", shape=manifest["tokens"])

@@ -29,18 +29,18 @@ _PARQUET_ROWS = 256
 
 class Piece(NamedTuple):
     content: str | Transcript
-    ends: bool  # Whether its document does.
+    ends: bool  # Whether this is the last piece of its document.
     media: tuple[Media, ...] = ()  # For the marks in a text.
 
 
 def find_files(source: str, split: str = "train") -> dict[str, epath.Path]:
-    """`all_files` without the media that lie among the others, whose rows name them."""
+    """Like `all_files`, but leaves out media files that lie beside the data files whose rows name them."""
     files, media = all_files(source, split), tuple(x for each in SUFFIXES.values() for x in each)
     return {name: path for name, path in files.items() if not name.lower().endswith(media)} or files
 
 
 def all_files(source: str, split: str = "train") -> dict[str, epath.Path]:
-    """Those of a file, a folder, a pattern or a hub data set, in order, under their names for messages."""
+    """The files of a path, a folder, a pattern or a hub data set, in order, keyed by a name for messages."""
     if hub.is_dataset(source) and not glob.has_magic(source):
         return hub.download(source, split)
     path = epath.Path(os.path.expanduser(source))
@@ -96,7 +96,7 @@ def _as_text(file: IO[bytes]) -> IO[str]:
 
 
 def _rows(file: IO[bytes], name: str, path: epath.Path) -> Iterator[Row] | None:
-    """None for plain text. Parquet, and JSON with an object on each line, are read as they are needed."""
+    """The file's rows, or None if it is plain text. Parquet and JSONL are streamed."""
     head, suffix = unpacking.head_of(file), readers.suffix_of(re.sub(r"(\.\d+)+$", "", name))
     readers.refuse_other_files(head, name)
     if head.startswith(b"PAR1") or suffix == ".parquet":
@@ -140,7 +140,7 @@ def _text_pieces(file: IO[str], name: str) -> Iterator[Piece]:
 
 
 def _cut(text: str) -> list[str]:
-    """Into pieces of up to `PIECE` characters, where a token is likely to begin."""
+    """Splits text into pieces of up to `PIECE` characters, at places where a token is likely to begin."""
     pieces, start = [], 0
     while len(text) - start > PIECE:
         low, high = start + PIECE // 2, start + PIECE

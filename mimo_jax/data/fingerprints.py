@@ -1,4 +1,4 @@
-"""The hashes by which a run knows its data."""
+"""Hashes of a run's data, with which a resume checks that the data is unchanged."""
 
 import hashlib
 import json
@@ -40,8 +40,8 @@ def _plain(value: Any) -> Any:
 def released_fingerprint(tasks: Iterable[Task], options: RowOptions) -> str | None:
     """What the first release stored for these rows, or None if it could not have read them.
 
-    It hashed a prompt made of one column. With this, its workdirs know their data even where a row's
-    prompt now has more.
+    That release made each prompt from one column. Repeating its hash lets its workdirs resume, even where
+    a prompt now joins several columns.
     """
     try:
         return digest_of(_as_released(task, options) for task in tasks)

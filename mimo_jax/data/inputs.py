@@ -70,7 +70,7 @@ def read_inputs(
 
 
 def _tasks(rows: list[Row], options: RowOptions, file: str | os.PathLike[str] | None) -> list[Task]:
-    """The rows need not have the columns of those that the model was trained on."""
+    """Makes the tasks, ignoring column names from the training config that these rows do not have."""
 
     def have(column: str) -> bool:
         return column == NO_COLUMN or any(row.has(column) for row in rows)
@@ -89,7 +89,7 @@ def _tasks(rows: list[Row], options: RowOptions, file: str | os.PathLike[str] | 
 
 
 def _in_template(task: Task, template: str) -> Task:
-    """The text, or the user's last turn, stands for the template's one column."""
+    """Fills a one-column template with the task's raw text, or with its last user turn."""
     if isinstance(prompt := task.prompt, str):
         return dataclasses.replace(task, prompt=filled(template, lambda _: prompt))
     at = max((at for at, message in enumerate(prompt) if message["role"] == "user"), default=0)
@@ -98,7 +98,7 @@ def _in_template(task: Task, template: str) -> Task:
 
 
 def _before_reply(task: Task, format: ChatFormat) -> tuple[Task, Message | None]:
-    """With its own turns in the prompt, but for the model's last in a chat: templates may rewrite that."""
+    """Moves the task's target turns into its prompt, except a chat's last reply, which is returned apart."""
     turns = [*task.target]
     if not turns and isinstance(text := Row(dict(task.columns), "").get("completion"), str):
         turns = [{"role": "assistant", "content": text}]

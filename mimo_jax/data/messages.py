@@ -50,7 +50,7 @@ def read_history(value: Any, where: str, supply: Supply) -> list[dict[str, Any]]
 
 
 def message_of(item: Any, where: str, supply: Supply | None = None) -> dict[str, Any]:
-    """Its calls have their arguments as objects, and its reasoning is `reasoning_content`."""
+    """One message in OpenAI's form, with calls' arguments as objects and reasoning in `reasoning_content`."""
     message = _in_openais_words(item, where)
     content = message.get("content", "" if "tool_calls" in message else None)
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
@@ -104,7 +104,7 @@ def checked_text(text: str, where: str) -> str:
 
 
 def read_tools(value: Any, where: str) -> tuple[dict[str, Any], ...]:
-    """Schemas in OpenAI's form. One that has it keeps the order of its keys, which templates print."""
+    """Tool schemas in OpenAI's form. One already in that form keeps its key order, which templates print."""
     tools, value = [], parsed(value, where)
     for item in [value] if isinstance(value, Mapping) else listed(value, where):
         function = _named(item := parsed(item, where), where, "tool")

@@ -28,7 +28,7 @@ from mimo_jax.shapes import AnyArray, ceil_div
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """One context, and what the loss needs at the places where it looks."""
+    """One token sequence to train on, with the loss's inputs at each of its target positions."""
 
     tokens: Int[np.ndarray, "length"]  # Those fed to the model.
     index: Int[np.ndarray, "targets"]  # The tokens whose hidden states the loss reads, in rising order.
@@ -42,7 +42,7 @@ class Example:
         return Outline(len(self.tokens), len(self.index), identities(self.tokens, self.media), self.routes)
 
     def cut(self, start: int, stop: int) -> "Example":
-        """These tokens, and the targets that read them."""
+        """The tokens from `start` to `stop`, and the targets among them."""
         low, high = np.searchsorted(self.index, [start, stop])
         values, sets = {name: x[low:high] for name, x in self.values.items()}, self.candidates
         if sets is not None:
@@ -63,8 +63,8 @@ class Batch(NamedTuple):
     mask: Bool[AnyArray, "B N"]
     values: dict[str, AnyArray]  # [B N ...], zero off the mask.
     candidates: Candidates | None
-    media: tuple[Round, ...] = ()  # As packed. On the devices, the encoders turn these
-    embedded: Embedded | None = None  # into this.
+    media: tuple[Round, ...] = ()  # The inputs of the media encoders.
+    embedded: Embedded | None = None  # Their outputs, which are filled in on the devices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +72,12 @@ class BatchShape:
     """The sizes of every micro-batch. Only its candidate sets come in a few sizes.
 
     Attributes:
-      pieces: Everything by target splits on its second axis into this many equal, self-contained parts,
+      pieces: Every per-target array splits on its second axis into this many equal, self-contained parts,
         one for each device that shares a row.
       aligned: Whether a target stands at the column of the token that it reads, and so on that token's
         device under context parallelism. Otherwise a row's targets are spread evenly over its pieces.
       windows: The context-parallel parts of an aligned row. Each can be packed apart.
-      devices: Among which the media are dealt out to the `encoders`.
+      devices: The number of devices among which the media are divided for the `encoders`.
     """
 
     rows: int
@@ -135,7 +135,7 @@ def plan_batches(outlines: Sequence[Outline], shape: BatchShape) -> Iterator[Pla
 
 
 def pack(examples: Sequence[Example], shape: BatchShape) -> Iterator[Batch]:
-    """Each micro-batch is built only when it is asked for."""
+    """Packs the examples into micro-batches, building each only when it is asked for."""
     for plan in plan_batches([example.outline for example in examples], shape):
         windows = {
             place: pack_window([(each, examples[each.example]) for each in placed], place[1], shape)
@@ -145,7 +145,7 @@ def pack(examples: Sequence[Example], shape: BatchShape) -> Iterator[Batch]:
 
 
 class Examples(Protocol):
-    """A step's examples, wherever they lie."""
+    """A step's examples, which may be held in this process or by remote workers."""
 
     @property
     def lengths(self) -> Int[np.ndarray, "examples"]: ...
@@ -155,7 +155,7 @@ class Examples(Protocol):
 
 
 class HeldExamples:
-    """In this process."""
+    """Examples that are held in this process."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
         self._examples = examples
@@ -221,7 +221,7 @@ def pack_window(examples: Sequence[tuple[Placed, Example]], window: int, shape: 
 
 
 def join_windows(windows: Mapping[tuple[int, int], Window], shape: BatchShape) -> Batch:
-    """They come by (row, window)."""
+    """Assembles one micro-batch from its windows, which are keyed by (row, window)."""
     first, by_target = windows[0, 0], (shape.rows, shape.targets)
     tokens = _padding(shape, (shape.rows, shape.tokens), first.by_token.get("routes"))
     targets: dict[str, Any] = {"index": np.zeros(by_target, np.int32), "mask": np.zeros(by_target, bool)}
@@ -253,7 +253,7 @@ def _padding(shape: BatchShape, size: tuple[int, ...], routes: np.ndarray | None
 
 
 def _spread(count: int, shape: BatchShape) -> Int[np.ndarray, "count"]:
-    """Rising columns for a row's targets, as many in each piece."""
+    """Ascending columns for a row's targets, spread evenly over its pieces."""
     piece, place = np.divmod(np.arange(count), max(1, ceil_div(count, shape.pieces)))
     return piece * (shape.targets // shape.pieces) + place
 

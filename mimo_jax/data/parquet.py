@@ -1,4 +1,4 @@
-"""The rows of a Parquet file, after a look at how much it would unpack to."""
+"""Reads the rows of a Parquet file, after checking that they would not take too much memory."""
 
 import contextlib
 import io
@@ -31,7 +31,7 @@ def parquet_rows(file: Any, name: str, at_once: int = 65_536) -> Iterator[Row]:
 def _opened(file: Any, **options: Any) -> Any:
     from pyarrow import parquet
 
-    # None of Arrow's threads: one that lets go of `file` while Python exits aborts the process.
+    # Arrow's threads are avoided: one that releases `file` while Python exits aborts the process.
     # Pre-buffering would also keep every row group that it has read.
     return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, **options)
 
@@ -55,7 +55,7 @@ def _check_size(file: Any, opened: Any, name: str, packed: int) -> None:
 
 
 def _repeated_bytes(opened: Any, column: str, groups: list[int]) -> Iterator[int]:
-    """A dictionary holds each text once, and the file does not say how long all its uses are."""
+    """Yields the bytes that expanding a dictionary-encoded column adds, which the metadata does not give."""
     import pyarrow
     from pyarrow import compute
 

@@ -1,4 +1,4 @@
-"""Decides which examples share a row, and which of their first tokens. It needs only their outlines."""
+"""Bin packing: decides which examples share a row, and how long a prefix each shares with the one before."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class _Row:
 
 
 def place_in_rows(outlines: Sequence[Outline], tokens: int, targets: int, share: bool) -> list[list[Placed]]:
-    """Each example once, in rows of up to so many tokens and targets."""
+    """Places each example once, in rows that hold at most `tokens` tokens and `targets` targets."""
 
     def try_add(row: _Row, number: int) -> bool:
         new = outlines[number]
@@ -45,7 +45,7 @@ def place_in_rows(outlines: Sequence[Outline], tokens: int, targets: int, share:
         return True
 
     def rank(number: int) -> Any:
-        """Sorted as words are, neighbours have the most in common."""
+        """Lexicographic order gives neighbours the longest common prefixes. Unshared, the longest lead."""
         return outlines[number].tokens.astype(">u4").tobytes() if share else -outlines[number].length
 
     rows: list[_Row] = []

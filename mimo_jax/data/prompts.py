@@ -43,7 +43,7 @@ def _characters(task: Task) -> int:
 
 
 def _far_over(task: Task, tokenizer: Tokenizer, limit: int) -> str | None:
-    """Its size, if that is over the limit without tokenizing."""
+    """Describes the task's size if it is clearly over the limit even before it is tokenized."""
     if (characters := _characters(task)) > limit * _MAX_CHARACTERS_PER_TOKEN:
         return f"{characters} characters"
     tokens = 0 if isinstance(task.prompt, str) else media_tokens(task.prompt, tokenizer.encoders)
@@ -74,7 +74,7 @@ def _encode(tasks: Sequence[Task], tokenizer: Tokenizer) -> list[Prompt]:
 
 
 def encode_tasks(tasks: Sequence[Task], tokenizer: Tokenizer, limit: int, remedy: str | None) -> list[Prompt]:
-    """A prompt over `limit` tokens is refused with `remedy`, or left out if that is None. None is cut."""
+    """Tokenizes the prompts. One over `limit` is refused with `remedy`, or dropped if that is None."""
     prompts = []
     for start in range(0, len(tasks), _BATCH):
         batch = tasks[start : start + _BATCH]

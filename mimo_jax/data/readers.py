@@ -91,7 +91,7 @@ def refuse_other_files(head: bytes, name: str) -> None:
 
 
 def whole_rows(open_file: unpacking.Opener, name: str) -> Iterator[Row]:
-    """Holds the file in memory. It goes by the content wherever it can, since files are often misnamed."""
+    """Reads the whole file into memory. The content decides the format, since files are often misnamed."""
     data, suffix = _content(open_file, name), suffix_of(name)
     if data.startswith(b"PAR1") or (data and suffix == ".parquet"):
         return parquet_rows(io.BytesIO(data), name)

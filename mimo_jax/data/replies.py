@@ -35,7 +35,7 @@ _CODE_OR_TAG = re.compile(
     rf"```.*?```|`[^`\n]*+`|(?P<quote>['\"])(?:{_TAG})(?P=quote)|(?P<tag>{_TAG})", re.DOTALL
 )
 _TURN_MARKER = re.compile(r"<[|｜]|</s>|<\w+_of_turn>|\[/INST\]|\n(?:Assistant|A):")
-_QUOTED_CLOSINGS = 256  # In one call's arguments. Each has the call read again from its start.
+_QUOTED_CLOSINGS = 256  # The most `</tool_call>` in one call's arguments, as each causes another parse.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +71,9 @@ def final_answer(text: str, prompt: str = "") -> str:
     Args:
       text: What the model wrote.
       prompt: The rendered prompt, which shows whether the template opened the reasoning, or closed it too.
+
+    Returns:
+      The text outside the reasoning, or "" if the reasoning never ends.
     """
     closing = _awaited_closing(prompt)
     # A closing tag alone shows that the reply began inside reasoning, unless the template ruled that out.
@@ -119,7 +122,7 @@ def split_at(text: str, markers: Iterable[str], final: bool = False) -> tuple[st
 
 
 class ReplyParser:
-    """The parts do not depend on where the text was cut. A call that cannot be read is given as content."""
+    """A streaming parser whose result does not depend on the chunking. A malformed call becomes content."""
 
     def __init__(self, markup: Markup, schemas: Schemas | None = None, thinking: bool = False) -> None:
         """Without `schemas`, no calls are looked for. With `thinking`, the prompt opened the reasoning."""
@@ -127,13 +130,13 @@ class ReplyParser:
         self._state: Literal["start", "reasoning", "content", "call"] = "reasoning"
         if not thinking:
             self._state = "start" if markup.reasons else "content"
-        self._text = ""  # Not yet given out.
-        self._padding = ""  # Dropped, if the text goes on with it.
+        self._text = ""  # Received, but not yet returned.
+        self._padding = ""  # The template's white space, which is dropped if it comes next.
         self._opening, self._searched, self._closings = "", 0, 0  # Of the call under way.
         self._after_call = False
 
     def feed(self, text: str, final: bool = False) -> Reply:
-        """What has become certain. After `final`, that is everything."""
+        """Adds text and returns the new parts that more text cannot change. `final` flushes the rest."""
         self._text += text
         reply = Reply()
         while self._drop_padding(final) and getattr(self, f"_read_{self._state}")(reply, final):

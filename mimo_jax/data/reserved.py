@@ -26,7 +26,7 @@ def is_tag(token: str) -> bool:
 
 
 def marks_turns(token: str, templates: Iterable[str]) -> bool:
-    """Of an added token that is not flagged as special, such as DeepSeek-R1's `<｜User｜>`."""
+    """Whether an added token delimits turns without being special, like DeepSeek-R1's `<｜User｜>`."""
     if is_tag(token) or not _BRACKETED.fullmatch(token):
         return False
     return bool(_ROLE.fullmatch(token)) or any(token in template for template in templates)
@@ -52,7 +52,7 @@ class _Spellings:
         self._head = re.compile(rf"\s*+([^{lasts}]{{1,{self.longest}}}+[{lasts}])" if lasts else "(?!)")
 
     def _end(self, text: str, start: int) -> int:
-        """Of the shortest token that begins there, or else of the most that could begin one."""
+        """The end of the shortest token at `start`, or else of the longest prefix of a token there."""
         end = start
         while end < len(text) and text[start : end + 1] in self._starts:
             end += 1
@@ -61,7 +61,7 @@ class _Spellings:
         return end
 
     def marked(self, text: str, mark: str) -> str:
-        """With a mark in each token, and in each part of one that the text begins or ends with."""
+        """The text with a mark inside each token, and inside any partial token at its start or end."""
         if (head := self._head.match(text)) and head[1] in self._ends:
             return text[: head.start(1) + 1] + mark + self._from_firsts(text[head.start(1) + 1 :], mark)
         if text in self._middles:
@@ -87,7 +87,7 @@ class _Spellings:
 
 
 class ReservedTokens:
-    """Those that only a chat template may write. In an assistant's turn, the tags are not among them."""
+    """The tokens that only a chat template may write. An assistant may write reasoning and call tags too."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = frozenset(tokens)
@@ -117,12 +117,12 @@ class ReservedTokens:
         return self._needed(render([*map(turn, messages)], **given).split(mark))
 
     def own_pieces(self, text: str) -> list[str]:
-        """The same for an assistant's text that no template sees."""
+        """Like `pieces`, for an assistant's text that goes through no template."""
         mark = _new_mark()
         return self._needed(self._own.marked(text, mark).split(mark))
 
     def _needed(self, parts: list[str]) -> list[str]:
-        """Joins the parts where no token came of a mark, so that such text is tokenized as any other is."""
+        """Rejoins the parts where no reserved token spans the cut, so that they are tokenized normally."""
         if len(parts) == 1:
             return parts
         text, reach = "".join(parts), self._all.longest

@@ -17,15 +17,15 @@ OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_m
 
 @dataclasses.dataclass(frozen=True)
 class RowOptions:
-    """docs/data.md explains them.
+    """The options that turn a row into a prompt. docs/data.md has examples.
 
     Attributes:
-      columns: By role, dotted if nested. The roles that it leaves out are detected.
+      columns: The column's name for each role, dotted if nested. Other roles are detected.
       system_prompt: Opens the chat, in place of the row's own system message.
       prompt_format: "text" is continued as it stands; "chat" makes text a user turn. "auto" is "text" only
         for a string in a column called `prompt` with nothing that needs a chat, as in TRL.
       prompt_template: Text in which `{name}` stands for a column. It is the whole prompt.
-      chat_template_kwargs: For the model's chat template, under each row's own.
+      chat_template_kwargs: Variables for the model's chat template. A row's own override them.
       trained_format: What "auto" makes of text in any column, for a model whose training is known.
     """
 
@@ -60,13 +60,13 @@ class RowOptions:
 
     @classmethod
     def of(cls, keys: Mapping[str, Any]) -> "RowOptions":
-        """From those of `keys` that are its own and set, such as a config's under `data`."""
+        """Builds the options from a mapping such as a config's `data`, ignoring other keys and None."""
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: keys[name] for name in names if keys.get(name) is not None})
 
 
 def checked_variables(given: Any, where: str) -> dict[str, Any]:
-    """A chat template's. Flags and tables spell everything as text, and to a template "false" is true."""
+    """Checks a template's variables, and converts text from flags and tables: to Jinja, "false" is true."""
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise UserError(f'{where} is {given!r:.60}; write it as {{"enable_thinking": false}}')
     if taken := [name for name in OUR_VARIABLES if name in given]:

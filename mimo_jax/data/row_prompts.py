@@ -23,7 +23,7 @@ _ONE_TOOL = re.compile(r"""\s*\{\s*["'](type|function|name)["']""")
 
 @dataclasses.dataclass(frozen=True)
 class RowPrompt:
-    prompt: str | Chat  # A chat has all the row's messages, a last one of the model's too.
+    prompt: str | Chat  # A chat has all the row's messages, including a final one of the model's.
     column: str  # The main one that it came from.
     tools: tuple[Mapping[str, Any], ...]
     template_kwargs: Mapping[str, Any]
@@ -68,7 +68,7 @@ def read_prompt(columns: Columns, options: RowOptions, labelling: choices.Labell
 
 
 def opened_with(chat: Chat, system: str) -> Chat:
-    """With a row's system text, before that of the chat's own system message."""
+    """The chat with a row's system text added, before the text of any system message that it has."""
     if chat[0]["role"] != "system":
         return [{"role": "system", "content": system}, *chat]
     if system in chat[0]["content"]:
@@ -151,7 +151,7 @@ def choices_of(columns: Columns) -> choices.Choices | None:
 def _rest(
     columns: Columns, main: str, prompt: str, labelling: choices.Labelling
 ) -> tuple[list[str], list[str], list[str]]:
-    """What goes before the prompt and after it, and the columns of both. Nothing that it holds already."""
+    """The texts to add before and after the prompt, and their columns. Text already in it is skipped."""
     before, after, joined, answer = [], [], [], fold(columns.named.get("answer", ""))
 
     for column in columns.candidates("context"):
@@ -175,7 +175,7 @@ def _rest(
 
 
 def _input_to(columns: Columns, main: str, prompt: str) -> str | None:
-    """What a question is asked of. Some data sets keep the whole prompt there, formatted for some model."""
+    """The `input` column that goes with a question, unless it only repeats the question in some format."""
     if fold(main) not in ("question", "problem", "query") or "context" in columns.named:
         return None
     if not isinstance(value := columns.get("input"), str | int | float) or is_chat(value):
@@ -193,7 +193,7 @@ def _holds(prompt: str, value: Any) -> bool:
 
 
 def _repeats(prompt: str, value: Any) -> bool:
-    """Whether it holds the value, and not by chance."""
+    """Whether the prompt already contains the value. A short value must be a whole line to count."""
     if sum(map(len, texts := _texts(value))) >= _BY_CHANCE:
         return _holds(prompt, value)
     return {*texts} <= {"", *_texts(prompt.split("\n"))}
@@ -214,7 +214,7 @@ def _surround(chat: Chat, before: list[str], after: list[str], where: str) -> No
 def _is_raw(
     columns: Columns, column: str, options: RowOptions, needs: Mapping[str, Any], system: str | None
 ) -> bool:
-    """`needs` are the row's parts that stand only in a chat."""
+    """Whether the prompt is raw text. `needs` holds the parts of the row that only a chat can carry."""
     need = next((name for name, given in needs.items() if given), None)
     if options.prompt_format == "text" and need:
         raise UserError(
@@ -242,7 +242,7 @@ def system_of(columns: Columns) -> str | None:
 
 
 def _is_list(value: Any) -> bool:
-    """Or one as text. Under a usual name, other text and lists of words are the user's own columns."""
+    """Whether it is a list of lists or objects, perhaps as JSON. Anything else is no history or tool list."""
     if isinstance(value, str):
         return "".join(value[:64].split()).startswith(("[[", "[(", "[{", '["{', "['{", "[]"))
     return isinstance(value, list | tuple) and all(
@@ -274,7 +274,7 @@ def _tools(columns: Columns) -> tuple[Mapping[str, Any], ...]:
 
 
 def template_kwargs_of(row: Row, options: RowOptions) -> Mapping[str, Any]:
-    """The row's own, over those of the options."""
+    """The chat template's variables: those of the options, overridden by the row's own."""
     if is_blank(own := row.get(VARIABLES)) or not own:
         return options.chat_template_kwargs
     where = f"{row.origin}: column {VARIABLES!r}"

@@ -15,7 +15,7 @@ from etils import epath
 
 from mimo_jax.errors import UserError
 
-MAX_DEPTH = 100  # Of lists and objects inside each other.
+MAX_DEPTH = 100  # The deepest nesting of lists and objects.
 MAX_SIZE = 1 << 27  # Of one row: its bytes in a file of lines, or else its characters and list entries.
 
 
@@ -23,14 +23,14 @@ MAX_SIZE = 1 << 27  # Of one row: its bytes in a file of lines, or else its char
 class Row:
     values: dict[str, Any]
     origin: str  # Such as "train.jsonl line 7", for messages.
-    folder: str | None = dataclasses.field(default=None, compare=False)  # Of its file, for relative paths.
+    folder: str | None = dataclasses.field(default=None, compare=False)  # Relative paths start here.
     padded: bool = dataclasses.field(default=False, compare=False)  # Whether it is from a Parquet file.
 
     def beside(self, file: epath.Path) -> "Row":
         return Row(self.values, self.origin, _folder_of(file), self.padded)
 
     def unpadded(self, value: Any) -> Any:
-        """Parquet gives each object the fields of all: each call would have every tool's arguments."""
+        """Drops the nulls with which Parquet pads objects, or each call would have every tool's arguments."""
         return without_nulls(value) if self.padded else value
 
     def get(self, column: str) -> Any:
@@ -112,7 +112,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """A column in a prompt. Texts in a list are paragraphs, and what has more structure is JSON."""
+    """A column's value as prompt text. A list of strings becomes paragraphs, and other structures JSON."""
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         return "\n\n".join(value)
     is_nested = isinstance(value, list | tuple | Mapping)
@@ -128,7 +128,7 @@ def checked_row(value: Any, origin: str, padded: bool = False) -> Row:
 
 
 def check_value(value: Any, where: str) -> Any:
-    """Returns it, unless it is too large, or nested too deeply for the recursive code that will see it."""
+    """Returns the value. Raises if it is too large, or too deep for the recursive code that will read it."""
     level, size = [value], 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []

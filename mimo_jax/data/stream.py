@@ -1,4 +1,4 @@
-"""The order in which tasks are dispatched, and its place in a checkpoint."""
+"""The order in which tasks are dispatched, with a position that a checkpoint can save."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,12 @@ _VERSION = 1
 
 
 class TaskStream:
-    """Row indices for ever: each row once an epoch, in a new order each epoch."""
+    """An endless stream of row indices: each row once an epoch, in a new order each epoch.
+
+    Args:
+      size: The number of rows, at least 1.
+      seed: Decides the orders. It must not be negative.
+    """
 
     def __init__(self, size: int, seed: int) -> None:
         import grain  # Here, because importing Grain imports JAX.

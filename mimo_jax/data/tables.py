@@ -18,7 +18,7 @@ from mimo_jax.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _FILLED_LINE = re.compile(r"^[^\n]+", re.MULTILINE)
-_TOP_LINES = 20  # Among which the header is looked for.
+_TOP_LINES = 20  # The header must be among this many first lines.
 _USUAL_NAMES = {*itertools.chain(*USUAL.values()), "tokens", "text", "content", "env", "id", "task_id"}
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 _QUOTED = "\ud800"  # Put at the start of a quoted cell. No decoded text holds half a surrogate pair.
@@ -50,7 +50,7 @@ def table_rows(text: str, name: str, default_delimiter: str = ",") -> list[Row]:
                 raise
             return [*_rows(rest, name, ";")]
 
-    # The lines above the header are a title. It is the first with usual names, unless a table began earlier.
+    # The header is the first line with usual column names, unless a table began earlier. Above it is a title.
     wide = next((line for line in top if len(line.cells) > 1), top[-1])
     for line in top:
         usual = sum(fold(cell) in _USUAL_NAMES for cell in line.cells)
@@ -65,8 +65,8 @@ def table_rows(text: str, name: str, default_delimiter: str = ",") -> list[Row]:
 
 class _Line(NamedTuple):
     start: int
-    delimiter: str  # The one that it has most of.
-    cells: list[str]  # Those that are filled.
+    delimiter: str  # The one that occurs most often in the line.
+    cells: list[str]  # Without the empty ones.
 
     @classmethod
     def of(cls, line: re.Match[str], delimiters: str) -> "_Line":

@@ -21,7 +21,7 @@ from mimo_jax.errors import UserError
 from mimo_jax.progress import say
 from mimo_jax.rl.types import Task
 
-# Columns that describe a row rather than pose its task, so that nobody need hear that they go unseen.
+# Columns that describe a row rather than pose its task, so they get no warning when they go unused.
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(u?u?id|idx|index|key|source|split|level|type|subject|category|difficulty|version)|column_\d+"
     rf"|ability|extra_info|reward_model|meta(data)?|env|file_name|({'|'.join(SUFFIXES)})(s|_.*)?|{VARIABLES}"
@@ -38,7 +38,23 @@ def load_tasks(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     split: str = "train",
 ) -> list[Task]:
-    """Every row of a file or a hub data set as a task; see `RowOptions` and `read_rows`."""
+    """Reads every row of a file or a hub data set as a task. docs/data.md describes the layouts.
+
+    Args:
+      source: A path, the name of a hub data set, or `generated:NAME`.
+      columns: The column for each role, such as `{"prompt": "body"}`. Other roles are detected.
+      system_prompt: Opens every chat, in place of a row's own system text.
+      prompt_format: "chat" makes text a user turn, "text" keeps it raw, and "auto" decides as TRL does.
+      prompt_template: The whole prompt, in which `{name}` stands for a column.
+      chat_template_kwargs: Variables for the model's chat template. A row's own override them.
+      split: The split to read, if `source` names none.
+
+    Returns:
+      A task for each row, in the file's order.
+
+    Raises:
+      UserError: If the source cannot be read or a row is broken. The message names the row.
+    """
     options = RowOptions(
         columns or {}, system_prompt, prompt_format, prompt_template, chat_template_kwargs or {}
     )
@@ -53,7 +69,7 @@ def task_from_row(row: Row, **options: Any) -> Task:
 def tasks_of(
     rows: Sequence[Row], options: RowOptions, source: str | os.PathLike[str] | None = None
 ) -> list[Task]:
-    """Given their `source`, it says which columns joined the prompt and which the model does not see."""
+    """Makes a task of each row. With a `source`, it prints which columns the model does and does not see."""
     # Reward functions get each column for every row, as they do from a Hugging Face data set.
     blank = dict.fromkeys(key for row in rows for key in row.values)
     table = [Columns(row, blank | row.values, options.columns) for row in rows]
@@ -73,7 +89,7 @@ def has_prompt(row: Row) -> bool:
 
 
 def with_system_prompt(task: Task, system_prompt: str | None) -> Task:
-    """It opens a chat, in place of the task's own."""
+    """Puts the system prompt at the start of a chat task, replacing the task's own."""
     if not system_prompt or isinstance(task.prompt, str):
         return task
     has_own = task.prompt[0]["role"] == "system" and len(task.prompt) > 1
@@ -114,7 +130,7 @@ def _task(columns: Columns, read: RowPrompt) -> Task:
 
 
 def _reply(columns: Columns, prompt: str, answer: str | None) -> Chat:
-    """The model's turns in a column beside the reference's."""
+    """The turns for SFT to learn, from a column such as `completion` that is not the reference answer."""
     # Outside Alpaca's layout, `output` is as often what a program should print.
     for column in (*REPLY_COLUMNS, *["output"] * (fold(prompt) in ("instruction", "input"))):
         if column != fold(answer or "") and (value := columns.get(column)) is not None:
@@ -126,7 +142,7 @@ def _reply(columns: Columns, prompt: str, answer: str | None) -> Chat:
 
 
 def _unseen(table: Sequence[Columns], tasks: Sequence[Task], names: Sequence[str]) -> list[str]:
-    """The columns that some row fills in vain, and that might be a part of its task."""
+    """The columns that look like part of a task, but that some row's prompt does not include."""
     left_out = [role for role, column in table[0].named.items() if column == NO_COLUMN and role in USUAL]
     known = {*USUAL["answer"], *(column for role in left_out for column in USUAL[role])}
     names = [name for name in names if fold(name) not in known and not _ABOUT_THE_ROW.fullmatch(fold(name))]

@@ -25,7 +25,7 @@ SECONDS = 2.0  # Of the thread's own CPU time, so that a busy machine refuses no
 CHARACTERS = 1 << 22
 _UNTIMED = 0.05  # Seconds. Reading the thread's clock would slow the many renderings that take less.
 _SECONDS_PER_CHARACTER = 5e-6  # Of the input.
-_COPIES = 64  # Of the input that a template may make, and one more for each message.
+_COPIES = 64  # A template may make this many copies of its input, and one more for each message.
 _OUTPUT_COPIES = 16
 _ITEM = 8  # What a value costs beside its characters.
 _MAX_BITS = 4096
@@ -81,7 +81,7 @@ class _Meter:
         self._left -= size
 
     def weigh(self, value: Any) -> int:
-        """About the length of its text. A part that it holds twice counts twice."""
+        """Estimates the length of the value as text. A part that it holds twice counts twice."""
         if isinstance(value, str | bytes):
             return len(value)
         if isinstance(value, int):
@@ -133,7 +133,7 @@ def _ticked(value: Any) -> Any:
 
 
 def concatenated(pieces: Iterable[str]) -> str:
-    """Stops before the pieces add up to too much."""
+    """Joins the pieces, raising `Overrun` as soon as they exceed the budget."""
     kept, size, meter = [], 0, _local.meter
     for piece in pieces:
         kept.append(piece)
@@ -148,7 +148,7 @@ def _joined(values: Sequence[Any]) -> str:
 
 
 def _cost(name: str, subject: Any, arguments: Sequence[Any]) -> int:
-    """At most what this filter or method will make of them, or the steps that it will take."""
+    """An upper bound on the size of this filter's or method's result, or on the steps that it takes."""
     weigh = _local.meter.weigh
     size, given = weigh(subject), sum(map(weigh, arguments))
     numbers = sum(abs(x) for x in arguments if isinstance(x, int))
@@ -280,7 +280,7 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
-        """As `select` and its like do for each item."""
+        """Checks the clock, since filters such as `select` call a test for each item."""
         return _ticked(super().call_test(*args, **kwargs))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

@@ -31,11 +31,13 @@ _SPACED = Markup(True, "\n", "\n", "\n\n")  # As DeepSeek-R1 writes. Its templat
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """Attributes:
-    switches_thinking: Whether it reads `enable_thinking`.
-    thinks_if_asked: Whether its prompt leaves no room for reasoning unless that is true.
-    call_opening: How a call of NAME begins, if the template lists tools and writes calls that we can read.
-    end_of_turn: The token that follows the text of the assistant's turn, if one does.
+    """What a chat template supports.
+
+    Attributes:
+      switches_thinking: Whether it reads `enable_thinking`.
+      thinks_if_asked: Whether its prompt leaves no room for reasoning unless that is true.
+      call_opening: How a call of NAME begins, if the template lists tools and writes calls that we can read.
+      end_of_turn: The token that follows the text of the assistant's turn, if one does.
     """
 
     markup: Markup = Markup(before_call="\n")  # noqa: RUF009 (it is frozen)
@@ -50,7 +52,7 @@ class Traits:
 
 @functools.lru_cache(maxsize=4)
 def traits_of(tokenizer: Tokenizer) -> Traits:
-    """A template that fails has none. It is refused when a chat needs it."""
+    """A template that overruns its limits gets the default traits, and is refused once a chat needs it."""
     try:
         return _traits(tokenizer)
     except TemplateOverrun:
@@ -109,7 +111,7 @@ def _opens_turn(call: re.Match[str], tokenizer: Tokenizer) -> bool:
 
 
 def _first_token(chat: str, tokenizer: Tokenizer) -> str | None:
-    """The first after the assistant's text that is no tag. Where a turn has no end, it opens the next."""
+    """The first reserved token after the assistant's text, tags aside. It may be the next turn's opening."""
     rest = chat.partition("CONTENT")[2].partition("QUESTION")[0]
     tokens = (token for token in tokenizer.reserved.tokens if token in rest and not is_tag(token))
     return min(tokens, key=lambda token: (rest.index(token), -len(token)), default=None)

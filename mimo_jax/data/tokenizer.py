@@ -57,7 +57,7 @@ class Tokenizer:
         named_tokens: `bos_token` and the like, which templates read.
         reserved: The tokens that no text in a chat becomes.
         longest_token: The most characters that one token stands for, or more.
-        encoders: The model's, which decide how many placeholders a picture or a sound takes.
+        encoders: The model's media encoders, which decide how many placeholders a picture or a sound takes.
     """
 
     encoders = Encoders()
@@ -71,7 +71,7 @@ class Tokenizer:
             return model_files.parse_json(files.get(name, b"{}"), epath.Path(folder) / name)
 
         spec, settings = parsed("tokenizer.json"), parsed("tokenizer_config.json")
-        if "added_tokens_decoder" not in settings:  # The older layout, in which this file has the say.
+        if "added_tokens_decoder" not in settings:  # In the older layout, this other file takes precedence.
             settings |= parsed("special_tokens_map.json")
         try:
             self.named_tokens = _named_tokens(settings)
@@ -120,15 +120,22 @@ class Tokenizer:
     def characters(
         cls, alphabet: str, merges: int = 0, texts: Iterable[str] = (), specials: Sequence[str] = ()
     ) -> Self:
-        """For models trained from scratch: a token a character, and up to `merges` more from `texts`.
+        """Makes a character tokenizer, for models trained from scratch.
 
-        A chat reads `<|user|>question<|assistant|>answer<|end|>`. Other characters become `<|unk|>`.
+        Args:
+          alphabet: The characters that get a token. Others become `<|unk|>`.
+          merges: The most byte-pair merges to learn in addition.
+          texts: What the merges are learnt from.
+          specials: Further special tokens.
+
+        Returns:
+          A tokenizer whose chats read `<|user|>question<|assistant|>answer<|end|>`.
         """
         return cls(new_tokenizers.character_files(alphabet, merges, texts, specials))
 
     @classmethod
     def byte_pairs(cls, texts: Iterable[str], vocab_size: int, specials: Sequence[str] = ()) -> Self:
-        """One of MiMo's kind, trained on `texts`. Any text survives encoding and decoding."""
+        """Trains a byte-level BPE tokenizer like MiMo's on `texts`. It encodes any text without loss."""
         return cls(new_tokenizers.byte_pair_files(texts, vocab_size, specials))
 
     def save(self, folder: epath.PathLike) -> None:
@@ -141,7 +148,7 @@ class Tokenizer:
         return hashlib.sha256(repr(sorted(self._files.items())).encode()).hexdigest()
 
     def differs_from(self, other: Self) -> str | None:
-        """How, if an id of this one means something else to the other, or nothing."""
+        """Describes the first id that is another token, or unused, in `other`. None if all agree."""
         for token, id in sorted(self._backend.get_vocab().items(), key=lambda pair: pair[1]):
             if (theirs := other._backend.id_to_token(id)) != token:
                 other_meaning = "unused" if theirs is None else f"{theirs!r:.40}"
@@ -160,7 +167,7 @@ class Tokenizer:
         return placeholders.shown(self.render_keyed(prompt, **variables))
 
     def render_keyed(self, prompt: Prompt, /, **variables: Any) -> str:
-        """The same with a key for each of its media."""
+        """Like `render`, but each media file appears as its key; see `placeholders`."""
         if isinstance(prompt, str):
             return prompt
         if not self.has_chat_template:
@@ -176,7 +183,7 @@ class Tokenizer:
         )
 
     def render_pieces(self, messages: Sequence[Message], /, **variables: Any) -> list[str]:
-        """The same for `encode_turn`: cut inside each reserved token that the messages or variables spell."""
+        """Renders for `encode_turn`, split inside each reserved token that the arguments spell out."""
         return self.reserved.pieces(self.render_keyed, messages, variables)
 
     def encode_prompts(self, prompts: Sequence[Prompt], /, **variables: Any) -> list[list[int]]:
@@ -217,7 +224,7 @@ class Tokenizer:
     def _encode_inner(self, pieces: Sequence[str]) -> list[int]:
         if not pieces:
             return []
-        # Some tokenizers put a space before a text. Behind a line break, a piece is spared that.
+        # Some tokenizers put a space before a text. Encoding after a line break avoids that.
         lead, *rest = self.encode_texts(["\n", *(f"\n{piece}" for piece in pieces)])
         joined = []
         for piece, ids in zip(pieces, rest, strict=True):

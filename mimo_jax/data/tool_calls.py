@@ -23,6 +23,8 @@ _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 
 @dataclasses.dataclass(frozen=True)
 class ToolCall:
+    """One call of a tool: its `name`, its `arguments` by parameter, and an `id` that equality ignores."""
+
     name: str
     arguments: dict[str, Any]
     id: str | None = dataclasses.field(default=None, compare=False)

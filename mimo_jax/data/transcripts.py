@@ -24,7 +24,7 @@ class Transcript:
 
     Attributes:
       messages: Their calls have the arguments as objects. Raw text is two messages, with no template.
-      learnt: The places of the model's turns that take loss.
+      learnt: The indices of the model's turns that the loss covers.
     """
 
     messages: tuple[Message, ...]
@@ -35,7 +35,7 @@ class Transcript:
     template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def row(self) -> dict[str, Any]:
-        """What `transcript_of` reads back."""
+        """The transcript as a JSON row, which `transcript_of` reads back."""
         row: dict[str, Any] = {"format_version": FORMAT_VERSION}
         if self.raw:
             return row | {"prompt": self.messages[0]["content"], "completion": self.messages[1]["content"]}
@@ -109,7 +109,7 @@ def _version(row: Row) -> Any:
 
 
 def _learnt(messages: list[dict[str, Any]], first: int, origin: str) -> tuple[int, ...]:
-    """Takes the weights out of the messages."""
+    """The indices of the turns to train on. It also removes the `weight` key from the messages."""
     weights = [message.pop("weight", 1) for message in messages]
     if odd := [weight for weight in weights if weight not in (0, 1)]:
         raise UserError(f"{origin} has the weight {odd[0]!r:.40}; a turn's weight is 0 or 1")

@@ -1,4 +1,4 @@
-"""Opens a data file, gzipped, in Zstandard or neither, and refuses one that would unpack beyond reason."""
+"""Opens a data file, gzipped, in Zstandard or neither, and refuses one that would unpack past the limits."""
 
 import contextlib
 import gzip

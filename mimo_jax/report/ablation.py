@@ -11,7 +11,7 @@ from mimo_jax.report.html import write_page
 
 
 def curves_of(results: Mapping[str, Any], metric: str, arms: Collection[str]) -> list[plots.Curve]:
-    """An arm has one colour in all plots."""
+    """The curves of one metric for these arms. An arm has the same colour in all plots."""
     return [
         plots.Curve(style, *np.array(points, float).T)
         for style, (arm, points) in enumerate(results["curves"][metric].items())

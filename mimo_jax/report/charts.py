@@ -1,4 +1,4 @@
-"""Which charts a stage's section has, and which lines each of them."""
+"""Chooses the charts of a stage's section, and their lines, from the metrics that the stage logged."""
 
 import dataclasses
 import fnmatch
@@ -9,9 +9,9 @@ from typing import NamedTuple
 from mimo_jax.report import plots
 from mimo_jax.report.runs import PASS_RATE, Run, Series
 
-MAX_CHARTS = 48  # For each stage, of the metrics that have no place of their own.
-MAX_LINES = 25  # Of a chart: sources, or penalties.
-MAX_MARKS = 20  # Of restarts.
+MAX_CHARTS = 48  # The most charts in a stage's section, not counting its panels and sources.
+MAX_LINES = 25  # The most lines in one chart, such as one for each source or penalty.
+MAX_MARKS = 20  # The most restarts marked in a chart.
 
 _CROWDED_POINTS = 80  # For each line, where a chart has one for each source or metric.
 _MAX_SOURCE_CHARTS = 16
@@ -89,13 +89,13 @@ class Chart:
 
 
 class Sources(NamedTuple):
-    """Of one run."""
+    """The metrics and charts by data source, for one run and one stage."""
 
     run: str
     series: dict[str, dict[str, Series]]  # By source, then by the rest of the metric's name.
     leading: list[Chart]
     folded: list[Chart]
-    omitted: int  # Sources.
+    omitted: int  # The number of sources that are not shown.
 
     def having(self, titles: Mapping[str, str]) -> dict[str, str]:
         """Those of a table's columns that some source can fill."""

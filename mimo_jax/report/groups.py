@@ -16,14 +16,13 @@ from mimo_jax.report.rollouts import read_steps, rollout_steps
 from mimo_jax.rl import types
 from mimo_jax.rl.media import Media
 
-MAX_ACCEPTED, MAX_REJECTED = 5, 3  # Groups of a step.
-MAX_MEMBERS = 8  # Of a group.
-MAX_TURNS = 12  # Of a rollout, with their text,
-MAX_CELLS = 48  # and in its strip.
-MAX_CHARACTERS = 1500  # Of a text,
-ROLLOUT_CHARACTERS = 4800  # and of all of a rollout's turns.
-
-_MAX_PIECES = 8  # Of a turn.
+MAX_ACCEPTED, MAX_REJECTED = 5, 3  # The groups shown for each step.
+MAX_MEMBERS = 8  # The rollouts shown for each group.
+MAX_TURNS = 12  # The turns whose text is shown, for each rollout.
+MAX_CELLS = 48  # The turns in a rollout's strip of coloured cells.
+MAX_CHARACTERS = 1500  # The length to which one text is clipped.
+ROLLOUT_CHARACTERS = 4800  # The text shown for all of a rollout's turns together.
+_MAX_PIECES = 8  # A turn that spans more weight versions than this is shown undivided.
 
 
 class Cell(NamedTuple):
@@ -70,7 +69,7 @@ def clip(value: object, limit: int = MAX_CHARACTERS) -> str:
 
 
 def examples(workdir: epath.Path, only_last: bool) -> list[Examples]:
-    """Of the first, a middle and the last stored step."""
+    """Example groups from the first, a middle and the last stored step."""
     if not (steps := rollout_steps(workdir)):
         return []
     tokenizer, found = None, []
@@ -85,7 +84,7 @@ def examples(workdir: epath.Path, only_last: bool) -> list[Examples]:
 
 
 def _chosen(samples: Sequence[types.Sample], place: int) -> list[types.Sample]:
-    """Accepted groups of different sources, and a rejected one for each reason. Each `place` has others."""
+    """Accepted groups of different sources, and a rejected one for each reason. `place` rotates sources."""
     by_source: dict[str, list[types.Sample]] = {}
     rejected: dict[str, types.Sample] = {}
     for sample in sorted(samples, key=lambda sample: not any(map(_penalised, sample.sequences))):
@@ -105,7 +104,7 @@ def _penalised(sequence: types.Sequence) -> bool:
 
 
 def _ends_first(wanted: Sequence[bool], count: int) -> list[int]:
-    """`count` places, in order: the two ends, then the wanted ones, then those nearest to an end."""
+    """Picks `count` indices, preferring the two ends, then the wanted ones, then those nearest to an end."""
 
     def rank(place: int) -> tuple[bool, bool, int]:
         depth = min(place, len(wanted) - 1 - place)
@@ -145,7 +144,7 @@ def _content(message: types.Message) -> str:
 
 
 def _spelt(segment: types.Segment, tokenizer: Tokenizer) -> str:
-    """A label stands for each run of placeholders."""
+    """The segment's text, with a label in place of each run of media placeholders."""
     parts, done = [], 0
     for inset in segment.media:
         parts.append(tokenizer.spell(segment.tokens[done : max(inset.start, 0)]))
@@ -166,7 +165,7 @@ def _cell(number: int, sequence: types.Sequence, turn: types.Turn, version: int,
 
 
 def _some(cells: Sequence[Cell], count: int) -> list[Cell]:
-    """An early stop marks every other turn too, with a colon in the hit."""
+    """Picks cells, preferring penalised turns. A hit with a colon only echoes another turn's early stop."""
     at_fault = [any(":" not in hit for hit in cell.turn.hits) for cell in cells]
     return [cells[place] for place in _ends_first(at_fault, count)]
 

@@ -22,8 +22,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
 def write_report(workdirs: Sequence[epath.PathLike], out: epath.PathLike | None = None) -> epath.Path:
     """Writes the report of one run, or the comparison of several, and returns its path.
 
-    By default that is report.html in the first workdir, or comparison.html there for several runs.
-    The runs may be live.
+    Args:
+      workdirs: The folders of 1 to 24 runs, which may still be training.
+      out: Where to write. By default report.html in the first workdir, or comparison.html for several runs.
+
+    Raises:
+      UserError: If a folder is not a workdir, or `out` exists and is not a report.
     """
     if not 1 <= len(workdirs) <= MAX_RUNS:
         raise UserError(f"a report takes from 1 to {MAX_RUNS} workdirs, not {len(workdirs)}")
@@ -48,7 +52,7 @@ def write_report(workdirs: Sequence[epath.PathLike], out: epath.PathLike | None 
 
 
 def may_replace(path: epath.Path) -> bool:
-    """Whether it is absent, empty, or a page that `write_page` wrote."""
+    """Whether the file is absent, empty, or a page that `write_page` wrote, so that no work would be lost."""
     with storage.explained("write", path):
         if not path.exists():
             return True

@@ -1,4 +1,4 @@
-"""Groups as a JSON line a rollout and arrays for replay, and back. docs/workdir.md describes the format."""
+"""The stored form of groups: a JSON line for each rollout, and arrays for replay (docs/workdir.md)."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ _OPTIONAL: _Row = {
 
 
 def encode(step: int, samples: Sequence[types.Sample], replay: bool) -> tuple[bytes, Arrays]:
-    """Without `replay` there are no arrays."""
+    """A step's JSONL and its arrays of routes and candidate sets, which are empty without `replay`."""
     records = _ReplayRecords(keep=replay)
     lines = [
         _line(row) for group, sample in enumerate(samples) for row in _rows(step, group, sample, records)

@@ -54,7 +54,7 @@ def drop_rollouts_after(workdir: epath.PathLike, step: int) -> None:
 def prune_rollouts(workdir: epath.PathLike, keep: int, first: int) -> bool:
     """Keeps the `first` steps, the `keep` newest, and up to `keep` between. Returns whether any went.
 
-    Those between are the multiples of a power of two, so a step that is wanted later has not gone earlier.
+    Those between are multiples of a power of two that only grows, so no call needs a step already removed.
     """
     if not (steps := rollout_steps(workdir)):
         return False
@@ -98,9 +98,18 @@ def write_rollouts(
 
 
 def read_rollouts(workdir: epath.PathLike, step: int, replay: bool = True) -> list[Sample]:
-    """A step's groups. Routes and candidate sets are None without `replay`, or without their file.
+    """Reads the rollouts that a run stored for one step.
 
-    Media have no content.
+    Args:
+      workdir: The run's folder, on a disk or in a bucket.
+      step: The step, counted from 1.
+      replay: Whether to load routes and candidate sets. They are None if not, or if they were not stored.
+
+    Returns:
+      A `Sample` for each group, rejected ones too. Media have their sizes and digests, but no content.
+
+    Raises:
+      UserError: If the step is not stored, or its files are damaged.
     """
     lines_path, arrays_path = _paths(workdir, step)
     if (lines := storage.read_optional(lines_path)) is None:

@@ -1,4 +1,4 @@
-"""What the report reads of a workdir. Its size does not grow with the run's length."""
+"""Summarises a workdir for the report. The summary's size does not grow with the run's length."""
 
 import collections
 import dataclasses
@@ -53,7 +53,7 @@ def load_run(workdir: epath.Path, name: str) -> Run:
     for row in rows:
         by_stage[row["stage"]].append(row)
     evaluations = [row for row in rows if _is_number(row.get(PASS_RATE))]
-    # Of one stage, so that RL is not credited with what SFT gained.
+    # Only the last stage's count, so that it is not credited with an earlier stage's gain.
     evaluations = [row for row in evaluations if row["stage"] == evaluations[-1]["stage"]]
 
     def total(metric: str) -> float:

@@ -1,4 +1,4 @@
-"""Whether a sound or a video is as long as it says. FFmpeg quietly reads what there is of one."""
+"""Detects truncated audio and video files, which FFmpeg would read as shorter ones without an error."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def _too_many_parts() -> UserError:
 
 
 def after_tag(content: bytes, at: int = 0) -> int:
-    """Past the ID3 tag that starts here, if one does, and any padding."""
+    """The offset after the ID3 tag at `at` and its padding, or `at` if there is no tag."""
     if not content.startswith(b"ID3", at) or len(head := content[at : at + 10]) < 10:
         return at
     size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))  # Seven bits a byte.
@@ -56,7 +56,7 @@ def _check_wav(content: bytes) -> None:
 
 
 def _check_ogg(content: bytes) -> None:
-    """Its last page is whole."""
+    """Checks that the last page is complete."""
     page = content[max(content.rfind(b"OggS\0"), 0) :]
     if len(page) < 27 or 27 + page[26] + sum(page[27 : 27 + page[26]]) > len(page):
         raise damaged()
@@ -95,7 +95,7 @@ def _check_mp4(content: bytes) -> None:
 
 
 def _check_mp4_tables(tables: bytes, length: int) -> None:
-    """FFmpeg makes room for all the samples that they claim, once for each edit, be it gigabytes."""
+    """Refuses inflated sample tables: FFmpeg allocates for every sample claimed, once for each edit."""
 
     def total(before: bytes) -> int:
         return sum(map(int.from_bytes, re.findall(before + b"(.{4})", tables, re.DOTALL)))
@@ -123,7 +123,7 @@ def _mp3_frame(head: int) -> int:
 
 
 def _mp3_frames(content: bytes) -> bytes:
-    """Without tags, which FFmpeg would take for broken frames at the end, or between joined files."""
+    """Strips the tags, which FFmpeg would take for broken frames at the end or between joined files."""
     at, frames = 0, list[bytes]()
     for _ in range(_MAX_PARTS):
         if size := _mp3_frame(int.from_bytes(content[at : at + 4])):
@@ -154,7 +154,7 @@ _CHECKS: dict[str, Callable[[bytes], None]] = {
 
 
 def whole(content: bytes, form: str) -> bytes:
-    """What FFmpeg is to read. A FLAC file says its length in samples, which only decoding can check."""
+    """Checks that the file is complete, and returns the bytes for FFmpeg. FLAC is checked while decoding."""
     if form == "mp3":
         return _mp3_frames(content)
     content = content[after_tag(content) :]

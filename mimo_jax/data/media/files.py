@@ -45,7 +45,7 @@ _MEASURED = Recent(1 << 20)  # Height, width and seconds, by digest: each turn o
 
 
 def format_of(content: bytes, kind: Kind) -> str:
-    """Goes by the content, since files are often misnamed."""
+    """Detects the format from the first bytes, since files are often misnamed."""
     if not content:
         raise UserError("it is empty")
     readers.refuse_other_files(content[:64], "it")
@@ -65,7 +65,7 @@ def format_of(content: bytes, kind: Kind) -> str:
 
 
 def _stamp(path: epath.Path) -> tuple[int, Hashable]:
-    """Its length, and what changes when it is written. A pipe or a device might never end."""
+    """The file's length and modification times. A pipe or a device is refused, as it might never end."""
     with readers.reading(path):
         if storage.is_local(path):
             own = os.stat(path)
@@ -105,7 +105,7 @@ def _measured(content: bytes, kind: Kind) -> Media:
 
 @functools.lru_cache(maxsize=1 << 16)
 def _measured_file(path: str, stamp: Hashable, kind: Kind) -> Media:
-    """Many rows may name one file."""
+    """Cached, because many rows may name one file."""
     return _measured(_read(epath.Path(path)), kind)
 
 
@@ -114,7 +114,7 @@ def require_decoder(kind: Kind) -> None:
 
 
 def open_media(source: bytes | epath.Path, kind: Kind, origin: str) -> Media:
-    """`origin` names it in messages. A file's bytes are not kept."""
+    """Checks and measures a media file. `origin` names it in messages. Of a path, no bytes are kept."""
     with about(origin):
         require_decoder(kind)
         if isinstance(source, bytes):
@@ -125,7 +125,7 @@ def open_media(source: bytes | epath.Path, kind: Kind, origin: str) -> Media:
 
 @contextlib.contextmanager
 def reopened(media: Media) -> Iterator[tuple[bytes, str]]:
-    """Its bytes and their format. What goes wrong meanwhile is said of it."""
+    """Yields the file's bytes and format. An error raised inside the block gets the file's name."""
     with about(media.origin):
         assert media.content is not None, "a stored rollout has no pixels"
         content = media.content if isinstance(media.content, bytes) else _read(epath.Path(media.content))

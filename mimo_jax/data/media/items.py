@@ -1,4 +1,4 @@
-"""How a model sees a file: its items, from the metadata alone, and then each item's values."""
+"""Splits a media file into items (an image, a video slice, an audio segment), and decodes each to values."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from mimo_jax.rl.media import Item, Media
 from mimo_jax.shapes import ceil_div, round_up
 
 _DECODED_BYTES = 1 << 28
-_RUN_BYTES = 1 << 26  # Of the slices that are decoded together, since each reading of a video has its price.
+_RUN_BYTES = 1 << 26  # Video slices are decoded in runs of up to this size, since opening a video is slow.
 
 
 class Encoders(NamedTuple):
@@ -48,7 +48,7 @@ def items_of(media: Media, encoders: Encoders) -> list[Item]:
 
 
 def tokens_of(media: Media, encoders: Encoders) -> int:
-    """The sum over its items, without making them. 0 for what the model has no encoder for."""
+    """Counts a file's tokens without making its items. It is 0 if the model has no encoder for it."""
     if media.kind == "audio" and (audio := encoders.audio):
         segment = audio.tokenizer.segment
         full, rest = divmod(mel_frames(media, audio.tokenizer), segment)
@@ -59,7 +59,7 @@ def tokens_of(media: Media, encoders: Encoders) -> int:
 
 
 def _units(media: Media, config: VisionConfig) -> tuple[int, int]:
-    """Rows and columns of tokens: the nearest to its own size, or else its shape within the limits."""
+    """The rows and columns of tokens nearest to the picture's size, scaled to fit the limits on pixels."""
     side, sides = config.patch * config.merge, (media.height, media.width)
     most = config.max_pixels if media.kind == "image" else config.max_video_pixels
     least, units = min(config.min_pixels, most), [max(round(each / side), 1) for each in sides]
@@ -77,7 +77,7 @@ def _slices(media: Media, config: VisionConfig) -> int:
 
 
 def frame_times(video: Media, config: VisionConfig) -> Float[np.ndarray, "slices frames"]:
-    """Evenly spread, at about `fps`."""
+    """The times in seconds of the frames to sample, evenly spread at about `config.fps`."""
     count = round_up(min(max(round(video.seconds * config.fps), 1), config.max_frames), config.frames)
     return (np.arange(count) * video.seconds / count).reshape(-1, config.frames)
 
@@ -132,7 +132,7 @@ def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices pat
 
 
 def patches_of(item: Item, config: VisionConfig) -> Float[np.ndarray, "patches values"]:
-    """Normalised, by rows of units. An image fills every frame of its slice."""
+    """The normalised patches, token by token in row-major order. An image fills every frame of its slice."""
     place = item.part % _run_length(item, config)
     return _run_from(dataclasses.replace(item, part=item.part - place), config)[place]
 
@@ -145,7 +145,7 @@ def mel_of(sound: Media, config: AudioTokenizerConfig) -> Float[np.ndarray, "fra
 
 
 def values_of(item: Item, encoders: Encoders) -> Float[np.ndarray, "length values"]:
-    """Its patches, or its mel frames."""
+    """The encoder's input for an item: its patches, or its mel frames."""
     if item.media.kind != "audio":
         assert encoders.vision is not None
         return patches_of(item, encoders.vision)

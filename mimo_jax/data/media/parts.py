@@ -38,7 +38,7 @@ _URL = re.compile("https?://", re.IGNORECASE)
 
 
 def beside(folder: str | None) -> Locate:
-    """For the user's own rows: any file, looked for in the `folder` of theirs and then from here."""
+    """Locates media for the user's own rows: relative to `folder` first, then to the current directory."""
 
     def locate(name: str) -> epath.Path:
         if _URL.match(name):
@@ -60,7 +60,7 @@ class Supply:
     """Where the media of one row, or of one request, come from.
 
     Attributes:
-      columns: A row's own, by kind. They fill the tags such as <image>, and the parts that name no source.
+      columns: The row's media columns, by kind. They fill tags such as <image>, and parts with no source.
     """
 
     locate: Locate = dataclasses.field(default_factory=lambda: beside(None))
@@ -75,7 +75,7 @@ class Supply:
         return cls(beside(row.folder), columns)
 
     def open(self, value: Any, kind: Kind, where: str) -> Media:
-        """With no `value`, the next of the row's column."""
+        """Opens the media that `value` names or, if that is None, the next one in the row's column."""
         if value is not None:
             self._named.add(media := self._open(value, kind, where))
             return media
@@ -102,7 +102,7 @@ class Supply:
         return open_media(source, kind, where)
 
     def rest(self, where: str) -> list[Media]:
-        """Those of the columns that nothing has asked for, and that no part has named itself."""
+        """The media in the row's columns that no tag or part has used."""
         left = [self.open(None, kind, where) for kind, each in self.columns.items() for _ in range(len(each))]
         return [media for media in left if media not in self._named]
 
@@ -133,7 +133,7 @@ def _source(value: Any, kind: Kind) -> Any:
 
 
 def _is_file(source: Any) -> bool:
-    """An `image` may also be Docker's, and a `video` an id. What cannot be read counts, to be refused."""
+    """Tells media from a Docker `image` or a `video` id. Unreadable formats count, so as to get an error."""
     if not isinstance(source, str):
         return not isinstance(source, int | float | None)
     if source.startswith(("data:", "file://")) or _URL.match(source):
@@ -171,7 +171,7 @@ def _kind(part: Any) -> Kind | None:
 
 
 def read_content(content: str | Iterable[Any], where: str, supply: Supply) -> list[str | Media]:
-    """Beside a part that is media, a tag such as <image> is only text."""
+    """A message's content as texts and media. If any part is media, a tag such as <image> is only text."""
     parts, pieces = [content] if isinstance(content, str) else list(content), list[str | Media]()
     tagged = not any(map(_kind, parts))
     for number, part in enumerate(parts, 1):
@@ -198,7 +198,7 @@ def _with_tags_filled(text: str, where: str, supply: Supply) -> list[str | Media
 
 
 def text_only() -> Supply:
-    """For the model's own turns. It opens no file."""
+    """A supply for the model's own turns, which refuses to open any file."""
 
     def refuse(name: str) -> bytes:
         raise UserError("the model writes only text; move its media to a user's turn")
@@ -216,7 +216,7 @@ def with_rest(messages: Iterable[Message], supply: Supply, where: str) -> list[M
 
 
 def in_parts(message: Message) -> Message:
-    """In OpenAI's form, for JSON. `read_content` reads it back."""
+    """The message with its media as OpenAI's content parts, fit for JSON. `read_content` reads it back."""
     if not media_in(message):
         return message
 

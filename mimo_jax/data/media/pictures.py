@@ -53,7 +53,7 @@ def _opened(content: bytes) -> Iterator[Any]:
 
 
 def _orientation(image: Any) -> int:
-    """EXIF's, from 1 to 8. Like a viewer, this passes over broken metadata."""
+    """The EXIF orientation, from 1 to 8. Broken metadata is ignored, as viewers ignore it."""
     with contextlib.suppress(Exception):
         if (orientation := image.getexif().get(_ORIENTATION)) in range(1, 9):
             return int(orientation)
@@ -61,7 +61,7 @@ def _orientation(image: Any) -> int:
 
 
 def _check_work(content: bytes, form: str, pixels: int) -> None:
-    """The decoders would fill in whatever pixels a file claims and does not hold."""
+    """Refuses a file too small for the pixels that it claims, which the decoders would make up."""
     if form in ("JPEG", "MPO"):  # A block of 64 pixels takes at least a bit.
         if pixels > 64 * 8 * len(content) or len(_JPEG_SCAN.findall(content)) > _MAX_SCANS:
             raise damaged()
@@ -86,7 +86,7 @@ def _jpeg_bytes(image: Any, content: bytes) -> float:
 
 
 def _check_webp(content: bytes) -> None:
-    """From its header, since Pillow makes the canvases as soon as it opens the file."""
+    """Checks the size in the header, since Pillow allocates the canvases as soon as it opens the file."""
 
     def bits(at: int, skipped: int, count: int) -> int:
         return int.from_bytes(content[at : at + 6], "little") >> skipped & (1 << count) - 1
@@ -105,7 +105,7 @@ def _check_webp(content: bytes) -> None:
 
 
 def picture_size(content: bytes) -> tuple[int, int]:
-    """Height and width as it is shown. All of it is decoded."""
+    """The height and width as displayed. The whole picture is decoded, to find any damage now."""
     _check_webp(content)
     with _opened(content) as image:
         _check_work(content, image.format, image.height * image.width)
@@ -137,7 +137,7 @@ def _strips(height: int, width: int) -> list[slice]:
 
 
 def read_picture(content: bytes) -> Pixels:
-    """Upright, and on white where it is transparent. Of an animation, the first frame."""
+    """Decodes a picture upright, on white where it is transparent. An animation gives its first frame."""
     with _opened(content) as image:
         image.load()
         pixels, orientation = np.empty((image.height, image.width, 3), np.uint8), _orientation(image)

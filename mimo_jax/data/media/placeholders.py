@@ -23,7 +23,7 @@ _MAX_MEDIA_TOKENS = 1 << 22  # Of one text. A small file can stand for many more
 
 
 def special_tokens(encoders: Encoders) -> list[str]:
-    """Those that a tokenizer needs for these encoders."""
+    """The special tokens that a tokenizer needs for these encoders."""
     seen = [*tokens_for("image"), *tokens_for("video")] if encoders.vision else []
     return [*dict.fromkeys([*seen, *(PLACEHOLDERS["audio"] if encoders.audio else ())])]
 
@@ -46,7 +46,7 @@ def tokens_for(kind: Kind) -> tuple[str, ...]:
 
 
 def keyed(message: Message) -> Message:
-    """With keys for its marks. Media whose marks were cut from the text are left out."""
+    """The message with a key in place of each media mark. Media whose marks were cut off are left out."""
     if not (media := media_in(message)):
         return message
     first, *rest = message["content"].split(MARK, len(media))
@@ -55,7 +55,7 @@ def keyed(message: Message) -> Message:
 
 
 def shown(text: str) -> str:
-    """For people and reward functions: each key as MiMo's template writes a part."""
+    """Replaces each key by MiMo's placeholder tokens, for people and reward functions to read."""
     return KEY.sub(lambda key: "".join(PLACEHOLDERS[key[2]]), text)  # type: ignore[index]
 
 

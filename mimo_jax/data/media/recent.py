@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Recent:
-    """The arrays last asked for, up to so many bytes. The very last stays, whatever its size."""
+    """An LRU cache of up to `limit` bytes. The newest array always stays, whatever its size."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._bytes, self._lock = limit, 0, threading.Lock()

@@ -1,4 +1,4 @@
-"""Deals items out to the devices by their sizes, and only then decodes them (report, section 6.2)."""
+"""Balances media items over the devices by size, and only then decodes them (report, section 6.2)."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ class Deal(NamedTuple):
 
 
 def row_tokens(needed: int) -> int:
-    """One of a few lengths, since each is a program to compile."""
+    """Rounds a row's length up to one of a few buckets, since each length is compiled separately."""
     return next((length for length in _SHORT_ROWS if length >= needed), 1 << (needed - 1).bit_length())
 
 
@@ -36,7 +36,7 @@ def room_for(largest: int) -> int:
 
 
 def deal(items: Iterable[Item], devices: int) -> Iterator[Deal]:
-    """Each distinct item once: the largest first, each to the device with least so far."""
+    """Assigns each distinct item, largest first, to the device with the fewest tokens so far."""
     ordered = sorted(dict.fromkeys(items), key=lambda item: -item.tokens)
     for heard in (False, True):
         loads, places, room = list[tuple[int, int]](), dict[Item, tuple[int, int]](), 0
@@ -88,7 +88,7 @@ def _frames(deal: Deal, encoders: Encoders) -> Frames:
 
 
 class Run(NamedTuple):
-    """Neighbouring tokens of a row, from the `inset`'s start, of which those in [low, high) are there."""
+    """An item's place in a batch row. Of its tokens, only those in the columns [low, high) are present."""
 
     row: int
     inset: Inset

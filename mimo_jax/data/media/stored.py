@@ -41,7 +41,7 @@ def message_of(fields: Message) -> Message:
 
 
 def without_files(task: Task) -> Task:
-    """Its columns hold them a second time: as bytes, or in base64."""
+    """The task without its media's content, which its columns may also hold as bytes or base64."""
     if not task.media:
         return task
     return dataclasses.replace(task, prompt=_hollow(task.prompt), columns=_hollow(task.columns))

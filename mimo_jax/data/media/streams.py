@@ -81,7 +81,7 @@ def _mono(frame: Any) -> Float[np.ndarray, "samples"]:
 
 
 def sound_seconds(content: bytes, form: str) -> float:
-    """All of it is decoded."""
+    """The sound's duration. All of it is decoded, to find any damage now."""
     seconds, samples = 0.0, 0
     with _opened(content, form, "audio", strict=form == "flac") as (container, stream):
         # Other formats' lengths may be estimates.
@@ -115,7 +115,7 @@ def _resampled(frames: Iterator[Any], rate: int) -> Iterator[Any]:
 
 
 def read_sound(content: bytes, form: str, rate: int, samples: int) -> Float[np.ndarray, "samples"]:
-    """The mean of its channels, at this rate."""
+    """Decodes a sound to mono, resampled to `rate`."""
     sound, filled = np.zeros(samples, np.float32), 0
     with _opened(content, form, "audio") as (container, stream):
         for frame in _resampled(container.decode(stream), rate):
@@ -141,7 +141,7 @@ def _check_frame(codec: Any) -> None:
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """Each is checked, since their size may change on the way."""
+    """Decodes the frames and checks each, since their size may change within a video."""
     for frame in container.decode(stream):
         _check_frame(stream.codec_context)
         yield frame
@@ -152,7 +152,7 @@ def _shown(frame: Any) -> Pixels:
 
 
 def _video_seconds(container: Any, stream: Any) -> float:
-    """From its packets, since a header may have no length, or a wrong one."""
+    """Measures the duration from the packets, since a header's may be missing or wrong."""
     count, last, lasts = 0, None, 0
     for packet in (packet for packet in container.demux(stream) if packet.size):
         if packet.is_corrupt:
@@ -192,7 +192,7 @@ def video_size(content: bytes, form: str) -> tuple[int, int, float]:
 
 
 def read_frames(content: bytes, form: str, times: Sequence[float]) -> Iterator[Pixels]:
-    """Those on show at these rising times."""
+    """The frames that are on screen at these times, which must ascend."""
     # A seek goes by the order of decoding, and so may land too late.
     for early in (times[0], times[0] - 10, 0):
         with _opened(content, form, "video") as (container, stream):
