@@ -135,7 +135,7 @@ class MetricsLog:
         """Returns once every row is durable. A resume needs all the rows up to its checkpoint."""
         if self._file is not None:
             self._file.sync()
-        self._each_sink(lambda sink: sink.sync())
+            self._each_sink(lambda sink: sink.sync())
 
     def _start(self, lines: list[tuple[bytes, Row]]) -> storage.GrowingFile:
         storage.remove_partial_files(self._workdir)

@@ -21,7 +21,7 @@ class Sink:
         self.workdir = workdir
 
     def start(self, rows: Sequence[Row]) -> None:
-        """Called before any `write`, with the rows that a resumed run keeps; a new run has none."""
+        """Called before `write` and `sync`, with the rows that a resumed run keeps; a new run has none."""
 
     def write(self, row: Row) -> None:
         """Called for each step and evaluation, with `stage`, `step` and numbers, strings or None."""
@@ -30,4 +30,4 @@ class Sink:
         """Called before each checkpoint. It should return once the rows so far would survive a kill."""
 
     def close(self, failed: bool) -> None:
-        """Called when the run ends. `failed` is true if an error or a signal ended it."""
+        """Called at the end, even if `start` never was. `failed` is true after an error or a signal."""

@@ -1,4 +1,5 @@
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from mimo_jax import storage
 from mimo_jax.errors import UserError
 from mimo_jax.report import events
 from mimo_jax.report.metrics import MetricsLog, SinksConfig, read_metrics
+from mimo_jax.report.sink import Sink
 
 STAGES = ("sft", "draft", "rl")
 PLACES = [("sft", 1), ("sft", 2), ("draft", 1), ("rl", 0), ("rl", 1), ("rl", 2), ("rl", 2), ("rl", 300)]
@@ -121,6 +123,16 @@ def test_a_damaged_line_is_named_and_nothing_is_lost(tmp_path, line):
     with pytest.raises(UserError, match=r"metrics\.jsonl line 2"), MetricsLog(tmp_path, SinksConfig()) as log:
         log.rewind(STAGES, "rl", 1)
     assert (tmp_path / "metrics.jsonl").read_text() == content
+
+
+def test_a_sink_is_started_before_it_is_synced(tmp_path, monkeypatch):
+    calls = mock.Mock()
+    for name in ("start", "write", "sync", "close"):
+        monkeypatch.setattr(Sink, name, getattr(calls, name))
+    with MetricsLog(tmp_path, SinksConfig(False, sinks=("mimo_jax.report.sink:Sink",))) as log:
+        log.rewind(STAGES, "sft", -1)
+        log.write(ROWS[0])
+    assert [name for name, *_ in calls.mock_calls if name != "close"] == ["start", "write", "sync"]
 
 
 def test_a_failing_sink_is_named_and_the_row_is_kept(tmp_path):
