@@ -23,10 +23,10 @@ from mimo_jax.model.block import Block, norm_of
 from mimo_jax.model.cache import KV, Caches, Cursor, Memory, Writes
 from mimo_jax.model.config import DELTA, ModelConfig
 from mimo_jax.model.delta_net import Recurrence
-from mimo_jax.model.depth import remat_policy, run_layers
+from mimo_jax.model.depth import init_stacks, rematerialized, run_layers
 from mimo_jax.model.encoders.embedding import Embedded, init_encoders
 from mimo_jax.model.execution import Execution
-from mimo_jax.model.layers import Rotation, rotation
+from mimo_jax.model.layers import Rotation, matrix_param, rotation
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import take_rows
 from mimo_jax.model.parameters import Params, gathered
@@ -83,11 +83,11 @@ class Backbone(nn.Module):
         """
         config, execution = self.config, self.execution
         width = config.width // execution.shards("table_width")
-        table = (nn.initializers.normal(config.init_std), (config.vocab_size, width))
-        embedding = self.param("embedding", *table)
+        embedding = self.param(
+            "embedding", nn.initializers.normal(config.init_std), (config.vocab_size, width)
+        )
         if not config.tie_embeddings:
-            # Not `param`, whose check of the shape would refuse the sampler's `Strips`.
-            self.variable("params", "head", lambda: table[0](self.make_rng("params"), table[1]))
+            matrix_param(self, "head", (config.vocab_size, width), config.init_std)
         stacks = self.variable("params", "layers", self._init_stacks).value
         apart: dict[str, in_place.Matrices] = {}
         if past is not None:
@@ -121,10 +121,8 @@ class Backbone(nn.Module):
             inputs = (x, _rotations(config, layout).get(kind), mix, layout.real)
             return _block(config, kind, Execution(kernels="xla")).init(key, *inputs)["params"]
 
-        keys = {
-            kind: jax.random.split(self.make_rng("params"), len(config.depths(kind))) for kind in config.kinds
-        }
-        return {kind: jax.vmap(functools.partial(init_layer, kind))(keys[kind]) for kind in config.kinds}
+        counts = {kind: config.layers.count(kind) for kind in config.kinds}
+        return init_stacks(init_layer, counts, lambda: self.make_rng("params"))
 
 
 def embed(table: Float[Array, "V shard"], tokens: Int[Array, "*B"], execution: Execution) -> Array:
@@ -200,8 +198,8 @@ def _layer(
         own = layer_balance(jax.nn.sigmoid(logits), result[2], bias, shared.layout, execution)
         return result, jax.tree.map(jnp.add, balance, own)
 
-    if past is None and (policy := remat_policy(execution)):
-        apply = jax.checkpoint(apply, policy=policy, prevent_cse=execution.unroll)
+    if past is None:
+        apply = rematerialized(apply, execution)
     x, tapped, balance = carry
     with jax.named_scope(kind):
         (x, kv, routes), balance = apply(params, x, balance)

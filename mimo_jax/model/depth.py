@@ -38,14 +38,23 @@ def run_layers(
     return _rolled(layer, pattern, execution, stacks, carry, shared)
 
 
-def remat_policy(execution: Execution) -> Callable[..., bool] | None:
-    """What a layer keeps for the backward pass; None if it keeps everything."""
+def init_stacks(
+    init: Callable[[str, Array], Any], counts: dict[str, int], make_key: Callable[[], Array]
+) -> Stacks:
+    """Random parameters for `counts[kind]` layers of each kind. `init(kind, key)` makes one layer's."""
+    keys = {kind: jax.random.split(make_key(), count) for kind, count in counts.items()}
+    return {kind: jax.vmap(functools.partial(init, kind))(keys[kind]) for kind in counts}
+
+
+def rematerialized(layer: Callable[..., Any], execution: Execution) -> Callable[..., Any]:
+    """`layer`, keeping for the backward pass only what `execution.remat` allows."""
+    checkpoint = functools.partial(jax.checkpoint, layer, prevent_cse=execution.unroll)
     if execution.remat != "none":
         kept = (PROJECTION, native.ATTENDED) if execution.remat == "matmuls" else ()
-        return jax.checkpoint_policies.save_only_these_names(*kept)
+        return checkpoint(policy=jax.checkpoint_policies.save_only_these_names(*kept))
     if execution.shards("embed") > 1:  # To keep every layer's gathered weights would undo the sharding.
-        return lambda primitive, *_, **__: primitive is not jax.lax.all_gather_p
-    return None
+        return checkpoint(policy=lambda primitive, *_, **__: primitive is not jax.lax.all_gather_p)
+    return layer
 
 
 def _unrolled(

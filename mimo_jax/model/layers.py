@@ -1,7 +1,7 @@
 """Small building blocks. Each computes in the type of its weights and keeps statistics in float32."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -19,6 +19,12 @@ from mimo_jax.model.matmul import matmul
 PROJECTION = "projection"  # The name under which remat="matmuls" keeps an activation.
 
 
+def matrix_param(module: nn.Module, name: str, shape: tuple[int, ...], init_std: float) -> Any:
+    """Like `module.param`, without its check of the shape, which would refuse shards and packed weights."""
+    init = nn.initializers.normal(init_std)
+    return module.variable("params", name, lambda: init(module.make_rng("params"), shape)).value
+
+
 class Linear(nn.Module):
     features: int
     init_std: float
@@ -27,10 +33,8 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*B I"]) -> Float[Array, "*B O"]:
-        init, rows = nn.initializers.normal(self.init_std), x.reshape(-1, x.shape[-1])
-        shape = (x.shape[-1], self.features)
-        # Not `param`, whose check of the shape would refuse a `Stack`.
-        kernel = self.variable("params", "kernel", lambda: init(self.make_rng("params"), shape)).value
+        rows = x.reshape(-1, x.shape[-1])
+        kernel = matrix_param(self, "kernel", (x.shape[-1], self.features), self.init_std)
         if self.execution.backend(kernel.dtype).dense_as_grouped:
             one = kernel if isinstance(kernel, Stack) else jax.tree.map(lambda x: x[None], kernel)
             y = grouped_matmul(rows, one, jnp.array([len(rows)]), 1, self.execution)

@@ -11,7 +11,7 @@ from mimo_jax.model.backends import XLA, Backend
 from mimo_jax.model.config import MoEConfig
 from mimo_jax.model.dispatch import NO_ROUTE, mix_experts
 from mimo_jax.model.execution import Execution
-from mimo_jax.model.grouped import Matrices
+from mimo_jax.model.layers import matrix_param
 
 
 def route(
@@ -61,16 +61,9 @@ class Experts(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], experts: Int[Array, "B T k"], gates: Array) -> Array:
-        width, hidden = x.shape[-1], self.config.width
-        init = nn.initializers.normal(self.init_std)
-
-        def matrices(name: str, *sides: int) -> Matrices:
-            # Not `param`, whose check of the shape would refuse a device's share, or packed weights.
-            shape = (self.config.experts, *sides)
-            return self.variable("params", name, lambda: init(self.make_rng("params"), shape)).value
-
+        count, width, hidden = self.config.experts, x.shape[-1], self.config.width
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        weights = {name: matrices(name, *sides) for name, sides in shapes.items()}
+        weights = {name: matrix_param(self, name, (count, *shapes[name]), self.init_std) for name in shapes}
         x_rows, choices, shares = (array.reshape(-1, array.shape[-1]) for array in (x, experts, gates))
         return mix_experts(x_rows, choices, shares, weights, self.execution).reshape(x.shape)
 

@@ -1,7 +1,7 @@
 """Which keys each query sees.
 
 `sees` is the rule. The other functions apply it to each way in which keys are stored, and give XLA's paths
-their masks and the kernels their spans. No other part of the model builds a mask.
+their masks. The Pallas and C++ kernels apply the same rule themselves, one tile at a time.
 """
 
 import functools

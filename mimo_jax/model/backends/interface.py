@@ -21,7 +21,7 @@ class Backend:
     # `attention.py`. These take (q [B T H D], kv [B S K D], sinks [H], ...) and return [B T H V].
     causal_attention: Kernel = None  # (..., layout, window, past). It returns None to leave a case to XLA.
     window_attention: Kernel = None  # (..., reach, window, before), for a row that is split over devices.
-    span_attention: Kernel = None  # (..., spans, narrow), for such a row's global layers and for encoders.
+    span_attention: Kernel = None  # (..., spans, narrow), for long or split rows, and for encoders.
 
     # `cache/`. These take (q [B K G T D], the stored kv, layer, cursor, v_dim, ...) and return a `Piece`.
     ring_attention: Kernel = None  # (..., window)

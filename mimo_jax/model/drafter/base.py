@@ -8,6 +8,7 @@ from mimo_jax.model.block import Block
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.drafter.config import DrafterConfig
 from mimo_jax.model.execution import Execution
+from mimo_jax.model.layers import matrix_param
 from mimo_jax.model.layout import Layout
 
 
@@ -41,7 +42,5 @@ class Drafter(nn.Module):
         """Declares the drafter's own `head`, and the untrained `tokens`: the token id of each row."""
         if (size := self.config.vocabulary) is not None:
             width = self.backbone.width // self.execution.shards("table_width")
-            init = nn.initializers.normal(self.backbone.init_std)
-            # Not `param`, whose check of the shape would refuse the sampler's `Strips`.
-            self.variable("params", "head", lambda: init(self.make_rng("params"), (size, width)))
+            matrix_param(self, "head", (size, width), self.backbone.init_std)
             self.param("tokens", lambda _: jnp.arange(size, dtype=jnp.float32))

@@ -1,6 +1,6 @@
 """The parts that all encoders use: the loop over their layers, and the projector to the backbone's width."""
 
-import functools
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from mimo_jax.model.attention import Mix
 from mimo_jax.model.block import Block
 from mimo_jax.model.config import AttentionConfig, AudioConfig, ModelConfig, VisionConfig
-from mimo_jax.model.depth import remat_policy, run_layers
+from mimo_jax.model.depth import init_stacks, rematerialized, run_layers
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, Rotation
 
@@ -58,12 +58,8 @@ def run_stack(
     """Runs the `owner`'s "layers". The output of the layer at depth `skip_from` is added to the last's."""
     depths = {kind: np.flatnonzero(np.array(pattern) == kind) for kind in dict.fromkeys(pattern)}
 
-    def init() -> dict[str, Any]:
-        def one(kind: str, key: Array) -> Any:
-            return blocks[kind]().init(key, x, rotation, lambda q, kv, sinks: q)["params"]
-
-        keys = {kind: jax.random.split(owner.make_rng("params"), len(own)) for kind, own in depths.items()}
-        return {kind: jax.vmap(functools.partial(one, kind))(keys[kind]) for kind in depths}
+    def init(kind: str, key: Array) -> Any:
+        return blocks[kind]().init(key, x, rotation, lambda q, kv, sinks: q)["params"]
 
     def layer(kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, None]:
         depth, (x, skipped), (rotation, layout) = jnp.asarray(depths[kind])[index], carry, shared
@@ -71,12 +67,11 @@ def run_stack(
         def apply(params: Any, x: Array) -> Any:
             return blocks[kind]().apply({"params": params}, x, rotation, mixer(kind, depth, layout))[0]
 
-        if policy := remat_policy(execution):
-            apply = jax.checkpoint(apply, policy=policy, prevent_cse=execution.unroll)
-        x = apply(params, x)
+        x = rematerialized(apply, execution)(params, x)
         return (x, None if skip_from is None else jnp.where(depth == skip_from, x, skipped)), None
 
-    stacks = owner.variable("params", "layers", init).value
+    settings = (init, collections.Counter(pattern), lambda: owner.make_rng("params"))
+    stacks = owner.variable("params", "layers", init_stacks, *settings).value
     if owner.is_initializing():
         return x
     carry = (x, None if skip_from is None else jnp.zeros_like(x))
