@@ -1,4 +1,4 @@
-"""Whose fault it is: the user's, which commands print as one line, or the infrastructure's."""
+"""The errors that commands print as one line: a user's mistakes, and failures of the infrastructure."""
 
 import contextlib
 import difflib

@@ -7,7 +7,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 
 def place(tree: Any, shardings: Any) -> Any:
-    """NumPy arrays, the same on every process, as global arrays. `shardings` may be a prefix of `tree`.
+    """Makes global arrays of NumPy arrays that every process has. `shardings` may be a prefix of `tree`.
 
     A process looks only at the pieces that its devices hold, so a leaf may be a `cluster.pieces.Pieces`.
     """
@@ -21,7 +21,7 @@ def place(tree: Any, shardings: Any) -> Any:
 
 
 def fetch(tree: Any) -> Any:
-    """Global arrays as NumPy arrays, whole on every process. All processes must call it together."""
+    """Copies global arrays whole to every process's NumPy. All processes must call it together."""
     leaves = jax.tree.leaves(tree)
     if not all(leaf.is_fully_addressable or leaf.is_fully_replicated for leaf in leaves):
         tree = jax.jit(_same, out_shardings=NamedSharding(leaves[0].sharding.mesh, PartitionSpec()))(tree)

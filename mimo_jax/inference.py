@@ -195,7 +195,7 @@ def score(
 
 
 def _in_groups(rows: list[Segment]) -> Iterator[list[Segment]]:
-    """Neighbours that are scored in one pass. A long row goes alone."""
+    """Groups neighbouring rows, to be scored in one pass. A long row goes alone."""
     group: list[Segment] = []
     for row in rows:
         if group and sum(len(each.tokens) for each in (*group, row)) > _SCORE_TOKENS:
@@ -206,14 +206,14 @@ def _in_groups(rows: list[Segment]) -> Iterator[list[Segment]]:
 
 
 def _to_score(row: Segment, start: int) -> Example:
-    """Its log-probabilities take the `places` from `start` on."""
+    """Makes a row's example. Its log-probabilities go to the `places` from `start` on."""
     index = np.arange(len(row.tokens) - 1)
     values = {"targets": row.tokens[1:], "places": (start + index).astype(np.int32)}
     return Example(row.tokens[:-1], index, values, media=row.media)
 
 
 def _score_shape(tokens: int, config: ModelConfig) -> BatchShape:
-    """One row. Powers of two, then multiples of 2,048, so that few shapes compile."""
+    """One row, whose width is a power of two or a multiple of 2,048, so that few shapes compile."""
     width = min(max(64, 1 << (tokens - 1).bit_length()), round_up(max(tokens, 1), 2048))
     return BatchShape(1, width, width, config.vocab_size, False, encoders=Encoders.of(config))
 

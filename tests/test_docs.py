@@ -29,9 +29,10 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
 
 
-def test_the_map_of_the_report_names_real_code_and_tests():
-    named = re.findall(r"`([\w/]+\.py):?(\w*)`", prose(ROOT / "docs/from_the_report.md"))
-    assert len(named) > 60
+@pytest.mark.parametrize(("page", "least"), [("from_the_report.md", 60), ("architecture.md", 20)])
+def test_the_maps_name_real_code_and_tests(page, least):
+    named = re.findall(r"`(?!mimo_jax/)(\w+/[\w/]+\.py|test_\w+\.py):?(\w*)`", prose(ROOT / "docs" / page))
+    assert len(named) > least
     for file, name in named:
         source = (ROOT / ("tests" if "test_" in file else "mimo_jax") / file).read_text("utf-8")
         assert re.search(rf"^(def|class) {name}\b", source, re.MULTILINE) or not name, f"{file}:{name}"

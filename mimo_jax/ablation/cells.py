@@ -66,7 +66,7 @@ def cells_of(ablation: Ablation, overrides: Mapping[str, Any]) -> list[Cell]:
 
 
 def with_needs(cells: Sequence[Cell]) -> list[Cell]:
-    """These and all that they need, in an order in which they can run."""
+    """These cells and all that they need, in an order in which they can run."""
 
     def walk(cell: Cell) -> Iterator[Cell]:
         for need in cell.needs:
@@ -77,7 +77,7 @@ def with_needs(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def find_cell(cells: Sequence[Cell], wanted: int | str) -> Cell:
-    """By its name, or by its number from 0."""
+    """Finds a cell by its name, or by its number from 0."""
     known = {key: cell for at, cell in enumerate(cells) for key in (str(at), cell.name)}
     if str(wanted) not in known:
         names = suggest(str(wanted), [cell.name for cell in cells])

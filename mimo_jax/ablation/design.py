@@ -24,7 +24,15 @@ class Tuned:
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """That the arm `better` beats the arm `than`; or with a `margin`, that it trails by less than that."""
+    """A comparison of two arms, which gets an interval and a verdict.
+
+    Attributes:
+      better, than: The names of the arms. The claim is that the first beats the second.
+      metric: Any metric in `metrics.jsonl`.
+      margin: If above 0, the claim is only that `better` trails by less than this.
+      last, first: A run's figure is the mean of the metric's last so many values, or else of its first.
+      mechanism: Metrics that stay at 0, or at the values given, unless the ablated setting acts.
+    """
 
     better: str
     than: str
@@ -32,9 +40,8 @@ class Claim:
     _: dataclasses.KW_ONLY
     lower_is_better: bool = False
     margin: float = 0.0
-    last: int = 1  # A run's figure is the mean of the metric's last so many values,
-    first: int | None = None  # or of its first so many.
-    # Metrics that are 0 unless what is ablated has acted; or each with the value that it has until then.
+    last: int = 1
+    first: int | None = None
     mechanism: Sequence[str] | Mapping[str, float] = ()
     text: str = ""
 
@@ -65,15 +72,23 @@ class Claim:
 
 @dataclasses.dataclass(frozen=True)
 class Ablation:
-    """What an ablation's `get_config` returns."""
+    """What an ablation's `get_config` returns.
+
+    Attributes:
+      base: A config, named as `--config` does.
+      arms: By name, the keys that each arm changes.
+      keys: The keys that all arms change.
+      claims: By default, that the first arm's pass rate beats each other's.
+      curves: Other metrics to plot.
+    """
 
     base: str
     arms: Mapping[str, Mapping[str, Any]]
-    keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For all arms.
+    keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _: dataclasses.KW_ONLY
-    claims: Sequence[Claim] = ()  # By default, that the first arm's pass rate beats each other's.
+    claims: Sequence[Claim] = ()
     seeds: Sequence[int] = (0, 1, 2)
-    curves: Sequence[str] = ()  # Other metrics to plot.
+    curves: Sequence[str] = ()
     about: str = ""
 
     def __post_init__(self) -> None:
@@ -107,7 +122,7 @@ class Ablation:
             raise UserError("two arms differ only in case, and some disks would give them one folder")
 
     def first_claim(self, arm: str) -> Claim | None:
-        """Tuning goes by its figure."""
+        """The claim whose figure chooses the arm's `Tuned` values."""
         return next((claim for claim in self.claims if arm in claim.arms), None)
 
 

@@ -26,7 +26,7 @@ _OF_TEXT = ("model.source", "model.tokenizer", "model.alphabet", "model.merges",
 
 
 def find_edits(runs: Mapping[Cell, Mapping[str, Any]]) -> list[str]:
-    """A sentence for each, from the runs' `config.json`. Arms that mean to read other things are let be."""
+    """Returns a warning for each edit. Arms whose configs name different data are not compared."""
     first: dict[tuple[str, str], tuple[Cell, str]] = {}
     found: dict[str, str] = {}
     for cell, run in runs.items():

@@ -1,4 +1,4 @@
-"""An ablation's folder: which of its cells have ended, and what that makes of the others' keys."""
+"""An ablation's folder: which of its cells have ended, and the keys that the others take from them."""
 
 import json
 import shlex
@@ -54,7 +54,7 @@ class Folder:
         self._diverged: dict[Cell, Cell] = {}  # In which run: its own or an origin. These have no metrics.
 
     def rows(self, cell: Cell) -> list[Row] | None:
-        """None until the cell has ended."""
+        """The cell's metrics, or None until it has ended."""
         if cell not in self._ended and self.is_tuned(cell):
             with about(cell.name):
                 self._read(cell)
@@ -86,7 +86,7 @@ class Folder:
         storage.write_whole(self.path / cell.name / _DIVERGED, json.dumps(noted) + "\n")
 
     def _check_current(self, cell: Cell, config: Config, free: Sequence[str]) -> None:
-        """Or old figures would stand under new commands: on a resume, `train` lets more keys change."""
+        """Refuses changed keys, even those that `train` allows, since the figures would not be theirs."""
         workdir = self.path / cell.name
         changed = changed_keys(storage.read_run(workdir)["config"], config, free)
         reasons = [f"with {key}={old!r}, not {new!r}" for key, (old, new) in changed.items()]
@@ -142,7 +142,7 @@ class Folder:
         ]
 
     def keys(self, cell: Cell) -> dict[str, Any]:
-        """As `train` takes them."""
+        """The cell's keys as `train` takes them, with tuned values and `run:ARM` filled in."""
         if reason := self.why_untuned(cell):
             raise UserError(reason)
         keys = dict(cell.keys)
@@ -167,7 +167,7 @@ class Folder:
         return planned if actual and store.could_name(planned, actual) else None
 
     def command(self, cell: Cell) -> str | None:
-        """None until it is tuned."""
+        """The `train` command of the cell, or None while it waits for tuning."""
         if not self.is_tuned(cell):
             return None
         keys = (

@@ -23,12 +23,12 @@ Runs = Mapping[int, Sequence[Row]]  # An arm's that have ended, by seed.
 
 
 def series_of(rows: Sequence[Row], metric: str) -> Series:
-    """Its finite values."""
+    """The metric's finite values, by step."""
     return {step: x for step, x in _logged(rows, metric).items() if math.isfinite(x)}
 
 
 def _logged(rows: Sequence[Row], metric: str) -> Series:
-    """In the last stage that has it. What was logged as null is NaN."""
+    """The metric's values in the last stage that has it. What was logged as null is NaN."""
     found = [row for row in rows if isinstance(row.get(metric, ""), int | float | None)]
     values = {row["step"]: row[metric] for row in found if row["stage"] == found[-1]["stage"]}
     return {step: math.nan if x is None else float(x) for step, x in values.items()}
@@ -58,7 +58,7 @@ def summarize(ablation: Ablation, runs: Mapping[str, Runs]) -> dict[str, Any]:
 
 
 def _tested(claim: Claim, runs: Mapping[str, Runs], seeds: int) -> dict[str, Any]:
-    """Differences pair the runs of one seed."""
+    """Compares a claim's two arms, pairing the runs of each seed."""
     figures = {arm: {seed: figure_of(claim, rows) for seed, rows in runs[arm].items()} for arm in claim.arms}
     finite = {arm: {seed: x for seed, x in own.items() if x is not None} for arm, own in figures.items()}
     better, than = finite.values()
@@ -104,7 +104,7 @@ def _curves(runs: Mapping[str, Runs], metric: str) -> dict[str, Curve]:
 
 
 def _curve(each: Sequence[Series]) -> Curve:
-    """Over the steps that all seeds have. Neighbours are first averaged."""
+    """The mean and its interval at the steps that all seeds have, after averaging neighbouring steps."""
     if not (steps := sorted(set.intersection(*map(set, each))) if each else []):
         return []
     return [

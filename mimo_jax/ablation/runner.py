@@ -29,13 +29,21 @@ def ablate(
     cell: int | str | None = None,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Runs what is unfinished of arms × seeds, and returns the content of `results.json`.
+    """Runs the unfinished cells of an ablation, and writes its `report.html` and `results.json`.
 
     Args:
+      config: An `Ablation`, the name of a shipped one, or a file whose `get_config` returns one.
+      workdir: Where the runs and their comparison are kept.
       overrides: Config keys for every arm. An arm's own come after them; one that all set is refused.
       seeds: In place of the ablation's.
       cell: Runs only this one, by its name or its number, and the unfinished ones that it needs.
       dry_run: Runs and writes nothing, and returns only the `cells` with their commands.
+
+    Returns:
+      The content of `results.json`, which docs/ablations.md describes.
+
+    Raises:
+      UserError: If an arm's config is bad, a finished run's keys have changed, or a run fails.
     """
     ablation = config if isinstance(config, Ablation) else read_ablation(os.fspath(config))
     ablation = ablation if seeds is None else dataclasses.replace(ablation, seeds=seeds)

@@ -32,7 +32,7 @@ class Variant(NamedTuple):
 
 
 def shared_stages(name: str, variants: Mapping[str, Variant]) -> list[tuple[str, str]]:
-    """Each stage after which some of the others part from this one, and the first of those that share it."""
+    """Each stage after which some other runs diverge from this one, with the first run that shares it."""
     own = variants[name]
     stages = [*own.config.stages]
     groups = [[other for other, theirs in variants.items() if own.shares(theirs, stage)] for stage in stages]

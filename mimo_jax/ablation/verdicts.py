@@ -15,7 +15,7 @@ UNFINISHED, NO_FIGURE = "unfinished", "no verdict: a run has no finite value"
 
 class Interval(NamedTuple):
     mean: float | None
-    low: float | None  # With one value, there is no telling.
+    low: float | None  # None if there is only one value.
     high: float | None
 
 
@@ -31,7 +31,7 @@ def interval(values: Sequence[float] | np.ndarray) -> Interval:
 
 
 def verdict(leads: Sequence[float], acted: bool) -> str:
-    """On the claim that one arm is better, from its lead on each seed."""
+    """Judges the claim that one arm is better, from its lead on each seed."""
     if not acted:
         return FAULTY
     _, low, high = interval(leads)

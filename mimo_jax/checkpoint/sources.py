@@ -51,7 +51,7 @@ class ModelSource:
     hub_id: str | None = None  # If the folder is in this host's cache of the hub.
 
     def for_weights(self) -> Self:
-        """Without the tokenizer, to send to another process."""
+        """A copy without the tokenizer, which can be sent to another process."""
         return dataclasses.replace(self, card=ModelCard(self.card.config, None, self.card.stop_tokens))
 
     def on_this_host(self) -> Self:
@@ -127,7 +127,7 @@ class ModelSource:
             return {}
 
         def spread(shape: Sequence[int]) -> jax.sharding.Sharding:
-            """Any split will do until an optimizer takes them. Whole, Flash's would fill 2 GB a device."""
+            """Shards the rows along any axis. Replicated, Flash's would take 2 GB on each device."""
             even = [axis for axis, size in enumerate(shape) if size % mesh.size == 0]
             return mesh_lib.sharding(mesh, *([None] * even[0] + ["devices"] if even else []))
 

@@ -44,13 +44,13 @@ class CheckpointConfig:
 
 
 def _flat(tree: Any) -> dict[str, Any]:
-    """Leaves by name, so that what is stored does not depend on the classes of an optimizer's state."""
+    """Names each leaf, so that a checkpoint does not depend on the classes of an optimizer's state."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def cause_of(error: BaseException) -> str:
-    """TensorStore's own words, which Orbax wraps in pages of settings."""
+    """Extracts TensorStore's own message, which Orbax wraps in pages of settings."""
     while error.__cause__:
         error = error.__cause__
     words = " ".join(str(error).split())
@@ -97,7 +97,7 @@ class Checkpoint:
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        """What is not an array: `items`, and the loop's `progress`."""
+        """The content of `state.json`: the shapes of the `items`, and the loop's `progress`."""
         items, progress = self._stored["items"], self._stored["progress"]
         return {
             "items": items,
@@ -217,7 +217,7 @@ def _remove(folder: epath.Path) -> None:
 
 
 def check_place(workdir: epath.PathLike) -> None:
-    """Orbax writes to no other bucket than Google's, and would say so only at the first save."""
+    """Refuses a bucket that is not Google's. Orbax would refuse it too, but only at the first save."""
     if not (storage.is_local(workdir) or os.fspath(workdir).startswith("gs://")):
         raise UserError(f"cannot keep checkpoints in {workdir}; give a --workdir on a disk or under gs://")
 

@@ -28,7 +28,7 @@ _COMMANDS = COMMANDS | tasks.COMMANDS
 
 
 def _flags_of(name: str) -> workbench_flags.Flags:
-    """Those that its help lists one by one."""
+    """The flags that the command's help lists one by one."""
     command = _COMMANDS[name]
     described = {**FLAGS, **command.flags}
     own = {flag: described[flag] for flag in command.required + command.optional}
@@ -36,7 +36,7 @@ def _flags_of(name: str) -> workbench_flags.Flags:
 
 
 def _under(group: str) -> dict[str, str]:
-    """The next words of the commands that begin so, with their summaries."""
+    """The subcommands of a group, with their summaries."""
     summaries = {name: command.summary for name, command in _COMMANDS.items()} | tasks.GROUPS
     return {
         name.rpartition(" ")[2]: text for name, text in summaries.items() if name.rpartition(" ")[0] == group
@@ -44,7 +44,7 @@ def _under(group: str) -> dict[str, str]:
 
 
 def _name(arguments: Sequence[str]) -> str:
-    """The command that they begin with, or else the group of commands, which may be "" for all."""
+    """The command or group of commands that the arguments begin with. "" is the group of all."""
     words: list[str] = []
     for word in arguments:
         if word not in _under(" ".join(words)):
@@ -54,7 +54,7 @@ def _name(arguments: Sequence[str]) -> str:
 
 
 def _connect(given: dict[str, Any]) -> None:
-    """Takes its flags out of `given`."""
+    """Joins the other hosts if the flags ask for it, and removes those flags from `given`."""
     options = {flag: given.pop(flag) for flag in _HOST_FLAGS if flag in given}
     if options.pop("distributed", False) or options:
         mimo_jax.connect(**options)

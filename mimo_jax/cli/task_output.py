@@ -16,7 +16,7 @@ UNDECIDED = 2  # The exit status when nothing failed, but not everything could b
 
 @contextlib.contextmanager
 def results() -> Iterator[Emit]:
-    """Yields the way to standard output. What the user's own code prints meanwhile goes to standard error."""
+    """Yields a function that prints results. What the user's code prints goes to standard error."""
     if (out := sys.stdout).isatty():  # A progress bar takes it over, to keep lines apart.
         yield lambda line: print(line, flush=True)
         return
@@ -25,7 +25,7 @@ def results() -> Iterator[Emit]:
 
 
 def printable(text: object) -> str:
-    """One line. A task's or a model's text must not steer the terminal."""
+    """Makes one printable line, so that a task's or a model's text cannot control the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 

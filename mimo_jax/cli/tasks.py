@@ -71,7 +71,7 @@ def _builder(function: str, **fixed: Any) -> Work:
 
 
 def _is_sentence(operand: str) -> bool:
-    """And not the name of a file, even a mistyped one."""
+    """Whether it is a sentence, rather than the name of a file, even a mistyped one."""
     named = os.path.exists(os.path.expanduser(operand)) or operand.lower().endswith(_FILE_ENDINGS)
     return len(operand.split()) > 1 and not named
 
@@ -152,7 +152,7 @@ def _scan(bench: Any, workdir: str, given: dict[str, Any], emit: Emit) -> int:
 
 @contextlib.contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """So that `kill` and `timeout` clean up as Ctrl-C does."""
+    """Makes `kill` and `timeout` clean up as Ctrl-C does."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

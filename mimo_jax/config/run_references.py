@@ -8,7 +8,7 @@ from mimo_jax.errors import UserError, suggest
 
 
 def reference(value: Any) -> re.Match[str] | None:
-    """Its groups are the name, and the `@…` if there is one."""
+    """Matches `run:NAME[@…]`. The groups are the name, and the `@…` if there is one."""
     return re.fullmatch(r"run:([\w-]+)(@.+)?", value) if isinstance(value, str) else None
 
 
@@ -17,7 +17,7 @@ def named_runs(values: Iterable[Any]) -> list[str]:
 
 
 def in_order(needs: Mapping[str, Collection[str]], prefix: str, noun: str) -> list[str]:
-    """Each run after those that it needs, and otherwise as given. Errors put `prefix` before a name."""
+    """Sorts runs so that each follows those that it needs. Errors put `prefix` before a name."""
     for name, named in needs.items():
         if unknown := set(named) - set(needs):
             remedy = suggest(f"run:{min(unknown)}", [f"run:{known}" for known in needs])

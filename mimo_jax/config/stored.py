@@ -53,7 +53,7 @@ def as_trained(checkpoint: Checkpoint | None, source: str | None = None) -> RowO
 
 
 def overridden(options: RowOptions, **given: Any) -> RowOptions:
-    """With the arguments that are not None. The chat template's variables go over the run's one by one."""
+    """Applies the arguments that are not None. The chat template's variables are merged one by one."""
     given = {key: value for key, value in given.items() if value is not None}
     if "prompt_format" in given:
         given["trained_format"] = None

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = {"dtype": str, "context_tokens": int, "cache_tokens": int}  # Of `serve`.
 _ALTERNATIVES = 20
-_ROUNDING = 1e-3  # By which the width of a batch may change a probability.
+_ROUNDING = 1e-3  # The width of a batch may change a probability by this much.
 # A task, a criterion, work that meets it, and work that does not.
 _CONTROLS = (
     ("Name a fruit.", "The reply names a fruit.", "An apple.", "A hammer."),
@@ -77,12 +77,12 @@ class LocalJudge(ModelJudge):
         return tuple(belief if belief > bar + _ROUNDING else 0.0 for belief, bar in pairs)
 
     def rule_on_candidates(self, case: prompts.Case, characters: int) -> Ruling:
-        """Each is shown alone: a small model's preference among several is mostly for a place."""
+        """Rates each candidate alone, since a small model mostly prefers one by its position."""
         alone = (dataclasses.replace(case, candidates=(candidate,)) for candidate in case.candidates)
         return tuple(statistics.fmean(self._beliefs(each, characters)) for each in alone)
 
     def rule_on_ratings(self, case: prompts.Case, characters: int) -> Ruling:
-        """Each is shown alone, as in a comparison."""
+        """Rates each candidate alone, as `rule_on_candidates` does."""
         graded = tuple(text for text, scale in zip(case.criteria, case.graded, strict=True) if scale)
         plain = tuple(text for text, scale in zip(case.criteria, case.graded, strict=True) if not scale)
         faults = tuple(fault for fault, scale in zip(case.faults, case.graded, strict=True) if not scale)
@@ -142,7 +142,7 @@ def _fails_controls(client: ChatClient) -> bool:
 
 
 def _refuse_several_processes() -> None:
-    """The others would wait for ever for programs that only this one launches."""
+    """The other processes would wait for ever for programs that only this one launches."""
     import jax
 
     if jax.distributed.is_initialized() and jax.process_count() > 1:

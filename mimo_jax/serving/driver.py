@@ -52,7 +52,7 @@ class Driver:
         self.thread = threading.Thread(target=self.run, name="engine", daemon=True)
 
     def submit(self, order: Order) -> None:
-        """Its requests must be such as the engine accepts."""
+        """Queues an order. The caller must have checked that the engine accepts its requests."""
         count = sum(request.n for request in order.requests)
         with self._lock:
             if self.refusal:

@@ -39,7 +39,7 @@ class Answers:
             self.lengths = {"context": max([self._limit, *lengths])}
 
     def of(self, taken: Mapping[str, Sequence[tuple[int, int]]]) -> list[Context]:
-        """From each source's positions and rows."""
+        """The contexts of the (position, row) pairs that were drawn from each source."""
         run, contexts = self._run, []
         for name, places in taken.items():
             if name in self._written:

@@ -48,7 +48,7 @@ def transcript_for(task: Task) -> Transcript:
 
 
 def _answer_text(task: Task) -> str:
-    """Lists of texts and objects usually hold the accepted answers, for a reward to choose from."""
+    """Refuses an object or a list of texts, since those usually hold several accepted answers."""
     answer = task.answer
     if isinstance(answer, dict) or (isinstance(answer, list) and any(isinstance(x, str) for x in answer)):
         raise UserError(
@@ -70,7 +70,7 @@ class Demonstrator:
     def contexts(
         self, transcript: Transcript, limit: int, prompt: Prompt | None = None
     ) -> list[Context] | None:
-        """None if one would be over `limit` tokens. Its task's `prompt` need not be encoded again."""
+        """Returns None if a context would be over `limit` tokens. A given `prompt` is not encoded again."""
         messages, tokenizer = transcript.messages, self._tokenizer
         if max(len(message["content"]) for message in messages) > limit * tokenizer.longest_token:
             return None
@@ -148,7 +148,7 @@ class Demonstrator:
 def demonstrations(
     transcripts: Iterable[Transcript], card: ModelCard, limit: int, drop: bool, file: str
 ) -> list[Demonstration]:
-    """One with a context over `limit` tokens is refused, or with `drop` left out. None is cut."""
+    """Tokenizes transcripts. One over `limit` tokens is refused, or with `drop` left out, but never cut."""
     demonstrator, kept, dropped = Demonstrator(card), [], 0
     for transcript in transcripts:
         if contexts := demonstrator.contexts(transcript, limit):

@@ -184,7 +184,7 @@ class MopdFeed(RolloutFeed):
 
 
 def _ratio(prompts: np.ndarray) -> tuple[float, float]:
-    """Of the sums and the counts, with its standard error. A prompt's tokens are not independent."""
+    """The mean for each token, and its standard error over prompts, whose tokens are not independent."""
     sums, counts = prompts.T
     mean = sums.sum() / counts.sum()
     return float(mean), float(np.linalg.norm(sums - mean * counts) / counts.sum())

@@ -42,7 +42,7 @@ from mimo_jax.stages.goals import Goal, tiny_context
 from mimo_jax.stages.inputs import RunInputs
 from mimo_jax.stages.reference_scores import ReferenceScores
 
-_FAILING_SHARE = 0.5  # Of the rollouts, above which failures dominate.
+_FAILING_SHARE = 0.5  # A step counts as failing if a larger share of its rollouts fail.
 _BOUNDS = ("clip_ratio/positive_", "clip_ratio/negative_")
 
 
@@ -95,7 +95,7 @@ class RolloutFeed(Feed):
         self._trains_drafter = stage.online_draft_config(run.drafter) is not None
         self._references: ReferenceScores | None = None
         self._penalties = {name: source.config.penalties for name, source in run.sources.items()}
-        # As of the last step's end: the collector's own moves on while the trainer works.
+        # A snapshot from the last step's end, since the collector goes on while the trainer works.
         self._state: dict[str, Any] = {**super().state(), "mixer": None, "shift": 0.0}
         self._state |= {"failing": 0, "failures": {}}
         self._stored: list[Sample] = []  # For Sample Replay.
@@ -231,7 +231,7 @@ class RolloutFeed(Feed):
     def _batch(
         self, samples: list[Sample], version: int, sampler: GroupSampler
     ) -> tuple[list[Sample], list[Examples], dict[str, float]]:
-        """The step's groups with their final advantages, and the accepted ones as each update's examples."""
+        """Returns the groups with their final advantages, each update's examples, and metrics."""
         config, accepted = self.config, [sample for sample in samples if sample.rejection is None]
         tokens = np.array([[s.trained_tokens for s in sample.sequences] for sample in accepted], int)
         tokens = tokens.reshape(-1, self._rollout.group_size)
@@ -273,7 +273,7 @@ class RolloutFeed(Feed):
         return metrics | {"clip_shift": self._state["shift"], "entropy_excess": excess}
 
     def _failures(self, samples: list[Sample], metrics: dict[str, float]) -> tuple[dict, str | None]:
-        """Each source's latest ratio and cause; and the main cause, if failures dominate.
+        """Returns each source's latest failure ratio and cause, and the main cause if most rollouts fail.
 
         Sources count by their shares, since the mixer starts few groups of one that always fails.
         """

@@ -49,7 +49,7 @@ class ReferenceScores:
         self._capacity = {
             name: m.shape.rows * m.shape.tokens for name, m in self._references.items() if m.shape
         }
-        self._lock = threading.Lock()  # For the next three.
+        self._lock = threading.Lock()  # It guards the next three attributes.
         self._waiting: dict[str, dict[tuple[str, int], Sample]] = {model: {} for model in self._capacity}
         self._tokens = dict.fromkeys(self._capacity, 0)
         self._lent: dict[str, futures.Future] = {}
@@ -58,7 +58,7 @@ class ReferenceScores:
         self._seconds = 0.0
 
     def offer(self, sample: Sample) -> None:
-        """From any thread. It does not wait."""
+        """Queues a group for scoring. Any thread may call it, and it does not wait."""
         model = self._models[sample.source]
         with self._lock:
             self._waiting[model][sample.source, sample.index] = sample
@@ -69,7 +69,7 @@ class ReferenceScores:
                 self._lent[model] = self._sampler.driver.lend(lambda: self._ahead(model), on_devices=True)
 
     def take(self, samples: Sequence[Sample]) -> tuple[list[Sample], dict[str, float]]:
-        """A step's groups, the accepted ones with their scores. Call it with the engine at rest."""
+        """Adds their scores to a step's accepted groups. No other thread may be driving the engine."""
         if self._failure:
             raise self._failure
         ahead, keys = self._seconds, [(sample.source, sample.index) for sample in samples]

@@ -49,7 +49,7 @@ def read_first(workdir: str, run: RunInputs, ledgers: Mapping[str, Ledger]) -> l
 
 
 def usable(stored: Sequence[Sample], run: RunInputs, ledgers: Mapping[str, Ledger]) -> list[Sample]:
-    """Those that stand for an open task, and have all that the trainer needs."""
+    """Selects the stored groups whose task is still open, and that have all that the trainer needs."""
     rollout, routed = run.config.rollout, run.model.card.config.moe_layers > 0
 
     def fits(sample: Sample) -> bool:
@@ -76,7 +76,7 @@ def usable(stored: Sequence[Sample], run: RunInputs, ledgers: Mapping[str, Ledge
 
 
 def with_files(sample: Sample, task: Task, encoders: Encoders) -> Sample | None:
-    """With the task's files for its stored media. None if any is another, or was cut into other items."""
+    """Attaches the task's files to a stored group. Returns None if they or their items have changed."""
     own = task.media
     if sample.task.media != own:
         return None

@@ -51,7 +51,7 @@ class RolloutConfig:
     draft_block: int = DRAFT_BLOCK
     tune_draft_block: bool = False  # Whether to use any block up to that one, or none: whichever is fastest.
     draft_fp8: bool = False
-    devices: int = 0  # The sampler's own, on which it goes on during updates. 0: it shares the trainer's.
+    devices: int = 0  # Devices on which the sampler runs during updates. With 0 it shares the trainer's.
     mesh: SamplerMeshConfig = dataclasses.field(default_factory=SamplerMeshConfig)
 
     def __post_init__(self) -> None:
@@ -101,7 +101,7 @@ class EvalConfig:
 @dataclasses.dataclass(frozen=True)
 class LogConfig(SinksConfig):
     replay: bool = True  # Whether stored rollouts include routes and candidate sets.
-    keep_rollouts: int | None = 250  # So many of the newest steps', and of older ones. None: all.
+    keep_rollouts: int | None = 250  # Keeps so many new steps and so many old ones. None keeps all.
     profile: tuple[int, ...] = ()  # The steps, of each stage, to trace.
     peak_tflops: float | None = None  # Of one device, for MFU; by default the published figure.
     head_statistics: bool = False

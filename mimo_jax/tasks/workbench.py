@@ -75,13 +75,18 @@ class _Client(ChatClient):
 
 
 class Workbench:
-    """Use it in a `with` block: leaving it, by Ctrl-C too, ends every sandbox that it made.
+    """Holds what the `tasks` functions share. Leaving its `with` block, even by Ctrl-C, ends its sandboxes.
 
     Args:
       env: An environment's name, or `file.py:name`. By default each row's own built-in one.
       env_options: As `env.options` in training.
+      sandbox: Where tasks' code runs.
+      judge: The judge that environments and reviews ask. By default, the rules.
       endpoint: A model, for the steps that can use one.
       workers: Tasks that are worked on at once. By default, one a core.
+
+    Raises:
+      UserError: If the environment, the sandbox or the judge cannot be loaded.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""The train step, the stages that use it, and the loop that runs them."""
+"""The train step, and the loop that runs a config's stages with it."""

@@ -51,7 +51,7 @@ def batch_shape(
 
 
 def _check_device_tokens(options: MicroBatchConfig, of_a_row: int) -> None:
-    """Even compiling a larger step takes minutes, only to find that it does not fit."""
+    """Refuses a huge micro-batch at once. The compiler would take minutes to find that it does not fit."""
     if (tokens := options.rows * of_a_row) > MAX_DEVICE_TOKENS:
         raise UserError(
             f"a micro-batch puts {tokens:,} tokens on each device, too many for its memory (the limit is"

@@ -37,7 +37,7 @@ def plugin_specs(config: Config) -> dict[str, str]:
 
 
 def load_plugins(config: Config) -> dict[str, Callable[..., Any]]:
-    """Each key's function. A loss is traced once, on shapes alone."""
+    """Loads each key's function. A user's loss is traced once on shapes, to find its mistakes early."""
     plugins = {}
     for key, spec in plugin_specs(config).items():
         builtins, arguments = _KEYS[key]
@@ -93,7 +93,7 @@ def device_code(config: Config) -> dict[str, str]:
 
 
 def check_device_code(config: Config, leaders: dict[str, str]) -> None:
-    """Processes that compile different programs would hang, or silently drift apart."""
+    """Refuses code that differs from the leader's: the processes would hang, or silently drift apart."""
     for key, digest in device_code(config).items():
         if digest != leaders[key]:
             raise UserError(

@@ -23,7 +23,7 @@ def evaluate(stage: Stage[Any], feed: Feed, models: Models, step: int) -> dict[s
     metrics = _pass_metrics(stage.config, samples) | feed.held_out_metrics(samples, models)
     row = {"stage": stage.name, "step": step, **{f"eval/{name}": x for name, x in metrics.items()}}
     labels = dict(_HEADLINES)
-    if "pass_rate" not in metrics:  # No function is the check, so each speaks for itself.
+    if "pass_rate" not in metrics:  # Without a check, each reward function's mean is shown.
         means = (re.fullmatch("eval/rewards/([^/]+)/mean", name) for name in row)
         labels |= {mean[0]: f"mean {mean[1]}" for mean in means if mean}
     if shown := [f"{label} {_figure(row, name)}" for name, label in labels.items() if name in row]:

@@ -67,11 +67,11 @@ class Loop:
         self.step = 0
         self.updates = 0  # The updates that changed the weights, which is the schedule's position.
         self.idle = 0  # Steps in a row without an update.
-        self.pass_rate: float | None = None  # If this step was evaluated.
+        self.pass_rate: float | None = None  # It is None unless this step was evaluated.
         self._unevaluated = False  # Whether this step's evaluation is due, and not done.
         self._saved = 0  # The step that a new start would go on from.
         self._pruned = False
-        self._harmless: Exception | None = None  # An error that left the weights as the last step did.
+        self._harmless: Exception | None = None  # An error after which the weights can still be saved.
 
     def _load(self, name: str | None, card: ModelCard, programs: Programs) -> LoadedModel:
         devices: Any = WorkersModel(self.worker, name)
@@ -110,7 +110,7 @@ class Loop:
         if forked:
             stage_state["ledgers"] = {name: stage_state["ledgers"][name] for name in same}
         self.feed.restore(stage_state)
-        if not forked:  # A fork may grade otherwise.
+        if not forked:  # A fork's config may grade differently, so it takes no stored groups.
             checkpoint.check_files("rollouts")
             self.feed.read_extras(checkpoint.folder)
 
@@ -157,11 +157,11 @@ class Loop:
 
     @contextlib.contextmanager
     def _rolling_out(self) -> Iterator[None]:
-        """Around work that changes no weights, so that the run can be saved if it fails."""
+        """Wraps work that changes no weights, so that the last step can be saved if that work fails."""
         try:
             yield
         except (UserError, InfrastructureError) as error:
-            if not self.sampler.driver.failure:  # Of the devices.
+            if not self.sampler.driver.failure:  # After a device's failure, nothing can be saved.
                 self._harmless = error
                 preemption.check()  # A signal to the process group also ends the processes of rewards.
             raise
@@ -200,7 +200,7 @@ class Loop:
                 shown = [name for name in shown if name != "reward" or not math.isnan(row[name])]
                 advance("  ".join(f"{name.rpartition('/')[2]} {row[name]:.3g}" for name in shown))
                 stuck = self._why_stuck(batch)
-                self._unevaluated = evaluates and due(stage.eval_every)  # If stuck, the next start's to do.
+                self._unevaluated = evaluates and due(stage.eval_every)  # If stuck, a resume evaluates.
                 if self._unevaluated and not stuck:
                     record_evaluation()
                 if self.updates > 0 if stuck else due(self.config.checkpoint.every):
@@ -214,7 +214,7 @@ class Loop:
         self.sampler.pool.call(
             functools.partial(write_rollouts, folder, self.step, replay=log.replay), samples
         )
-        first = self.config.steps_under_way  # For `mixer.replay`.
+        first = self.config.steps_under_way  # The first steps are kept, for `mixer.replay`.
         if log.keep_rollouts and prune_rollouts(folder, log.keep_rollouts, first) and not self._pruned:
             progress.say("Thinning out the rollouts of old steps; log.keep_rollouts=None keeps them all.")
             self._pruned = True

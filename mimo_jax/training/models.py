@@ -73,7 +73,7 @@ def open_policy(
 
 
 def check_shapes(source: str, found: ModelConfig, planned: ModelConfig) -> None:
-    """A config's layout, and what `plan` said of it, hold only for a model of its architecture.
+    """Refuses a source of another architecture, for which the config's mesh and its plan would not hold.
 
     The source may lack an encoder, and the architecture may leave one unsaid.
     """
@@ -115,7 +115,7 @@ def check_drafter(config: Config, model: ModelConfig, drafter: DrafterConfig | N
 def open_teachers(
     config: Config, student: ModelCard, first_workdir: epath.Path | None
 ) -> Mapping[str, ModelSource]:
-    """By the names that the config gives them."""
+    """Opens the teachers that some stage needs, under the names that the config gives them."""
     teaching = Need.TEACHER_TRANSCRIPTS | Need.TEACHER_SCORES
     needs = {own.teacher.model: config.needs(own) for own in config.mixture.values() if own.teacher.model}
     names = [name for name in needs if needs[name] & teaching]
@@ -149,7 +149,7 @@ def _check_same_tokens(name: str, teacher: ModelCard, student: ModelCard) -> Non
 
 
 def check_teachers_media(name: str, teacher: ModelCard, student: ModelCard, media: Iterable[Media]) -> None:
-    """It scores the student's tokens, so it must cut each file into the same items."""
+    """Refuses a teacher that tokenizes a file differently, since it must score the student's tokens."""
     for each in dict.fromkeys(media):
         with about(f"the teacher {name} cannot score {each.origin}"):
             if items_of(each, Encoders.of(teacher.config)) != items_of(each, Encoders.of(student.config)):
@@ -167,7 +167,7 @@ def followed_run(config: Config, first_workdir: epath.Path | None) -> str | None
 
 
 def identity(model: ModelSource) -> str:
-    """Changes when a workdir moves on, a hub model has a new commit, or either kind of folder is replaced."""
+    """A string that changes when the model does: with a newer checkpoint, commit, or set of files."""
     if model.checkpoint is not None:
         return f"{storage.read_run(model.checkpoint.workdir).get('id', '')}@{model.checkpoint.place}"
     assert model.folder is not None

@@ -73,7 +73,7 @@ def _tried(setup: Setup, source: str) -> dict[str, Any]:
 
 
 def check_later_runs(config: Config) -> None:
-    """As far as that is possible before their models exist."""
+    """Checks the runs under `then`, as far as that is possible before their models exist."""
     for name, run in config.later_runs.items():
         with about(f"then.{name}"):
             load_plugins(run)

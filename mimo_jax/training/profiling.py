@@ -45,7 +45,7 @@ def training_speed(programs: Programs, examples: Examples, computed: int, second
 
 
 def _peak_flops(programs: Programs) -> float | None:
-    """Of one device: the config's figure, or else the published one."""
+    """One device's peak FLOPs a second: the config's figure, or else the published one."""
     if tflops := programs.config.log.peak_tflops:
         return tflops * 1e12
     chip = chips.chip(programs.mesh.devices.flat[0].device_kind)

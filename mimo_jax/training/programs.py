@@ -85,7 +85,7 @@ class Programs:
         return self.config.model.lora.rank > 0 and self.stage.trains_backbone
 
     def trained(self, weights: Weights, adapter: Params | None = None) -> Params:
-        """The tree that the trainer takes. Without `adapter`, its shapes stand for it."""
+        """The weights that the optimizer updates. If a LoRA run gives no `adapter`, returns its shapes."""
         if self.adapts:
             return adapter or self.adapter
         return self.goal.trained.select(weights)

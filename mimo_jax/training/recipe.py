@@ -94,7 +94,7 @@ def _lead(
     fork_from: str | None,
     first: epath.Path | None = None,
 ) -> None:
-    """One run. Overrides have set the keys in `named`. `first` is the workdir of the recipe's first run."""
+    """Leads one run. `named` has the overridden keys, and `first` is the recipe's first workdir."""
     store.check_place(folder)
     # A new run is checked before its folder is made, and an old one only under the lock.
     plan = None if _taken(folder) else _plan(leader, config, folder, fork_from, first)
@@ -171,7 +171,7 @@ def _plan(
     leader.ask_followers(check_device_code, config, device_code(config))
     arguments = (config, setup.model.for_weights(), setup.draft_tokens(), start is not None)
     worker = functools.cache(lambda: leader.create(Worker, *arguments))
-    if not sources_to_transcribe(setup, start):  # A teacher has the devices first.
+    if not sources_to_transcribe(setup, start):  # Otherwise a teacher needs the devices first.
         worker()
     return _Plan(setup, worker, start, fork_from)
 

@@ -70,7 +70,7 @@ def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) ->
     saved = store.list_checkpoints(workdir)
     ahead = stages_from(saved[-1].stage if saved else None)
     keys = (*_FREE[1:], *(STAGES[name].key("steps") for name in ahead))
-    keys += ("check",)  # What it comes to is compared once the reward is loaded.
+    keys += ("check",)  # `check_setup` compares the function that it resolves to.
     keys += tuple(key for name in STAGES for key in config.stage(name).free_keys)
     changes = [
         f"{key} changed from {old!r} to {new!r}"
@@ -98,7 +98,7 @@ def check_setup(workdir: epath.Path, run: Mapping[str, Any], setup: Setup) -> No
 
 
 def check_origin(workdir: epath.Path, run: Mapping[str, Any], fork_from: str | None) -> None:
-    """A fork resumes with its own `--from` or with none."""
+    """Refuses a `--from` that is not the one which the workdir's run was forked from."""
     origin = run.get("forked_from")
     if fork_from is not None and not (origin and store.could_name(fork_from, origin)):
         held = f"a fork of {origin}" if origin else "a run"

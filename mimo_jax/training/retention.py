@@ -16,7 +16,7 @@ def _value(config: Config, key: str) -> int | None:
 
 
 def named_for_later_run(config: Config, name: str, overridden: Collection[str]) -> set[str]:
-    """Of `then.NAME`'s keys, those that an override sets: its own, or the first run's, which it inherits."""
+    """The retention keys of `then.NAME` that an override sets, directly or through the first run."""
     inherited = (key for key in _KEYS if _value(config.later_runs[name], key) == _value(config, key))
     own = {key for key in _KEYS if f"then.{name}.{key}" in overridden}
     return own | set(overridden).intersection(inherited)
@@ -29,7 +29,7 @@ def _keeps_all_of(key: str, new: int | None, old: int | None) -> bool:
 
 
 def with_own_retention(config: Config, stored: Mapping[str, Any], named: Collection[str]) -> Config:
-    """The `stored` config's, except where an override has `named` the key, or the config asks to keep more.
+    """Keeps the `stored` retention, unless an override has `named` a key or the config asks to keep more.
 
     A config file cannot ask for less, since it says the same when the flag that overrode it is forgotten.
     """

@@ -92,7 +92,7 @@ class Setup(RunInputs):
                 stack.callback(source.close)
 
     def try_reward(self, name: str) -> tuple[str, Score]:
-        """A source's first task's own answer, and its score."""
+        """Tries the reward on the reference answer of the source's first task. Returns both."""
         source, task = self.sources[name], self.train[name][0].task
         with self.config.about_source(name):
             if source.agents:
@@ -127,7 +127,7 @@ def prepare(
     date: str | None = None,
     first_workdir: epath.Path | None = None,
 ) -> Setup:
-    """A run that goes on brings its own `model`, and the `date` that its chat template first saw.
+    """A resumed run passes its checkpoint's `model`, and the `date` that its chat template first saw.
 
     A run under `then` has the `first_workdir` of its recipe.
     """
@@ -249,7 +249,7 @@ def _insets(setup: Setup, source: str) -> Iterator[Inset]:
 
 
 def _add_code_hashes(setup: Setup) -> None:
-    """Those of the user's Python files."""
+    """Hashes the user's Python files, so that resuming notices an edit."""
     files = {*filter(None, map(plugin_file, plugin_specs(setup.config).values()))}
     for source in setup.sources.values():
         files |= {*source.reward.files, *filter(None, map(plugin_file, source.specs))}

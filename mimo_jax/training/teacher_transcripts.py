@@ -89,7 +89,7 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
 def _teacher(
     leader: Leader, setup: Setup, name: str, tasks: list[Task]
 ) -> Iterator[tuple[GroupSampler, dict[int, Prompt]]]:
-    """A sampler on the run's mesh, before the student is loaded; and by place, the tasks that fit."""
+    """Loads the teacher on the run's mesh. Yields its sampler, and the prompts that fit, by task index."""
     config, options = setup.config, setup.sources[name].config.teacher
     assert options.model is not None
     teacher, rollout = setup.teachers[options.model], config.rollout
@@ -122,7 +122,7 @@ def _on_devices(config: Config, teacher: ModelSource, lengths: Lengths) -> Devic
 
 
 def _lines(sample: Sample, keep: str, teacher: Tokenizer, student: Tokenizer) -> list[str]:
-    """Of the rollouts that ended by themselves, each distinct one that `teacher.keep` asks for."""
+    """A JSON line for each distinct rollout that ended by itself and that `teacher.keep` asks for."""
     rows = {}
     for rollout in sample.sequences:
         if (rollout.passed or keep == "all") and not (rollout.failure or rollout.clipped):
@@ -149,13 +149,13 @@ def _transcripts(
 
 
 def _going_on(rollout: Sequence, teacher: Tokenizer) -> str:
-    """Its text as the rest of another. Some decoders drop the space with which a text begins."""
+    """The rollout's text as a continuation: with the leading space that some decoders drop."""
     spelt = teacher.spell(rollout.contexts[0].segments[-1].tokens)
     return " " + rollout.text if spelt.startswith(" " + rollout.text) else rollout.text
 
 
 def _reply(task: Task, rollout: Sequence, teacher: Tokenizer, student: Tokenizer) -> Message:
-    """With its reasoning and calls apart, so that the student's template writes them in its own way."""
+    """Parses the reply's reasoning and calls, so that the student's template can write them its own way."""
     conversation, text = Conversation.of(task), rollout.text
     prompt = ChatFormat(teacher, reads_calls=False).prompt(conversation)
     inline = dataclasses.replace(

@@ -126,12 +126,12 @@ def _step(
 
 
 def _gains(state: optax.OptState) -> list[Array]:
-    """Those of Muown's rows. Other optimizers have none."""
+    """The gains of Muown's rows. Other optimizers have none."""
     return jax.tree.leaves(optim.row_state(state).get("g"))
 
 
 def _part(tree: Params, names: list[tuple[str, ...]]) -> Params:
-    """Some leaves at their own paths, so that an optimizer's state for them has the paths of the whole's."""
+    """Selects leaves but keeps their paths, so that their optimizer state has its paths in the whole."""
     leaves = flatten_dict(tree)
     return unflatten_dict({name: leaves[name] for name in names})
 
@@ -148,7 +148,7 @@ def _matrix_axes(parameter: Parameter, mesh: Mesh) -> optim.MatrixAxes | None:
 def _place_state(
     masters: dict[Path, Any], mesh: Mesh, offload: bool, path: Path, leaf: Any
 ) -> jax.ShapeDtypeStruct:
-    """State that mirrors a parameter, or its rows, lies as that parameter does. The rest is replicated."""
+    """State with the shape of a parameter, or of its rows, is sharded like it. The rest is replicated."""
     master = next((masters[path[start:]] for start in range(len(path)) if path[start:] in masters), None)
     if master is None or master.ndim != leaf.ndim:
         return laid_out(leaf, mesh_lib.sharding(mesh))

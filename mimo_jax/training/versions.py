@@ -1,4 +1,4 @@
-"""What a run's bits may depend on, beside its config and its devices."""
+"""The versions of the code that a run's exact results depend on."""
 
 import contextlib
 import hashlib
@@ -29,7 +29,7 @@ def versions() -> dict[str, str]:
 
 
 def _code_hash() -> str:
-    """Tells two states of a checkout apart, which the package's version does not."""
+    """Hashes the source, since the package's version stays the same while a checkout changes."""
     digest, root = hashlib.sha256(), pathlib.Path(__file__).parents[2]
     for file in sorted(
         file for package in ("mimo_jax", "pallas_kernels") for file in (root / package).rglob("*.py")

@@ -24,7 +24,7 @@ _STUDIED_CHARACTERS = 1 << 27
 
 
 def new_tokenizer(config: Config, sources: Sequence[tuple[Source, Sequence[Task]]]) -> Tokenizer:
-    """Without an alphabet, byte pairs from the texts of pre-training.
+    """Without an alphabet, trains a byte-pair tokenizer on the texts of pre-training.
 
     With one, merges are learnt from the first tasks, and from their demonstrations where SFT will have those.
     """
@@ -55,7 +55,7 @@ def _specials(config: Config) -> list[str]:
 
 
 def _trained(config: Config) -> Tokenizer:
-    """On the beginning of each text, with equal room for each."""
+    """Trains byte pairs on an equally long beginning of each text."""
     assert config.model.architecture is not None
     if (size := config.model.architecture.vocab_size) < (least := MIN_VOCAB_SIZE + len(_specials(config))):
         raise UserError(f"a trained tokenizer needs a model.architecture.vocab_size of at least {least}")

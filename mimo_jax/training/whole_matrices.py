@@ -71,7 +71,7 @@ def _in_rounds(
 
 
 def _shared_by_copies(function: Callable[[Stack], Stack], pieces: Stack, share: int, copies: Axes) -> Stack:
-    """Of the devices that hold the same pieces, each takes its own `share` of them, padded with zeros."""
+    """Splits the work among devices that hold the same pieces: each takes a `share`, padded with zeros."""
     padded = jnp.pad(pieces, ((0, -len(pieces) % share), (0, 0), (0, 0)))
     if not copies:
         return function(padded)[: len(pieces)]
@@ -83,7 +83,7 @@ def _shared_by_copies(function: Callable[[Stack], Stack], pieces: Stack, share: 
 
 
 def _assembled(function: Callable[[Stack], Stack], pieces: Stack, rows: Axes, columns: Axes) -> Stack:
-    """Trades a piece of every matrix for every piece of a few, and back."""
+    """Runs the function between two all-to-alls, which give each device a few whole matrices."""
     if not rows + columns:
         return function(pieces)
     swap = functools.partial(

@@ -1,4 +1,4 @@
-"""All that a run keeps on the devices, behind methods that take and return host data.
+"""The worker holds a run's state on the devices. Its methods take and return only host data.
 
 Each process has one. Only the leader decides what is called; `cluster.roles` repeats its calls on the rest.
 """
@@ -144,7 +144,7 @@ class Worker:
         memory.check_memory(self.programs, samples)
 
     def new_optimizer(self) -> None:
-        """With Muown's row state from an earlier stage (report, section 5.1)."""
+        """Starts the optimizer, with Muown's row state from an earlier stage (report, section 5.1)."""
         self._optimizer = self.programs.trainer.init_optimizer(
             self.programs.trained(self.masters, self._adapter)
         )
@@ -157,7 +157,7 @@ class Worker:
         self._optimizer = checkpoint.restore("optimizer", self.programs.trainer.abstract_state.optimizer)
 
     def start_online_optimizer(self, checkpoint: store.Checkpoint | None) -> None:
-        """The drafter's, if RL trains it: the checkpoint's where that fits, and otherwise a new one."""
+        """If RL trains the drafter, restores its optimizer from the checkpoint, or else starts a new one."""
         if (online := self.programs.online) is None:
             return
         shapes = online.trainer.abstract_state.optimizer
@@ -167,7 +167,7 @@ class Worker:
             self._online_optimizer = online.trainer.init_optimizer(self.masters.drafter)
 
     def start_reference(self, checkpoint: store.Checkpoint | None) -> None:
-        """The KL term's, if there is one: the checkpoint's, and otherwise the policy as it is now."""
+        """If the loss has a KL term, restores its reference, or else freezes a copy of the policy."""
         if (programs := self.programs.references.get(STARTING_POLICY)) is None:
             return
         stored = programs.published.backbone
@@ -182,7 +182,7 @@ class Worker:
         self.models[STARTING_POLICY] = programs.scoring_model(frozen.get)
 
     def save(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:
-        """Each process writes its own shards. Returns what `checkpoint.commit` needs."""
+        """Each process writes its own shards. Returns the items' shapes, for `state.json`."""
         masters, rows, reference = self.masters, self._row_state(), self.models.get(STARTING_POLICY)
         shapes = checkpoint.write(
             {
@@ -243,7 +243,7 @@ class Worker:
         return metrics if online else metrics | self._rounding_errors()
 
     def _rounding_errors(self) -> dict[str, float]:
-        """A drafter is small, so its error is always measured."""
+        """Measures the error of MXFP4 if asked to, and that of FP8 always, since a drafter is small."""
         backbone, drafter = map(self.programs.precision, Weights._fields)
         errors, execution = {}, self.programs.execution
         if backbone.mxfp4 and self._config.log.expert_statistics:

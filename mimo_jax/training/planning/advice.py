@@ -9,7 +9,7 @@ from mimo_jax.chips import GIB
 from mimo_jax.training.programs import Programs
 
 _REMEDIES = 3
-_LEAST_SHARE = 0.02  # Of the phase's memory, for a kind to be named.
+_LEAST_SHARE = 0.02  # A kind of array with less of the phase's memory gets no remedy.
 _ITEM_LIMITS = {  # For a model from random weights, and for one from a source.
     "vision": (
         "lower model.architecture.vision.max_pixels and max_video_pixels",
@@ -23,7 +23,7 @@ _ITEM_LIMITS = {  # For a model from random weights, and for one from a source.
 
 
 def advise(programs: Programs, phase: str, sizes: Mapping[str, int], refusal: str | None = None) -> list[str]:
-    """For a phase that does not fit: a few remedies, led by the one that bears on the most memory."""
+    """Returns a few remedies for a phase that does not fit. The one for the most memory comes first."""
     if refusal and re.search(r"\b[vs]mem\b", refusal, re.IGNORECASE):
         return ["a kernel's blocks overflow the on-chip memory: raise mesh.tensor, or set model.kernels=xla"]
     remedies: dict[str, dict[str, int]] = {}

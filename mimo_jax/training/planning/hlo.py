@@ -45,7 +45,7 @@ class Collective:
 
     @property
     def bytes_sent(self) -> int:
-        """By one device each time, on the ring algorithms that send the least."""
+        """The bytes that one device sends in one run, assuming the most frugal ring algorithm."""
         held, others = sum(shape.bytes for shape in self.operands), self.group - 1
         if self.kind == "collective-permute":
             return held
@@ -109,7 +109,7 @@ def kernels(text: str) -> set[str]:
 
 
 def _lines(text: str) -> list[str]:
-    """One for each instruction: a kernel's metadata, such as splash attention's, is printed over several."""
+    """Splits the text into one line for each instruction. XLA prints a kernel's metadata over several."""
     return re.sub(r'\n(?="|\}\})', "", text).splitlines()
 
 
@@ -135,7 +135,7 @@ def _goes_on(name: str, body: _Computation) -> bool:
 
 
 def _inherited_scopes(instruction: _Instruction, body: _Computation) -> tuple[str, ...]:
-    """What the compiler has rewritten may have lost its name, and takes that of its input's maker."""
+    """An instruction that the compiler rewrote may have lost its name. It then takes its operand's."""
     while not instruction.scopes and (operands := _NAME.findall(instruction.arguments)):
         instruction = body[operands[0]]
     return instruction.scopes

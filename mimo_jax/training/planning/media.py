@@ -28,7 +28,7 @@ def largest_items(programs: Programs) -> dict[str, int]:
 
 
 def largest_inputs(programs: Programs, encoder: str, mesh: Mesh) -> Inputs:
-    """On every device, the longest row that is dealt beside such an item."""
+    """The shapes of an encoder's largest input: the longest row that a device can be given."""
     tokens, vision, audio = (
         room_for(largest_items(programs)[encoder]),
         programs.model.vision,

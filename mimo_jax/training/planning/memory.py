@@ -154,7 +154,7 @@ def _shard_bytes(array: Any) -> int:
 
 @functools.lru_cache(maxsize=16)
 def _stored_bytes(arrays: tuple[jax.ShapeDtypeStruct, ...]) -> tuple[int, int]:
-    """On one device, and in its host."""
+    """The bytes that the arrays take on one device, and in its host's memory."""
     on_device = [x for x in arrays if x.sharding.memory_kind != HOST]
     size, in_host = sum(map(_shard_bytes, on_device)), sum(map(_shard_bytes, arrays))
     if not on_device or on_device[0].sharding.mesh.devices.flat[0].platform != "tpu":

@@ -31,7 +31,7 @@ class Phase:
 
 
 def phases(programs: Programs, only: Part | None = None, media: bool = False) -> list[Phase]:
-    """In the order of the loop. With `only`, those of the trainer, or of a sampler that is alone.
+    """Lists a step's phases in order. With `only`, lists just the trainer's, or just a lone sampler's.
 
     With `media`, those of the model's encoders too.
     """

@@ -85,14 +85,14 @@ def plan(config: ConfigSource, topology: str, only: Part | None = None) -> dict[
 
 
 def layer_repeats(programs: Programs) -> dict[str, int]:
-    """For `hlo.collectives`: the loops over layers have traced bounds, and so do the experts' rounds."""
+    """The trip counts of the loops over layers and experts' rounds, which the compiled text does not show."""
     layers = {} if programs.config.model.unroll else collections.Counter(programs.model.layers)
     rounds = math.ceil(1 / programs.config.model.expert_capacity)  # At a balanced load.
     return {**layers, "dispatch": rounds, "combine": rounds}
 
 
 def read_source(config: Config) -> ModelSource | None:
-    """`model.source`, without weights. None also if the hub is silent and an architecture can stand in."""
+    """Opens `model.source` without weights. Returns None if the hub is down but an architecture is given."""
     if config.model.source is None:
         return None
     try:
@@ -167,7 +167,7 @@ def _read_programs(programs: Programs, usages: Sequence[memory.Usage], figures: 
         by_program[usage.name] = {"runs": runs, "bytes_per_run": sent}
         if runs:
             estimates[usage.name] = roofline(workload, usage, sent, figures)
-    if len(by_program) < len(usages):  # A part of the step would pass for the whole.
+    if len(by_program) < len(usages):  # Totals without some programs would mislead.
         return {"kernels": kernels, "collectives": None, "roofline_estimate": None}
     return {
         "kernels": kernels,
@@ -187,6 +187,6 @@ def _read_programs(programs: Programs, usages: Sequence[memory.Usage], figures: 
 
 
 def _label(program: str, scopes: Sequence[str], kinds: Sequence[str]) -> str:
-    """Such as "accumulate/window_moe/halo"."""
+    """Names where a collective runs, as in "accumulate/window_moe/halo"."""
     layer, named = [s for s in scopes if s in kinds], [s for s in scopes if s in _SCOPES]
     return "/".join([program, *layer[:1], *named[-1:]])

@@ -33,7 +33,7 @@ class Workload:
         return self.programs.config.rollout.prompts * self.programs.config.rollout.group_size
 
     def runs(self, program: str) -> int:
-        """For `decode`, the turns of its loop: each makes a token for every slot."""
+        """How often a step runs the program. A run of `decode` makes one token for every slot."""
         if program.rpartition("_")[2] in ENCODERS:
             return 0
         if program == "accumulate":
@@ -59,7 +59,7 @@ class Workload:
         return self.sequences / max(1, (shape.tokens - prompt) // new)
 
     def flops(self, program: str) -> float:
-        """Of all the step's runs, on all devices."""
+        """The FLOPs of all of the program's runs in a step, on all devices."""
         model, rollout = self.programs.model, self.programs.config.rollout
         prompt, new = rollout.max_prompt_tokens, rollout.max_new_tokens
         prompts = rollout.prompts * forward_flops(model, prompt, 0)
@@ -116,7 +116,7 @@ class Workload:
 
     @property
     def _encoder_bytes(self) -> int:
-        """On a device of the sampler."""
+        """The bytes of the encoders' weights on one of the sampler's devices."""
         weights = encoders_of(self.programs.published.backbone)
         layouts = parameter_shardings(weights, self.programs.spec.execution.mesh or self.programs.mesh)
         sizes = jax.tree.map(
@@ -135,7 +135,7 @@ class Workload:
 
 
 def roofline(workload: Workload, usage: Usage, sent: int, chip: Chip) -> dict[str, Any]:
-    """For all of a step's runs of one program, each of which sends `sent` bytes from a device."""
+    """The least time for a step's runs of one program, each of which sends `sent` bytes from a device."""
     runs = workload.runs(usage.name)
     limits = {
         "compute": workload.flops(usage.name) / workload.programs.mesh.size / chip.flops,

@@ -42,7 +42,7 @@ def offline_libtpu() -> Iterator[None]:
 
 
 def slice_devices(topology: str) -> list[Any]:
-    """For "GENERATION:AxB" or "GENERATION:AxBxC", in chips."""
+    """The devices of the slice "GENERATION:AxB" or "GENERATION:AxBxC", whose sides count chips."""
     named = re.fullmatch(r"(\w+):([1-9]\d{0,3}(?:x[1-9]\d{0,3})*)", topology, re.ASCII)
     sides = [int(side) for side in named[2].split("x")] if named else []
     if not named or len(sides) != _DIMENSIONS.get(named[1]) or math.prod(sides) > _MAX_CHIPS:
@@ -59,7 +59,7 @@ def slice_devices(topology: str) -> list[Any]:
 
 
 def whole_slice(config: mesh_lib.MeshConfig, devices: list[Any], topology: str, key: str) -> Mesh:
-    """The mesh, which must take every device."""
+    """Builds the mesh, and refuses one that leaves a device unused."""
     sizes = {axis: getattr(config, axis) for axis in mesh_lib.AXES}
     fixed = math.prod(size for size in sizes.values() if size > 0)
     if len(devices) % fixed if -1 in sizes.values() else len(devices) != fixed:
