@@ -77,6 +77,14 @@ def test_a_checkpoint_is_named_by_step_stage_or_both(tmp_path):
             store.find_checkpoint(f"{tmp_path}{suffix}")
 
 
+def test_the_workdir_says_which_stages_there_are_and_in_which_order(tmp_path):
+    pretend(tmp_path, "rl:1", "dpo:2", "sft:3")
+    assert names(tmp_path) == ["sft:3", "rl:1"]
+    run = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(run | {"stages": ["sft", "rl", "dpo"]}))
+    assert names(tmp_path) == ["sft:3", "rl:1", "dpo:2"]
+
+
 def test_pruning_keeps_the_newest_the_multiples_and_each_stages_last(tmp_path):
     pretend(tmp_path, "sft:1", "sft:3", "draft:1", *(f"rl:{step}" for step in range(1, 12)))
     for other in ("12", "notes"):
