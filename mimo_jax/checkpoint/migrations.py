@@ -5,8 +5,10 @@ from typing import Any
 
 from mimo_jax.rl.types import ONLY_SOURCE
 
+# The stages that did not round experts, for a checkpoint that does not say.
+UNROUNDED_STAGES = ("audio_tokenizer", "pretrain", "omni")
 # The order of the checkpoints in a workdir whose `config.json` has no `stages`.
-UNLISTED_STAGES = ("audio_tokenizer", "pretrain", "omni", "midtrain", "sft", "distill", "draft", "rl", "mopd")
+UNLISTED_STAGES = (*UNROUNDED_STAGES, "midtrain", "sft", "distill", "draft", "rl", "mopd")
 
 
 def from_format_1(progress: Mapping[str, Any]) -> dict[str, Any]:

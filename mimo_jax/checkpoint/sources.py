@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
 from mimo_jax import sections, storage
-from mimo_jax.checkpoint import huggingface, store
+from mimo_jax.checkpoint import huggingface, migrations, store
 from mimo_jax.checkpoint.huggingface import ModelCard, released
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.model import lora
@@ -66,7 +66,8 @@ class ModelSource:
             raise UserError(f"dtype is {dtype!r}; {suggest(str(dtype), _DTYPES)}")
         if self.checkpoint is None:
             return Precision(dtype, self.released_in_mxfp4)
-        if not self.checkpoint.state["progress"].get("rounds_experts", True):
+        by_name = self.checkpoint.stage not in migrations.UNROUNDED_STAGES
+        if not self.checkpoint.state["progress"].get("rounds_experts", by_name):
             return Precision(dtype)
         stored = storage.read_run(self.checkpoint.workdir)["config"].get("model", {})
         return dataclasses.replace(sections.as_stored(ModelOptions, stored).precision, dtype=dtype)

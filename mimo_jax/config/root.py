@@ -12,7 +12,7 @@ from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.stages.base import Need, Stage
 from mimo_jax.stages.shared_config import SharedConfig
-from mimo_jax.stages.table import STAGES, stages_from
+from mimo_jax.stages.table import STAGES, stage_class, stages_from
 
 FIRST_RUN = "main"
 _Class = TypeVar("_Class", bound=type)
@@ -42,7 +42,7 @@ class Config(SharedConfig):
         _ = self.later_runs
 
     def stage(self, name: str) -> Stage[Any]:
-        return STAGES[name](self)
+        return stage_class(name)(self)
 
     @property
     def stages(self) -> dict[str, Stage[Any]]:

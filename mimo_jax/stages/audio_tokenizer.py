@@ -9,7 +9,6 @@ from mimo_jax.data.media.items import mel_frames, mel_of
 from mimo_jax.data.packing import HeldExamples
 from mimo_jax.data.sounds import read_sounds
 from mimo_jax.errors import UserError, about, at_least
-from mimo_jax.limits import MAX_STEP_TOKENS, require_product
 from mimo_jax.loaded.devices import Score
 from mimo_jax.losses.reconstruction import ReconstructionLoss, clip_examples
 from mimo_jax.model.backbone import Backbone
@@ -68,11 +67,6 @@ class AudioTokenizer(Stage[AudioTokenizerStageConfig]):
     @property
     def frozen_encoders(self) -> tuple[str, ...]:
         return ()
-
-    def check_keys(self) -> None:
-        super().check_keys()
-        factors = {self.key("batch"): self.options.batch, self.key("length"): self.options.length}
-        require_product(MAX_STEP_TOKENS, "tokens a step", factors)
 
     def check_inputs(self) -> None:
         if not self.options.sounds:

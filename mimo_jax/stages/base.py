@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from etils import epath
 
 from mimo_jax.errors import UserError
+from mimo_jax.limits import MAX_STEP_TOKENS, require_product
 from mimo_jax.loaded.devices import Score
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.config import ModelConfig
@@ -45,16 +46,18 @@ class Stage(abc.ABC, Generic[Options]):
       name: Of its config section, of its checkpoints' folder, and in `metrics.jsonl`.
       section: The dataclass of its keys, among them `steps` and `optimizer`. With None, they are top-level.
       on_policy: Whether it learns from the sampler's records. Its rollouts speculate, and are stored.
+      supervised: Whether its examples are given whole, rather than sampled after a prompt.
       trains_backbone: Whether it trains the backbone's layers.
       rounds_experts: Whether `model.mxfp4` applies, as it does from mid-training on (report, section 3).
       documents_only: Whether it learns no chats, so that a model that has had no other stage knows none.
-      fixed_length: Whether its examples have a length of their own, and each must lie in one piece.
+      fixed_length: Whether its section has a `length` for its examples, each of which lies in one piece.
       aligned_targets: Whether its loss needs each target at its token's place in the row.
     """
 
     name: ClassVar[str]
     section: ClassVar[type | None]
     on_policy: ClassVar[bool] = False
+    supervised: ClassVar[bool] = True
     trains_backbone: ClassVar[bool] = True
     rounds_experts: ClassVar[bool] = True
     documents_only: ClassVar[bool] = False
@@ -133,6 +136,9 @@ class Stage(abc.ABC, Generic[Options]):
 
     def check_keys(self) -> None:
         """Is called whenever a config is built, even if the stage has no steps."""
+        if self.fixed_length:
+            factors = {self.key(name): getattr(self._section, name) for name in ("batch", "length")}
+            require_product(MAX_STEP_TOKENS, "tokens a step", factors)
         if not (self.steps and self.trains_backbone and self.config.model.lora.rank):
             return
         if key := self.key_beyond_lora():
@@ -201,7 +207,7 @@ class Stage(abc.ABC, Generic[Options]):
     def lengths_at_limits(self) -> Lengths:
         prompt = self.config.rollout.max_prompt_tokens
         context = prompt + self.config.rollout.max_new_tokens
-        return Lengths(prompt, context, usual=context)
+        return Lengths(prompt, context, usual=context if self.supervised else prompt)
 
     def usual_tokens(self, lengths: Lengths) -> tuple[int, int]:
         """The tokens of a group of examples that share a prompt (0 if none do), and those of a step."""

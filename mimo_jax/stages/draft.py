@@ -43,7 +43,7 @@ class DraftConfig:
 
 class Draft(Stage[DraftConfig]):
     name, section = "draft", DraftConfig
-    trains_backbone = False
+    trains_backbone = supervised = False
 
     def feed(self, run: RunInputs) -> Feed:
         return DraftFeed(self, run)
@@ -64,9 +64,6 @@ class Draft(Stage[DraftConfig]):
     @property
     def new_drafter(self) -> DrafterConfig | None:
         return self.options.model if self.steps else None
-
-    def lengths_at_limits(self) -> Lengths:
-        return super().lengths_at_limits()._replace(usual=self.rollout.max_prompt_tokens)
 
     def usual_tokens(self, lengths: Lengths) -> tuple[int, int]:
         if self.options.text == "answers":

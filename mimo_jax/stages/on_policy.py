@@ -47,7 +47,7 @@ _BOUNDS = ("clip_ratio/positive_", "clip_ratio/negative_")
 
 
 class OnPolicy(Stage[Options]):
-    on_policy = True
+    on_policy, supervised = True, False
 
     @abc.abstractmethod
     def loss(self, backbone: Backbone) -> Objective: ...
@@ -71,9 +71,6 @@ class OnPolicy(Stage[Options]):
 
     def score(self, backbone: Backbone) -> Score:
         return functools.partial(target_logprobs, backbone, temperature=self.config.rollout.temperature)
-
-    def lengths_at_limits(self) -> Lengths:
-        return super().lengths_at_limits()._replace(usual=self.config.rollout.max_prompt_tokens)
 
     def usual_tokens(self, lengths: Lengths) -> tuple[int, int]:
         rollout = self.rollout
@@ -129,7 +126,7 @@ class RolloutFeed(Feed):
         samples, of_scoring = (
             self._references.take(collected.samples) if self._references else (collected.samples, {})
         )
-        samples, updates, metrics = self._batch(samples, step - 1, sampler)
+        samples, updates, metrics = self._updates_of(samples, step - 1, sampler)
         metrics |= of_scoring
         metrics |= self._metrics(collected, samples, step - 1, sampler) | self._costs(
             sampler, waited, counted
@@ -228,7 +225,7 @@ class RolloutFeed(Feed):
         sample = assign_advantages(sample, plugins["rollout.filter"], plugins["advantage"], own.grading)
         return strategies.shape_group(sample, own.penalties)
 
-    def _batch(
+    def _updates_of(
         self, samples: list[Sample], version: int, sampler: GroupSampler
     ) -> tuple[list[Sample], list[Examples], dict[str, float]]:
         """Returns the groups with their final advantages, each update's examples, and metrics."""

@@ -12,7 +12,6 @@ from mimo_jax.data.corpus import Corpus, mixture, open_corpus
 from mimo_jax.data.documents import find_files
 from mimo_jax.data.packing import HeldExamples
 from mimo_jax.errors import UserError, about, at_least
-from mimo_jax.limits import MAX_STEP_TOKENS, require_product
 from mimo_jax.losses.drafts import next_token_examples
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.config import ModelConfig
@@ -78,11 +77,9 @@ class MidtrainConfig(PretrainConfig):
         at_least(self, 1, "rope_theta")
 
 
-class Pretrain(Stage[PretrainConfig]):
-    name, section = "pretrain", PretrainConfig
-    rounds_experts = False
-    fixed_length = documents_only = True
-    stream: ClassVar[int] = 0  # Goes into the seed of the order of its windows.
+class TextStage(Stage[PretrainConfig]):
+    fixed_length = True
+    stream: ClassVar[int]  # Goes into the seed of the order of its windows.
 
     def feed(self, run: RunInputs) -> Feed:
         return TextFeed(self, run)
@@ -102,14 +99,6 @@ class Pretrain(Stage[PretrainConfig]):
         window = model.window_attention and model.window_attention.window
         return DrafterConfig("mtp", block=2, window=max(window or _MTP_WINDOW, 2))
 
-    @property
-    def frozen_encoders(self) -> tuple[str, ...]:
-        """On text alone, they would only decay."""
-        return ENCODERS
-
-    def claims(self, key: str) -> bool:
-        return super().claims(key) or key in (Draft.name, Draft.key("decay"))  # The MTP loss reads that.
-
     def texts(self) -> list[tuple[str, str | None]]:
         return [(text, self.options.column) for text in self.options.text]
 
@@ -118,8 +107,6 @@ class Pretrain(Stage[PretrainConfig]):
 
     def check_keys(self) -> None:
         super().check_keys()
-        factors = {self.key("batch"): self.options.batch, self.key("length"): self.options.length}
-        require_product(MAX_STEP_TOKENS, "tokens a step", factors)
         model = self.config.model
         if self.steps and model.alphabet and not (model.source or model.tokenizer):
             raise UserError(
@@ -161,21 +148,34 @@ class Pretrain(Stage[PretrainConfig]):
             )
 
 
-class Omni(Pretrain):
+class Pretrain(TextStage):
+    name, section, stream = "pretrain", PretrainConfig, 0
+    rounds_experts, documents_only = False, True
+
+    @property
+    def frozen_encoders(self) -> tuple[str, ...]:
+        """On text alone, they would only decay."""
+        return ENCODERS
+
+    def claims(self, key: str) -> bool:
+        return super().claims(key) or key in (Draft.name, Draft.key("decay"))  # The MTP loss reads that.
+
+
+class Omni(TextStage):
     """The second stage of pre-training, in which the encoders learn with the backbone."""
 
-    name, stream, documents_only = "omni", 2, False
+    name, section, stream = "omni", PretrainConfig, 2
+    rounds_experts = False
 
     @property
     def frozen_encoders(self) -> tuple[str, ...]:
         return (AUDIO_TOKENIZER,)
 
 
-class Midtrain(Pretrain):
+class Midtrain(TextStage):
     """Extends the context, for itself and for all later stages."""
 
     name, section, stream = "midtrain", MidtrainConfig, 1
-    rounds_experts, documents_only = True, False
 
     @property
     def options(self) -> MidtrainConfig:
@@ -187,10 +187,6 @@ class Midtrain(Pretrain):
             self._section, text=before.text, weights=before.weights, column=before.column
         )
 
-    @property
-    def frozen_encoders(self) -> tuple[str, ...]:
-        return super(Pretrain, self).frozen_encoders
-
     def changed_backbone(self, model: ModelConfig) -> ModelConfig:
         rope_theta = self.options.rope_theta or model.global_attention.rope_theta
         return model.with_context(max(model.max_positions, self.options.length), rope_theta)
@@ -199,7 +195,7 @@ class Midtrain(Pretrain):
 class TextFeed(Feed):
     samples = plays_held_out = False
 
-    def __init__(self, stage: Pretrain, run: RunInputs) -> None:
+    def __init__(self, stage: TextStage, run: RunInputs) -> None:
         super().__init__(run, stage.lengths_at_limits())
         self._options = options = stage.options
         self._key = stage.key("text")

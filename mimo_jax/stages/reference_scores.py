@@ -44,7 +44,7 @@ class ReferenceScores:
     def __init__(self, models: Models, names: Mapping[str, str], candidates: bool) -> None:
         """`names` gives each source's reference."""
         self._references, self._sampler = models.references, models.sampler
-        self._models, self._candidates = names, candidates
+        self._names, self._candidates = names, candidates
         # The tokens of each model's micro-batch.
         self._capacity = {
             name: m.shape.rows * m.shape.tokens for name, m in self._references.items() if m.shape
@@ -59,7 +59,7 @@ class ReferenceScores:
 
     def offer(self, sample: Sample) -> None:
         """Queues a group for scoring. Any thread may call it, and it does not wait."""
-        model = self._models[sample.source]
+        model = self._names[sample.source]
         with self._lock:
             self._waiting[model][sample.source, sample.index] = sample
             self._tokens[model] += sum(sequence.tokens for sequence in sample.sequences)

@@ -88,10 +88,6 @@ class Rl(OnPolicy[SharedConfig]):
     def eval_every(self) -> int:
         return self.config.eval.every
 
-    @property
-    def free_keys(self) -> tuple[str, ...]:
-        return ("eval.every",)
-
     def claims(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{own}.") for own in _KEYS)
 

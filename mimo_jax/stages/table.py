@@ -22,9 +22,13 @@ STAGES: dict[str, type[Stage[Any]]] = {
 }
 
 
+def stage_class(name: str) -> type[Stage[Any]]:
+    if name not in STAGES:
+        raise UserError(f"the run has a stage {name!r}, which this mimo-jax lacks; upgrade mimo-jax")
+    return STAGES[name]
+
+
 def stages_from(first: str | None) -> list[str]:
     """The names of this stage and of all later ones. With None, of all stages."""
     names = [*STAGES]
-    if first is not None and first not in STAGES:
-        raise UserError(f"the run has reached a stage {first!r}, which this mimo-jax lacks; upgrade mimo-jax")
-    return names[names.index(first) :] if first else names
+    return names[names.index(stage_class(first).name) :] if first else names

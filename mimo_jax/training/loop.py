@@ -115,7 +115,7 @@ class Loop:
             self.feed.read_extras(checkpoint.folder)
 
     def save(self, workdir: epath.Path) -> None:
-        lora, model = self.config.model.lora, self.programs.model
+        lora, model = self.config.model.lora, self.policy.card.config
         saved = {
             "updates": self.updates,
             "idle": self.idle,
@@ -300,6 +300,7 @@ class Loop:
         """
         rows = [self._update(batch)]
         for examples in batch.later:
+            self.worker.call_model(None, "publish", False)  # The sampler gets the step's last weights only.
             rows.append(self._update(batch._replace(examples=examples), may_stop=False))
         if not batch.later:
             return rows[0]

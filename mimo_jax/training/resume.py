@@ -52,7 +52,8 @@ def changed_keys(
     # The stored dict adds any key that this release does not know.
     trees = stored, to_json(as_stored(Config, stored)), to_json(config)
     unknown, known, new = (flatten_dict(tree, sep=".") for tree in trees)
-    old = unknown | known
+    inherited = {key: known[top] for key in new if (top := unsourced(key)) in known}  # For a new source.
+    old = inherited | unknown | known
     bound = (key for key in old | new if not any(f"{unsourced(key)}.".startswith(f"{x}.") for x in free))
     return {key: (old.get(key), new.get(key)) for key in bound if old.get(key) != new.get(key)}
 

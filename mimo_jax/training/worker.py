@@ -5,6 +5,7 @@ Each process has one. Only the leader decides what is called; `cluster.roles` re
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -106,7 +107,9 @@ class Worker:
         self.programs = Programs(
             config, model, card.stop_tokens, self.drafter, self._mesh, stage, lengths, named
         )
-        self.models[None] = self.programs.sampling_model(self._compute_weights)
+        # A strong reference would make a cycle, which would keep the masters on the devices after an error.
+        make_weights = functools.partial(Worker._compute_weights, weakref.proxy(self))
+        self.models[None] = self.programs.sampling_model(make_weights)
         for name, teacher in teachers.items():
             own = self.programs.references[name]
             weights = stored_weights(teacher.on_this_host(), own.execution, own.precision("backbone"))

@@ -54,7 +54,7 @@ RUN = """
 import json, shutil
 import mimo_jax
 from mimo_jax.cli.commands import COMMANDS
-from mimo_jax.training.config_files import to_json
+from mimo_jax.sections import to_json
 
 mimo_jax.train("tiny.py", "run")
 rows = [{"tokens": [3, 7, 12, 5, 9, 9, 14, 6, 8, 11]}, {"tokens": [10, 4, 13]}]

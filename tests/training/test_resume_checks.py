@@ -18,6 +18,7 @@ def test_a_key_that_is_newer_than_the_run_counts_as_its_default():
     assert not resume.changed_keys(stored, config)
     added = Config(sources={"a": SourceConfig(), "b": SourceConfig()})
     assert resume.changed_keys(stored, added)["sources.b.share"] == (None, 1.0)
+    assert "sources.b.reward" not in resume.changed_keys(stored, added)  # It is inherited.
 
 
 @pytest.mark.parametrize(
