@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import json
 import os
 import platform
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from mimo_jax.errors import UserError
+from mimo_jax.training.versions import installed
 
 ROOT = Path(__file__).parent.parent
 _FORMAT_VERSION = 1
@@ -154,12 +154,6 @@ def cores() -> int:
 
 
 def _provenance() -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     machine = {"cpu": _cpu(), "cores": cores(), "jax_platforms": os.environ["JAX_PLATFORMS"]}
     if on_gpu():
         machine["gpu"] = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").partition("\n")[0]
@@ -167,7 +161,7 @@ def _provenance() -> dict[str, Any]:
         "commit": _output("git", "rev-parse", "--short", "HEAD") or None,
         "uncommitted_changes": bool(_output("git", "status", "--porcelain", "--", "*.py")),
         "machine": machine,
-        "versions": versions,
+        "versions": installed(_PACKAGES),
     }
 
 

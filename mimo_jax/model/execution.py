@@ -50,10 +50,6 @@ class Execution:
         """The kernels for a model that computes in `dtype`."""
         return backends.choose(self.tuning, dtype)
 
-    @property
-    def pallas(self) -> bool:
-        return self.backend(jnp.float32).name == "pallas"
-
     def native(self, dtype: jax.typing.DTypeLike) -> bool:
         return self.backend(dtype).name == "native"
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
+
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.packing import BatchShape
@@ -62,7 +64,9 @@ def _check_device_tokens(options: MicroBatchConfig, of_a_row: int) -> None:
 def _needs_whole_contexts(model: Backbone, drafter: DrafterConfig | None, tokens: int) -> bool:
     """DeltaNet and MTP read a token's neighbours in its row. So does window attention in linear time."""
     has_windows = model.config.window_attention is not None
-    banded = has_windows and (model.execution.pallas or tokens > _MOST_ROW_TOKENS)
+    banded = has_windows and (
+        model.execution.backend(jnp.float32).window_attention is not None or tokens > _MOST_ROW_TOKENS
+    )
     return banded or model.config.recurrent or (drafter is not None and drafter.kind == "mtp")
 
 
@@ -76,7 +80,7 @@ def _row_tokens(
         # About one group, which can then share its prompt; but no more than the step's batch would fill.
         group, batch = stage.usual_tokens(lengths)
         wanted = max(lengths.context, min(max(group, _LEAST_ROW_TOKENS), _MOST_ROW_TOKENS, batch // rows))
-        tile = 128 * halves if execution.platform == "tpu" else 64
+        tile = execution.tuning.row_tile * halves if execution.tuning.row_tile else 64
         return round_up(wanted, math.lcm(tile, unit))
     if tokens % unit:
         assert execution.mesh is not None

@@ -21,7 +21,7 @@ from mimo_jax.model.encoders.embedding import (
     round_gradient,
     trained_encoder,
 )
-from mimo_jax.model.execution import from_storage
+from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.fp8 import widened
 from mimo_jax.model.parameters import map_parameters
 from mimo_jax.training.update import Update
@@ -74,7 +74,7 @@ class Trainer:
         self.accumulate_round = jax.jit(
             self._accumulate_round, donate_argnums=1, out_shardings=layouts.masters
         )
-        options = _QUICK_COMPILE if mesh.devices.flat[0].platform == "tpu" else None
+        options = _QUICK_COMPILE if Execution(mesh).tuning.slow_update_compile else None
         self.apply = jax.jit(
             update.apply, donate_argnums=0, out_shardings=(layouts, whole), compiler_options=options
         )
@@ -118,13 +118,12 @@ class Trainer:
         self, weights: Params, fixed: Any, batches: Iterable[Batch], backbone: Params | None = None
     ) -> tuple[Params, dict[str, float]]:
         """The gradient and the statistics of a whole batch. The `backbone`'s weights encode its media."""
-        grads, parts, on_cpu = self.zero_grads(), [], self._mesh.devices.flat[0].platform == "cpu"
+        grads, parts, ahead = self.zero_grads(), [], Execution(self._mesh).tuning.launches_ahead
         for batch in batches:
             grads, stats = self._add(weights, grads, fixed, self.place(batch), backbone or weights)
             parts.append(stats)
-            # One micro-batch ahead keeps an accelerator busy, and more would only wait in its memory. On a
-            # CPU a launch takes its scratch memory at once, so there none may be ahead.
-            jax.block_until_ready(grads if on_cpu else parts[-2:-1])
+            # One micro-batch ahead keeps an accelerator busy, and more would only wait in its memory.
+            jax.block_until_ready(parts[-2:-1] if ahead else grads)
         parts = jax.device_get(parts)
         combined = {
             name: (max if name.endswith("_max") else sum)(float(p[name]) for p in parts) for name in parts[0]

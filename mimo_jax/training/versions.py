@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import pathlib
 import platform
+from collections.abc import Iterable
 
 _PACKAGES = (
     "mimo-jax",
@@ -21,11 +22,16 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
+    return installed(_PACKAGES) | {"code": _code_hash()}
+
+
+def installed(packages: Iterable[str]) -> dict[str, str]:
+    """The versions of Python, and of those of the packages that are installed."""
     found = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
-    return found | {"code": _code_hash()}
+    return found
 
 
 def _code_hash() -> str:

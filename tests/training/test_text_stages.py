@@ -46,6 +46,9 @@ def test_midtraining_switches_to_muown_rounds_experts_and_extends_the_context(pr
         found[stage] = (config.max_positions, config.global_attention.rope_theta, bool(rows))
         found[stage] += (model.precision("float32").mxfp4, model.drafter.block)
     assert found == {"pretrain": (16, 1e4, False, False, 2), "midtrain": (32, 5e4, True, True, 2)}
+    for stage in found:  # As a checkpoint that does not record it.
+        del (model := open_model(f"{workdir}@{stage}")).checkpoint.state["progress"]["rounds_experts"]
+        assert model.precision("float32").mxfp4 == (stage == "midtrain")
 
 
 def test_the_held_out_loss_is_what_score_gives_for_the_end_of_the_text(project):

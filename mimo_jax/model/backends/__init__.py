@@ -27,12 +27,18 @@ class Platform:
     delta_chunk: int = 64  # The tokens in a chunk of the delta rule. Smaller chunks need less arithmetic.
     prefill_chunk: int = 512  # The most tokens of one prompt that are prefilled in one call.
     prefill_tokens: int = 256  # The tokens of all prompts in one call: enough to fill the matrix units.
+    row_tile: int | None = None  # Each shard's half of a training row is a multiple of this, if it is set.
+    launches_ahead: bool = True  # Whether to queue a micro-batch while one runs. A CPU allocates on launch.
+    slow_update_compile: bool = False  # Whether the update should be compiled at a lower optimisation level.
 
 
 PLATFORMS = {
-    "cpu": Platform("cpu:BACKEND", bfloat16_as_bits=True, delta_chunk=32, prefill_chunk=64),
+    "cpu": Platform(
+        "cpu:BACKEND", bfloat16_as_bits=True, delta_chunk=32, prefill_chunk=64, launches_ahead=False
+    ),
     "gpu": Platform(None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048),
-    "tpu": Platform("pallas:COMPILED", page_size=128),  # Its kernel makes one memory transfer for each page.
+    # A TPU's decode kernel makes one memory transfer for each page, so its pages are large.
+    "tpu": Platform("pallas:COMPILED", page_size=128, row_tile=128, slow_update_compile=True),
 }
 
 
