@@ -104,13 +104,16 @@ def plot(results: Mapping[str, Any], path: Path) -> None:
 
 def _panel(results: Mapping[str, Any], claim: Mapping[str, Any], panel: SubFigure, title: str) -> None:
     by_step, by_seed = panel.subplots(1, 2, width_ratios=(3, 1))
-    for arm, color in zip(claim["arms"], COLORS, strict=False):
-        curves = [curve for curve in curves_of(results, claim["metric"], [arm]) if len(curve.steps)]
-        if not curves:  # It ended in an earlier stage.
+    found = {arm: curves_of(results, claim["metric"], [arm]) for arm in claim["arms"]}
+    longest = max((curve.steps[-1] for curves in found.values() for curve in curves), default=0)
+    # The second line is thinner, so that it cannot hide the first.
+    for (arm, curves), color, width in zip(found.items(), COLORS, (2.2, 1.1), strict=False):
+        if not curves or curves[0].steps[-1] < longest / 10:  # It ended earlier, or was only evaluated.
             by_step.axhline(claim["arms"][arm]["mean"], color=color, linewidth=1, linestyle="--")
-        for curve in curves:
+        else:
+            (curve,) = curves
             marker = "o" if len(curve.steps) <= 12 else None
-            by_step.plot(curve.steps, curve.values, color=color, linewidth=1.3, marker=marker, markersize=3)
+            by_step.plot(curve.steps, curve.values, color=color, lw=width, marker=marker, ms=2 * width)
             by_step.fill_between(curve.steps, curve.low, curve.high, color=color, alpha=0.12, linewidth=0)
         by_step.plot([], [], color=color, label=arm)
     by_step.set_title(title, loc="left", fontweight="bold", fontsize=9)

@@ -1,5 +1,6 @@
 """An ablation's report.html, drawn from its results alone."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,11 +13,15 @@ from mimo_jax.report.html import write_page
 
 def curves_of(results: Mapping[str, Any], metric: str, arms: Collection[str]) -> list[plots.Curve]:
     """The curves of one metric for these arms. An arm has the same colour in all plots."""
-    return [
-        plots.Curve(style, *np.array(points, float).T)
-        for style, (arm, points) in enumerate(results["curves"][metric].items())
-        if points and arm in arms
-    ]
+    # An interval over a few seeds may reach values that the metric cannot have.
+    least = 0 if re.search(r"^(time|speed)/|(pass_rate|hit_rate|length|entropy)$", metric) else -np.inf
+    most = 1 if metric.endswith(("pass_rate", "hit_rate")) else np.inf
+    curves = []
+    for style, (arm, points) in enumerate(results["curves"][metric].items()):
+        if points and arm in arms:
+            steps, mean, *band = np.array(points, float).T
+            curves.append(plots.Curve(style, steps, mean, *np.clip(band, least, most)))
+    return curves
 
 
 def write_ablation_report(results: Mapping[str, Any], path: epath.Path) -> epath.Path:

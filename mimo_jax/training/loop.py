@@ -179,6 +179,7 @@ class Loop:
             self.pass_rate, self._unevaluated = row.get("eval/pass_rate"), False
 
         if not self.finished:
+            progress.say(f"Compiling the {stage.name} stage.")
             self.worker.check_memory((evaluates and feed.plays_held_out) or feed.samples)
         owed = self._unevaluated
         if evaluates and (owed or (self.step == 0 and (self.stage.on_policy or feed.scores_held_out))):

@@ -5,6 +5,7 @@ from scipy import stats
 from mimo_jax import Ablation, Claim
 from mimo_jax.ablation import verdicts
 from mimo_jax.ablation.results import figure_of, summarize
+from mimo_jax.report.ablation import curves_of
 
 ARMS = {"a": {}, "b": {"loss": "ppo"}}
 
@@ -86,3 +87,11 @@ def test_an_arm_that_ends_in_an_earlier_stage_has_a_figure_but_no_curve():
         "a": [[1, 10, None, None], [2, 4, None, None], [4, 6, None, None]],
         "b": [],
     }
+
+
+@pytest.mark.parametrize(
+    ("metric", "band"), [("eval/pass_rate", (0, 1)), ("time/rollout", (0, 1.4)), ("loss", (-0.4, 1.4))]
+)
+def test_a_band_is_drawn_only_over_values_that_the_metric_can_have(metric, band):
+    (curve,) = curves_of({"curves": {metric: {"a": [[1, 0.5, -0.4, 1.4]]}}}, metric, ["a"])
+    assert (curve.low[0], curve.high[0]) == band

@@ -66,7 +66,7 @@ def assert_refused(command, *messages):
         ("--config.data.train=columns.csv", ["columns.csv", "no prompt column", "riddle"]),
         ("--config.data.eval=broken.jsonl", ["broken.jsonl line 2"]),
         ("--config.data.train=bare.jsonl --config.reward=number", ["bare.jsonl line 1 has no answer"]),
-        ("--config.data.train=bare.jsonl --config.sft.steps=1", ["no answer for SFT"]),
+        ("--config.data.train=bare.jsonl --config.sft.steps=1", ["no answer for the sft stage"]),
         ("--config.data.train=essay.jsonl --config.sft.steps=1", ["essay.jsonl line 2", "64 tokens"]),
         ("--config.data.train=long.jsonl --config.rollout.max_prompt_tokens=9", ["line 2", "62 tokens"]),
         ("--config.data.eval=long.jsonl", ["long.jsonl line 2", "48 positions"]),
