@@ -80,13 +80,13 @@ def window(sizes: Sizes, pallas: Execution, xla: Execution) -> Case:
         kernel = jax_splash.make_splash_mha_single_device(
             jax_splash.MultiHeadMask([mask] * sizes.heads),
             block_sizes=splash.block_sizes(block),
-            interpret=pallas.interpret,
+            interpret=pallas.kernels == "interpret",
         )
         q, k, v = (x[0].swapaxes(0, 1) for x in (q * QK_DIM**-0.5, k, v))
         ids = jax_splash.SegmentIds(layout.reach[0], layout.reach[0])
         return kernel(q, k, v, ids, sinks=sinks).swapaxes(0, 1)[None]
 
-    kernel = functools.partial(window_attention, interpret=pallas.interpret)
+    kernel = functools.partial(window_attention, interpret=pallas.kernels == "interpret")
     arms = {"xla": Arm(model), "kernel": Arm(functools.partial(ours, kernel))}
     for block in (128, 512):  # One wastes less of a tile, and the other takes fewer steps.
         if sizes.tokens % block == 0:
@@ -104,13 +104,15 @@ def span(sizes: Sizes, pallas: Execution, xla: Execution, contexts: int = 1) -> 
         return causal_attention(q, cache.KV(k, v), None, layout=layout, window=None, execution=xla)
 
     def causal_splash(q: Any, k: Any, v: Any, _: Any, layout: Layout) -> Any:
-        return splash.splash_attention(q, k, v, segment_ids=layout.reach, interpret=pallas.interpret)
+        return splash.splash_attention(
+            q, k, v, segment_ids=layout.reach, interpret=pallas.kernels == "interpret"
+        )
 
     def cudnn(q: Any, k: Any, v: Any, *_: Any) -> Any:
         v = jnp.pad(v, [(0, 0)] * 3 + [(0, QK_DIM - V_DIM)])  # JAX wants keys and values of one width.
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")[..., :V_DIM]
 
-    kernel = functools.partial(span_attention, interpret=pallas.interpret)
+    kernel = functools.partial(span_attention, interpret=pallas.kernels == "interpret")
     arms = {"xla": Arm(model), "kernel": Arm(functools.partial(ours, kernel))}
     if sizes.tokens <= splash.MAX_LENGTH:
         arms["splash"] = Arm(causal_splash)
@@ -200,7 +202,9 @@ def decode(sizes: Sizes, pallas: Execution, xla: Execution, ring: bool = False) 
 def qdq(sizes: Sizes, pallas: Execution, xla: Execution) -> Case:
     """XLA's path is the twin, and the gradient is the identity."""
     plain = functools.partial(mxfp4.mxfp4_qdq_reference, max_exponent_span=EXPONENT_SPAN)
-    kernel = functools.partial(mxfp4.mxfp4_qdq, max_exponent_span=EXPONENT_SPAN, interpret=pallas.interpret)
+    kernel = functools.partial(
+        mxfp4.mxfp4_qdq, max_exponent_span=EXPONENT_SPAN, interpret=pallas.kernels == "interpret"
+    )
     shape = (sizes.experts, sizes.width, sizes.expert_width)
     return Case(
         lambda: (jax.random.normal(jax.random.key(0), shape),), {"xla": Arm(plain), "kernel": Arm(kernel)}

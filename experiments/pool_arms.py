@@ -161,7 +161,9 @@ def run_arm(name: str, fields: dict[str, Any], folder: Path) -> dict[str, Any]:
         samples = [assign_advantages(each, informative, group_centered, GradingConfig()) for each in samples]
         make = functools.partial(policy_examples, token_weights=np.ones(len(samples)), version=0)
         for array in (
-            x for batch in pool.examples(make, samples).pack(shape) for x in jax.tree.leaves(batch)
+            x
+            for batch in pool.examples(make, samples, routes=True).pack(shape)
+            for x in jax.tree.leaves(batch)
         ):
             digest.update(np.ascontiguousarray(array))
         payload = pool.call(_payload_bytes, samples)
