@@ -13,6 +13,9 @@ COMPILE = uv pip compile pyproject.toml --extra=math --extra=serve --extra=visua
 	--extra=media --universal --python-version=3.11 \
 	--fork-strategy=fewest --no-annotate --custom-compile-command="make pins" --quiet
 
+# Container images often set it. Each of the tests' many processes would then compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo test oracle tpu race lint format venv oracle-venv tpu-compiler pins
 
 help:
