@@ -7,6 +7,7 @@ On a mesh this is the code of one device: it runs under `Execution.per_device`, 
 tokens and shards of the weights. Between layers, each holds its own piece of the residual's width.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -89,6 +90,9 @@ class Backbone(nn.Module):
         if not config.tie_embeddings:
             matrix_param(self, "head", (config.vocab_size, width), config.init_std)
         stacks = self.variable("params", "layers", self._init_stacks).value
+        final_norm = norm_of(config, "final_norm")
+        if self.is_initializing():  # Running the layers would declare nothing more.
+            return Output(final_norm(jnp.zeros(config.width)), None, None, None, None)
         apart: dict[str, in_place.Matrices] = {}
         if past is not None:
             stacks, apart = in_place.split(stacks, embedding.dtype, execution)
@@ -100,12 +104,12 @@ class Backbone(nn.Module):
             x = jnp.where(layout.real[..., None], x, 0)
         # The rest of the carry is made from x, so that its types do not change in the loop.
         tapped = jnp.stack([jnp.zeros_like(x)] * (len(taps) + 1)) if taps else None
-        layer = functools.partial(_layer, config, execution, taps)
+        layer = _Layer(config, execution, taps)
         shared = _Shared(layout, _rotations(config, layout), routes, past, apart)
         carry = _Carry(x, tapped, Balance(*[jnp.zeros_like(x[..., 0])] * 2) if balance else None)
         (x, tapped, terms), outputs = run_layers(layer, config.layers, stacks, carry, shared, execution)
         return Output(
-            hidden=norm_of(config, "final_norm")(execution.gather(x, "width", -1)),
+            hidden=final_norm(execution.gather(x, "width", -1)),
             routes=_routes_by_depth(config, {kind: chosen for kind, (_, chosen) in outputs.items()}),
             kv=None if past is None else {kind: kv for kind, (kv, _) in outputs.items()},
             taps=None if tapped is None else execution.gather(jnp.moveaxis(tapped[:-1], 0, 2), "width", -1),
@@ -167,47 +171,49 @@ def _routes_by_depth(config: ModelConfig, routes: dict[str, Array | None]) -> Ar
     return jnp.moveaxis(jnp.concatenate(list(stacks.values()))[order], 0, 2)
 
 
-def _layer(
-    config: ModelConfig,
-    execution: Execution,
-    taps: tuple[int, ...],
-    kind: str,
-    params: Params,
-    carry: _Carry,
-    index: Array,
-    shared: _Shared,
-) -> tuple[_Carry, tuple[KV | Writes | None, Array | None]]:
+@dataclasses.dataclass(frozen=True)
+class _Layer:
     """One layer, as `run_layers` calls it."""
-    past = None if shared.past is None else (shared.past[0][kind], index, shared.past[1])
-    mix = _mix(config, kind, shared.layout, execution, past)
-    replay = None
-    if shared.routes is not None and kind.endswith("moe"):
-        replay = shared.routes[:, :, jnp.asarray(_moe_slots(config, kind))[index]]
 
-    def apply(params: Params, x: Array, balance: Balance | None) -> Any:
-        with jax.named_scope("weights"):
-            params = gathered(params, execution)
-            if kind in shared.in_place:
-                params = in_place.joined(params, shared.in_place[kind], index, execution)
-        inputs = (x, shared.rotations.get(kind), mix, shared.layout.real, replay)
-        block = _block(config, kind, execution)
-        if balance is None or not kind.endswith("moe"):
-            return block.apply({"params": params}, *inputs), balance
-        result, sown = block.apply({"params": params}, *inputs, mutable="intermediates")
-        (logits,), bias = sown["intermediates"]["ffn"]["router"]["logits"], params["ffn"]["router"]["bias"]
-        own = layer_balance(jax.nn.sigmoid(logits), result[2], bias, shared.layout, execution)
-        return result, jax.tree.map(jnp.add, balance, own)
+    config: ModelConfig
+    execution: Execution
+    taps: tuple[int, ...]
 
-    if past is None:
-        apply = rematerialized(apply, execution)
-    x, tapped, balance = carry
-    with jax.named_scope(kind):
-        (x, kv, routes), balance = apply(params, x, balance)
-    if tapped is not None:
-        # An untapped layer writes to a spare row, so that every layer updates one row and not all.
-        places = [taps.index(depth) if depth in taps else len(taps) for depth in config.depths(kind)]
-        tapped = jax.lax.dynamic_update_index_in_dim(tapped, x, jnp.asarray(places)[index], 0)
-    return _Carry(x, tapped, balance), (None if past is None else kv, routes)
+    def __call__(
+        self, kind: str, params: Params, carry: _Carry, index: Array, shared: _Shared
+    ) -> tuple[_Carry, tuple[KV | Writes | None, Array | None]]:
+        config, execution, taps = self.config, self.execution, self.taps
+        past = None if shared.past is None else (shared.past[0][kind], index, shared.past[1])
+        mix = _mix(config, kind, shared.layout, execution, past)
+        replay = None
+        if shared.routes is not None and kind.endswith("moe"):
+            replay = shared.routes[:, :, jnp.asarray(_moe_slots(config, kind))[index]]
+
+        def apply(params: Params, x: Array, balance: Balance | None) -> Any:
+            with jax.named_scope("weights"):
+                params = gathered(params, execution)
+                if kind in shared.in_place:
+                    params = in_place.joined(params, shared.in_place[kind], index, execution)
+            inputs = (x, shared.rotations.get(kind), mix, shared.layout.real, replay)
+            block = _block(config, kind, execution)
+            if balance is None or not kind.endswith("moe"):
+                return block.apply({"params": params}, *inputs), balance
+            result, sown = block.apply({"params": params}, *inputs, mutable="intermediates")
+            (logits,) = sown["intermediates"]["ffn"]["router"]["logits"]
+            bias = params["ffn"]["router"]["bias"]
+            own = layer_balance(jax.nn.sigmoid(logits), result[2], bias, shared.layout, execution)
+            return result, jax.tree.map(jnp.add, balance, own)
+
+        if past is None:
+            apply = rematerialized(apply, execution)
+        x, tapped, balance = carry
+        with jax.named_scope(kind):
+            (x, kv, routes), balance = apply(params, x, balance)
+        if tapped is not None:
+            # An untapped layer writes to a spare row, so that every layer updates one row and not all.
+            places = [taps.index(depth) if depth in taps else len(taps) for depth in config.depths(kind)]
+            tapped = jax.lax.dynamic_update_index_in_dim(tapped, x, jnp.asarray(places)[index], 0)
+        return _Carry(x, tapped, balance), (None if past is None else kv, routes)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -31,7 +31,8 @@ def run_layers(
     """Passes `carry` through the layers; returns it and their stacked outputs.
 
     Gradients flow from the carry to `stacks` and the first carry. The outputs and `shared` have none.
-    `layer` must get every traced value through its arguments.
+    `layer` must get every traced value through its arguments. Programs that run equal layers on the same
+    shapes share one trace of them, which is most of the time that a program takes to trace.
     """
     if execution.unroll:
         return _unrolled(layer, pattern, from_storage(stacks), carry, shared)
@@ -83,6 +84,7 @@ def _rounds(pattern: tuple[str, ...]) -> tuple[list[str], Int[np.ndarray, "round
     return kinds, np.stack([*marks, done])
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), static_argnames="reverse", inline=True)
 def _loop(
     layer: Layer,
     pattern: tuple[str, ...],
@@ -138,24 +140,36 @@ class _Given:
     index: int
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _rolled(
-    layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
-) -> tuple[Any, Stacks]:
-    return _loop(layer, pattern, execution, stacks, carry, shared)
+@dataclasses.dataclass(frozen=True)
+class _Recording:
+    """A layer whose outputs include its pullback."""
+
+    layer: Layer
+
+    def __call__(self, kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
+        carry, pullback, output = jax.vjp(
+            lambda params, carry: self.layer(kind, params, carry, index, shared), params, carry, has_aux=True
+        )
+        given = {id(leaf): _Given(place) for place, leaf in enumerate(jax.tree.leaves((params, shared)))}
+        return carry, (output, jax.tree.map(lambda leaf: given.get(id(leaf), leaf), pullback))
+
+
+def _pull_back(kind: str, saved: Any, cotangent: Any, index: Array, shared: Any) -> tuple[Any, Any]:
+    params, pullback = saved
+    given = jax.tree.leaves((params, shared))
+    pullback = jax.tree.map(
+        lambda leaf: given[leaf.index] if isinstance(leaf, _Given) else leaf,
+        pullback,
+        is_leaf=lambda leaf: isinstance(leaf, _Given),
+    )
+    grad_params, grad_carry = pullback(cotangent)
+    return grad_carry, grad_params
 
 
 def _forward(
     layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
 ) -> tuple[tuple[Any, Stacks], Any]:
-    def recording(kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
-        carry, pullback, output = jax.vjp(
-            lambda params, carry: layer(kind, params, carry, index, shared), params, carry, has_aux=True
-        )
-        given = {id(leaf): _Given(place) for place, leaf in enumerate(jax.tree.leaves((params, shared)))}
-        return carry, (output, jax.tree.map(lambda leaf: given.get(id(leaf), leaf), pullback))
-
-    carry, recorded = _loop(recording, pattern, execution, stacks, carry, shared)
+    carry, recorded = _loop(_Recording(layer), pattern, execution, stacks, carry, shared)
     outputs = {kind: output for kind, (output, _) in recorded.items()}
     return (carry, outputs), ({kind: (stacks[kind], recorded[kind][1]) for kind in stacks}, shared)
 
@@ -163,20 +177,16 @@ def _forward(
 def _backward(
     layer: Layer, pattern: tuple[str, ...], execution: Execution, residuals: Any, cotangents: Any
 ) -> tuple[Stacks, Any, None]:
-    def pull_back(kind: str, saved: Any, cotangent: Any, index: Array, shared: Any) -> tuple[Any, Any]:
-        params, pullback = saved
-        given = jax.tree.leaves((params, shared))
-        pullback = jax.tree.map(
-            lambda leaf: given[leaf.index] if isinstance(leaf, _Given) else leaf,
-            pullback,
-            is_leaf=lambda leaf: isinstance(leaf, _Given),
-        )
-        grad_params, grad_carry = pullback(cotangent)
-        return grad_carry, grad_params
-
-    saved, shared = residuals
-    grad_carry, grad_stacks = _loop(pull_back, pattern, execution, saved, cotangents[0], shared, reverse=True)
+    (saved, shared), (grad_carry, _) = residuals, cotangents
+    grad_carry, grad_stacks = _loop(_pull_back, pattern, execution, saved, grad_carry, shared, reverse=True)
     return grad_stacks, grad_carry, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _rolled(
+    layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
+) -> tuple[Any, Stacks]:
+    return _loop(layer, pattern, execution, stacks, carry, shared)
 
 
 _rolled.defvjp(_forward, _backward)

@@ -64,6 +64,8 @@ class Experts(nn.Module):
         count, width, hidden = self.config.experts, x.shape[-1], self.config.width
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         weights = {name: matrix_param(self, name, (count, *shapes[name]), self.init_std) for name in shapes}
+        if self.is_initializing():  # The dispatch declares nothing, and is slow to trace.
+            return x
         x_rows, choices, shares = (array.reshape(-1, array.shape[-1]) for array in (x, experts, gates))
         return mix_experts(x_rows, choices, shares, weights, self.execution).reshape(x.shape)
 

@@ -3,6 +3,7 @@
 Nothing here sorts the vocabulary, which costs more than a small model's whole decode step.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -62,6 +63,7 @@ def _threshold(
     return jnp.where(active, low.view(jnp.float32), 0)[..., None]
 
 
+@functools.partial(jax.jit, static_argnums=2, inline=True)  # A decode step's three calls share one trace.
 def filtered(logits: Float[Array, "*B V"], filters: Filters, backend: Backend = XLA) -> Distribution:
     """Keeps the top k tokens, then the fewest of those whose share of the mass reaches p.
 
