@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments import harness, models, peers
-from mimo_jax import native, optim, runtime
+from mimo_jax import optim, runtime
 from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.losses.supervised import SupervisedLoss
@@ -27,6 +27,7 @@ from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.flops import training_flops
 from mimo_jax.model.parameters import Precision, publish
+from mimo_jax.native.products import product
 from mimo_jax.training.step import Trainer
 
 _SIDE = 8192 if harness.on_gpu() else 2048  # Of the matrices that measure the machine.
@@ -45,8 +46,8 @@ def products() -> dict[str, Work]:
 
     ways = {"xla": waited(functools.partial(jnp.matmul, preferred_element_type=jnp.float32))}
     ways["xla_widened"] = waited(lambda a, b: a.astype(jnp.float32) @ b.astype(jnp.float32))
-    if Execution().native(x.dtype):
-        ways["kernel"] = waited(lambda a, b: native.product(a, b[None]))
+    if Execution().backend(x.dtype).name == "native":
+        ways["kernel"] = waited(lambda a, b: product(a, b[None]))
     if jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
         import torch
 

@@ -90,12 +90,6 @@ class Attention:
     name: str
     interpret: bool
 
-    def __call__(
-        self, mask: Mask, marks: Marks, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array
-    ) -> jax.Array:
-        """Returns the attention's output [B, H, Dv, T]. `sinks` [H] must be finite."""
-        return _attend(self, mask, marks, q, k, v, sinks)
-
     def run(
         self, kernel: Callable[..., None], mask: Mask, marks: Marks, inputs: list[jax.Array], outputs: list
     ) -> list[jax.Array]:
@@ -171,7 +165,8 @@ class Attention:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(attention: Attention, *operands: Any) -> jax.Array:
+def attend(attention: Attention, *operands: Any) -> jax.Array:
+    """The output [B, H, Dv, T], given a `Mask`, its `Marks`, q, k, v and finite sinks [H]."""
     return _forward(attention, *operands)[0]
 
 
@@ -196,4 +191,4 @@ def _backward(attention: Attention, saved: tuple, d_out: jax.Array) -> tuple[jax
     return None, None, dq, dk, dv, d_sinks
 
 
-_attend.defvjp(_forward, _backward)
+attend.defvjp(_forward, _backward)

@@ -57,7 +57,8 @@ def span_attention(
     more_queries, more_keys = -length % blocks[0], -keys % blocks[1]
     first, last = time_last(first, 0, more_queries), time_last(last, 0, more_queries, fill=-1)
     key_reach = None if key_reach is None else time_last(key_reach, 0, more_keys)
-    out = _flash.Attention("span_attention", interpret)(
+    out = _flash.attend(
+        _flash.Attention("span_attention", interpret),
         _Spans.of(first, last, key_reach, keys, blocks),
         (jnp.stack([first, last], axis=1), None if key_reach is None else key_reach[:, :, None]),
         time_last(q, 0, more_queries),

@@ -65,7 +65,8 @@ def window_attention(
     # Keys are padded in front so that every query block has the same number of key blocks behind it.
     blocks_behind = pl.cdiv(window - 1, block)
     front, back = blocks_behind * block - prefix_length, -length % block
-    out = _flash.Attention("window_attention", interpret)(
+    out = _flash.attend(
+        _flash.Attention("window_attention", interpret),
         _Band(window, block, blocks_behind, query_blocks=pl.cdiv(length, block), first_key=front),
         (time_last(q_ids, 0, back)[:, None, :], time_last(k_ids, front, back)[:, :, None]),
         time_last(q, 0, back),

@@ -78,7 +78,7 @@ class DeviceModel:
         vars(self).clear()
 
     def sample(self, call: str, *arguments: Any) -> Any:
-        """Makes one of the replica's `Calls`."""
+        """Makes one of the engine's calls to the replica."""
         with jax.profiler.TraceAnnotation(f"sample.{call}"):
             return getattr(self.replica, call)(*arguments)
 

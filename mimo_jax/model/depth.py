@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from mimo_jax import native
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.layers import PROJECTION
+from mimo_jax.native.attending import ATTENDED
 
 # (kind, the layer's parameters, carry, its index in its stack, shared inputs) → (carry, outputs)
 Layer = Callable[[str, Any, Any, Array, Any], tuple[Any, Any]]
@@ -51,7 +51,7 @@ def rematerialized(layer: Callable[..., Any], execution: Execution) -> Callable[
     """`layer`, keeping for the backward pass only what `execution.remat` allows."""
     checkpoint = functools.partial(jax.checkpoint, layer, prevent_cse=execution.unroll)
     if execution.remat != "none":
-        kept = (PROJECTION, native.ATTENDED) if execution.remat == "matmuls" else ()
+        kept = (PROJECTION, ATTENDED) if execution.remat == "matmuls" else ()
         return checkpoint(policy=jax.checkpoint_policies.save_only_these_names(*kept))
     if execution.shards("embed") > 1:  # To keep every layer's gathered weights would undo the sharding.
         return checkpoint(policy=lambda primitive, *_, **__: primitive is not jax.lax.all_gather_p)

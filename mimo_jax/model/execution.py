@@ -50,9 +50,6 @@ class Execution:
         """The kernels for a model that computes in `dtype`."""
         return backends.choose(self.tuning, dtype)
 
-    def native(self, dtype: jax.typing.DTypeLike) -> bool:
-        return self.backend(dtype).name == "native"
-
     def shards(self, logical: str) -> int:
         return 1 if self.mesh is None or self.alone else mesh_lib.shards(self.mesh, logical)
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mimo_jax import native
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.matmul import matmul, matmul_gradients
+from mimo_jax.native.products import Strips
 from mimo_jax.shapes import ceil_div
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
 
@@ -25,7 +25,7 @@ _COPIED_WEIGHTS = 1 << 25  # The most weights that XLA's path gathers at a time.
 class Stack:
     """A view of one layer's `count` matrices within those of all layers, which saves the sampler a copy."""
 
-    matrices: Float[Array, "G I O"] | PackedMxfp4 | native.Strips
+    matrices: Float[Array, "G I O"] | PackedMxfp4 | Strips
     first: Int[Array, ""]
     count: int = flax.struct.field(pytree_node=False)
     dtype: Any = flax.struct.field(pytree_node=False)  # The compute type.

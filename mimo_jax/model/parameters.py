@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mimo_jax import mesh as mesh_lib
-from mimo_jax import native
 from mimo_jax.errors import UserError
 from mimo_jax.model import fp8
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution, from_storage
+from mimo_jax.native.products import Strips
 from mimo_jax.reshard import reshard
 from pallas_kernels.mxfp4 import BLOCK_SIZE, PackedMxfp4, mxfp4_pack, mxfp4_qdq_reference
 
@@ -89,9 +89,7 @@ def map_parameters(function: Callable[..., Any], params: Params) -> Any:
             axes = (*axes[:-1], None) if factor == LORA_FACTORS[0] else (*axes[:-2], None, axes[-1])
         return function(Parameter(role, ("layers", *axes) if names[0] == "layers" else axes), leaf)
 
-    return jax.tree.map_with_path(
-        visit, params, is_leaf=lambda node: isinstance(node, PackedMxfp4 | native.Strips)
-    )
+    return jax.tree.map_with_path(visit, params, is_leaf=lambda node: isinstance(node, PackedMxfp4 | Strips))
 
 
 def parameter_specs(params: Params) -> Any:

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import at_least, require
 from mimo_jax.optim.axes import matrix_mask
 from mimo_jax.optim.polar import newton_schulz
 from mimo_jax.optim.transforms import muon, muown, negated, select
@@ -31,7 +31,7 @@ class OptimizerConfig:
 
     name: str = "muown"  # A key of OPTIMIZERS, or a plug-in.
     learning_rate: float = 3e-6
-    schedule: str = "constant"
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup: int = 0  # In steps.
     weight_decay: float = 0.0  # On the declared matrices only.
     clip: float | None = 1.0  # The largest global gradient norm; 0 or None turns clipping off.
@@ -41,36 +41,19 @@ class OptimizerConfig:
     momentum: float = 0.95
     update_scale: float = 0.5
     newton_schulz_steps: int = 10
-    newton_schulz_dtype: str = "float32"
+    newton_schulz_dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name:
-            raise UserError(f"name is {self.name!r}; give {', '.join(OPTIMIZERS)} or a plug-in's name")
-        self._require_choice("schedule", _SCHEDULES)
-        self._require_choice("newton_schulz_dtype", ("float32", "bfloat16"))
-        for field in ("learning_rate", "weight_decay"):
-            self._require(field, "a number, 0 or more", lambda x: x >= 0)
-        for field in ("eps", "update_scale"):
-            self._require(field, "a number above 0", lambda x: x > 0)
-        for field in ("b1", "b2", "momentum"):
-            self._require(field, "a number from 0 to below 1", lambda x: 0 <= x < 1)
-        if self.clip is not None:
-            self._require("clip", "a number above 0, or 0 for no clipping", lambda x: x >= 0)
-        self._require("warmup", "a whole number of steps, 0 or more", lambda x: x >= 0, numbers.Integral)
-        self._require("newton_schulz_steps", "a whole number, 1 or more", lambda x: x >= 1, numbers.Integral)
-
-    def _require(
-        self, field: str, wanted: str, holds: Callable[[float], bool], kind: type = numbers.Real
-    ) -> None:
-        value = getattr(self, field)
-        is_number = isinstance(value, kind) and not isinstance(value, bool)
-        if not (is_number and math.isfinite(value) and holds(value)):
-            raise UserError(f"{field} is {value!r}; give {wanted}")
-
-    def _require_choice(self, field: str, choices: Collection[str]) -> None:
-        value = getattr(self, field)
-        if not isinstance(value, str) or value not in choices:
-            raise UserError(f"{field} is {value!r}; {suggest(str(value), choices)}")
+        require(self, "name", bool(self.name), f"{', '.join(OPTIMIZERS)} or a plug-in's name")
+        for name in ("learning_rate", "weight_decay"):
+            require(self, name, 0 <= getattr(self, name) < math.inf, "at least 0")
+        for name in ("eps", "update_scale"):
+            require(self, name, 0 < getattr(self, name) < math.inf, "above 0")
+        for name in ("b1", "b2", "momentum"):
+            require(self, name, 0 <= getattr(self, name) < 1, "from 0 to below 1")
+        require(self, "clip", 0 <= (self.clip or 0) < math.inf, "above 0, or 0 for no clipping")
+        at_least(self, 0, "warmup")
+        at_least(self, 1, "newton_schulz_steps")
 
 
 # Takes (config, learning rate, axes). The updates of its result are added to the parameters unscaled.

@@ -21,7 +21,7 @@ from mimo_jax.sampling.lanes import Lane, occupied
 from mimo_jax.sampling.media import Embeddings
 from mimo_jax.sampling.offload import Mover
 from mimo_jax.sampling.pool import PagePool
-from mimo_jax.sampling.replica import Calls, Chunk
+from mimo_jax.sampling.replica import Chunk, Replica
 from mimo_jax.sampling.requests import Request, Update, Usage
 from mimo_jax.sampling.slots import MAX_ALTERNATIVES, TICK_STEPS, Emitted, Slots
 from mimo_jax.sampling.tuning import Tuner
@@ -48,7 +48,7 @@ class Engine:
     With `tune`, each tick uses the draft block that has been fastest, so the tokens depend on timing.
     """
 
-    def __init__(self, replica: Calls, tune: bool = False) -> None:
+    def __init__(self, replica: Replica, tune: bool = False) -> None:
         self.replica, self.spec, self.capacity = replica, replica.spec, replica.capacity
         self.version = 0  # The policy version of the weights, which is recorded with each token.
         self.steps = 0  # Decode steps, summed over live slots. `emitted / steps` is the accepted length.
@@ -171,7 +171,7 @@ class Engine:
         return self._live - ceil_div(self._live, 8) + 1 if queued else 1
 
     @property
-    def _devices(self) -> Calls:
+    def _devices(self) -> Replica:
         """The replica, after starting pending transfers, whose source the next program may overwrite."""
         if transfers := self._mover.pop():
             self.replica.transfer(transfers)

@@ -5,7 +5,7 @@ A replica may span hosts, which must all make the same calls in the same order.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -46,29 +46,16 @@ class Chunk(NamedTuple):
         return cls(np.zeros(shape, np.int32), cursor, np.zeros(shape[0], np.int32), replay)
 
 
-class Calls(Protocol):
-    """What an engine asks of a replica, or of a stand-in that passes each call on to other hosts."""
-
-    @property
-    def spec(self) -> Spec: ...
-    @property
-    def capacity(self) -> Capacity: ...
-    def encode(self, inputs: Inputs) -> np.ndarray: ...
-    def prefill(self, chunk: Chunk) -> np.ndarray | None: ...
-    def fork(self, rows: np.ndarray, source_pages: np.ndarray, target_pages: np.ndarray) -> None: ...
-    def move(self, rows: np.ndarray) -> None: ...
-    def decode(self, slots: Slots, block: int, steps: int, min_live: int) -> Emitted: ...
-    def transfer(self, transfers: Transfers) -> None: ...
-    def land(self) -> None: ...
-
-
 def _converted(spec: Spec, source: Mesh | None, weights: Weights) -> Weights:
     trainer, sampler = Execution(source), spec.execution
     return Weights(*(tree and for_sampler(tree, spec.precision, trainer, sampler) for tree in weights))
 
 
 class Replica:
-    """Samples from the weights last given to `load`. See `programs`, `decoding` and `offload`."""
+    """Samples from the weights last given to `load`. See `programs`, `decoding` and `offload`.
+
+    An engine uses `spec`, `capacity`, and the calls from `encode` on, so a stand-in can pass them on.
+    """
 
     def __init__(self, spec: Spec, capacity: Capacity) -> None:
         self.spec, self.capacity = spec, capacity

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mimo_jax import native
 from mimo_jax.model import layers, visibility
 from mimo_jax.model.backends import XLA
 from mimo_jax.model.backends.cpu import BACKEND
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.layout import Layout
+from mimo_jax.native import attending, products, rowwise
 from mimo_jax.sampling import filters
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
 
@@ -41,12 +41,12 @@ def test_grouped_products_equal_numpys(rows, depth, width, transposed):
     for group, run in enumerate(np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])):
         expected[run] = exact(x[run]) @ exact(w[1 + group])
     stored = (w.swapaxes(1, 2).copy() if transposed else w).view(np.uint16)
-    wide = native.product(x, stored, sizes, 1, transposed=transposed, dtype=jnp.float32)
+    wide = products.product(x, stored, sizes, 1, transposed=transposed, dtype=jnp.float32)
     np.testing.assert_allclose(wide, expected, atol=1e-6 * depth)
-    strips = native.to_strips(stored, transposed)
-    np.testing.assert_array_equal(native.product(x, strips, sizes, 1, dtype=jnp.float32), wide)
+    strips = products.to_strips(stored, transposed)
+    np.testing.assert_array_equal(products.product(x, strips, sizes, 1, dtype=jnp.float32), wide)
     np.testing.assert_array_equal(
-        native.product(x, stored, sizes, 1, transposed=transposed), wide.astype(BF16)
+        products.product(x, stored, sizes, 1, transposed=transposed), wide.astype(BF16)
     )
 
 
@@ -57,9 +57,9 @@ def test_outer_products_equal_numpys(rows, height, width):
     a[rows // 5 : rows // 2], a[::2, 0] = 0, 0
     sizes = rng.multinomial(rows - rows // 9, [0.3, 0, 0.7])
     runs = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
-    wide = native.outer_product(a, b, sizes, dtype=jnp.float32)
+    wide = products.outer_product(a, b, sizes, dtype=jnp.float32)
     np.testing.assert_allclose(wide, [exact(a[run]).T @ exact(b[run]) for run in runs], atol=1e-6 * rows)
-    np.testing.assert_array_equal(native.outer_product(a, b, sizes), wide.astype(BF16))
+    np.testing.assert_array_equal(products.outer_product(a, b, sizes), wide.astype(BF16))
 
 
 @pytest.mark.parametrize("width", [5, 200])
@@ -70,7 +70,7 @@ def test_a_product_from_mxfp4_equals_that_of_the_unpacked_weights(width):
     packed = PackedMxfp4(jnp.uint8(codes), jnp.uint8(scales))
     x, sizes = normal(rng, 40, 96), np.array([9, 30])
     ours, plain = (
-        native.product(x, w, sizes, 1, dtype=jnp.float32) for w in (packed, mxfp4_unpack(packed, BF16))
+        products.product(x, w, sizes, 1, dtype=jnp.float32) for w in (packed, mxfp4_unpack(packed, BF16))
     )
     np.testing.assert_array_equal(ours, plain)
     assert np.isnan(ours).sum() == 30
@@ -79,38 +79,38 @@ def test_a_product_from_mxfp4_equals_that_of_the_unpacked_weights(width):
 def test_a_rows_product_does_not_depend_on_its_batch():
     rng = np.random.default_rng(0)
     x, w = normal(rng, 600, 300), normal(rng, 1, 300, 70)
-    whole = native.product(x, w, dtype=jnp.float32)
+    whole = products.product(x, w, dtype=jnp.float32)
     for rows in (slice(0, 1), slice(5, 18)):
-        np.testing.assert_array_equal(native.product(x[rows], w, dtype=jnp.float32), whole[rows])
+        np.testing.assert_array_equal(products.product(x[rows], w, dtype=jnp.float32), whole[rows])
 
 
 @pytest.mark.parametrize(("depth", "width"), [(3, 5), (770, 40)])
 def test_the_routers_product_keeps_float32_and_does_not_depend_on_its_batch(depth, width):
     rng = np.random.default_rng(depth)
     x, w, d_out = (np.float32(rng.normal(size=shape)) for shape in [(64, depth), (depth, width), (64, width)])
-    whole = native.exact_product(x, w)
+    whole = rowwise.exact_product(x, w)
     np.testing.assert_allclose(whole, exact(x) @ exact(w), atol=1e-4)
-    np.testing.assert_array_equal(native.exact_product(x[7], w), whole[7])
-    assert_twins(native.exact_product, jnp.matmul, (x, w), d_out)
+    np.testing.assert_array_equal(rowwise.exact_product(x[7], w), whole[7])
+    assert_twins(rowwise.exact_product, jnp.matmul, (x, w), d_out)
 
 
 def test_nan_and_infinity_reach_their_own_row_only():
     x = np.ones((3, 5), BF16)
     x[0, 4], x[1, 0] = np.nan, np.inf
-    y = native.product(x, np.ones((1, 5, 2), BF16))
+    y = products.product(x, np.ones((1, 5, 2), BF16))
     np.testing.assert_array_equal(exact(y), [[np.nan] * 2, [np.inf] * 2, [5, 5]])
 
 
 def test_sizes_and_indices_out_of_range_stay_within_the_arrays():
     x, w = np.ones((4, 2), BF16), np.arange(3).reshape(3, 1, 1).astype(BF16) * np.ones((3, 2, 1), BF16)
-    np.testing.assert_array_equal(exact(native.product(x, w, np.array([-3, 99]), 7)), np.full((4, 1), 4))
+    np.testing.assert_array_equal(exact(products.product(x, w, np.array([-3, 99]), 7)), np.full((4, 1), 4))
 
 
 def test_shapes_and_types_that_do_not_match_never_reach_the_kernels():
     x = np.ones((4, 2), BF16)
     for matrices in (np.ones((1, 3, 5), BF16), np.ones((1, 2, 5), np.float32)):
         with pytest.raises(AssertionError):
-            native.product(x, matrices)
+            products.product(x, matrices)
 
 
 def trie(rng, length):
@@ -159,13 +159,13 @@ def test_swiglu_and_rms_norm_equal_flaxs(width):
     gate[0, :2] = -200, 200  # Where exp(±gate) overflows.
     up[0, :2] = 0.01
     inputs = (gate, up, rng.random((300, 1), np.float32))
-    assert_twins(native.swiglu, lambda gate, up, scales: nn.silu(gate) * up * scales, inputs, d_out)
+    assert_twins(rowwise.swiglu, lambda gate, up, scales: nn.silu(gate) * up * scales, inputs, d_out)
     x, d_out, scale = (x.astype(np.float32) for x in (up, d_out, normal(rng, width)))
 
     def plain(x, scale):
         return nn.RMSNorm(0.3).apply({"params": {"scale": scale}}, x)
 
-    assert_twins(lambda *x: native.rms_norm(*x, 0.3), plain, (x, scale), d_out)
+    assert_twins(lambda *x: rowwise.rms_norm(*x, 0.3), plain, (x, scale), d_out)
 
 
 @pytest.mark.parametrize(("dim", "rope_dim"), [(6, 6), (96, 32), (80, 72)])
@@ -174,7 +174,7 @@ def test_rotation_equals_its_twin(dim, rope_dim):
     config = AttentionConfig(heads=3, kv_heads=1, qk_dim=dim, v_dim=dim, rope_dim=rope_dim, rope_theta=1e4)
     by, (x, d_out) = layers.rotation(config, rng.integers(99, size=(2, 7))), normal(rng, 2, 2, 7, 3, dim)
     assert_twins(
-        lambda x: native.rotate(x, *by[:2], rope_dim // 2), lambda x: layers.rotate(x, by), (x,), d_out
+        lambda x: rowwise.rotate(x, *by[:2], rope_dim // 2), lambda x: layers.rotate(x, by), (x,), d_out
     )
 
 
@@ -182,9 +182,9 @@ def test_rows_are_taken_and_summed_as_numpy_does():
     rng = np.random.default_rng(0)
     table, ids = normal(rng, 9, 70), rng.integers(-2, 12, (300, 4))
     taken = table.take(ids, axis=0, mode="clip")
-    np.testing.assert_array_equal(native.take_rows(table, ids), taken)
+    np.testing.assert_array_equal(rowwise.take_rows(table, ids), taken)
     within = ((ids >= 0) & (ids < 9))[..., None]
-    np.testing.assert_allclose(native.sum_rows(table, ids), (exact(taken) * within).sum(axis=1), atol=1e-6)
+    np.testing.assert_allclose(rowwise.sum_rows(table, ids), (exact(taken) * within).sum(axis=1), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_attention_and_its_gradients_equal_the_plain_formulas(length, heads, kv_
         return plain_attention(*inputs, visible) * layout.real[..., None, None]
 
     assert_twins(
-        lambda *x: native.attention(*x, layout.positions, layout.reach, window), plain, inputs, d_out
+        lambda *x: attending.attention(*x, layout.positions, layout.reach, window), plain, inputs, d_out
     )
 
 
@@ -225,12 +225,12 @@ def test_attention_to_pages_and_rings_equals_that_over_the_whole_row(window, v_d
         return cache
 
     rows, positions = np.arange(3)[:, None], lengths[:, None] + np.arange(new)
-    cached = native.Cached(stored(k), stored(v), 1, lengths, table)
+    cached = attending.Cached(stored(k), stored(v), 1, lengths, table)
 
     def attended(positions):
         fed = (x[rows, positions] for x in (q, k, v))
         reach = np.full_like(positions, positions.shape[1])
-        return native.attention(*fed, None, positions, reach, window, cached)
+        return attending.attention(*fed, None, positions, reach, window, cached)
 
     prefilled, decoded = attended(positions), attended(positions[:, :1])
     visible = visibility.in_rows(Layout.causal((3, total)), positions, total, window)
@@ -252,7 +252,7 @@ def test_filters_equal_their_twin(vocabulary):
     np.testing.assert_allclose(ours.probs, twin.probs, rtol=1e-5)
     np.testing.assert_allclose(ours.logprobs, twin.logprobs, rtol=1e-6, atol=1e-5)
     np.testing.assert_allclose(ours.entropy, twin.entropy, atol=1e-5)
-    np.testing.assert_array_equal(native.bitmap(ours.probs), np.packbits(ours.probs > 0, -1, "little"))
+    np.testing.assert_array_equal(rowwise.bitmap(ours.probs), np.packbits(ours.probs > 0, -1, "little"))
 
 
 def test_a_row_of_nan_gives_nan_as_its_twin_does():

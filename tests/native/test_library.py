@@ -42,14 +42,14 @@ def test_without_a_compiler_that_works_the_twins_run_and_say_why(compiler, cause
 def test_the_number_of_threads_changes_no_bit():
     script = """
 import hashlib, jax, numpy as np
-from mimo_jax import native
-assert native.available()
+from mimo_jax.native import attending, available, products
+assert available()
 x = np.random.default_rng(0).normal(size=(1, 700, 2, 80)).astype("bfloat16")
 positions, reach = np.arange(700)[None], np.full((1, 700), 700)
-out, pullback = jax.vjp(lambda *qkv: native.attention(*qkv, None, positions, reach, None), x, x, x)
+out, pullback = jax.vjp(lambda *qkv: attending.attention(*qkv, None, positions, reach, None), x, x, x)
 rows = x.reshape(700, 160)
-products = native.outer_product(rows, rows), native.product(rows, rows[None], transposed=True)
-results = out, *pullback(x), *products
+outer, inner = products.outer_product(rows, rows), products.product(rows, rows[None], transposed=True)
+results = out, *pullback(x), outer, inner
 print(hashlib.sha256(b"".join(np.asarray(result).tobytes() for result in results)).hexdigest())
 """
     one, five = (in_a_process("-c", script, MIMO_JAX_THREADS=count).stdout for count in "15")

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mimo_jax import optim
+from mimo_jax import load_config, optim
 from mimo_jax.errors import UserError
 from mimo_jax.optim import OPTIMIZERS, MatrixAxes, OptimizerConfig
 
@@ -121,8 +121,8 @@ def test_schedules_over_five_steps(schedule, warmup, expected):
     ],
 )
 def test_a_bad_value_names_its_field(field, value):
-    with pytest.raises(UserError, match=f"^{field} is "):
-        OptimizerConfig(**{field: value})
+    with pytest.raises(UserError, match=rf"^optimizer\.{field} (is|must be) "):
+        load_config("nano", {f"optimizer.{field}": value})
 
 
 def fresh_state(optimizer, params=PARAMS):

@@ -188,7 +188,7 @@ def test_a_pool_too_small_for_one_sequence_is_refused():
 
 def test_in_bfloat16_the_cpu_kernels_give_the_same_bits_with_and_without_the_cache():
     precision, execution = Precision("bfloat16"), Execution()
-    if not execution.native(np.dtype(precision.dtype)):
+    if execution.backend(np.dtype(precision.dtype)).name != "native":
         pytest.skip("the CPU kernels need a CPU and a C++ compiler")
     window = dataclasses.replace(MIMO.window_attention, window=50)
     model = dataclasses.replace(

@@ -37,7 +37,7 @@ def base(project):
 )
 def test_grpo_with_muown_trains_every_parameter_on_the_samplers_own_logprobs(base, flags, gap):
     config, before = base
-    if flags == ("model.dtype=bfloat16",) and not Execution().native(jax.numpy.bfloat16):
+    if flags == ("model.dtype=bfloat16",) and Execution().backend(jax.numpy.bfloat16).name != "native":
         pytest.skip("the CPU kernels need a CPU and a C++ compiler")
     runs.train("run", *FROM_BASE, "--config.optimizer.name=muown", *(f"--config.{flag}" for flag in flags))
     gaps = [row["logprob_gap"] for row in mimo_jax.read_metrics("run")]

@@ -9,6 +9,7 @@ from mimo_jax.model.backends.interface import Backend
 from mimo_jax.model.cache import KV, Pages, Past
 from mimo_jax.model.grouped import Matrices, Stack
 from mimo_jax.model.layout import Layout
+from mimo_jax.native import attending, products, rowwise
 
 
 def _attention(
@@ -17,32 +18,32 @@ def _attention(
     cached = None
     if past is not None:
         cache, layer, (lengths, pages) = past
-        cached = native.Cached(*cache.kv, layer, lengths, pages if isinstance(cache, Pages) else None)
-    return native.attention(q, *kv, sinks, layout.positions, layout.reach, window, cached)
+        cached = attending.Cached(*cache.kv, layer, lengths, pages if isinstance(cache, Pages) else None)
+    return attending.attention(q, *kv, sinks, layout.positions, layout.reach, window, cached)
 
 
-def _matmul(a: Array, b: Array | native.Strips, transpose: bool) -> Array:
-    return native.product(a, jax.tree.map(lambda x: x[None], b), transposed=transpose, dtype=jnp.float32)
+def _matmul(a: Array, b: Array | products.Strips, transpose: bool) -> Array:
+    return products.product(a, jax.tree.map(lambda x: x[None], b), transposed=transpose, dtype=jnp.float32)
 
 
 def _matmul_gradients(a: Array, b: Array, cotangent: Array, transpose: bool) -> tuple[Array, Array]:
     left, right = (cotangent, a) if transpose else (a, cotangent)
-    return _matmul(cotangent, b, not transpose), native.outer_product(left, right, dtype=jnp.float32)[0]
+    return _matmul(cotangent, b, not transpose), products.outer_product(left, right, dtype=jnp.float32)[0]
 
 
 def _grouped_matmul(x: Array, w: Matrices, sizes: Array) -> Array:
     stack = Stack.of(w, len(sizes))
-    return native.product(x, stack.matrices, sizes, stack.first)
+    return products.product(x, stack.matrices, sizes, stack.first)
 
 
 def _grouped_gradients(x: Array, w: Array, sizes: Array, cotangent: Array) -> tuple[Array, Array]:
-    return native.product(cotangent, w, sizes, transposed=True), native.outer_product(x, cotangent, sizes)
+    return products.product(cotangent, w, sizes, transposed=True), products.outer_product(x, cotangent, sizes)
 
 
 def _swiglu(gate: Array, up: Array, scales: Array | None) -> Array:
     rows = [x.reshape(-1, x.shape[-1]) for x in (gate, up)]
     scales = jnp.ones((len(rows[0]), 1)) if scales is None else scales.reshape(-1, 1)
-    return native.swiglu(*rows, scales).reshape(gate.shape)
+    return rowwise.swiglu(*rows, scales).reshape(gate.shape)
 
 
 BACKEND = Backend(
@@ -54,15 +55,15 @@ BACKEND = Backend(
     grouped_matmul=_grouped_matmul,
     grouped_gradients=_grouped_gradients,
     dense_as_grouped=True,
-    reorder_matrices=native.to_strips,
+    reorder_matrices=products.to_strips,
     skips_zero_rows=True,
     min_slots=1,
-    rms_norm=native.rms_norm,
-    rotate=native.rotate,
+    rms_norm=rowwise.rms_norm,
+    rotate=rowwise.rotate,
     swiglu=_swiglu,
-    take_rows=native.take_rows,
-    sum_rows=native.sum_rows,
-    router_logits=native.exact_product,
-    filter_logits=native.filtered,
-    bitmap=native.bitmap,
+    take_rows=rowwise.take_rows,
+    sum_rows=rowwise.sum_rows,
+    router_logits=rowwise.exact_product,
+    filter_logits=rowwise.filtered,
+    bitmap=rowwise.bitmap,
 )
