@@ -113,7 +113,7 @@ def test_padding_changes_nothing_and_takes_no_expert():
 
 def test_every_sink_is_used_and_the_routers_bias_takes_no_gradient():
     batch = packed(branching(MIMO, 2, (0, 7)), 2, 32, share=True)
-    layer = run(MIMO, Execution(), random_params(MIMO), batch)[1]["layers"]["window_moe"]
+    layer = jax.device_get(run(MIMO, Execution(), random_params(MIMO), batch))[1]["layers"]["window_moe"]
     assert np.all(layer["attention"]["sinks"]) and layer["attention"]["sinks"].shape == (3, 4)
     assert not np.any(layer["ffn"]["router"]["bias"])
 
@@ -156,7 +156,7 @@ def test_global_layers_with_the_kernels(share, kernel):
 def test_bfloat16_gradients_add_up_when_a_token_and_its_experts_come_often():
     """Equal rows have equal gradients, whose sum would stall if it were kept in bfloat16."""
     config, rows = dataclasses.replace(MIMO, layers=("window_moe",)), 32_768
-    weights = from_storage(publish(random_params(config), Precision("bfloat16"), Execution()))
+    weights = jax.jit(from_storage)(publish(random_params(config), Precision("bfloat16"), Execution()))
 
     @jax.jit
     @jax.grad

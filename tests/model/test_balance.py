@@ -20,7 +20,8 @@ def test_the_loss_is_each_contexts_own():
     experts = np.argsort(-scores)[..., :2]
     experts[0, 7] = -1
     layout = Layout(np.array([[0, 1, 2, 0, 1, 2, 3, -1]]), np.array([[3, 3, 3, 7, 7, 7, 7, 8]]))
-    crowding = layer_balance(scores, experts, np.zeros(4), layout, Execution()).crowding[0]
+    balance = jax.jit(layer_balance, static_argnums=4)(scores, experts, np.zeros(4), layout, Execution())
+    crowding = np.asarray(balance.crowding)[0]
     for own in (slice(0, 3), slice(3, 7)):
         loads = np.bincount(experts[0, own].ravel(), minlength=4) * 4 / experts[0, own].size
         shares = (scores[0, own] / scores[0, own].sum(axis=1, keepdims=True)).mean(axis=0)
@@ -29,7 +30,7 @@ def test_the_loss_is_each_contexts_own():
 
 
 def test_the_bias_steps_towards_the_mean_load():
-    moved = rebalanced(np.ones((2, 4)), np.array([[10, 4, 2, 0], [1, 1, 1, 1]]), 0.5)
+    moved = jax.jit(rebalanced)(np.ones((2, 4)), np.array([[10, 4, 2, 0], [1, 1, 1, 1]]), 0.5)
     np.testing.assert_array_equal(moved, [[0.5, 1, 1.5, 1.5], [1, 1, 1, 1]])
 
 
@@ -45,7 +46,7 @@ def test_the_biases_gradient_counts_the_routes_and_the_loss_trains_the_router():
         routes = Backbone(model).apply({"params": params}, batch.tokens, batch.layout).routes
         return grads["layers"]["window_moe"]["ffn"]["router"], routes[0, :18]
 
-    (plain, routes), (balanced, _) = router_gradient(0.0), router_gradient(1.0)
+    (plain, routes), (balanced, _) = jax.device_get((router_gradient(0.0), router_gradient(1.0)))
     counts = [np.bincount(np.ravel(routes[:, layer]), minlength=model.moe.experts) for layer in range(2)]
     np.testing.assert_array_equal(balanced["bias"], counts)
     assert np.abs(balanced["kernel"] - plain["kernel"]).max() > 1e-3

@@ -110,7 +110,7 @@ def test_a_gpus_longer_reads_find_shared_and_own_pages(shared, width):
     for row, length in enumerate(lengths):
         cached = (x[:, tables[row]].swapaxes(2, 3).reshape(LAYERS, 16 * width, HEADS, -1) for x in pool)
         tokens = [np.concatenate([x[:, :length], y[:, row]], 1) for x, y in zip(cached, new, strict=True)]
-        np.testing.assert_allclose(out[:, row], numpy_attention(q[row], *tokens, None), atol=1e-5)
+        np.testing.assert_allclose(np.asarray(out)[:, row], numpy_attention(q[row], *tokens, None), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -124,10 +124,10 @@ def test_a_ring_gives_attention_over_its_window(kernels, window, size):
     ring, kept = decode_randomly(run, ring, np.zeros((rows, 0), int), window, "f4")
 
     cursor = Cursor(np.array([k.shape[1] for k, _ in kept]), None)
-    *ordered, exists = jax.jit(Ring.in_order)(ring, 1, cursor, KV(*kept[0]))
+    *ordered, exists = jax.device_get(jax.jit(Ring.in_order)(ring, 1, cursor, KV(*kept[0])))
     for row, tokens in enumerate(kept):
         for actual, expected in zip(ordered, tokens, strict=True):
-            np.testing.assert_array_equal(np.asarray(actual)[row][exists[row]], expected[1, -size:])
+            np.testing.assert_array_equal(actual[row][exists[row]], expected[1, -size:])
 
 
 @pytest.mark.tpu

@@ -94,8 +94,9 @@ def test_packed_contexts_in_several_spans_equal_each_alone(monkeypatch):
     tokens = rng.integers(QWEN3_5.vocab_size, size=(len(lengths), lengths.max()))
     real = np.arange(lengths.max()) < lengths[:, None]
     weights = (rng.normal(size=(*real.shape, QWEN3_5.vocab_size)) * real[..., None]).astype(np.float32)
-    expected_grads, expected = gradient_of(QWEN3_5, Execution())(
-        params, tokens, Layout.causal(tokens.shape), weights
+    alone = Layout(np.indices(tokens.shape)[1], np.full(tokens.shape, tokens.shape[1]))
+    expected_grads, expected = jax.device_get(
+        gradient_of(QWEN3_5, Execution())(params, tokens, alone, weights)
     )
 
     def packed(x, fill=0):
@@ -104,9 +105,8 @@ def test_packed_contexts_in_several_spans_equal_each_alone(monkeypatch):
 
     monkeypatch.setattr(delta_net, "SPAN", 128)
     layout = Layout(packed(np.arange(lengths.max()), -1), packed(ends[:, None], row))
-    grads, found = gradient_of(QWEN3_5, Execution(remat="full"))(
-        params, packed(tokens), layout, packed(weights)
-    )
+    in_spans = gradient_of(QWEN3_5, Execution(remat="full"))
+    grads, found = jax.device_get(in_spans(params, packed(tokens), layout, packed(weights)))
     np.testing.assert_allclose(found[0, : ends[-1]], expected[real], atol=1e-4)
     for grad, wanted in zip(*map(jax.tree.leaves, (grads, expected_grads)), strict=True):
         assert np.abs(grad - wanted).max() < 1e-4 * np.abs(wanted).max()
@@ -130,10 +130,10 @@ def test_a_long_rows_backward_pass_keeps_little_but_the_projections():
 
 def test_a_new_model_starts_with_norms_of_one():
     config = dataclasses.replace(QWEN3_5, layers=(DELTA,), norm_eps=1e-6)
-    params = init_params(config, jax.random.key(0))
+    params = jax.device_get(init_params(config, jax.random.key(0)))
     assert not params["final_norm"]["scale"].any()
     assert (params["layers"][DELTA]["attention"]["scale"] == 1).all()
-    found = logits(config, params, np.arange(9)[None])
+    found = np.asarray(logits(config, params, np.arange(9)[None]))
     assert np.std(found) == pytest.approx(QWEN3_5.init_std * QWEN3_5.width**0.5, rel=0.2)
 
 

@@ -8,6 +8,7 @@ import pytest
 from support.models import MIMO
 
 from mimo_jax.model.backbone import Backbone, init_params
+from mimo_jax.model.block import Block
 from mimo_jax.model.depth import run_layers
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
@@ -79,16 +80,34 @@ def test_the_backward_pass_keeps_no_second_copy_of_the_weights():
     assert 0 < kept_beside_the_weights("full") < kept_beside_the_weights("matmuls") < weights / 20
 
 
-def test_the_gradient_does_not_rest_on_jaxs_cache_of_traces():
-    def forgetful(*arguments):
-        jax.clear_caches()
-        return toy_layer(*arguments)
+def test_the_gradient_does_not_rest_on_jaxs_cache_of_traces(monkeypatch):
+    """Clearing that cache instead would slow down every later test."""
+    traced = []
+
+    def counted(kind, *arguments):
+        traced.append(kind)
+        return toy_layer(kind, *arguments)
+
+    def forgetful_jit(function, static_argnums):
+        function.eval_shape = lambda kind, *arrays: jax.eval_shape(functools.partial(function, kind), *arrays)
+        return function
 
     def loss(w, layer):
         stacks = {"a": {"w": w}, "b": {"w": -w}}
-        return run_layers(layer, tuple("abab"), stacks, jnp.ones((2, 3)), jnp.arange(3.0), Execution())[
-            0
-        ].sum()
+        x, _ = run_layers(layer, tuple("abab"), stacks, jnp.ones((2, 3)), jnp.arange(3.0), Execution())
+        return x.sum()
 
-    w = np.full((2, 3, 3), 0.1, np.float32)
-    np.testing.assert_array_equal(jax.grad(loss)(w, forgetful), jax.grad(loss)(w, toy_layer))
+    gradient, w = jax.jit(jax.grad(loss), static_argnums=1), np.full((2, 3, 3), 0.1, np.float32)
+    expected = gradient(w, toy_layer)
+    monkeypatch.setattr(jax, "jit", forgetful_jit)
+    np.testing.assert_array_equal(gradient(w, counted), expected)
+    assert sorted(traced) == list("aabb")
+
+
+def test_programs_that_run_equal_layers_on_equal_shapes_share_their_trace(monkeypatch):
+    config = dataclasses.replace(MIMO, layers=("window_dense",), ffn_width=7)  # No other test's.
+    params, traced, call = shapes(config), [], Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda *arguments: traced.append(1) or call(*arguments))
+    for function in (jnp.sin, jnp.cos):
+        jax.eval_shape(jax.grad(lambda x, f=function: f(summed_output(config, Execution(), x))), params)
+    assert len(traced) == 1

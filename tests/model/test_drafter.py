@@ -106,7 +106,7 @@ def test_mtp_over_packed_rows_is_the_reference_on_each_context():
         Layout(positions[None], reach[None]),
     )
     run = functools.partial(Mtp(config, MIMO).apply, method=Mtp.over_packed_rows)
-    hidden = jax.jit(run)({"params": params}, *inputs)[0]
+    (hidden,) = np.asarray(jax.jit(run)({"params": params}, *inputs))
     for depth in range(3):
         expected = [mtp_hidden(config, MIMO, params, depth, embedded[a:b], states[a:b]) for a, b in spans]
         np.testing.assert_allclose(hidden[:, depth], np.concatenate(expected), atol=2e-5)

@@ -39,9 +39,9 @@ WEIGHTS = encoders_of(random_params(OMNI))
 def embeddings(media, config=OMNI, weights=WEIGHTS):
     items, found = [item for each in media for item in items_of(each, Encoders.of(config))], {}
     for dealt in deal(items, 1):
-        (row,) = encode(config, XLA, weights, inputs_of(dealt, Encoders.of(config)))
+        (row,) = np.asarray(encode(config, XLA, weights, inputs_of(dealt, Encoders.of(config))))
         found |= {item: row[start : start + item.tokens] for item, (_, start) in dealt.places.items()}
-    return [np.asarray(found[item]) for item in items]
+    return [found[item] for item in items]
 
 
 @pytest.mark.parametrize(
@@ -139,17 +139,18 @@ def tokenized(mel, config=TOKENIZER):
 def test_the_tokenizer_looks_ahead_only_as_far_as_its_convolutions():
     """Code t is of the mel frames 4t to 4t + 3. It sees one more, and all before."""
     mel = np.random.default_rng(0).normal(size=(1, 64, TOKENIZER.bands)).astype(np.float32)
-    features, quantised, _ = tokenized(mel)
+    features, quantised, _ = jax.device_get(tokenized(mel))
     assert quantised.codes.shape == (1, 16, 3)
     for frame in (0, 20, 21, 24, 63):
-        moved = np.abs(tokenized(mel + 3 * (np.arange(64) == frame)[:, None])[0] - features).max(-1)[0] > 0
+        changed = np.asarray(tokenized(np.float32(mel + 3 * (np.arange(64) == frame)[:, None]))[0])
+        moved = np.abs(changed - features).max(-1)[0] > 0
         np.testing.assert_array_equal(moved, 4 * np.arange(16) + 4 >= frame)
 
 
 def test_each_level_takes_the_nearest_codeword_to_what_is_left():
     rng = np.random.default_rng(0)
     features, *books = (np.float32(rng.normal(size=s)) for s in [(1, 50, 4), (9, 4), (5, 4), (7, 4)])
-    found, left = quantise(jnp.asarray(features), [*map(jnp.asarray, books)]), features[0]
+    found, left = jax.device_get(jax.jit(quantise)(features, books)), features[0]
     for level, book in enumerate(books):
         codes = np.linalg.norm(left[:, None] - book, axis=-1).argmin(1)
         left = left - book[codes]

@@ -16,16 +16,17 @@ from mimo_jax.model.parameters import Precision, publish
 VALUES = np.array(
     [m / 8 * 2.0**-6 for m in range(8)] + [(1 + m / 8) * 2.0**e for e in range(-6, 9) for m in range(8)]
 )[:-1]
+quantize, widened = jax.jit(fp8.quantize, static_argnums=1), jax.jit(fp8.widened)
 
 
 @pytest.mark.parametrize(("largest", "scale"), [(448, 1), (449, 2), (0.875, 2**-9), (0.88, 2**-8)])
 def test_weights_round_to_the_nearest_value_under_the_least_scale(largest, scale):
     kernel = np.float32(largest * np.random.default_rng(0).uniform(-1, 1, (16, 16)) ** 5)
     kernel[0, 0] = -largest
-    held = jax.jit(fp8.quantize, static_argnums=1)(kernel, jnp.bfloat16)
+    held = quantize(kernel, jnp.bfloat16)
     nearest = VALUES[np.abs(np.abs(kernel)[..., None] / scale - VALUES).argmin(-1)]
     assert float(held[fp8.SCALE]) == scale
-    np.testing.assert_array_equal(np.float32(fp8.widened(held)["kernel"]), np.sign(kernel) * nearest * scale)
+    np.testing.assert_array_equal(np.float32(widened(held)["kernel"]), np.sign(kernel) * nearest * scale)
 
 
 def test_a_program_that_widens_at_once_still_rounds():
@@ -38,7 +39,7 @@ def test_a_program_that_widens_at_once_still_rounds():
 
 
 def test_a_matrix_of_zeros_stays_zero():
-    assert not np.any(fp8.widened(fp8.quantize(jnp.zeros((2, 2)), jnp.float32))["kernel"])
+    assert not np.any(np.asarray(widened(quantize(np.zeros((2, 2), np.float32), jnp.float32))["kernel"]))
 
 
 def test_publishing_leaves_a_drafters_matrices_one_byte_each():

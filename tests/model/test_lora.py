@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from mimo_jax.model.layout import Layout
 MODEL = dataclasses.replace(MIMO, layers=("global_dense", "window_moe"))
 
 
+@functools.partial(jax.jit, static_argnames="targets")
 def adapter_of(**options):
     return lora.init_adapter(lora.LoraConfig(rank=2, **options), MODEL, jax.random.key(0))
 
@@ -21,7 +23,7 @@ def adapter_of(**options):
 def test_it_starts_as_the_model_and_adapts_only_its_targets():
     params = random_params(MODEL)
     jax.tree.map(np.testing.assert_array_equal, lora.merged(params, adapter_of(), 4.0), params)
-    paths = {"/".join(path[1:-1]) for path in flatten_dict(adapter_of(targets=("experts", "ffn")))}
+    paths = {"/".join(path[1:-1]) for path in flatten_dict(adapter_of.eval_shape(targets=("experts", "ffn")))}
     names = ("gate", "up", "down")
     assert paths == {
         p for n in names for p in (f"global_dense/ffn/{n}/kernel", f"window_moe/ffn/experts/{n}")
@@ -43,6 +45,6 @@ def test_the_passed_on_gradient_is_that_of_the_sum():
         ours = jax.grad(lambda adapter: loss(lora.attached(weights, adapter, 3.0)))(adapter)
         return ours, jax.grad(lambda adapter: loss(lora.merged(params, adapter, 3.0)))(adapter)
 
-    for ours, expected in zip(*map(jax.tree.leaves, gradients(adapter)), strict=True):
+    for ours, expected in zip(*map(jax.tree.leaves, jax.device_get(gradients(adapter))), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5 * np.abs(expected).max())
         assert np.abs(expected).max() > 0

@@ -27,7 +27,7 @@ def test_bfloat16_products_and_gradients_are_exact_on_small_integers(batch, tran
         a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
         return both_passes(lambda a, b: matmul(a, b, transpose), a, b, cotangent)
 
-    results = jax.jit(lambda cases: [ours(*case) for case in cases])(cases)
+    results = jax.device_get(jax.jit(lambda cases: [ours(*case) for case in cases])(cases))
     for (a, b, cotangent), (result, grad_a, grad_b) in zip(cases, results, strict=True):
         right = b.mT if transpose else b
         assert result.dtype == jnp.float32

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.drafters import random_drafter
 from support.models import LLAMA, MIMO, random_params
 
 from mimo_jax.config.files import load_config
@@ -58,19 +59,17 @@ def test_publish_rounds_experts_casts_matrices_and_leaves_the_rest(kernels, mesh
         assert weight.sharding.is_equivalent_to(layout, weight.ndim)
         assert weight.addressable_shards[0].data.size * (1 if exact else mesh.shape["fsdp"]) == weight.size
 
-    jax.tree.map_with_path(check, masters, from_storage(weights), layouts)
+    jax.tree.map_with_path(check, masters, jax.jit(from_storage)(weights), layouts)
 
 
 def test_the_rounding_error_is_of_the_rounded_matrices_alone():
     masters = random_params(MIMO)
     stacks = [x for path, x in jax.tree.leaves_with_path(masters) if "experts" in jax.tree_util.keystr(path)]
-    whole, rounded = (
-        np.concatenate([np.ravel(f(x)) for x in stacks]) for f in (np.asarray, mxfp4_qdq_reference)
-    )
+    whole, rounded = (np.concatenate([np.ravel(f(x)) for x in stacks]) for f in (np.asarray, QDQ))
     found = rounding_error(masters, Precision("bfloat16", mxfp4=True), Execution())
     assert found == pytest.approx(np.linalg.norm(rounded - whole) / np.linalg.norm(whole), rel=1e-4)
 
-    drafter = init_drafter(DrafterConfig(layers=1, taps=1), MIMO, jax.random.key(0))
+    drafter = random_drafter(DrafterConfig(layers=1, taps=1), MIMO)
     # Three bits of mantissa: an error of at most 2⁻⁴, and about 0.027 for normal values.
     assert rounding_error(drafter, Precision(mxfp4=True, fp8=True), Execution()) == pytest.approx(
         0.027, abs=0.003
@@ -80,7 +79,7 @@ def test_the_rounding_error_is_of_the_rounded_matrices_alone():
 def test_compute_weights_outlive_their_masters():
     """The update donates the masters, while the sampler may still hold the weights."""
     values = random_params(LLAMA)
-    masters = jax.tree.map(jnp.array, values)
+    masters = jax.device_put(values, may_alias=False)
     weights = publish(masters, Precision("float32"), Execution())
     jax.tree.map(lambda master: master.delete(), masters)
     jax.tree.map(np.testing.assert_array_equal, weights, values)

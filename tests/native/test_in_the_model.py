@@ -40,6 +40,10 @@ def batch(model):
     return packed
 
 
+def in_bfloat16(model):
+    return from_storage(jax.device_get(publish(random_params(model), BF16, Execution())))
+
+
 def gradient(model, weights, execution):
     loss = jax.jit(jax.grad(SupervisedLoss(Backbone(model, execution)), has_aux=True))
     compiled = loss.lower(weights, None, batch(model)).compile()
@@ -47,10 +51,14 @@ def gradient(model, weights, execution):
     return grads, TARGET in compiled.as_text()
 
 
+@pytest.fixture(scope="module")
+def in_float32():
+    return gradient(MODEL, jax.tree.map(np.float32, in_bfloat16(MODEL)), Execution())
+
+
 @pytest.mark.parametrize("mesh", [None, MeshConfig(data=1, expert=2, tensor=2)], ids=["one device", "mesh"])
-def test_gradients_are_those_of_float32(mesh):
-    weights = from_storage(publish(random_params(MODEL), BF16, Execution()))
-    exact, natively = gradient(MODEL, jax.tree.map(np.float32, weights), Execution())
+def test_gradients_are_those_of_float32(mesh, in_float32):
+    weights, (exact, natively) = in_bfloat16(MODEL), in_float32
     assert not natively
     if mesh is not None:
         mesh = make_mesh(mesh, jax.devices()[:4])
@@ -65,7 +73,7 @@ def test_gradients_are_those_of_float32(mesh):
 def test_deltanets_gradients_are_those_of_xla_in_bfloat16():
     """Both lie further from float32's than from each other."""
     model = dataclasses.replace(QWEN3_5, layers=("delta_dense", "global_dense"))
-    weights = from_storage(publish(random_params(model), BF16, Execution()))
+    weights = in_bfloat16(model)
     (found, natively), (twin, _) = (gradient(model, weights, Execution(kernels=k)) for k in ("auto", "xla"))
     assert natively
     for (path, ours), wanted in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(twin), strict=True):

@@ -17,6 +17,7 @@ from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
 
 BF16 = jnp.bfloat16
 ROUNDING = 2**-8  # Of bfloat16, relative.
+in_rows = jax.jit(visibility.in_rows, static_argnums=2)
 
 
 def normal(rng, *shape):
@@ -41,7 +42,7 @@ def test_grouped_products_equal_numpys(rows, depth, width, transposed):
     for group, run in enumerate(np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])):
         expected[run] = exact(x[run]) @ exact(w[1 + group])
     stored = (w.swapaxes(1, 2).copy() if transposed else w).view(np.uint16)
-    wide = products.product(x, stored, sizes, 1, transposed=transposed, dtype=jnp.float32)
+    wide = np.asarray(products.product(x, stored, sizes, 1, transposed=transposed, dtype=jnp.float32))
     np.testing.assert_allclose(wide, expected, atol=1e-6 * depth)
     strips = products.to_strips(stored, transposed)
     np.testing.assert_array_equal(products.product(x, strips, sizes, 1, dtype=jnp.float32), wide)
@@ -57,7 +58,7 @@ def test_outer_products_equal_numpys(rows, height, width):
     a[rows // 5 : rows // 2], a[::2, 0] = 0, 0
     sizes = rng.multinomial(rows - rows // 9, [0.3, 0, 0.7])
     runs = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
-    wide = products.outer_product(a, b, sizes, dtype=jnp.float32)
+    wide = np.asarray(products.outer_product(a, b, sizes, dtype=jnp.float32))
     np.testing.assert_allclose(wide, [exact(a[run]).T @ exact(b[run]) for run in runs], atol=1e-6 * rows)
     np.testing.assert_array_equal(products.outer_product(a, b, sizes), wide.astype(BF16))
 
@@ -67,11 +68,10 @@ def test_a_product_from_mxfp4_equals_that_of_the_unpacked_weights(width):
     rng = np.random.default_rng(width)
     codes, scales = rng.integers(256, size=(3, 48, width)), rng.integers(120, 130, (3, 3, width))
     scales[2, 1, 3] = 255  # NaN.
-    packed = PackedMxfp4(jnp.uint8(codes), jnp.uint8(scales))
+    packed = PackedMxfp4(np.uint8(codes), np.uint8(scales))
     x, sizes = normal(rng, 40, 96), np.array([9, 30])
-    ours, plain = (
-        products.product(x, w, sizes, 1, dtype=jnp.float32) for w in (packed, mxfp4_unpack(packed, BF16))
-    )
+    unpacked = jax.jit(mxfp4_unpack, static_argnums=1)(packed, BF16)
+    ours, plain = (products.product(x, w, sizes, 1, dtype=jnp.float32) for w in (packed, unpacked))
     np.testing.assert_array_equal(ours, plain)
     assert np.isnan(ours).sum() == 30
 
@@ -79,7 +79,7 @@ def test_a_product_from_mxfp4_equals_that_of_the_unpacked_weights(width):
 def test_a_rows_product_does_not_depend_on_its_batch():
     rng = np.random.default_rng(0)
     x, w = normal(rng, 600, 300), normal(rng, 1, 300, 70)
-    whole = products.product(x, w, dtype=jnp.float32)
+    whole = np.asarray(products.product(x, w, dtype=jnp.float32))
     for rows in (slice(0, 1), slice(5, 18)):
         np.testing.assert_array_equal(products.product(x[rows], w, dtype=jnp.float32), whole[rows])
 
@@ -88,7 +88,7 @@ def test_a_rows_product_does_not_depend_on_its_batch():
 def test_the_routers_product_keeps_float32_and_does_not_depend_on_its_batch(depth, width):
     rng = np.random.default_rng(depth)
     x, w, d_out = (np.float32(rng.normal(size=shape)) for shape in [(64, depth), (depth, width), (64, width)])
-    whole = rowwise.exact_product(x, w)
+    whole = np.asarray(rowwise.exact_product(x, w))
     np.testing.assert_allclose(whole, exact(x) @ exact(w), atol=1e-4)
     np.testing.assert_array_equal(rowwise.exact_product(x[7], w), whole[7])
     assert_twins(rowwise.exact_product, jnp.matmul, (x, w), d_out)
@@ -124,6 +124,7 @@ def trie(rng, length):
     return positions, reach
 
 
+@jax.jit
 def plain_attention(q, k, v, sinks, visible):
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     logits = jnp.where(visible[:, None], jnp.einsum("bthd,bshd->bhts", q, k) / q.shape[-1] ** 0.5, -1e30)
@@ -172,7 +173,8 @@ def test_swiglu_and_rms_norm_equal_flaxs(width):
 def test_rotation_equals_its_twin(dim, rope_dim):
     rng = np.random.default_rng(dim)
     config = AttentionConfig(heads=3, kv_heads=1, qk_dim=dim, v_dim=dim, rope_dim=rope_dim, rope_theta=1e4)
-    by, (x, d_out) = layers.rotation(config, rng.integers(99, size=(2, 7))), normal(rng, 2, 2, 7, 3, dim)
+    by = jax.jit(layers.rotation, static_argnums=0)(config, rng.integers(99, size=(2, 7)))
+    x, d_out = normal(rng, 2, 2, 7, 3, dim)
     assert_twins(
         lambda x: rowwise.rotate(x, *by[:2], rope_dim // 2), lambda x: layers.rotate(x, by), (x,), d_out
     )
@@ -197,7 +199,7 @@ def test_attention_and_its_gradients_equal_the_plain_formulas(length, heads, kv_
     q, d_out = (normal(rng, 2, length, heads, dim) for dim in dims)
     k, v = (normal(rng, 2, length, kv_heads, dim) for dim in dims)
     inputs = (q, k, v, rng.normal(1, 2, heads).astype(np.float32) if sinks else None)
-    visible = visibility.in_rows(layout, np.tile(np.arange(length), (2, 1)), length, window)
+    visible = in_rows(layout, np.tile(np.arange(length), (2, 1)), length, window)
 
     def plain(*inputs):
         return plain_attention(*inputs, visible) * layout.real[..., None, None]
@@ -230,10 +232,11 @@ def test_attention_to_pages_and_rings_equals_that_over_the_whole_row(window, v_d
     def attended(positions):
         fed = (x[rows, positions] for x in (q, k, v))
         reach = np.full_like(positions, positions.shape[1])
-        return attending.attention(*fed, None, positions, reach, window, cached)
+        attention = jax.jit(attending.attention, static_argnums=6)
+        return np.asarray(attention(*fed, None, positions, reach, window, cached))
 
     prefilled, decoded = attended(positions), attended(positions[:, :1])
-    visible = visibility.in_rows(Layout.causal((3, total)), positions, total, window)
+    visible = in_rows(Layout.causal((3, total)), positions, total, window)
     expected = plain_attention(*(x.astype(np.float32) for x in (q[rows, positions], k, v)), None, visible)
     assert_close(prefilled, np.asarray(expected))
     np.testing.assert_array_equal(decoded, prefilled[:, :1])
@@ -247,7 +250,7 @@ def test_filters_equal_their_twin(vocabulary):
     logits = rng.normal(0, 4, (3, len(settings.top_k), vocabulary)).astype(np.float32)
     logits[1] = logits[1].round()  # Ties.
     logits[2, :, ::2] = -np.inf
-    ours, twin = (jax.jit(filters.filtered, static_argnums=2)(logits, settings, x) for x in (BACKEND, XLA))
+    ours, twin = (jax.device_get(filters.filtered(logits, settings, x)) for x in (BACKEND, XLA))
     np.testing.assert_array_equal(ours.probs > 0, twin.probs > 0)
     np.testing.assert_allclose(ours.probs, twin.probs, rtol=1e-5)
     np.testing.assert_allclose(ours.logprobs, twin.logprobs, rtol=1e-6, atol=1e-5)

@@ -58,7 +58,7 @@ def test_a_plug_in_gets_gradients_clipped_by_the_trainable_norm(clip, clipped):
     grads, frozen = random_tree(1), freeze("router")
     grads["layer"]["router"] *= 1e6
     norm = np.sqrt(sum((grads["layer"][name] ** 2).sum() for name in ("experts", "query", "norm")))
-    assert_allclose(optim.trainable_norm(grads, frozen), norm, rtol=1e-6)
+    assert_allclose(jax.jit(lambda x: optim.trainable_norm(x, frozen))(grads), norm, rtol=1e-6)
     config = OptimizerConfig(name="mine.py:sgd", learning_rate=1, clip=clip)
     updates = first_update(optim.build_optimizer(sgd, config, 10, AXES, frozen), grads)
     scale = clip / norm if clipped else 1
@@ -96,7 +96,8 @@ def test_every_key_reaches_the_optimizer(name):
 )
 def test_schedules_over_five_steps(schedule, warmup, expected):
     config = OptimizerConfig(learning_rate=2.0, schedule=schedule, warmup=warmup)
-    assert_allclose(optim.learning_rate_schedule(config, 5)(np.arange(6)) / 2, expected, atol=1e-6)
+    rates = jax.jit(optim.learning_rate_schedule(config, 5))(np.arange(6))
+    assert_allclose(np.asarray(rates) / 2, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_schedules_over_five_steps(schedule, warmup, expected):
     [
         ("name", ""),
         ("learning_rate", -1),
-        ("learning_rate", "3e-6"),
+        ("learning_rate", "fast"),
         ("learning_rate", float("inf")),
         ("schedule", "cosin"),
         ("warmup", 0.1),

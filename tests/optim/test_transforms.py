@@ -230,7 +230,7 @@ def test_trains_an_unrelated_flax_model_with_a_donated_state():
         return optax.apply_updates(params, updates), state, loss
 
     params = jax.jit(model.init)(jax.random.key(0), inputs)
-    state, losses = optimizer.init(params), []
+    state, losses = jax.jit(optimizer.init)(params), []
     for _ in range(150):
         params, state, loss = step(params, state)
         losses.append(float(loss))

@@ -27,7 +27,7 @@ def evaluate(loss, ratios, advantages, **more):
         return losses.sum(), losses
 
     gradient, losses = jax.jit(jax.grad(total, has_aux=True))(np.log(np.float32(ratios)) - 3)
-    return losses, gradient
+    return np.asarray(losses), np.asarray(gradient)
 
 
 def test_ppo_clips_low_high_and_dual_each_on_its_own_side():
@@ -66,7 +66,7 @@ def test_means_by_id_are_those_of_a_loop(seed):
         rng.random((3, 9)) < 0.7,
     )
     expected = [values[mask & (ids == id)].mean() for id in ids[mask]]
-    assert_allclose(jax.jit(mean_by_id)(values, ids, mask)[mask], expected, atol=1e-6)
+    assert_allclose(np.asarray(jax.jit(mean_by_id)(values, ids, mask))[mask], expected, atol=1e-6)
 
 
 def test_normalized_advantages_use_the_sample_deviation_of_the_valid_rewards():
@@ -76,20 +76,21 @@ def test_normalized_advantages_use_the_sample_deviation_of_the_valid_rewards():
 
 
 def test_mopd_worked_example():
-    def total(logprobs, limit=5.0, outcome_weight=0.0):
+    def total(logprobs, limit, outcome_weight):
         teacher = jnp.log(jnp.array([0.8, 0.1, 0.1]))
         inputs = inputs_of(logprobs, np.log([0.5, 0.25, 0.01]), 1.0, reference_logprobs=teacher)
         return on_policy_distillation(inputs, limit, outcome_weight)[0].mean()
 
-    logprobs = jnp.log(jnp.array([0.5, 0.2, 0.1]))
-    assert_allclose(total(logprobs), -0.188893, atol=1e-6)
-    assert_allclose(jax.grad(total)(logprobs), [-0.156668, 0.184839, 0], atol=1e-6)
-    assert_allclose(jax.grad(total)(logprobs, 0.5, 2.0), [-2.470004 / 3, -0.8 * 1.5 / 3, 0], atol=1e-6)
+    logprobs, with_gradient = np.log([0.5, 0.2, 0.1]), jax.jit(jax.value_and_grad(total))
+    loss, gradient = with_gradient(logprobs, 5.0, 0.0)
+    assert_allclose(loss, -0.188893, atol=1e-6)
+    assert_allclose(gradient, [-0.156668, 0.184839, 0], atol=1e-6)
+    assert_allclose(with_gradient(logprobs, 0.5, 2.0)[1], [-2.470004 / 3, -0.8 * 1.5 / 3, 0], atol=1e-6)
 
 
 @pytest.mark.parametrize("sampler", [[0.5, 0.3, 0.2], [0.3, 0.3, 0.4]])
 def test_expected_gradients_are_the_reverse_kls_even_from_an_older_sampler(sampler):
-    sampler, teacher = np.array(sampler), jnp.log(jnp.array([0.7, 0.2, 0.1]))
+    sampler, teacher = np.array(sampler), np.log([0.7, 0.2, 0.1])
 
     def distillation(logits):
         inputs = inputs_of(jax.nn.log_softmax(logits), np.log(sampler), reference_logprobs=teacher)
@@ -98,7 +99,7 @@ def test_expected_gradients_are_the_reverse_kls_even_from_an_older_sampler(sampl
     def penalty(logits):
         return sampler @ kl_estimate(jax.nn.log_softmax(logits), np.log(sampler), teacher)
 
-    logits = jnp.log(jnp.array([0.5, 0.3, 0.2]))
-    assert_allclose(penalty(logits), 0.092033, atol=1e-6)
+    logits = np.log([0.5, 0.3, 0.2])
+    assert_allclose(jax.jit(penalty)(logits), 0.092033, atol=1e-6)
     for loss in (distillation, penalty):
-        assert_allclose(jax.grad(loss)(logits), [-0.214253, 0.094030, 0.120223], atol=1e-6)
+        assert_allclose(jax.jit(jax.grad(loss))(logits), [-0.214253, 0.094030, 0.120223], atol=1e-6)

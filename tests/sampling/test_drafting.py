@@ -84,7 +84,7 @@ def test_mtps_drafts_have_the_references_probabilities():
         return propose(spec, weights, state, slots, uniforms)
 
     q, drafts = jax.device_get(run(weights, rng.random((5, 3, 2), np.float32)))
-    drafter = jax.device_get(widened(weights.drafter))
+    drafter = jax.device_get(jax.jit(widened)(weights.drafter))
     for row, length in enumerate(lengths):
         known = tokens[row, : length + 1]
         states = reference.forward(MODEL, weights.backbone, known).streams[:length, -1]

@@ -282,9 +282,9 @@ def test_a_dense_model_in_bfloat16_stays_close(kernels):
     weights = Weights(publish(random_params(config), Precision("bfloat16"), Execution()))
     requests = [Request(prompt(length), Sampling(24), n=2) for length in (3, 70)]
     engine = engine_for(Spec(config, Execution(kernels=kernels), precision=Precision("bfloat16")), 4, 70, 24)
-    gaps = []
+    gaps, params = [], from_storage(jax.device_get(weights.backbone))
     for context in generate(engine, weights, requests):
-        logits = reference.forward(config, from_storage(weights.backbone), context.tokens[:-1]).logits
+        logits = reference.forward(config, params, context.tokens[:-1]).logits
         assert context.routes is None
         turn = context.segments[1]
         gaps.append(np.log(reference.softmax(logits[-24:])[np.arange(24), turn.tokens]) - turn.logprobs)

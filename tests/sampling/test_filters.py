@@ -8,14 +8,14 @@ from mimo_jax.sampling.filters import Filters
 from mimo_jax.sampling.jobs import from_bitmaps
 
 ROWS, VOCABULARY = 64, 301
-jit_filtered, draw, to_bitmap = map(jax.jit, (filters.filtered, filters.draw, filters.to_bitmap))
+draw, to_bitmap = jax.jit(filters.draw), jax.jit(filters.to_bitmap)
 
 
 def filtered(logits, temperature=1.0, top_k=0, top_p=1.0):
     """Settings are scalars or have one value a row."""
     settings = zip((temperature, top_k, top_p), (np.float32, np.int32, np.float32), strict=True)
     rows = Filters(*(np.broadcast_to(x, len(logits)).astype(dtype) for x, dtype in settings))
-    return jax.device_get(jit_filtered(np.float32(logits), rows))
+    return jax.device_get(filters.filtered(np.float32(logits), rows))
 
 
 def one_row(logits, **settings):

@@ -1,10 +1,12 @@
 """DeltaNet's state in the engine: whatever befalls a sequence, its records are those of one forward pass."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 import pytest
+from scipy import special
 from support.engines import offloaded_bytes
 from support.models import QWEN3_5, engine_for, logits, random_params
 
@@ -51,11 +53,15 @@ def prompt(length):
     return np.random.default_rng(length).integers(QWEN3_5.vocab_size, size=length)
 
 
+@functools.cache
+def published(seed, spec):
+    return publish(random_params(QWEN3_5, seed), spec.precision, spec.execution)
+
+
 def gaps(context, seed=0, spec=PLAIN):
     """Between each sampled token's log-probability and the trainer's."""
-    weights = publish(random_params(QWEN3_5, seed), spec.precision, spec.execution)
     tokens = np.pad(context.tokens, (0, PROMPT + NEW - len(context.tokens)))
-    full = np.asarray(jax.nn.log_softmax(logits(QWEN3_5, weights, tokens[None], spec.execution)))[0]
+    (full,) = special.log_softmax(logits(QWEN3_5, published(seed, spec), tokens[None], spec.execution), -1)
     places = np.flatnonzero(
         np.concatenate([[s.logprobs is not None] * len(s.tokens) for s in context.segments])
     )

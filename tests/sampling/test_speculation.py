@@ -37,7 +37,7 @@ def test_exact_enumeration_gives_the_targets_joint_law(seed, greedy_drafter):
     prefixes = [prefix for length in range(4) for prefix in itertools.product(range(3), repeat=length)]
     raw = rng.permuted(np.array([[0.6, 0.3, 0.1], [1 / 2, 1 / 3, 1 / 6]])[rng.integers(2, size=40)], axis=1)
     settings = Filters(np.float32([1]), np.int32([0]), np.float32([0.85]))
-    p = dict(zip(prefixes, np.asarray(jax.jit(filtered)(np.log(raw), settings).probs), strict=True))
+    p = dict(zip(prefixes, np.asarray(filtered(np.log(raw), settings).probs), strict=True))
     assert {np.count_nonzero(probs) for probs in p.values()} == {2, 3}
     q = {prefix: rng.permutation([1, 0, 0] if greedy_drafter else [0.5, 0.25, 0.25]) for prefix in prefixes}
 

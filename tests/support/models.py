@@ -57,7 +57,7 @@ def randomized(shapes, seed=0):
 
 
 def random_params(config, seed=0):
-    return randomized(jax.eval_shape(functools.partial(init_params, config), jax.random.key(0)), seed)
+    return randomized(init_params.eval_shape(config, jax.random.key(0)), seed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
