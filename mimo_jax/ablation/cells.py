@@ -11,8 +11,8 @@ from mimo_jax.ablation.design import SHARED, TUNING_SEED, Ablation, Tuned
 from mimo_jax.ablation.sharing import Variant, shared_stages
 from mimo_jax.config.files import load_config
 from mimo_jax.config.run_references import in_order, named_runs
+from mimo_jax.config.stored import changed_keys
 from mimo_jax.errors import UserError, about, suggest
-from mimo_jax.training.resume import changed_keys
 
 # No figure depends on these keys, so they may change between two commands.
 FREE_KEYS = ("log.wandb", "log.tensorboard", "log.sinks", "checkpoint", "judge.url")

@@ -16,11 +16,12 @@ from mimo_jax.checkpoint import store
 from mimo_jax.config.files import load_config
 from mimo_jax.config.root import Config
 from mimo_jax.config.run_references import reference
+from mimo_jax.config.stored import changed_keys
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.html import may_replace
 from mimo_jax.report.metrics import Row, read_metrics
 from mimo_jax.stages.table import STAGES
-from mimo_jax.training.resume import changed_keys, has_ended
+from mimo_jax.training.resume import has_ended
 
 _STEPS = tuple(stage.key("steps") for stage in STAGES.values())
 _DIVERGED, _DIVERGED_VERSION = "diverged.json", 1

@@ -43,6 +43,10 @@ class Stream:
         return iter(self.items)
 
 
+class Parts(dict[Any, T]):
+    """An attribute of an object from `Leader.create`. Its values' methods run on every process too."""
+
+
 def _describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")
@@ -168,14 +172,18 @@ class Leader:
         _abort(links, decode(message) if message else _lost(process))
 
 
+@dataclasses.dataclass(frozen=True)
 class _Proxy:
-    def __init__(self, leader: Leader, target: Any) -> None:
-        self._leader, self._target = leader, target
+    _leader: Leader
+    _target: Any
+    _part: tuple[str, Any] | None = None  # The attribute and the key, if the target is one of some `Parts`.
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._target, name)
+        if isinstance(value, Parts):
+            return {key: _Proxy(self._leader, part, (name, key)) for key, part in value.items()}
         if callable(getattr(type(self._target), name, None)):
-            return functools.partial(self._leader._call, _CALL, name, value)
+            return functools.partial(self._leader._call, _CALL, (self._part, name), value)
         return value
 
 
@@ -217,7 +225,7 @@ class Follower:
         self._link.send(encode(_BYE))
 
     def _repeat(self) -> None:
-        target = None
+        target: Any = None
         while message := self._next():
             name, arguments = decode(message)
             arguments = [self._stream() if isinstance(x, Stream) else x for x in arguments]
@@ -227,7 +235,8 @@ class Follower:
                 name(*arguments)
                 self._link.send(encode(_DONE))
             else:
-                getattr(target, name)(*arguments)
+                part, method = name
+                getattr(getattr(target, part[0])[part[1]] if part else target, method)(*arguments)
 
     def _stream(self) -> Iterator[Any]:
         while (message := self._next()) and is_kind(message, _ITEM):

@@ -29,19 +29,12 @@ ConfigSource: typing.TypeAlias = (
 
 def default_config() -> ml_collections.ConfigDict:
     """Returns every key at its default, for a config file to start from. A mistyped key is refused."""
-    config = ml_collections.ConfigDict(_nested(dataclasses.asdict(Config())), type_safe=False).lock()
+    # Any type is accepted, so that `reward` may become a list. `Config` checks the types.
+    config = ml_collections.ConfigDict(dataclasses.asdict(Config()), type_safe=False).lock()
     options = (config.data.columns, config.env.options, config.judge.options, config.sandbox.variables)
     for names in (*options, config.data.chat_template_kwargs, config.penalties, config.sources, config.then):
         names.unlock()
     return config
-
-
-def _nested(values: dict[str, Any]) -> dict[str, Any]:
-    """Sections that accept any type too, so that `reward` may become a list; `Config` checks types."""
-    return {
-        key: ml_collections.ConfigDict(_nested(value), type_safe=False) if isinstance(value, dict) else value
-        for key, value in values.items()
-    }
 
 
 def call_config(spec: str, shipped_in: str = "") -> Any:
@@ -92,11 +85,11 @@ def read_config(spec: str) -> ml_collections.ConfigDict:
     Raises:
       UserError: If there is no such file or variant, or if `get_config` fails.
     """
-    if not isinstance(config := call_config(spec), ml_collections.ConfigDict | Mapping):
+    if isinstance(config := call_config(spec), ml_collections.ConfigDict):
+        return config
+    if not isinstance(config, Mapping):
         raise UserError(f"{spec}: get_config() must return a ConfigDict, not {type(config).__name__}")
-    return (
-        config if isinstance(config, ml_collections.ConfigDict) else ml_collections.ConfigDict(dict(config))
-    )
+    return ml_collections.ConfigDict(dict(config))
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -141,13 +134,7 @@ def _with_later_runs(values: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(later := values.get("then"), dict) or not later:
         return values
     rest = {key: value for key, value in values.items() if key != "then"}
-    model = {
-        "source": f"run:{FIRST_RUN}",
-        "architecture": None,
-        "alphabet": "",
-        "merges": 0,
-        "tokenizer": None,
-    }
+    model = dict(source=f"run:{FIRST_RUN}", architecture=None, alphabet="", merges=0, tokenizer=None)
     idle = unflatten_dict({stage.key("steps"): 0 for stage in STAGES.values()}, sep=".")
     shared = _merged(rest, idle | {"model": model})
     return rest | {"then": {name: _with_inherited(_merged(shared, own)) for name, own in later.items()}}

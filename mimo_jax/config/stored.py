@@ -1,14 +1,15 @@
-"""Reads a run's stored config, and how it prompted its model, so that inference can prompt it alike."""
+"""Reads a run's stored config: how another differs from it, and how the run prompted its model."""
 
 import contextlib
 import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
+from flax.traverse_util import flatten_dict
 
 from mimo_jax import storage
 from mimo_jax.checkpoint.store import Checkpoint
@@ -21,7 +22,8 @@ from mimo_jax.progress import say
 from mimo_jax.report.rollouts import rollout_steps
 from mimo_jax.rl.types import ONLY_SOURCE
 from mimo_jax.rollout.config import DataConfig
-from mimo_jax.sections import as_stored
+from mimo_jax.sections import as_stored, to_json
+from mimo_jax.stages.shared_config import unsourced
 
 _LINES_READ = 256
 
@@ -29,6 +31,19 @@ _LINES_READ = 256
 def stored_config(checkpoint: Checkpoint) -> Config:
     """The config of the checkpoint's run. Keys that are newer than the run take their defaults."""
     return as_stored(Config, storage.read_run(checkpoint.workdir)["config"])
+
+
+def changed_keys(
+    stored: Mapping[str, Any], config: Config, free: Sequence[str] = ()
+) -> dict[str, tuple[Any, Any]]:
+    """The old and new values of the keys that have changed, except the `free` keys and sections."""
+    # The stored dict adds any key that this release does not know.
+    trees = stored, to_json(as_stored(Config, stored)), to_json(config)
+    unknown, known, new = (flatten_dict(tree, sep=".") for tree in trees)
+    inherited = {key: known[top] for key in new if (top := unsourced(key)) in known}  # For a new source.
+    old = inherited | unknown | known
+    bound = (key for key in old | new if not any(f"{unsourced(key)}.".startswith(f"{x}.") for x in free))
+    return {key: (old.get(key), new.get(key)) for key in bound if old.get(key) != new.get(key)}
 
 
 def as_trained(checkpoint: Checkpoint | None, source: str | None = None) -> RowOptions:

@@ -14,9 +14,6 @@ from mimo_jax.rollout.penalties.config import PenaltyConfig
 from mimo_jax.rollout.pools.config import DEFAULT_POOL
 from mimo_jax.sandbox.load import SandboxConfig
 
-# Each source inherits these top-level keys, and `rollout.staleness`, unless it sets its own.
-INHERITED = ("data", "reward", "check", "env", "agent", "sandbox", "judge", "grading", "penalties", "teacher")
-
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
@@ -54,15 +51,12 @@ class TeacherConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class SourceConfig:
-    share: float = 1.0  # Its part of each batch, relative to the other sources' shares.
-    sft_share: float | None = None  # The same for SFT and the drafter, if it differs.
-    staleness: int = 0
-    pool: str = DEFAULT_POOL
+class InheritedConfig:
+    """The top-level keys that each source inherits, with `rollout.staleness`, unless it sets its own."""
+
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     reward: Any = "number"
-    check: str | None = None
-    pass_reward: float | None = None  # By default, eval.pass_reward.
+    check: str | None = None  # The function of `reward` that decides a pass, where that is not plain.
     env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
     agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
     sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
@@ -70,6 +64,18 @@ class SourceConfig:
     grading: GradingConfig = dataclasses.field(default_factory=GradingConfig)
     penalties: dict[str, PenaltyConfig | None] = dataclasses.field(default_factory=dict)
     teacher: TeacherConfig = dataclasses.field(default_factory=TeacherConfig)
+
+
+INHERITED = tuple(field.name for field in dataclasses.fields(InheritedConfig))
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceConfig(InheritedConfig):
+    share: float = 1.0  # Its part of each batch, relative to the other sources' shares.
+    sft_share: float | None = None  # The same for SFT and the drafter, if it differs.
+    staleness: int = 0
+    pool: str = DEFAULT_POOL
+    pass_reward: float | None = None  # By default, eval.pass_reward.
 
     def __post_init__(self) -> None:
         for name in ("share", "sft_share"):

@@ -51,6 +51,7 @@ class AudioTokenizer(Stage[AudioTokenizerStageConfig]):
     name, section = "audio_tokenizer", AudioTokenizerStageConfig
     trains_backbone = rounds_experts = False
     fixed_length = aligned_targets = True
+    frozen_encoders = ()
 
     def feed(self, run: RunInputs) -> Feed:
         return SoundFeed(self, run)
@@ -63,10 +64,6 @@ class AudioTokenizer(Stage[AudioTokenizerStageConfig]):
     def score(self, backbone: Backbone) -> Score:
         """The reconstruction error of each target at each level of the quantiser."""
         return lambda weights, batch: _loss(backbone).terms(weights, batch)[0]
-
-    @property
-    def frozen_encoders(self) -> tuple[str, ...]:
-        return ()
 
     def check_inputs(self) -> None:
         if not self.options.sounds:

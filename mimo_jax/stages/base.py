@@ -1,7 +1,6 @@
 """What a stage declares. All of it follows from the config, so every process and `plan` can ask for it."""
 
 import abc
-import dataclasses
 import enum
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -86,11 +85,6 @@ class Stage(abc.ABC, Generic[Options]):
     @property
     def options(self) -> Options:
         return self._section
-
-    def config_with(self, **options: Any) -> Any:
-        """The whole config, with these of the stage's keys changed."""
-        section = dataclasses.replace(self._section, **options)
-        return dataclasses.replace(self.config, **{self.name: section}) if self.section else section
 
     @property
     def steps(self) -> int:
@@ -186,9 +180,10 @@ class Stage(abc.ABC, Generic[Options]):
         """The drafter that it trains, if any. `own` is the one that the weights come with."""
         return self.new_drafter
 
-    def online_draft_config(self, drafter: DrafterConfig | None) -> Any:
-        """A config whose draft stage runs beside this stage's steps, or None."""
-        return None
+    @property
+    def trains_drafter_online(self) -> bool:
+        """Whether the draft stage runs beside its steps, if the model has a drafter."""
+        return False
 
     @property
     def frozen_encoders(self) -> tuple[str, ...]:

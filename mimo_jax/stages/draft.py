@@ -44,6 +44,7 @@ class DraftConfig:
 class Draft(Stage[DraftConfig]):
     name, section = "draft", DraftConfig
     trains_backbone = supervised = False
+    eval_every = None
 
     def feed(self, run: RunInputs) -> Feed:
         return DraftFeed(self, run)
@@ -56,10 +57,6 @@ class Draft(Stage[DraftConfig]):
 
     def needs(self, source: SourceConfig) -> Need:
         return Need.TASKS if self.options.text == "rollouts" else Need.ANSWERS
-
-    @property
-    def eval_every(self) -> None:
-        return None
 
     @property
     def new_drafter(self) -> DrafterConfig | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 from etils import epath
@@ -20,7 +19,7 @@ from mimo_jax.rl.distillation import on_policy_distillation
 from mimo_jax.rl.entropy_control import ClipConfig
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.advantages import assign_advantages
-from mimo_jax.rollout.batches import Collected
+from mimo_jax.rollout.batches import Collected, Collector
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.host import Lot
@@ -118,9 +117,6 @@ class MopdFeed(RolloutFeed):
         # Held-out rollouts are packed too, to be scored.
         self.lengths = self.lengths._replace(context=self.lengths.prompt + self._rollout.max_new_tokens)
 
-    def _pools(self) -> Mapping[str, list[Prompt]]:
-        return {name: self._pool(name) for name in self.run.sources}
-
     def _pool(self, name: str) -> list[Prompt]:
         run, kind = self.run, self.run.sources[name].config.teacher.prefixes
         if kind == "none" or (kind == "teacher" and not run.taught):  # Before the teacher has played.
@@ -157,8 +153,8 @@ class MopdFeed(RolloutFeed):
     def write_extras(self, folder: epath.Path) -> None:
         """Groups that wait for a step are rolled out again after a restart."""
 
-    def _stored_groups(self, version: int) -> list[Sample]:
-        return []
+    def _replay(self, version: int, collector: Collector) -> int:
+        return 0
 
     def _lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
         whole = self.run.sources[name].config.teacher.prefixes == "none"
@@ -168,10 +164,9 @@ class MopdFeed(RolloutFeed):
     def _metrics(
         self, collected: Collected, samples: list[Sample], version: int, sampler: GroupSampler
     ) -> dict[str, float]:
-        prefixed = sum(bool(sample.task.columns.get(EARLIER_TURNS)) for sample in samples) / max(
-            len(samples), 1
-        )
-        return super()._metrics(collected, samples, version, sampler) | {"groups/prefixed": prefixed}
+        prefixed = sum(bool(sample.task.columns.get(EARLIER_TURNS)) for sample in samples)
+        metrics = super()._metrics(collected, samples, version, sampler)
+        return metrics | {"groups/prefixed": prefixed / max(len(samples), 1)}
 
     def _judged(self, sample: Sample) -> Sample:
         if not any(sequence.trained_tokens for sequence in sample.sequences):

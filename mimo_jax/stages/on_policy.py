@@ -87,9 +87,9 @@ class RolloutFeed(Feed):
         super().__init__(run, stage.lengths_at_limits())
         config = self.config
         self._stage, self._clip, self._rollout = stage, stage.clip, stage.rollout
-        self._aggregation, self._prompts = run.plugins["aggregation"], self._pools()
+        self._prompts = {name: self._pool(name) for name in run.sources}
+        self._aggregation = run.plugins["aggregation"]
         self._minibatches, self._epochs = config.minibatches, config.epochs
-        self._trains_drafter = stage.online_draft_config(run.drafter) is not None
         self._references: ReferenceScores | None = None
         self._penalties = {name: source.config.penalties for name, source in run.sources.items()}
         # A snapshot from the last step's end, since the collector goes on while the trainer works.
@@ -99,8 +99,8 @@ class RolloutFeed(Feed):
         self._running: tuple[GroupSampler, Collector] | None = None
         self._totals: dict[str, float] = {}
 
-    def _pools(self) -> Mapping[str, list[Prompt]]:
-        return self.run.train
+    def _pool(self, name: str) -> list[Prompt]:
+        return self.run.train[name]
 
     @property
     def rows(self) -> dict[str, int]:
@@ -123,14 +123,11 @@ class RolloutFeed(Feed):
                 where, why = f"{self._stage.name} step {step}", explain_no_signal(own)
                 progress.say(f"{where}: the source {name} is {missing} groups short, since {why}")
 
-        samples, of_scoring = (
-            self._references.take(collected.samples) if self._references else (collected.samples, {})
-        )
+        samples = collected.samples
+        samples, of_scoring = self._references.take(samples) if self._references else (samples, {})
         samples, updates, metrics = self._updates_of(samples, step - 1, sampler)
-        metrics |= of_scoring
-        metrics |= self._metrics(collected, samples, step - 1, sampler) | self._costs(
-            sampler, waited, counted
-        )
+        metrics |= of_scoring | self._metrics(collected, samples, step - 1, sampler)
+        metrics |= self._costs(sampler, waited, counted)
         metrics["groups/replayed"] = replayed
         failures, cause = self._failures(samples, metrics)
         failing = state["failing"] + 1 if cause else 0
@@ -141,15 +138,8 @@ class RolloutFeed(Feed):
             steps = f"{failing} steps in a row (rollout.patience)"
             stop_reason = f"most rollouts have failed in {steps}, most often with: {cause}"
         drafts = self._draft_examples(step, samples, sampler)
-        return StepBatch(
-            updates[0] if updates else None,
-            metrics,
-            samples,
-            state["shift"],
-            drafts,
-            stop_reason,
-            updates[1:],
-        )
+        first = updates[0] if updates else None
+        return StepBatch(first, metrics, samples, state["shift"], drafts, stop_reason, later=updates[1:])
 
     def summarize(self, batch: StepBatch, stats: dict[str, float]) -> dict[str, float]:
         assert batch.examples is not None
@@ -197,14 +187,12 @@ class RolloutFeed(Feed):
         apart = rollout.devices > 0
         return Collector(sampler, mixer, self._prompts, self.ledgers, self._lot, self._accept, apart)
 
-    def _stored_groups(self, version: int) -> list[Sample]:
-        if not version and self.config.mixer.replay:
-            self._stored = replay.read_first(self.config.mixer.replay, self.run, self.ledgers)
-        stored, self._stored = replay.usable(self._stored, self.run, self.ledgers), []
-        return stored
-
     def _replay(self, version: int, collector: Collector) -> int:
-        if replayed := collector.adopt(self._stored_groups(version)):
+        """Hands the stored groups to the collector, and returns how many it took."""
+        stored, self._stored = self._stored, []
+        if not version and self.config.mixer.replay:
+            stored = replay.read_first(self.config.mixer.replay, self.run, self.ledgers)
+        if replayed := collector.adopt(replay.usable(stored, self.run, self.ledgers)):
             progress.say(f"Replaying {replayed} stored groups.")
         return replayed
 
@@ -235,19 +223,13 @@ class RolloutFeed(Feed):
         weights = self._aggregation(tokens)
         accepted, metrics = strategies.rebalance(accepted, weights, self._penalties, config.rebalance)
         metrics["aggregation/moved"] = moved_weight(tokens, weights)
+        examples_of = functools.partial(policy_examples, version=version, **vars(config.replay))
         rng, updates = np.random.default_rng((config.seed, Purpose.MINIBATCHES, version)), []
         for _ in range(self._epochs):
             for part in map(np.sort, np.array_split(rng.permutation(len(accepted)), self._minibatches)):
                 if tokens[part].any():
-                    make = functools.partial(
-                        policy_examples,
-                        token_weights=weights
-                        if len(part) == len(tokens)
-                        else self._aggregation(tokens[part]),
-                        version=version,
-                        routes=config.replay.routes,
-                        candidates=config.replay.candidates,
-                    )
+                    own = weights if len(part) == len(tokens) else self._aggregation(tokens[part])
+                    make = functools.partial(examples_of, token_weights=own)
                     groups = [accepted[place] for place in part]
                     updates.append(sampler.pool.examples(make, groups, config.replay.routes))
         shaped = iter(accepted)
@@ -297,7 +279,7 @@ class RolloutFeed(Feed):
     def _draft_examples(self, step: int, samples: list[Sample], sampler: GroupSampler) -> Examples | None:
         """Draws from all of the step's rollouts, since the drafter must also guess the rejected ones."""
         options, drafter = Draft(self.config).options, self.run.drafter
-        if drafter is None or not self._trains_drafter:
+        if drafter is None or not self._stage.trains_drafter_online:
             return None
         rng = np.random.default_rng((self.config.seed, Purpose.ONLINE_DRAFT, step))
         places = [

@@ -151,11 +151,7 @@ class TextStage(Stage[PretrainConfig]):
 class Pretrain(TextStage):
     name, section, stream = "pretrain", PretrainConfig, 0
     rounds_experts, documents_only = False, True
-
-    @property
-    def frozen_encoders(self) -> tuple[str, ...]:
-        """On text alone, they would only decay."""
-        return ENCODERS
+    frozen_encoders = ENCODERS  # On text alone, they would only decay.
 
     def claims(self, key: str) -> bool:
         return super().claims(key) or key in (Draft.name, Draft.key("decay"))  # The MTP loss reads that.
@@ -166,10 +162,7 @@ class Omni(TextStage):
 
     name, section, stream = "omni", PretrainConfig, 2
     rounds_experts = False
-
-    @property
-    def frozen_encoders(self) -> tuple[str, ...]:
-        return (AUDIO_TOKENIZER,)
+    frozen_encoders = (AUDIO_TOKENIZER,)
 
 
 class Midtrain(TextStage):

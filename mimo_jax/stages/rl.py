@@ -1,7 +1,5 @@
 """The RL stage: by default, one GRPO update for each batch of groups (report, sections 4.1 and 5.1)."""
 
-from typing import Any
-
 from mimo_jax.errors import UserError
 from mimo_jax.limits import MAX_INT32, MAX_STEP_ROLLOUTS, require_product
 from mimo_jax.losses.policy import PolicyLoss
@@ -14,7 +12,6 @@ from mimo_jax.rl.objectives import LOSSES
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.stages import replay
 from mimo_jax.stages.base import Need
-from mimo_jax.stages.draft import Draft
 from mimo_jax.stages.feed import Feed
 from mimo_jax.stages.inputs import RunInputs
 from mimo_jax.stages.on_policy import OnPolicy, RolloutFeed
@@ -94,12 +91,9 @@ class Rl(OnPolicy[SharedConfig]):
     def references(self) -> dict[str, str]:
         return dict.fromkeys(self.config.mixture, STARTING_POLICY) if self.config.kl_weight else {}
 
-    def online_draft_config(self, drafter: DrafterConfig | None) -> Any:
-        if drafter is None or not (online := self.config.online_draft).batch:
-            return None
-        return Draft(self.config).config_with(
-            steps=self.steps, batch=online.batch, text="rollouts", model=drafter, optimizer=online.optimizer
-        )
+    @property
+    def trains_drafter_online(self) -> bool:
+        return self.config.online_draft.batch > 0
 
     def keys_that_read_passes(self, source: SourceConfig) -> list[str]:
         in_force = {

@@ -46,6 +46,7 @@ class Sft(Stage[SftConfig]):
     """Learns the model's turns, each with its stop token. With `sft.draft_weight`, so does the drafter."""
 
     name, section = "sft", SftConfig
+    free_keys = ()  # `eval_every` decides at which step `until_pass_rate` ends the stage.
 
     def feed(self, run: RunInputs) -> Feed:
         return AnswerFeed(self, run, Answers(run, run.transcripts))
@@ -65,11 +66,6 @@ class Sft(Stage[SftConfig]):
 
     def claims(self, key: str) -> bool:
         return super().claims(key) or bool(self.new_drafter and key.startswith(Draft.key("model")))
-
-    @property
-    def free_keys(self) -> tuple[str, ...]:
-        """`eval_every` decides at which step `until_pass_rate` ends the stage."""
-        return ()
 
     def has_ended(self, step: int, pass_rate: float | None) -> bool:
         enough = self.options.until_pass_rate

@@ -3,15 +3,12 @@
 import contextlib
 import dataclasses
 import re
-from typing import Any
+from typing import Any, Self
 
 from jax.sharding import Mesh
 
-from mimo_jax.agents.config import AgentConfig
 from mimo_jax.checkpoint.store import CheckpointConfig
-from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import UserError, about, above_zero, at_least, require_plain_names
-from mimo_jax.judges.config import JudgeConfig
 from mimo_jax.limits import check_sizes
 from mimo_jax.loaded.stored import DRAFT_BLOCK
 from mimo_jax.mesh import MeshConfig, SamplerMeshConfig, make_mesh, split_devices
@@ -21,14 +18,12 @@ from mimo_jax.report.metrics import SinksConfig
 from mimo_jax.rl.entropy_control import ClipConfig
 from mimo_jax.rl.ppo import PpoConfig
 from mimo_jax.rl.types import ONLY_SOURCE, PASS_REWARD
-from mimo_jax.rollout.config import INHERITED, DataConfig, SourceConfig, TeacherConfig
-from mimo_jax.rollout.grading.config import GradingConfig
+from mimo_jax.rollout.config import INHERITED, InheritedConfig, SourceConfig
 from mimo_jax.rollout.mixer import MixerConfig
-from mimo_jax.rollout.penalties.config import PenaltyConfig, RebalanceConfig
+from mimo_jax.rollout.penalties.config import RebalanceConfig
 from mimo_jax.rollout.pools.config import PoolConfig
 from mimo_jax.sampling.capacity import HOST_BYTES
 from mimo_jax.sampling.requests import Sampling
-from mimo_jax.sandbox.load import SandboxConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,22 +127,12 @@ class OnlineDraftConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class SharedConfig:
+class SharedConfig(InheritedConfig):
     """A config without the stages' own sections. RL has no section, so its keys are here too."""
 
     seed: int = 0
     steps: int = 100
     model: ModelOptions = dataclasses.field(default_factory=ModelOptions)
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    reward: Any = SourceConfig.reward
-    check: str | None = None  # The function of `reward` that decides a pass, where that is not plain.
-    env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
-    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
-    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
-    judge: JudgeConfig = dataclasses.field(default_factory=JudgeConfig)
-    grading: GradingConfig = dataclasses.field(default_factory=GradingConfig)
-    penalties: dict[str, PenaltyConfig | None] = dataclasses.field(default_factory=dict)
-    teacher: TeacherConfig = dataclasses.field(default_factory=TeacherConfig)
     sources: dict[str, SourceConfig | None] = dataclasses.field(default_factory=dict)
     mixer: MixerConfig = dataclasses.field(default_factory=MixerConfig)
     pool: PoolConfig = dataclasses.field(default_factory=PoolConfig)
@@ -185,6 +170,10 @@ class SharedConfig:
         require_plain_names("sources", self.sources)
         if not self.mixture:
             raise UserError("sources are all None; keep one")
+
+    def changed(self, section: str, **keys: Any) -> Self:
+        """A copy with these keys of one section changed."""
+        return dataclasses.replace(self, **{section: dataclasses.replace(getattr(self, section), **keys)})
 
     def trainer_mesh(self) -> Mesh:
         return make_mesh(self.mesh, split_devices(self.rollout.devices)[0])

@@ -35,7 +35,7 @@ from mimo_jax.training.profiling import training_speed
 from mimo_jax.training.programs import Programs
 from mimo_jax.training.setup import Setup
 from mimo_jax.training.workdir import note_saved
-from mimo_jax.training.worker import Worker, WorkersModel
+from mimo_jax.training.worker import Worker
 
 _SHOWN = (
     "reward",
@@ -49,7 +49,7 @@ _SHOWN = (
 
 
 class Loop:
-    """Runs one stage on a worker, which keeps the weights from one stage to the next."""
+    """Runs one stage on a worker, which keeps the weights between stages. A `workdir` is an absolute path."""
 
     def __init__(self, name: str, setup: Setup, worker: Worker) -> None:
         self.stage, self.config, self.worker = setup.config.stage(name), setup.config, worker
@@ -74,9 +74,10 @@ class Loop:
         self._harmless: Exception | None = None  # An error after which the weights can still be saved.
 
     def _load(self, name: str | None, card: ModelCard, programs: Programs) -> LoadedModel:
-        devices: Any = WorkersModel(self.worker, name)
         card, tune = dataclasses.replace(card, config=programs.model), self.config.rollout.tune_draft_block
-        return LoadedModel(card, devices, programs.shape, tune, before_sampling=preemption.check)
+        return LoadedModel(
+            card, self.worker.models[name], programs.shape, tune, before_sampling=preemption.check
+        )
 
     @property
     def finished(self) -> bool:
@@ -85,25 +86,16 @@ class Loop:
     def close(self) -> None:
         self.sampler.close()
 
-    def begin(self) -> None:
-        self.worker.new_optimizer()
-        self.worker.start_online_optimizer(None)
-        self.worker.start_reference(None)
-
     def restore(self, checkpoint: store.Checkpoint, forked: bool = False) -> None:
         """Goes on from a checkpoint of this stage. A fork keeps whatever its new config can use."""
         saved, shapes = checkpoint.state["progress"], self.programs.trainer.abstract_state.optimizer
         self.step, self.updates, stage_state = checkpoint.step, saved["updates"], dict(saved["stage"])
         self.idle, self.pass_rate = 0 if forked else saved["idle"], saved["pass_rate"]
         self._saved, self._unevaluated = self.step, saved["unevaluated"]
-        if forked and not checkpoint.holds("optimizer", shapes):
+        if new_optimizer := forked and not checkpoint.holds("optimizer", shapes):
             progress.say("The optimizer differs from the forked run's, so its state starts afresh.")
-            self.worker.new_optimizer()
             self.updates = 0
-        else:
-            self.worker.restore_optimizer(checkpoint)
-        self.worker.start_online_optimizer(checkpoint)
-        self.worker.start_reference(checkpoint)
+        self.worker.start_state(checkpoint, new_optimizer)
         same = [name for name, order in self.feed.order.items() if saved["order"].get(name) == order]
         if forked and len(same) < len(self.feed.order):
             progress.say("The seed or the data differ from the forked run's, so the data starts afresh.")
@@ -131,7 +123,7 @@ class Loop:
                 "max_positions": model.max_positions,
             },
         }
-        checkpoint = store.Checkpoint(store.absolute(workdir), self.stage.name, self.step)
+        checkpoint = store.Checkpoint(workdir, self.stage.name, self.step)
         checkpoint.save(self._write, saved)
         store.prune(workdir, self.config.checkpoint)
         note_saved(checkpoint)
@@ -186,7 +178,7 @@ class Loop:
             record_evaluation()
         if owed:  # The stage may end here, with no further save.
             log.sync()
-            saved = store.Checkpoint(store.absolute(workdir), stage.name, self.step)
+            saved = store.Checkpoint(workdir, stage.name, self.step)
             saved.amend(unevaluated=False, pass_rate=self.pass_rate)
         self._unevaluated = False
         with progress.bar(stage.name, self.stage.steps, self.step) as advance:
@@ -211,10 +203,9 @@ class Loop:
                     raise stuck
 
     def _store_rollouts(self, workdir: epath.Path, samples: list[Sample]) -> None:
-        folder, log = self.stage.rollouts_folder(store.absolute(workdir)), self.config.log
-        self.sampler.pool.call(
-            functools.partial(write_rollouts, folder, self.step, replay=log.replay), samples
-        )
+        folder, log = self.stage.rollouts_folder(workdir), self.config.log
+        write = functools.partial(write_rollouts, folder, self.step, replay=log.replay)
+        self.sampler.pool.call(write, samples)
         first = self.config.steps_under_way  # The first steps are kept, for `mixer.replay`.
         if log.keep_rollouts and prune_rollouts(folder, log.keep_rollouts, first) and not self._pruned:
             progress.say("Thinning out the rollouts of old steps; log.keep_rollouts=None keeps them all.")
@@ -224,7 +215,7 @@ class Loop:
     def _traced(self, workdir: epath.Path, step: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if step in self.config.log.profile:
-                self.worker.start_trace(store.absolute(workdir), step)
+                self.worker.start_trace(workdir, step)
                 stack.callback(self.worker.stop_trace)
             yield
 
@@ -237,7 +228,9 @@ class Loop:
                 batch = self.feed.batch(self.step + 1, self._models)
             if batch.samples is not None:
                 metrics["logprob_gap"] = math.nan
-            with self._beside_sampling(), self._drafters_update(batch.draft_examples) as of_drafter:
+            apart = self.config.rollout.devices and stage.on_policy
+            beside_sampling = self.sampler.meanwhile() if apart else contextlib.nullcontext()
+            with beside_sampling, self._drafters_update(batch.draft_examples) as of_drafter:
                 if batch.examples:
                     metrics = self._updates(batch)
             metrics |= of_drafter
@@ -250,10 +243,6 @@ class Loop:
         row = {"stage": stage.name, "step": self.step, "seconds": time.perf_counter() - start}
         return batch, row | dict(batch.metrics) | metrics | {"skipped": int(metrics["skipped"])}
 
-    def _beside_sampling(self) -> contextlib.AbstractContextManager:
-        apart = self.config.rollout.devices and self.stage.on_policy
-        return self.sampler.meanwhile() if apart else contextlib.nullcontext()
-
     def _gradient(
         self, examples: Examples, clip_shift: float = 0.0, online: bool = False, may_stop: bool = True
     ) -> tuple[dict[str, float], int]:
@@ -261,7 +250,7 @@ class Loop:
 
         `may_stop` is False once the step has changed the weights, since a signal must then let it finish.
         """
-        programs, computed = (self.programs.online if online else None) or self.programs, 0
+        programs, computed = self.programs.of_update(online), 0
 
         def batches() -> Iterator[Batch]:
             nonlocal computed
@@ -300,9 +289,7 @@ class Loop:
         The log-probability gap is that of the first update, the only one at the weights that sampled.
         """
         rows = [self._update(batch)]
-        for examples in batch.later:
-            self.worker.call_model(None, "publish", False)  # The sampler gets the step's last weights only.
-            rows.append(self._update(batch._replace(examples=examples), may_stop=False))
+        rows += [self._update(batch._replace(examples=examples), may_stop=False) for examples in batch.later]
         if not batch.later:
             return rows[0]
         means = {name: float(np.mean([row[name] for row in rows if name in row])) for name in rows[0]}

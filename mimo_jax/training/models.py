@@ -26,14 +26,14 @@ LATER_RUNS = "then"  # The folder, in the first run's workdir.
 _SAMPLED_BYTES = 1 << 22
 
 
-def locate(source: str, first_workdir: epath.Path | None) -> str:
+def _open(source: str, first_workdir: epath.Path | None, weights: bool = True) -> ModelSource:
     """`run:NAME[@…]` is an earlier run of the same recipe."""
     if not (named := reference(source)):
-        return source
+        return open_model(source, weights)
     if first_workdir is None:
         raise UserError(f"{source} names an earlier run, which only a run under `then` has")
     folder = first_workdir if named[1] == FIRST_RUN else first_workdir / LATER_RUNS / named[1]
-    return f"{folder}{named[2] or ''}"
+    return open_model(f"{folder}{named[2] or ''}")
 
 
 def open_policy(
@@ -41,7 +41,7 @@ def open_policy(
 ) -> ModelSource:
     options = config.model
     if options.source is not None:
-        model = open_model(locate(options.source, first_workdir))
+        model = _open(options.source, first_workdir)
         if options.architecture is not None:
             check_shapes(options.source, model.card.config, options.architecture)
         if model.released_in_mxfp4 and not options.mxfp4:
@@ -63,7 +63,7 @@ def open_policy(
         key = "model.alphabet with model.merges" if options.merges else "model.alphabet"
     else:
         key = "model.tokenizer"
-        lender = open_model(locate(options.tokenizer, first_workdir), weights=False).card
+        lender = _open(options.tokenizer, first_workdir, weights=False).card
         card = ModelCard(options.architecture, lender.tokenizer, lender.stop_tokens)
     if card.tokenizer is not None and card.tokenizer.vocab_size > options.architecture.vocab_size:
         raise UserError(
@@ -119,7 +119,7 @@ def open_teachers(
     teaching = Need.TEACHER_TRANSCRIPTS | Need.TEACHER_SCORES
     needs = {own.teacher.model: config.needs(own) for own in config.mixture.values() if own.teacher.model}
     names = [name for name in needs if needs[name] & teaching]
-    teachers = {name: open_model(locate(name, first_workdir)) for name in names}
+    teachers = {name: _open(name, first_workdir) for name in names}
     needed = config.rollout.max_prompt_tokens + config.rollout.max_new_tokens
     for name, teacher in teachers.items():
         if teacher.card.tokenizer is None:
@@ -163,7 +163,7 @@ def followed_run(config: Config, first_workdir: epath.Path | None) -> str | None
     named = reference(config.model.source)
     if not named or (named[2] or "")[-1:].isdecimal():
         return None
-    return identity(open_model(locate(named[0], first_workdir)))
+    return identity(_open(named[0], first_workdir))
 
 
 def identity(model: ModelSource) -> str:

@@ -20,7 +20,6 @@ from mimo_jax.training.planning.memory import check_arrays
 from mimo_jax.training.programs import Programs
 from mimo_jax.training.setup import Setup, prepare
 from mimo_jax.training.task_sources import open_sources
-from mimo_jax.training.worker import references_of
 
 
 def dry_run(config: ConfigSource) -> dict[str, Any]:
@@ -89,7 +88,7 @@ def check_stages(setup: Setup, start: store.Checkpoint | None = None) -> None:
     for name, stage in config.stages_from(start.stage if start else None).items():
         model, lengths = config.backbone_in(name, card.config), stage.feed(setup).lengths
         stage.check_start(start.step if start and start.stage == name else 0, drafter)
-        teachers = references_of(setup.teachers_in(stage), config.model.dtype)
+        teachers = setup.teachers_in(stage)
         programs = Programs(config, model, card.stop_tokens, drafter, setup.mesh, name, lengths, teachers)
         for each in filter(None, (programs, programs.online, *programs.references.values())):
             _ = each.shape

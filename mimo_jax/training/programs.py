@@ -7,14 +7,14 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
 from mimo_jax import optim
-from mimo_jax.checkpoint.sources import abstract_params
+from mimo_jax.checkpoint.sources import ModelSource, abstract_params
 from mimo_jax.config.root import Config
 from mimo_jax.data.packing import Batch, BatchShape, abstract_batch
 from mimo_jax.loaded.devices import DeviceModel, MakeWeights
@@ -40,13 +40,6 @@ from mimo_jax.training.batch_shapes import batch_shape
 from mimo_jax.training.step import Trainer
 
 
-class Reference(NamedTuple):
-    """A frozen model that scores rollouts."""
-
-    model: ModelConfig
-    precision: Precision
-
-
 @dataclasses.dataclass(frozen=True)
 class Programs:
     """One stage's programs and their shapes. The mesh may be of devices that can only be compiled for.
@@ -65,7 +58,7 @@ class Programs:
     mesh: Mesh
     stage_name: str
     lengths: Lengths | None = None
-    teachers: Mapping[str, Reference] = dataclasses.field(default_factory=dict)
+    teachers: Mapping[str, ModelSource] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def stage(self) -> Stage[Any]:
@@ -98,8 +91,14 @@ class Programs:
     @functools.cached_property
     def online(self) -> Self | None:
         """The draft stage's programs, where RL runs them beside its own."""
-        config = self.stage.online_draft_config(self.drafter)
-        return config and dataclasses.replace(self, config=config, stage_name=Draft.name)
+        if not (self.drafter and self.stage.trains_drafter_online):
+            return None
+        keys = vars(self.config.online_draft) | {"steps": self.stage.steps, "model": self.drafter}
+        config = self.config.changed(Draft.name, text="rollouts", **keys)
+        return dataclasses.replace(self, config=config, stage_name=Draft.name)
+
+    def of_update(self, online: bool) -> Self:
+        return (self.online if online else None) or self
 
     @functools.cached_property
     def references(self) -> dict[str, "Programs"]:
@@ -107,14 +106,13 @@ class Programs:
 
         They lie on the sampler's devices, so that the thread which drives it can launch them.
         """
-        named = dict(self.teachers)
+        dtype = self.config.model.dtype  # Each teacher's experts stay rounded as they were in its training.
+        named = {name: (each.card.config, each.precision(dtype)) for name, each in self.teachers.items()}
         if STARTING_POLICY in self.stage.references().values():
-            named[STARTING_POLICY] = Reference(self.model, self.precision("backbone"))
-        if not named:
-            return {}
-        mesh = (self.spec.execution.mesh if self.config.rollout.devices else None) or self.mesh
+            named[STARTING_POLICY] = self.model, self.precision("backbone")
 
         def programs(model: ModelConfig, precision: Precision) -> Programs:
+            mesh = (self.spec.execution.mesh if self.config.rollout.devices else None) or self.mesh
             config = dataclasses.replace(self.config, model=self.config.model.rounded_as(precision))
             return dataclasses.replace(self, config=config, model=model, drafter=None, mesh=mesh)
 

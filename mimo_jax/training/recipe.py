@@ -42,9 +42,6 @@ class _Plan(NamedTuple):
     start: store.Checkpoint | None  # The workdir's newest checkpoint, or else the forked one.
     forked_from: str | None
 
-    def forks(self, folder: epath.Path) -> bool:
-        return self.start is not None and self.start.workdir != store.absolute(folder)
-
 
 def train(
     config: ConfigSource, workdir: str | os.PathLike[str], *, fork_from: str | None = None
@@ -106,10 +103,7 @@ def _lead(
             plan = _plan(leader, config, folder, fork_from, first)
         workdir_lib.write_run(folder, setup := plan.setup, plan.forked_from, plan.start)
         try:
-            with (
-                contextlib.closing(setup),
-                MetricsLog(folder, config.log) as log,
-            ):
+            with contextlib.closing(setup), MetricsLog(folder, config.log) as log:
                 for name in sources_to_transcribe(setup, plan.start):
                     setup.taught[name] = transcribe(leader, setup, folder, name)
                 _run_stages(plan, folder, log)
@@ -178,7 +172,8 @@ def _plan(
 
 def _run_stages(plan: _Plan, folder: epath.Path, log: MetricsLog) -> None:
     setup, worker, start = plan.setup, plan.worker(), plan.start
-    config, forked = setup.config, plan.forks(folder)
+    config, workdir = setup.config, store.absolute(folder)
+    forked = start is not None and start.workdir != workdir
     stage, step = (next(iter(STAGES)), -1) if start is None or forked else (start.stage, start.step)
     unevaluated = start is not None and start.state["progress"].get("unevaluated", False)
     log.rewind([*STAGES], stage, step, evaluation=not unevaluated)
@@ -193,11 +188,11 @@ def _run_stages(plan: _Plan, folder: epath.Path, log: MetricsLog) -> None:
             if start is not None and name == start.stage:
                 loop.restore(start, forked)
                 if forked:
-                    loop.save(folder)  # From here on the fork does not need the other run.
+                    loop.save(workdir)  # From here on the fork does not need the other run.
                 # Only now that the newest checkpoint has been read may older ones go.
                 store.prune(folder, config.checkpoint)
                 if loop.finished and name == [*config.stages][-1]:
                     progress.say(f"The run has no step left; raise {loop.stage.key('steps')} to go on.")
             else:
-                loop.begin()
-            loop.run(folder, log)
+                worker.start_state()
+            loop.run(workdir, log)

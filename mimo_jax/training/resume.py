@@ -1,24 +1,21 @@
 """Whether a command may go on with a run, or fork it; and whether the run has anything left to do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
-from flax.traverse_util import flatten_dict
 
 from mimo_jax import storage
 from mimo_jax.checkpoint import store
 from mimo_jax.config.root import Config
+from mimo_jax.config.stored import changed_keys
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
-from mimo_jax.sections import as_stored, to_json
-from mimo_jax.stages.shared_config import unsourced
 from mimo_jax.stages.table import STAGES, stages_from
 from mimo_jax.training.setup import Setup
 
-# Keys, and whole sections, that may change on resume: none of them contradicts the steps taken.
+# The keys and sections that may change on resume, besides `steps`. None contradicts the steps taken.
 _FREE = (
-    "steps",  # Of the stage under way, and of later ones.
     "then",
     "mesh",
     "rollout.mesh",
@@ -43,26 +40,14 @@ _FREE = (
     "judge.concurrency",
     "sandbox.mounts",
 )
-
-
-def changed_keys(
-    stored: Mapping[str, Any], config: Config, free: Sequence[str] = ()
-) -> dict[str, tuple[Any, Any]]:
-    """The old and new values of the keys that have changed, except the `free` keys and sections."""
-    # The stored dict adds any key that this release does not know.
-    trees = stored, to_json(as_stored(Config, stored)), to_json(config)
-    unknown, known, new = (flatten_dict(tree, sep=".") for tree in trees)
-    inherited = {key: known[top] for key in new if (top := unsourced(key)) in known}  # For a new source.
-    old = inherited | unknown | known
-    bound = (key for key in old | new if not any(f"{unsourced(key)}.".startswith(f"{x}.") for x in free))
-    return {key: (old.get(key), new.get(key)) for key in bound if old.get(key) != new.get(key)}
+_OF_THE_MODEL = ("source", "architecture", "alphabet", "merges", "tokenizer", "lora")  # A fork keeps these.
 
 
 def _refuse(workdir: epath.Path, change: str) -> UserError:
     saved = store.list_checkpoints(workdir)
     fork = f"fork it with --from={workdir}@{saved[-1].place} and" if saved else "start again with"
     return UserError(
-        f"{workdir} holds a run that cannot go on, since {change}; only {', '.join(_FREE)} may"
+        f"{workdir} holds a run that cannot go on, since {change}; only steps, {', '.join(_FREE)} may"
         f" change on resume. Undo the change, or {fork} a new --workdir"
     )
 
@@ -70,7 +55,7 @@ def _refuse(workdir: epath.Path, change: str) -> UserError:
 def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) -> None:
     saved = store.list_checkpoints(workdir)
     ahead = stages_from(saved[-1].stage if saved else None)
-    keys = (*_FREE[1:], *(STAGES[name].key("steps") for name in ahead))
+    keys = (*_FREE, *(STAGES[name].key("steps") for name in ahead))
     keys += ("check",)  # `check_setup` compares the function that it resolves to.
     keys += tuple(key for name in STAGES for key in config.stage(name).free_keys)
     changes = [
@@ -111,19 +96,10 @@ def check_origin(workdir: epath.Path, run: Mapping[str, Any], fork_from: str | N
 def check_fork(start: store.Checkpoint, config: Config) -> None:
     """Refuses the changes that a fork of `start` would have to ignore."""
     passed = config.stages.keys() - stages_from(start.stage)
-    drafter = ["draft.model."] if config.stage(start.stage).new_drafter else []
+    kept = tuple(f"model.{key}" for key in _OF_THE_MODEL)
+    kept += ("draft.model.",) if config.stage(start.stage).new_drafter else ()
     for key, (old, _) in changed_keys(storage.read_run(start.workdir)["config"], config).items():
-        if key.startswith(
-            (
-                "model.source",
-                "model.architecture",
-                "model.alphabet",
-                "model.merges",
-                "model.tokenizer",
-                "model.lora",
-                *drafter,
-            )
-        ):
+        if key.startswith(kept):
             raise UserError(f"a fork keeps the model of {start}, so {key} must stay {old!r}")
         if (stage := key.partition(".")[0]) in passed:
             raise UserError(

@@ -53,7 +53,8 @@ class Setup(RunInputs):
     mesh: Mesh
     teachers: Mapping[str, ModelSource]  # By the names that the config gives them.
     started_from: str | None = None  # Under `then`: the identity of the run whose model it takes.
-    _raw_transcripts: dict[str, set[bool]] = dataclasses.field(default_factory=dict)  # By source.
+    # By source: for its training prompts, or else its transcripts, whether they are raw text.
+    _raw: dict[str, set[bool]] = dataclasses.field(default_factory=dict)
     _released_hashes: dict[str, Callable[[], str | None]] = dataclasses.field(default_factory=dict)
 
     def keep_hashes(self, stored: Mapping[str, str]) -> None:
@@ -74,12 +75,7 @@ class Setup(RunInputs):
     @property
     def trained_formats(self) -> dict[str, str]:
         """By source, "text" or "chat", if all that it trains on is of one kind."""
-        kinds = {name: set[bool]() for name in self.sources}
-        for name, prompts in self.train.items():
-            kinds[name] |= {isinstance(prompt.task.prompt, str) for prompt in prompts}
-        for name, raw in self._raw_transcripts.items():
-            kinds[name] = kinds[name] or raw
-        return {name: "text" if True in raw else "chat" for name, raw in kinds.items() if len(raw) == 1}
+        return {name: "text" if True in raw else "chat" for name, raw in self._raw.items() if len(raw) == 1}
 
     def teachers_in(self, stage: Stage[Any]) -> dict[str, ModelSource]:
         """The teachers that score the stage's rollouts, in a form that can be sent to the workers."""
@@ -199,6 +195,7 @@ def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> No
             prompts = prompts_of(setup, source, key, config.needs(source.config), rows)
         if key == "data.train":
             setup.train[name] = prompts
+            setup._raw[name] = {isinstance(prompt.task.prompt, str) for prompt in prompts}
         else:
             setup.held_out[name] = prompts[: config.eval.limit]
         key, options = config.source_key(name, key), source.config.data.row_options
@@ -220,7 +217,7 @@ def _add_transcripts(setup: Setup, source: Source) -> None:
             for t in transcripts
         )
         if key == "data.transcripts":
-            setup._raw_transcripts[name] = {transcript.raw for transcript in transcripts}
+            setup._raw.setdefault(name, {transcript.raw for transcript in transcripts})
         setup.hashes[config.source_key(name, key)] = fingerprint(rows)
         return shown
 

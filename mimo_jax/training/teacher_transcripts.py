@@ -5,6 +5,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator
 
@@ -55,6 +56,7 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
     tasks = [prompt.task for prompt in setup.train[name][: options.tasks]]
     teacher = setup.teachers[options.model].card.tokenizer
     assert teacher is not None
+    lines_of = functools.partial(_lines, keep=options.keep, teacher=teacher, student=setup.tokenizer)
     chunks = {f"{start // _CHUNK:06d}.jsonl": start for start in range(0, len(tasks), _CHUNK)}
     storage.remove_partial_files(folder)
     written = set(storage.list_names(folder))
@@ -66,11 +68,7 @@ def transcribe(leader: Leader, setup: Setup, workdir: epath.Path, name: str) -> 
                     own = [(at, prompts[at]) for at in range(start, start + _CHUNK) if at in prompts]
                     lot = Lot(name, own, options.rollouts, config.rollout.sampling, seed, "transcripts")
                     samples = sampler.pool.whole(sampler([lot])) if own else []
-                    lines = [
-                        line
-                        for sample in samples
-                        for line in _lines(sample, options.keep, teacher, setup.tokenizer)
-                    ]
+                    lines = [line for sample in samples for line in lines_of(sample)]
                     storage.write_whole(folder / file, "".join(lines))
                     advance(f"kept {len(lines)}")
     if not (transcripts := list(read_transcripts(str(folder), "train"))):
@@ -97,7 +95,7 @@ def _teacher(
     assert tokenizer is not None
     fitting = encode_tasks(tasks, tokenizer, rollout.max_prompt_tokens, None)
     places = {id(task): at for at, task in enumerate(tasks)}
-    own = Mopd(config).config_with(prompts=_CHUNK, rollouts=options.rollouts, outcome_weight=0.0)
+    own = config.changed(Mopd.name, prompts=_CHUNK, rollouts=options.rollouts, outcome_weight=0.0)
     lengths = Mopd(own).lengths_at_limits()
     if not setup.sources[name].agents:
         lengths = lengths._replace(prompt=max((len(prompt.tokens) for prompt in fitting), default=1))

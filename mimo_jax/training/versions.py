@@ -37,9 +37,7 @@ def installed(packages: Iterable[str]) -> dict[str, str]:
 def _code_hash() -> str:
     """Hashes the source, since the package's version stays the same while a checkout changes."""
     digest, root = hashlib.sha256(), pathlib.Path(__file__).parents[2]
-    for file in sorted(
-        file for package in ("mimo_jax", "pallas_kernels") for file in (root / package).rglob("*.py")
-    ):
+    for file in sorted([*root.glob("mimo_jax/**/*.py"), *root.glob("pallas_kernels/**/*.py")]):
         if "configs" not in file.relative_to(root).parts:
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

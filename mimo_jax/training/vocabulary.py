@@ -28,10 +28,12 @@ def new_tokenizer(config: Config, sources: Sequence[tuple[Source, Sequence[Task]
 
     With one, merges are learnt from the first tasks, and from their demonstrations where SFT will have those.
     """
+    assert config.model.architecture is not None
+    specials = special_tokens(encoders := Encoders.of(config.model.architecture))
     if not config.model.alphabet:
-        return _trained(config)
-    plain, texts = Tokenizer.characters(config.model.alphabet, specials=_specials(config)), []
-    plain.encoders = _encoders(config)
+        return _trained(config.texts, config.model.architecture.vocab_size, specials)
+    plain, texts = Tokenizer.characters(config.model.alphabet, specials=specials), []
+    plain.encoders = encoders
     if not config.model.merges:
         return plain
     for source, tasks in sources:
@@ -42,24 +44,13 @@ def new_tokenizer(config: Config, sources: Sequence[tuple[Source, Sequence[Task]
             texts += [plain.spell(context.tokens) for context in contexts]
         else:
             texts += [text for task in studied for text in task_texts(task, answer=True)]
-    return Tokenizer.characters(config.model.alphabet, config.model.merges, texts, _specials(config))
+    return Tokenizer.characters(config.model.alphabet, config.model.merges, texts, specials)
 
 
-def _encoders(config: Config) -> Encoders:
-    assert config.model.architecture is not None
-    return Encoders.of(config.model.architecture)
-
-
-def _specials(config: Config) -> list[str]:
-    return special_tokens(_encoders(config))
-
-
-def _trained(config: Config) -> Tokenizer:
-    """Trains byte pairs on an equally long beginning of each text."""
-    assert config.model.architecture is not None
-    if (size := config.model.architecture.vocab_size) < (least := MIN_VOCAB_SIZE + len(_specials(config))):
+def _trained(texts: Sequence[tuple[str, str | None]], size: int, specials: list[str]) -> Tokenizer:
+    """Trains byte pairs on an equally long beginning of each (text, column)."""
+    if size < (least := MIN_VOCAB_SIZE + len(specials)):
         raise UserError(f"a trained tokenizer needs a model.architecture.vocab_size of at least {least}")
-    texts = config.texts
 
     def beginning(text: str, column: str | None) -> Iterator[str]:
         room = _STUDIED_CHARACTERS // len(texts)
@@ -70,9 +61,7 @@ def _trained(config: Config) -> Tokenizer:
             if not room:
                 return
 
-    return Tokenizer.byte_pairs(
-        (part for pair in texts for part in beginning(*pair)), size, _specials(config)
-    )
+    return Tokenizer.byte_pairs((part for pair in texts for part in beginning(*pair)), size, specials)
 
 
 def check_alphabet(options: ModelOptions, texts: Iterable[tuple[str, str]]) -> None:

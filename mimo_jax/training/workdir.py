@@ -17,20 +17,14 @@ from mimo_jax.training.setup import Setup
 from mimo_jax.training.versions import versions
 
 TRANSCRIPTS = "transcripts"
-_OWN_NAMES = ("model", "checkpoints", "rollouts", "metrics.jsonl", "tensorboard", "profile", "report.html")
-_OWN_NAMES_OF_STAGES = (
-    TRANSCRIPTS,
-    LATER_RUNS,
-    *(name for name, x in STAGES.items() if x.on_policy and x.section),
-)
+_OWN_NAMES = {"model", "checkpoints", "rollouts", "metrics.jsonl", "tensorboard", "profile", "report.html"}
+_OWN_NAMES |= {TRANSCRIPTS, LATER_RUNS, *(name for name, x in STAGES.items() if x.on_policy and x.section)}
 
 
 def read_started(workdir: epath.Path) -> dict[str, Any] | None:
     """The `config.json` of a run that has taken a step. One that has not may start over with any config."""
     if not (workdir / "config.json").exists():
-        if taken := [
-            name for name in storage.list_names(workdir) if name in _OWN_NAMES + _OWN_NAMES_OF_STAGES
-        ]:
+        if taken := [name for name in storage.list_names(workdir) if name in _OWN_NAMES]:
             raise UserError(
                 f"{workdir} is not a workdir, and a run would overwrite its {taken[0]}; choose a new folder"
             )

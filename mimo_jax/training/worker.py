@@ -16,6 +16,7 @@ from etils import epath
 
 from mimo_jax import hosts, optim, runtime
 from mimo_jax.checkpoint import sources, store
+from mimo_jax.cluster.roles import Parts
 from mimo_jax.config.root import Config
 from mimo_jax.data.packing import Batch
 from mimo_jax.loaded.devices import DeviceModel
@@ -31,16 +32,15 @@ from mimo_jax.stages.feed import Lengths
 from mimo_jax.stages.rl import STARTING_POLICY
 from mimo_jax.training import profiling
 from mimo_jax.training.planning import memory
-from mimo_jax.training.programs import Programs, Reference
+from mimo_jax.training.programs import Programs
 from mimo_jax.training.update import TrainState
 
 _DRAFTER_OPTIMIZER = "drafter_optimizer"  # The checkpoint's item, where RL trains the drafter too.
 _annotated = jax.profiler.annotate_function
 
 
-def references_of(teachers: Mapping[str, sources.ModelSource], dtype: str) -> dict[str, Reference]:
-    """Each teacher's experts stay rounded as they were in its own training."""
-    return {name: Reference(each.card.config, each.precision(dtype)) for name, each in teachers.items()}
+def _stored(checkpoint: store.Checkpoint | None, item: str, like: Any) -> Any:
+    return checkpoint.restore(item, like) if checkpoint and checkpoint.holds(item, like) else None
 
 
 class Worker:
@@ -64,11 +64,10 @@ class Worker:
 
         If it `resumes`, the model's adapter goes on being trained. Otherwise it is merged.
         """
-        self._config, self._card, self._mesh = config, model.card, config.trainer_mesh()
-        model = model.on_this_host()
+        model, mesh = model.on_this_host(), config.trainer_mesh()
+        self._config, self._card, self._mesh = config, model.card, mesh
         self.drafter, self._draft_tokens = model.drafter, draft_tokens
         self._adapter: Any = None
-        mesh = self._mesh
         self.masters = Weights(model.masters(mesh, merged=not resumes), model.drafter_masters(mesh))
         self._rows = model.rows(mesh)  # Muown's row state for the backbone, while no optimizer has it.
         if config.model.lora.rank:
@@ -77,10 +76,10 @@ class Worker:
                 self._adapter = model.checkpoint.restore("adapter", sources.abstract_params(init, mesh))
             else:
                 self._adapter = sources.random_params(init, mesh, config.seed)
-        self._optimizer: Any = None
-        self._online_optimizer: Any = None  # The drafter's, in RL.
-        self.models: dict[str | None, DeviceModel] = {}
-        self._grads: dict[bool, Any] = {}  # By `online`.
+        self.models = Parts[DeviceModel]()
+        self._frozen: dict[str, Any] = {}  # By part, the compute weights of the KL term's reference.
+        self._optimizers: dict[bool, Any] = {}  # By `online`, as are the gradients.
+        self._grads: dict[bool, Any] = {}
         self._trace = contextlib.ExitStack()
 
     def release(self) -> None:
@@ -96,16 +95,15 @@ class Worker:
     def start_stage(
         self, stage: str, lengths: Lengths, teachers: Mapping[str, sources.ModelSource] = {}
     ) -> None:
-        """Frees the last stage's optimizer. `new_optimizer` or `restore_optimizer` comes next."""
+        """Frees the last stage's optimizer. `start_state` comes next."""
         config, card = self._config, self._card
-        self._rows, self._optimizer, self._online_optimizer = self._row_state(), None, None
+        self._rows, self._optimizers, self._frozen = self._row_state(), {}, {}
         self._release_models()
         model = config.backbone_in(stage, card.config)
         if (drafter := config.stage(stage).trained_drafter(model, self.drafter)) not in (None, self.drafter):
             self._start_drafter(drafter)
-        named = references_of(teachers, config.model.dtype)
         self.programs = Programs(
-            config, model, card.stop_tokens, self.drafter, self._mesh, stage, lengths, named
+            config, model, card.stop_tokens, self.drafter, self._mesh, stage, lengths, teachers
         )
         # A strong reference would make a cycle, which would keep the masters on the devices after an error.
         make_weights = functools.partial(Worker._compute_weights, weakref.proxy(self))
@@ -115,6 +113,8 @@ class Worker:
             weights = stored_weights(teacher.on_this_host(), own.execution, own.precision("backbone"))
             self.models[name] = own.scoring_model(weights)
             self.models[name].publish(to_sampler=False)
+        if starting := self.programs.references.get(STARTING_POLICY):
+            self.models[STARTING_POLICY] = starting.scoring_model(self._frozen.get)
 
     def _compute_weights(self, part: str) -> Any:
         """Casts and rounds the present masters of the "backbone" or the "drafter"."""
@@ -122,10 +122,6 @@ class Worker:
         if part == "backbone" and self._adapter:
             return programs.publish_adapted(masters, self._adapter)
         return masters and publish(masters, programs.precision(part), programs.execution)
-
-    def call_model(self, name: str | None, method: str, *arguments: Any) -> Any:
-        """Calls a method of one of the `models`. Only the worker's own methods reach the other processes."""
-        return getattr(self.models[name], method)(*arguments)
 
     def _start_drafter(self, config: Any) -> None:
         """Further depths of MTP start as copies of the last, as in MiMo-V2-Flash's post-training."""
@@ -146,67 +142,49 @@ class Worker:
     def check_memory(self, samples: bool) -> None:
         memory.check_memory(self.programs, samples)
 
-    def new_optimizer(self) -> None:
-        """Starts the optimizer, with Muown's row state from an earlier stage (report, section 5.1)."""
-        self._optimizer = self.programs.trainer.init_optimizer(
-            self.programs.trained(self.masters, self._adapter)
-        )
-        if self.programs.stage.trains_backbone:
-            self._optimizer, self._rows = optim.with_row_state(self._optimizer, self._rows), {}
-
-    def restore_optimizer(self, checkpoint: store.Checkpoint) -> None:
-        if self.programs.stage.trains_backbone:
+    def start_state(self, checkpoint: store.Checkpoint | None = None, new_optimizer: bool = False) -> None:
+        """Restores the optimizers and the KL term's reference. Those that are not stored start afresh."""
+        programs, trainer = self.programs, self.programs.trainer
+        if checkpoint and not new_optimizer:
+            self._optimizers[False] = checkpoint.restore("optimizer", trainer.abstract_state.optimizer)
+        else:
+            self._optimizers[False] = trainer.init_optimizer(programs.trained(self.masters, self._adapter))
+            if programs.stage.trains_backbone:  # Muown's rows go on from the last stage (section 5.1).
+                self._optimizers[False] = optim.with_row_state(self._optimizers[False], self._rows)
+        if programs.stage.trains_backbone:
             self._rows = {}
-        self._optimizer = checkpoint.restore("optimizer", self.programs.trainer.abstract_state.optimizer)
+        if online := programs.online:
+            stored = _stored(checkpoint, _DRAFTER_OPTIMIZER, online.trainer.abstract_state.optimizer)
+            self._optimizers[True] = stored or online.trainer.init_optimizer(self.masters.drafter)
+        if starting := programs.references.get(STARTING_POLICY):
+            self._frozen["backbone"] = self._starting_weights(starting, checkpoint)
 
-    def start_online_optimizer(self, checkpoint: store.Checkpoint | None) -> None:
-        """If RL trains the drafter, restores its optimizer from the checkpoint, or else starts a new one."""
-        if (online := self.programs.online) is None:
-            return
-        shapes = online.trainer.abstract_state.optimizer
-        if checkpoint is not None and checkpoint.holds(_DRAFTER_OPTIMIZER, shapes):
-            self._online_optimizer = checkpoint.restore(_DRAFTER_OPTIMIZER, shapes)
-        else:
-            self._online_optimizer = online.trainer.init_optimizer(self.masters.drafter)
-
-    def start_reference(self, checkpoint: store.Checkpoint | None) -> None:
-        """If the loss has a KL term, restores its reference, or else freezes a copy of the policy."""
-        if (programs := self.programs.references.get(STARTING_POLICY)) is None:
-            return
-        stored = programs.published.backbone
-        layouts = jax.tree.map(lambda x: x.sharding, stored)
-        like = laid_out(jax.eval_shape(from_storage, stored), layouts)
-        if checkpoint is not None and checkpoint.holds("reference", like):
-            weights = checkpoint.restore("reference", like)
+    def _starting_weights(self, programs: Programs, checkpoint: store.Checkpoint | None) -> Any:
+        layouts = jax.tree.map(lambda x: x.sharding, programs.published.backbone)
+        like = laid_out(jax.eval_shape(from_storage, programs.published.backbone), layouts)
+        if weights := _stored(checkpoint, "reference", like):
             weights["layers"] = programs.execution.to_storage(weights["layers"])
-        else:
-            weights = jax.tree.map(jnp.copy, self.models[None].weights.backbone)
-        frozen = {"backbone": jax.device_put(weights, layouts)}
-        self.models[STARTING_POLICY] = programs.scoring_model(frozen.get)
+        return jax.device_put(weights or jax.tree.map(jnp.copy, self.models[None].weights.backbone), layouts)
 
     def save(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:
         """Each process writes its own shards. Returns the items' shapes, for `state.json`."""
-        masters, rows, reference = self.masters, self._row_state(), self.models.get(STARTING_POLICY)
         shapes = checkpoint.write(
             {
-                "policy": masters.backbone,
-                "drafter": masters.drafter,
-                "optimizer": self._optimizer,
-                _DRAFTER_OPTIMIZER: self._online_optimizer,
-                "rows": rows,
+                "policy": self.masters.backbone,
+                "drafter": self.masters.drafter,
+                "optimizer": self._optimizers[False],
+                _DRAFTER_OPTIMIZER: self._optimizers.get(True),
+                "rows": self._row_state(),
                 "adapter": self._adapter,
-                "reference": from_storage(reference and reference.weights.backbone),
+                "reference": from_storage(self._frozen.get("backbone")),
             }
         )
         runtime.release_freed_memory()  # Writing holds copies of the arrays.
         return shapes
 
     def _row_state(self) -> dict[str, Any]:
-        in_optimizer = self._optimizer is not None and self.programs.stage.trains_backbone
-        return optim.row_state(self._optimizer) if in_optimizer else self._rows
-
-    def _programs(self, online: bool) -> Programs:
-        return (self.programs.online if online else None) or self.programs
+        in_optimizer = self._optimizers and self.programs.stage.trains_backbone
+        return optim.row_state(self._optimizers[False]) if in_optimizer else self._rows
 
     @_annotated
     def gradient(self, batches: Iterable[Batch], clip_shift: float, online: bool = False) -> dict[str, float]:
@@ -215,7 +193,7 @@ class Worker:
         With `online`, here and in `apply`, the update is the drafter's beside RL's.
         """
         self.models[None].unload_sampler()
-        weights, programs = self.models[None].weights, self._programs(online)
+        weights, programs = self.models[None].weights, self.programs.of_update(online)
         self._grads[online], stats = programs.trainer.gradient(
             programs.trained(weights, self._adapter),
             programs.fixed(weights, clip_shift),
@@ -226,19 +204,15 @@ class Worker:
 
     @_annotated
     def apply(self, online: bool = False) -> dict[str, Any]:
-        programs = self._programs(online)
+        programs = self.programs.of_update(online)
         self.models[None].drop(programs.goal.trained.parts)  # Before the update needs their memory.
-        optimizer = self._online_optimizer if online else self._optimizer
-        state = TrainState(programs.trained(self.masters, self._adapter), optimizer)
+        state = TrainState(programs.trained(self.masters, self._adapter), self._optimizers[online])
         state, outcome = programs.trainer.apply(state, self._grads.pop(online))
         if programs.adapts:
             self._adapter = state.masters
         else:
             self.masters = programs.goal.trained.merge(self.masters, state.masters)
-        if online:
-            self._online_optimizer = state.optimizer
-        else:
-            self._optimizer = state.optimizer
+        self._optimizers[online] = state.optimizer
         outcome = jax.device_get(outcome)
         loads = load_statistics(outcome.pop("loads")) if "loads" in outcome else {}
         metrics = {key: value.item() for key, value in outcome.items()}
@@ -260,15 +234,3 @@ class Worker:
 
     def stop_trace(self) -> None:
         self._trace.close()
-
-
-class WorkersModel:
-    """The leader's stand-in for one of the worker's `models`. Its methods run on every process."""
-
-    def __init__(self, worker: Worker, name: str | None) -> None:
-        self._worker, self._name = worker, name
-
-    def __getattr__(self, attribute: str) -> Any:
-        if callable(getattr(DeviceModel, attribute, None)):
-            return functools.partial(self._worker.call_model, self._name, attribute)
-        return getattr(self._worker.models[self._name], attribute)

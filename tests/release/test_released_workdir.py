@@ -10,7 +10,7 @@ from support import runs
 
 import mimo_jax
 from mimo_jax.checkpoint import huggingface, lazy, store
-from mimo_jax.training import resume
+from mimo_jax.config.stored import changed_keys
 
 
 @pytest.mark.parametrize("stage", ["sft", "draft", "rl"])
@@ -80,4 +80,4 @@ def test_it_resumes_within_an_earlier_stage(release, stage):
 def test_a_run_of_a_shipped_config_resumes_under_the_same_name(release):
     upgrade_steps = {"grpo:report": {"rollout.staleness": 0}}
     for name, stored in release["configs"].items():
-        assert not resume.changed_keys(stored, mimo_jax.load_config(name, upgrade_steps.get(name))), name
+        assert not changed_keys(stored, mimo_jax.load_config(name, upgrade_steps.get(name))), name

@@ -14,6 +14,7 @@ import mimo_jax
 DRIVER = """
 import json, os, pathlib, random, signal, sys, time
 from mimo_jax.cli import main
+from mimo_jax.loaded.devices import DeviceModel
 from mimo_jax.training.worker import Worker
 
 def delayed(method):
@@ -23,8 +24,9 @@ def delayed(method):
     return call
 
 if "SLOW" in os.environ:
-    for name in ("call_model", "gradient", "apply", "save"):
-        setattr(Worker, name, delayed(getattr(Worker, name)))
+    for owner, names in {Worker: ("gradient", "apply", "save"), DeviceModel: ("publish", "sample")}.items():
+        for name in names:
+            setattr(owner, name, delayed(getattr(owner, name)))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 main.flags.FLAGS.mark_as_parsed()
 for command in json.loads(sys.argv[1]):

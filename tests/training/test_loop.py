@@ -140,7 +140,7 @@ def test_nothing_compiles_when_the_candidate_sets_shrink(project):
         mimo_jax.load_config("tiny.py", {"model.architecture.vocab_size": 2500, "rollout.filter": "none"})
     )
     loop = Loop("rl", setup, Worker(setup.config, setup.model))
-    loop.begin()
+    loop.worker.start_state()
     _, wide = loop.train_step()
     head = loop.worker.masters.backbone["head"]
     loop.worker.masters.backbone["head"] = jax.device_put(np.asarray(head) * 15, head.sharding)

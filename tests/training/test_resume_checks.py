@@ -5,6 +5,7 @@ from etils import epath
 from support.workdirs import make_workdir
 
 from mimo_jax.config.root import Config
+from mimo_jax.config.stored import changed_keys
 from mimo_jax.errors import UserError
 from mimo_jax.rollout.config import DataConfig, SourceConfig
 from mimo_jax.sections import to_json
@@ -15,10 +16,10 @@ from mimo_jax.training import resume
 def test_a_key_that_is_newer_than_the_run_counts_as_its_default():
     stored = to_json(config := Config(sources={"a": SourceConfig()}))
     del stored["grading"]["method"], stored["sources"]["a"]["grading"]["method"]
-    assert not resume.changed_keys(stored, config)
+    assert not changed_keys(stored, config)
     added = Config(sources={"a": SourceConfig(), "b": SourceConfig()})
-    assert resume.changed_keys(stored, added)["sources.b.share"] == (None, 1.0)
-    assert "sources.b.reward" not in resume.changed_keys(stored, added)  # It is inherited.
+    assert changed_keys(stored, added)["sources.b.share"] == (None, 1.0)
+    assert "sources.b.reward" not in changed_keys(stored, added)  # It is inherited.
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Platform:
     row_tile: int | None = None  # Each shard's half of a training row is a multiple of this, if it is set.
     launches_ahead: bool = True  # Whether to queue a micro-batch while one runs. A CPU allocates on launch.
     slow_update_compile: bool = False  # Whether the update should be compiled at a lower optimisation level.
+    pads_arrays: bool = False  # Whether an array in a device's memory is padded to whole tiles.
 
 
 PLATFORMS = {
@@ -38,7 +39,9 @@ PLATFORMS = {
     ),
     "gpu": Platform(None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048),
     # A TPU's decode kernel makes one memory transfer for each page, so its pages are large.
-    "tpu": Platform("pallas:COMPILED", page_size=128, row_tile=128, slow_update_compile=True),
+    "tpu": Platform(
+        "pallas:COMPILED", page_size=128, row_tile=128, slow_update_compile=True, pads_arrays=True
+    ),
 }
 
 

@@ -29,23 +29,17 @@ def largest_items(programs: Programs) -> dict[str, int]:
 
 def largest_inputs(programs: Programs, encoder: str, mesh: Mesh) -> Inputs:
     """The shapes of an encoder's largest input: the longest row that a device can be given."""
-    tokens, vision, audio = (
-        room_for(largest_items(programs)[encoder]),
-        programs.model.vision,
-        programs.model.audio,
-    )
+    tokens, layout = room_for(largest_items(programs)[encoder]), mesh_lib.sharding(mesh, "devices")
+    vision, audio = programs.model.vision, programs.model.audio
 
-    def array(length: int, *rest: int, dtype: type = np.int32) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (mesh.size, length, *rest), dtype, sharding=mesh_lib.sharding(mesh, "devices")
-        )
+    def array(*shape: int, dtype: type = np.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((mesh.size, *shape), dtype, sharding=layout)
 
     if encoder == "vision":
         assert vision is not None
         n = tokens * vision.merge**2
-        return Patches(
-            array(n, vision.patch_values, dtype=np.float32), array(n, 2), array(n), array(n), array(n)
-        )
+        values = array(n, vision.patch_values, dtype=np.float32)
+        return Patches(values, array(n, 2), array(n), array(n), array(n))
     assert audio is not None
     n = tokens * audio.frames_per_token
     return Frames(array(n, audio.tokenizer.bands, dtype=np.float32), Layout(array(n), array(n)))

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from mimo_jax.chips import GIB
 from mimo_jax.device_memory import device_capacity
 from mimo_jax.errors import UserError
+from mimo_jax.model.execution import Execution
+from mimo_jax.progress import say
 from mimo_jax.training.planning.advice import advise
 from mimo_jax.training.planning.listings import Listing, compile_to_read
 from mimo_jax.training.planning.phases import Phase, phases
@@ -34,7 +36,7 @@ class Usage:
     name: str
     bytes: dict[str, int]
     host_bytes: int
-    compiled: jax.stages.Compiled | Listing | None = None
+    compiled: Listing | None = None
     seconds: float = 0.0
     refusal: str | None = None
 
@@ -50,16 +52,19 @@ def _arrays(phase: Phase) -> Usage:
     return Usage(phase.name, on_device, sum(size for _, size in sizes.values()))
 
 
-def measure(step: Sequence[Phase], capacity: int, say: Callable[[str], None] | None = None) -> list[Usage]:
-    """Compiles every phase, unless the arrays alone already overflow `capacity`."""
+def measure(step: Sequence[Phase], capacity: int, for_plan: bool = False) -> list[Usage]:
+    """Compiles every phase, unless the arrays alone already overflow `capacity`.
+
+    `for_plan`, it names each program as it goes, and keeps its text.
+    """
     usages = [_arrays(phase) for phase in step]
     if any(usage.total > capacity for usage in usages):
         return usages
     for phase, usage in zip(step, usages, strict=True):
-        if say:
+        if for_plan:
             say(f"Compiling {phase.name}")
-        _compile(phase, usage)
-    code = sum(_analysis(usage.compiled).generated_code_size_in_bytes for usage in usages if usage.compiled)
+        _compile(phase, usage, for_plan)
+    code = sum(usage.compiled.memory["generated_code_size_in_bytes"] for usage in usages if usage.compiled)
     for usage in usages:
         usage.bytes["code"] = code  # Every program stays loaded.
     return usages
@@ -116,21 +121,18 @@ def _require_fit(programs: Programs, usages: Sequence[Usage], capacity: int) -> 
         )
 
 
-def _compile(phase: Phase, usage: Usage) -> None:
+def _compile(phase: Phase, usage: Usage, with_text: bool) -> None:
     start, made = time.perf_counter(), usage.bytes.get(phase.makes or "", 0)
-    try:
-        usage.compiled = compile_to_read(phase.lower(), _devices(phase.reads))
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        usage.refusal = str(error).partition("\n")[0]
+    listing = compile_to_read(phase.lower(), _mesh(phase.reads).devices.ravel(), with_text)
+    if listing.refusal:
+        usage.refusal = listing.refusal.partition("\n")[0]
         arrays = made + sum(usage.bytes.get(kind, 0) for kind in phase.reads)
         usage.bytes["temporaries"] = max(_refused_bytes(usage.refusal) - arrays, 0)
     else:
-        stats = _analysis(usage.compiled)
-        results = stats.output_size_in_bytes - stats.alias_size_in_bytes - made
-        usage.bytes["temporaries"] = stats.temp_size_in_bytes + max(results, 0)
-        usage.host_bytes += stats.host_temp_size_in_bytes
+        usage.compiled, sizes = listing, listing.memory
+        results = sizes["output_size_in_bytes"] - sizes["alias_size_in_bytes"] - made
+        usage.bytes["temporaries"] = sizes["temp_size_in_bytes"] + max(results, 0)
+        usage.host_bytes += sizes["host_temp_size_in_bytes"]
     usage.seconds = time.perf_counter() - start
 
 
@@ -140,15 +142,11 @@ def _refused_bytes(refusal: str) -> int:
     return int(float(wanted[1]) * 1024 ** (2 + "MGT".index(wanted[2]))) if wanted else 0
 
 
-def _devices(arrays: Any) -> list[Any]:
-    return list(jax.tree.leaves(arrays)[0].sharding.mesh.devices.flat)
+def _mesh(arrays: Any) -> Any:
+    return jax.tree.leaves(arrays)[0].sharding.mesh
 
 
-def _analysis(compiled: jax.stages.Compiled | Listing) -> Any:
-    return compiled.memory_analysis()
-
-
-def _shard_bytes(array: Any) -> int:
+def shard_bytes(array: Any) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
@@ -156,19 +154,12 @@ def _shard_bytes(array: Any) -> int:
 def _stored_bytes(arrays: tuple[jax.ShapeDtypeStruct, ...]) -> tuple[int, int]:
     """The bytes that the arrays take on one device, and in its host's memory."""
     on_device = [x for x in arrays if x.sharding.memory_kind != HOST]
-    size, in_host = sum(map(_shard_bytes, on_device)), sum(map(_shard_bytes, arrays))
-    if not on_device or on_device[0].sharding.mesh.devices.flat[0].platform != "tpu":
+    size, in_host = sum(map(shard_bytes, on_device)), sum(map(shard_bytes, arrays))
+    if not (on_device and Execution(mesh := _mesh(on_device)).tuning.pads_arrays):
         return size, in_host - size
-    # A TPU pads arrays to whole tiles. The compiler tells by how much, for a program that only takes them.
-    try:
-        taking = compile_to_read(
-            jax.jit(lambda _: None, keep_unused=True).lower(on_device), _devices(on_device)
-        )
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return size, in_host - size
-    return _analysis(taking).argument_size_in_bytes, in_host - size
+    # The compiler tells how much padding there is, for a program that only takes the arrays.
+    taking = compile_to_read(jax.jit(lambda _: None, keep_unused=True).lower(on_device), mesh.devices.ravel())
+    return taking.memory.get("argument_size_in_bytes", size), in_host - size
 
 
 def _capacity(programs: Programs) -> int | None:

@@ -58,11 +58,7 @@ def phases(programs: Programs, only: Part | None = None, media: bool = False) ->
         "replay_inputs": (batch.routes, batch.candidates),
     }
     # Only the weights that are about to change are dropped before the update.
-    kept = {
-        "compute_weights": [
-            x for name, x in weights._asdict().items() if name not in programs.goal.trained.parts
-        ]
-    }
+    kept = [x for name, x in weights._asdict().items() if name not in programs.goal.trained.parts]
     waiting = {"drafter_accumulator": online.masters.drafter} if online else {}
 
     def lower_publish() -> jax.stages.Lowered:
@@ -87,7 +83,7 @@ def phases(programs: Programs, only: Part | None = None, media: bool = False) ->
             "apply",
             lambda: trainer.apply.lower(state, masters),
             lasting | {"accumulator": masters},
-            kept | waiting,
+            {"compute_weights": kept} | waiting,
         ),
     ]
 
@@ -118,13 +114,9 @@ def _drafters_update(online: Programs, weights: Weights, lasting: dict[str, Any]
     def lower_accumulate() -> jax.stages.Lowered:
         return trainer.accumulate.lower(weights.drafter, state.masters, weights.backbone, batch)
 
+    reads = grads | {"compute_weights": weights, "batch": batch}
     return [
-        Phase(
-            "accumulate_drafter",
-            lower_accumulate,
-            grads | {"compute_weights": weights, "batch": batch},
-            lasting,
-        ),
+        Phase("accumulate_drafter", lower_accumulate, reads, lasting),
         Phase("apply_drafter", lambda: trainer.apply.lower(state, state.masters), lasting | grads, {}),
     ]
 

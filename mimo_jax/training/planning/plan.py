@@ -1,7 +1,6 @@
 """`mimo-jax plan`: compiles a config's RL step for a TPU slice, without slice, data or weights."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -55,7 +54,7 @@ def plan(config: ConfigSource, topology: str, only: Part | None = None) -> dict[
         figures = chip(programs.mesh.devices.flat[0].device_kind)
         assert figures is not None
         capacity = figures.memory - figures.reserved
-        usages = memory.measure(phases(programs, only, media=True), capacity, progress.say)
+        usages = memory.measure(phases(programs, only, media=True), capacity, for_plan=True)
     peak, fits = memory.worst(usages), memory.fits(usages, capacity)
     meshes = {"mesh": programs.mesh, "rollout.mesh": programs.spec.execution.mesh}
     counts = {
@@ -135,8 +134,7 @@ def _programs(config: Config, topology: str, only: Part | None) -> tuple[Program
     else:
         mesh = slices.whole_slice(config.mesh, devices, topology, "mesh")
     if only == "train":  # So that a layout for the sampler need not suit this slice.
-        rollout = dataclasses.replace(config.rollout, mesh=SamplerMeshConfig())
-        config = dataclasses.replace(config, rollout=rollout)
+        config = config.changed("rollout", mesh=SamplerMeshConfig())
     load_plugins(config)
 
     source = read_source(config)
@@ -156,7 +154,7 @@ def _read_programs(programs: Programs, usages: Sequence[memory.Usage], figures: 
     for usage in usages:
         if usage.compiled is None:
             continue
-        text, runs, sent = usage.compiled.as_text() or "", workload.runs(usage.name), 0
+        text, runs, sent = usage.compiled.text, workload.runs(usage.name), 0
         for collective in hlo.collectives(text, layer_repeats(programs)):
             size = collective.count * collective.bytes_sent
             sent += size

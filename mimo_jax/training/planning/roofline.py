@@ -15,8 +15,8 @@ from mimo_jax.chips import Chip
 from mimo_jax.model.encoders.embedding import encoders_of
 from mimo_jax.model.flops import forward_flops, training_flops
 from mimo_jax.model.parameters import ENCODERS, Parameter, map_parameters, parameter_shardings
-from mimo_jax.shapes import ceil_div
-from mimo_jax.training.planning.memory import Usage
+from mimo_jax.shapes import ceil_div, laid_out
+from mimo_jax.training.planning.memory import Usage, shard_bytes
 from mimo_jax.training.programs import Programs
 
 _FLOAT32_PASSES = 6  # A TPU makes a float32 product from this many in bfloat16.
@@ -77,15 +77,12 @@ class Workload:
 
     @property
     def _orthogonalising_flops(self) -> float:
-        config = self.programs.stage.optimizer
+        config, frozen = self.programs.stage.optimizer, self.programs.stage.frozen_encoders
         if config.name not in ("muown", "muon"):
             return 0.0
 
         def iteration(parameter: Parameter, leaf: Any) -> float:
-            if (
-                parameter.role not in ("matrix", "expert")
-                or parameter.encoder in self.programs.stage.frozen_encoders
-            ):
+            if parameter.role not in ("matrix", "expert") or parameter.encoder in frozen:
                 return 0.0
             short, long = sorted(leaf.shape[-2:])
             return 2.0 * leaf.size * (2 * short + short**2 / long)
@@ -119,10 +116,7 @@ class Workload:
         """The bytes of the encoders' weights on one of the sampler's devices."""
         weights = encoders_of(self.programs.published.backbone)
         layouts = parameter_shardings(weights, self.programs.spec.execution.mesh or self.programs.mesh)
-        sizes = jax.tree.map(
-            lambda x, at: math.prod(at.shard_shape(x.shape)) * x.dtype.itemsize, weights, layouts
-        )
-        return sum(jax.tree.leaves(sizes))
+        return sum(map(shard_bytes, jax.tree.leaves(laid_out(weights, layouts))))
 
     @property
     def _weights_read(self) -> float:
