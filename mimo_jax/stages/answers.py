@@ -28,7 +28,9 @@ class Answers:
         self._run, self._written = run, dict(transcripts)
         for name, source in run.sources.items():
             if name not in transcripts and source.config.env.name is None:
-                self._written[name] = _answered(run, run.train[name])
+                if name not in run.answers:  # Each stage is built twice, and many rows take seconds.
+                    run.answers[name] = _answered(run, run.train[name])
+                self._written[name] = run.answers[name]
         self.rows = {name: len(self._written.get(name) or run.train[name]) for name in run.sources}
         lengths = [len(c.tokens) for own in self._written.values() for each in own for c in each.contexts]
         if len(self._written) == len(run.sources):

@@ -29,6 +29,7 @@ class RunInputs:
     transcripts: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
     held_out_transcripts: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
     taught: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)
+    answers: dict[str, list[Demonstration]] = dataclasses.field(default_factory=dict)  # `Answers` fills it.
     stage_data: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # By config key.
     hashes: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the data and of the user's files.
 
