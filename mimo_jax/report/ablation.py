@@ -10,12 +10,18 @@ from etils import epath
 from mimo_jax.report import plots
 from mimo_jax.report.html import write_page
 
+# An interval over a few seeds may reach values that its metric cannot have. Metrics are counts, sizes, times
+# and shares, and so at least 0, except for these.
+_SIGNED = re.compile(r"loss|(?<!time/)reward(?!_)|reverse_kl|logit|shift")
+_SHARE = re.compile(r"(pass|hit)_rate|share$|_ratio\b|acceptance$|pass@|^frac_")
+
 
 def curves_of(results: Mapping[str, Any], metric: str, arms: Collection[str]) -> list[plots.Curve]:
     """The curves of one metric for these arms. An arm has the same colour in all plots."""
-    # An interval over a few seeds may reach values that the metric cannot have.
-    least = 0 if re.search(r"^(time|speed)/|(pass_rate|hit_rate|length|entropy)$", metric) else -np.inf
-    most = 1 if metric.endswith(("pass_rate", "hit_rate")) else np.inf
+    means = [point[1] for points in results["curves"][metric].values() for point in points]
+    # A user's metric may have any name, so a bound holds only if all the means lie within it.
+    least = -np.inf if _SIGNED.search(metric) or min(means, default=0) < 0 else 0
+    most = 1 if _SHARE.search(metric) and max(means, default=0) <= 1 else np.inf
     curves = []
     for style, (arm, points) in enumerate(results["curves"][metric].items()):
         if points and arm in arms:
@@ -28,8 +34,7 @@ def write_ablation_report(results: Mapping[str, Any], path: epath.Path) -> epath
     claims, metrics = results["claims"], [*results["curves"]]
     wanted = [curves_of(results, claim["metric"], claim["arms"]) for claim in claims]
     wanted += [curves_of(results, metric, results["arms"]) for metric in metrics]
-    drawn = iter(plots.draw([plots.Plot(curves) for curves in wanted if curves]))
-    svgs = [next(drawn) if curves else None for curves in wanted]
+    svgs = plots.draw([plots.Plot(curves) for curves in wanted])
     return write_page(
         "ablation.html.jinja",
         path,

@@ -78,24 +78,21 @@ def thin(curve: Curve, points: int = MAX_POINTS) -> Curve:
 
 
 def draw(plots: Sequence[Plot]) -> list[str]:
-    """An `<svg>` element for each. A curve's line has the classes `line` and `line-<style>`."""
+    """An `<svg>` for each that has curves. A curve's line has the classes `line` and `line-<style>`."""
     if not plots:
         return []
     # Matplotlib is slow to import, and most commands draw nothing.
-    import matplotlib
+    import matplotlib.style
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    defaults = {
-        key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"
-    }
-    with matplotlib.rc_context(defaults | _STYLE):  # A user's matplotlibrc may ask for LaTeX.
+    with matplotlib.style.context(["default", _STYLE]):  # A user's matplotlibrc may ask for LaTeX.
         # Making axes costs more than drawing them, so all plots share one pair.
         figure = Figure(figsize=(4.4, 2.3))
         axes = figure.add_axes((0.13, 0.11, 0.83, 0.81))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        return [_svg(axes, *plot) for plot in plots]
+        return [_svg(axes, *plot) if plot.curves else "" for plot in plots]
 
 
 def _svg(axes: "Axes", curves: Sequence[Curve], marks: Sequence[int]) -> str:

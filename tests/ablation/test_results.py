@@ -90,8 +90,19 @@ def test_an_arm_that_ends_in_an_earlier_stage_has_a_figure_but_no_curve():
 
 
 @pytest.mark.parametrize(
-    ("metric", "band"), [("eval/pass_rate", (0, 1)), ("time/rollout", (0, 1.4)), ("loss", (-0.4, 1.4))]
+    ("metric", "band"),
+    [
+        *((metric, (0, 1)) for metric in ("eval/pass_rate", "experts/cold_share", "clip_ratio/region_mean")),
+        *((metric, (0, 1.4)) for metric in ("time/rollout", "time/reward", "mixer/imbalance", "reward_std")),
+        *((metric, (-0.4, 1.4)) for metric in ("loss", "reward", "rewards/mine/mean", "eval/reverse_kl")),
+    ],
 )
 def test_a_band_is_drawn_only_over_values_that_the_metric_can_have(metric, band):
     (curve,) = curves_of({"curves": {metric: {"a": [[1, 0.5, -0.4, 1.4]]}}}, metric, ["a"])
     assert (curve.low[0], curve.high[0]) == band
+
+
+def test_a_band_is_not_cut_at_a_bound_that_any_arm_has_passed():
+    arms = {"a": [[1, 0.5, -0.4, 1.4]], "b": [[1, -1, None, None], [2, 2, None, None]]}
+    (curve,) = curves_of({"curves": {"my_share": arms}}, "my_share", ["a"])
+    assert (curve.low[0], curve.high[0]) == (-0.4, 1.4)
