@@ -1,6 +1,7 @@
 """The runs that follow from an ablation: shared stages, tuning's trials, and each arm on each seed."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -100,6 +101,8 @@ class _Planner:
             better, than = (self._arms[arm] for arm in claim.arms)
             if better.config == than.config and not tuned_keys({**better.keys, **than.keys}):
                 raise UserError(f"the arms {claim.better} and {claim.than} have the same config")
+        self._shared = self._shared_runs(self._arms)
+        self._shared |= self._shared_runs({k: x for own in self._trials.values() for k, x in own.items()})
 
     def _add(self, arm: str, keys: dict[str, Any]) -> None:
         tuned = tuned_keys(keys)
@@ -114,20 +117,26 @@ class _Planner:
         self._trials[arm] = {f"{arm}/trial{at}": each for at, each in enumerate(variants) if tuned}
 
     def arm(self, arm: str, seed: int) -> Cell:
-        every_trial = {name: each for own in self._trials.values() for name, each in own.items()}
         trials = [
-            self._cell(name, arm, TUNING_SEED, own.keys, self._origin(name, every_trial, TUNING_SEED))
+            self._cell(name, arm, TUNING_SEED, own.keys, self._origin(name, TUNING_SEED))
             for name, own in self._trials[arm].items()
         ]
-        after = self._origin(arm, self._arms, seed)
+        after = self._origin(arm, seed)
         return self._cell(f"{arm}/seed{seed}", arm, seed, self._arms[arm].keys, after, trials)
 
-    def _origin(self, name: str, variants: Mapping[str, Variant], seed: int) -> tuple[Cell, str] | None:
+    def _shared_runs(self, variants: Mapping[str, Variant]) -> dict[str, list[tuple[str, Any, str]]]:
+        """For each variant, the last stage, the keys and the digest of each shared run that it follows."""
+
+        @functools.cache
+        def run(stage: str, first: str) -> tuple[str, Any, str]:
+            return stage, (keys := variants[first].until(stage)), self._digest(keys)
+
+        return {name: [run(*shared) for shared in shared_stages(name, variants)] for name in variants}
+
+    def _origin(self, name: str, seed: int) -> tuple[Cell, str] | None:
         after = None
-        for stage, first in shared_stages(name, variants):
-            keys = variants[first].until(stage)
-            folder = f"{SHARED}/{stage}-{self._digest(keys)}/seed{seed}"
-            after = self._cell(folder, SHARED, seed, keys, after), stage
+        for stage, keys, digest in self._shared[name]:
+            after = self._cell(f"{SHARED}/{stage}-{digest}/seed{seed}", SHARED, seed, keys, after), stage
         return after
 
     def _digest(self, keys: Mapping[str, Any]) -> str:

@@ -56,7 +56,7 @@ class Folder:
 
     def rows(self, cell: Cell) -> list[Row] | None:
         """The cell's metrics, or None until it has ended."""
-        if cell not in self._ended and self.is_tuned(cell):
+        if cell not in self._ended and not self.why_untuned(cell):
             with about(cell.name):
                 self._read(cell)
         return self._ended.get(cell)
@@ -104,11 +104,8 @@ class Folder:
     def ended(self, cell: Cell) -> bool:
         return self.rows(cell) is not None
 
-    def is_tuned(self, cell: Cell) -> bool:
-        """Whether all of its keys have values."""
-        return self.why_untuned(cell) is None
-
     def why_untuned(self, cell: Cell) -> str | None:
+        """Why some of its keys have no value yet, or None if all have one."""
         if not all(map(self.ended, cell.trials)):
             return "its trials have not ended"
         if not cell.trials or any(trial["chosen"] for trial in self.tuning(cell)):
@@ -169,7 +166,7 @@ class Folder:
 
     def command(self, cell: Cell) -> str | None:
         """The `train` command of the cell, or None while it waits for tuning."""
-        if not self.is_tuned(cell):
+        if self.why_untuned(cell):
             return None
         keys = (
             f"--config.{key}={x if isinstance(x, str) else repr(x)}" for key, x in self.keys(cell).items()

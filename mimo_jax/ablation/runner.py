@@ -47,10 +47,8 @@ def ablate(
     """
     ablation = config if isinstance(config, Ablation) else read_ablation(os.fspath(config))
     ablation = ablation if seeds is None else dataclasses.replace(ablation, seeds=seeds)
-    cells, folder = (
-        cells_of(ablation, overrides or {}),
-        Folder(ablation, epath.Path(os.path.expanduser(workdir))),
-    )
+    cells = cells_of(ablation, overrides or {})
+    folder = Folder(ablation, epath.Path(os.path.expanduser(workdir)))
     chosen = cells if cell is None else with_needs([find_cell(cells, cell)])
     # All are checked: running the chosen ones could hide that others were made from an earlier run of them.
     pending = [each for each in cells if not folder.ended(each) and each in chosen]

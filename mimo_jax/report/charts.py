@@ -159,11 +159,7 @@ def stage(name: str, runs: Sequence[Run]) -> Stage:
         [each for each in sources if each.series],
         panels,
         steady,
-        [
-            _times(index, series)
-            for index, series in enumerate(own)
-            if {"seconds", "time/rollout"} <= {*series}
-        ],
+        [_times(at, series) for at, series in enumerate(own) if {"seconds", "time/rollout"} <= {*series}],
         [chart for chart in others if not chart.constant],
         [chart for chart in others if chart.constant],
         len(rest) - len(others),

@@ -133,9 +133,8 @@ def _group(sample: types.Sample, version: int, tokenizer: Tokenizer | None) -> G
 
 
 def _label(media: Media) -> str:
-    sizes = [f"{media.width}×{media.height}"] * bool(media.width) + [f"{media.seconds:.3g} s"] * bool(
-        media.seconds
-    )
+    sizes = [f"{media.width}×{media.height}"] if media.width else []
+    sizes += [f"{media.seconds:.3g} s"] if media.seconds else []
     return f"{media.kind} {media.digest[:8]}, {', '.join(sizes)}"
 
 

@@ -1,5 +1,6 @@
 """The stored form of groups: a JSON line for each rollout, and arrays for replay (docs/workdir.md)."""
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -29,6 +30,8 @@ _OPTIONAL: _Row = {
     **{"harness": None, "source": types.ONLY_SOURCE, "group_scores": {}, "reasons": "", "failure": None},
     **{"passed": None, "hacked": False, "quality": None},
 }
+# A segment's arrays that are stored as lists. One that it lacks is left out.
+_LISTED = {"tokens": np.int32, "logprobs": np.float32, "entropy": np.float32, "versions": np.int32}
 
 
 def encode(step: int, samples: Sequence[types.Sample], replay: bool) -> tuple[bytes, Arrays]:
@@ -57,35 +60,20 @@ class _ReplayRecords:
 
     def __init__(self, keep: bool) -> None:
         self._keep = keep
-        self._routes: list[np.ndarray] = []
-        self._sets: list[types.CandidateSets] = []
-        self._route_count = self._set_count = 0
+        self._pieces: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        self._ends = collections.Counter[str]()
 
-    def add_routes(self, routes: np.ndarray | None) -> list[int] | None:
-        if routes is None or not self._keep:
+    def add(self, name: str, piece: np.ndarray | None) -> list[int] | None:
+        if piece is None or not self._keep:
             return None
-        self._routes.append(routes)
-        self._route_count += len(routes)
-        return [self._route_count - len(routes), self._route_count]
-
-    def add_sets(self, sets: types.CandidateSets | None) -> list[int] | None:
-        if sets is None or not self._keep:
-            return None
-        self._sets.append(sets)
-        count = len(sets.offsets) - 1
-        self._set_count += count
-        return [self._set_count - count, self._set_count]
+        self._pieces[name].append(piece)
+        self._ends[name] += len(piece)
+        return [self._ends[name] - len(piece), self._ends[name]]
 
     def arrays(self) -> Arrays:
-        arrays = {}
-        if self._routes:
-            arrays["routes"] = np.concatenate(self._routes)
-        if self._sets:
-            arrays["candidate_ids"] = np.concatenate(
-                [s.ids[s.offsets[0] : s.offsets[-1]] for s in self._sets]
-            )
-            sizes = np.concatenate([[0], *(sets.sizes for sets in self._sets)])
-            arrays["candidate_offsets"] = np.cumsum(sizes, dtype=np.int64)
+        arrays = {name: np.concatenate(pieces) for name, pieces in self._pieces.items()}
+        if (sizes := arrays.pop("candidate_sizes", None)) is not None:
+            arrays["candidate_offsets"] = np.cumsum(np.append(0, sizes), dtype=np.int64)
         return arrays
 
 
@@ -137,7 +125,7 @@ def _sequence_fields(sequence: types.Sequence, records: _ReplayRecords) -> _Row:
         "contexts": [
             {
                 "segments": [_segment_fields(segment, records) for segment in context.segments],
-                "routes": records.add_routes(context.routes),
+                "routes": records.add("routes", context.routes),
                 "messages": _ENCODER.encode(_jsonable(context.messages)),
             }
             for context in sequence.contexts
@@ -146,16 +134,12 @@ def _sequence_fields(sequence: types.Sequence, records: _ReplayRecords) -> _Row:
 
 
 def _segment_fields(segment: types.Segment, records: _ReplayRecords) -> _Row:
-    fields = {
-        "generated": bool(segment.generated),
-        "finish": segment.finish,
-        "tokens": segment.tokens.tolist(),
-        "logprobs": None if segment.logprobs is None else segment.logprobs.tolist(),
-        "entropy": None if segment.entropy is None else segment.entropy.tolist(),
-        "versions": None if segment.versions is None else segment.versions.tolist(),
-        "candidates": records.add_sets(segment.candidates),
-        "media": [*map(stored.inset_fields, segment.media)] or None,
-    }
+    fields: _Row = {"generated": bool(segment.generated), "finish": segment.finish}
+    fields |= {name: array.tolist() for name in _LISTED if (array := getattr(segment, name)) is not None}
+    if (sets := segment.candidates) is not None:
+        records.add("candidate_ids", sets.ids[sets.offsets[0] : sets.offsets[-1]])
+        fields["candidates"] = records.add("candidate_sizes", sets.sizes)
+    fields["media"] = [*map(stored.inset_fields, segment.media)] or None
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -269,23 +253,11 @@ def _messages(fields: list[_Row]) -> tuple[types.Message, ...]:
 
 
 def _segment(fields: _Row, arrays: Arrays) -> types.Segment:
-    def array(name: str, dtype: type) -> np.ndarray | None:
-        return np.array(fields[name], dtype) if name in fields else None
-
-    candidates = None
+    listed: _Row = {name: np.array(fields[name], dtype) for name, dtype in _LISTED.items() if name in fields}
     if arrays and "candidates" in fields:
         start, stop = fields["candidates"]
         offsets = arrays["candidate_offsets"][start : stop + 1]
-        candidates = types.CandidateSets(
-            arrays["candidate_ids"][offsets[0] : offsets[-1]], offsets - offsets[0]
-        )
-    return types.Segment(
-        tokens=np.array(fields["tokens"], np.int32),
-        generated=fields["generated"],
-        logprobs=array("logprobs", np.float32),
-        entropy=array("entropy", np.float32),
-        versions=array("versions", np.int32),
-        candidates=candidates,
-        finish=fields.get("finish"),
-        media=tuple(map(stored.inset_of, fields.get("media") or ())),
-    )
+        ids = arrays["candidate_ids"][offsets[0] : offsets[-1]]
+        listed["candidates"] = types.CandidateSets(ids, offsets - offsets[0])
+    media = tuple(map(stored.inset_of, fields.get("media") or ()))
+    return types.Segment(generated=fields["generated"], finish=fields.get("finish"), media=media, **listed)

@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
+from flax import traverse_util
 
 from mimo_jax import storage
 from mimo_jax.report import plots
@@ -62,54 +63,38 @@ def load_run(workdir: epath.Path, name: str) -> Run:
     return Run(
         name=name,
         devices=str(stored.get("devices", "")),
-        config=dict(_flatten(stored["config"])),
-        provenance=dict(_flatten({key: stored[key] for key in ("versions", "hashes") if stored.get(key)})),
+        config=_flat(stored["config"]),
+        provenance=_flat({key: stored[key] for key in ("versions", "hashes") if stored.get(key)}),
         steps={stage: max(row["step"] for row in own) for stage, own in by_stage.items()},
         seconds=total("seconds"),
         skipped=sum(bool(row.get("skipped")) for row in rows),
         restarts=[(restart["stage"], restart["step"]) for restart in stored.get("restarts", ())],
         lost_actors=int(total("pool/restarts")),
         evaluations=evaluations[:1] + evaluations[1:][-1:],
-        series={stage: {m: _series(c) for m, c in _curves(own).items()} for stage, own in by_stage.items()},
+        series={stage: _series(own) for stage, own in by_stage.items()},
     )
-
-
-def _series(curve: plots.Curve) -> Series:
-    return Series(plots.thin(curve), float(curve.values[-1]), sum(curve.values.tolist()))
 
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def _curves(rows: Sequence[Row]) -> dict[str, plots.Curve]:
-    points: dict[str, tuple[list[int], list[float]]] = {}
+def _series(rows: Sequence[Row]) -> dict[str, Series]:
+    points: dict[str, dict[int, float]] = collections.defaultdict(dict)  # By metric, then by step.
     for row in rows:
         for metric, value in row.items():
             if metric != "step" and _is_number(value):
-                steps, values = points.get(metric) or points.setdefault(metric, ([], []))
-                steps.append(row["step"])
-                values.append(value)
-
-    def bound(metric: str, steps: list[int]) -> np.ndarray | None:
-        if metric not in points:
-            return None
-        by_step = dict(zip(*points.pop(metric), strict=True))
-        return np.array([by_step.get(step, math.nan) for step in steps], float)
-
-    curves = {}
-    if PASS_RATE in points:
-        steps, values = points.pop(PASS_RATE)
-        low, high = bound(f"{PASS_RATE}_low", steps), bound(f"{PASS_RATE}_high", steps)
-        curves[PASS_RATE] = plots.Curve(0, np.array(steps, float), np.array(values, float), low, high)
-    for metric, (steps, values) in points.items():
-        curves[metric] = plots.Curve(0, np.array(steps, float), np.array(values, float))
-    return curves
+                points[metric][row["step"]] = value
+    band = [points.pop(name) for name in (f"{PASS_RATE}_low", f"{PASS_RATE}_high") if name in points]
+    found = {}
+    for metric, own in points.items():
+        steps, values = np.array([*own], float), np.array([*own.values()], float)
+        ends = [np.array([end.get(step, math.nan) for step in own]) for end in band if metric == PASS_RATE]
+        curve = plots.thin(plots.Curve(0, steps, values, *ends))
+        found[metric] = Series(curve, float(values[-1]), sum(own.values()))
+    return found
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)
+def _flat(tree: Mapping[str, Any]) -> dict[str, str]:
+    leaves = traverse_util.flatten_dict(tree, is_leaf=lambda path, value: path and not value, sep=".")
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in leaves.items()}
