@@ -31,7 +31,7 @@ def write_checkpoint(job: Job) -> dict[str, Any]:
     layout, rng, folder = released.LAYOUTS["v2.6"], np.random.default_rng(0), epath.Path(job.folder)
     for experts in range(flash["moe"]["top_k"], flash["moe"]["experts"] + 1):
         config = ModelConfig(**flash | {"moe": MoEConfig(**flash["moe"] | {"experts": experts})})
-        bundles = shards.Encoder(config, layout, "BF16").released(tensor_names.tensors(config))
+        bundles = shards.Encoder(config, layout, "BF16").bundles(tensor_names.tensors(config))
         headers = {name: header for bundle in bundles for name, header in bundle.headers().items()}
         if sum(header.size for header in headers.values()) >= job.gigabytes * 1e9:
             break

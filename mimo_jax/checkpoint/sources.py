@@ -36,7 +36,7 @@ def random_params(init: Callable[[Any], Params], mesh: Mesh, seed: int) -> Param
     """Each device makes only its own shard. The values do not depend on the mesh."""
     layouts = parameter_shardings(jax.eval_shape(init, jax.random.key(0)), mesh)
     # It runs once. Optimising a generator for each parameter would take a CPU half a minute.
-    options = {"xla_backend_optimization_level": 0} if mesh.devices.flat[0].platform == "cpu" else None
+    options = {"xla_backend_optimization_level": 0} if Execution(mesh).tuning.slow_init_compile else None
     return jax.jit(init, out_shardings=layouts, compiler_options=options)(jax.random.key(seed))
 
 
@@ -118,9 +118,8 @@ class ModelSource:
         if self.checkpoint is not None:
             return self.checkpoint.restore("drafter", like)
         assert self.folder is not None
-        return huggingface.on_mesh(
-            huggingface.open_drafter(self.folder, self.drafter, self.card.config), like
-        )
+        stored = huggingface.open_drafter(self.folder, self.drafter, self.card.config)
+        return huggingface.on_mesh(stored, like)
 
     def rows(self, mesh: Mesh) -> dict[str, Any]:
         """Muown's row state; empty unless Muown trained these weights."""

@@ -59,8 +59,8 @@ def test_the_real_sizes_give_the_published_count_of_v2_5():
     """That of a list of its tensors, which counts the MTP layers and FP8's scales, and not the tokenizer."""
     flash = mimo_jax.load_config("flash").model.architecture
     quantised = [*tensor_names.tensors(flash), *drafters.tensors(DrafterConfig("mtp", block=4), flash)]
-    stored = shards.Encoder(flash, released.LAYOUTS["v2.5"], "BF16").released(quantised)
-    stored += bundles.bundled(encoder_names.tensors(flash), encoder_names.fusions(flash))
+    stored = shards.Encoder(flash, released.LAYOUTS["v2.5"], "BF16").bundles(quantised)
+    stored += bundles.bundled(encoder_names.tensors(flash))
     shapes = {name: header.shape for bundle in stored for name, header in bundle.headers().items()}
     assert (len(shapes), sum(map(math.prod, shapes.values()))) == (73_081, 310_775_040_000)
     assert shapes["visual.patch_embed.proj.weight"] == (1280, 3, 2, 16, 16)

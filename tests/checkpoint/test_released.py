@@ -103,7 +103,7 @@ def test_the_real_sizes_give_the_released_shapes(name, parameters, global_qkv, g
     tensors = tensor_names.tensors(config)
     assert sum(np.prod(tensor.shape) for tensor in tensors) == parameters
     attention = [tensor for tensor in tensors if ".self_attn." in tensor.name]
-    fused = {b.names[0]: b for b in released.qkv_bundles(attention, config, layout, bool)}
+    fused = {b.names[0]: b for b in released.bundles_in(layout, attention, config, bool)}
     headers = [
         [h.shape for h in dataclasses.replace(fused[name], dtype=bundles.FP8).headers().values()]
         for name in (QKV, QKV.replace(".0.", ".1."))
@@ -441,10 +441,10 @@ def test_a_release_keeps_its_other_fields_on_the_way_through_the_plain_layout(ma
 @pytest.mark.parametrize(
     ("own", "message"),
     [
-        ({"block": 2.5}, "block has 2.5 in the place of a whole number"),
-        ({"tap_layers": [0.5]}, "tap_layers has 0.5"),
+        ({"block": 2.5}, "block is 2.5; give a whole number"),
+        ({"tap_layers": [0.5]}, "tap_layers is 0.5"),
         ({"kind": "mtp"}, "these are the files of dflash"),
-        ({"kind": "eagle"}, "kind must be one of"),
+        ({"kind": "eagle"}, "kind is 'eagle'; choose from"),
         ({"blok": 3}, "did you mean 'block'"),
         ([3], "must be a JSON object"),
     ],

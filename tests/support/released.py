@@ -3,6 +3,7 @@
 Heads and blocks have their real sizes, so that blocks straddle K and V, and edge blocks are partial.
 """
 
+import functools
 import json
 
 import jax.numpy as jnp
@@ -217,16 +218,21 @@ class Maker:
 MASK = np.linspace(-1, 1, WIDTH).astype(jnp.bfloat16)
 
 
+@functools.cache
+def _drawn(release):
+    return Maker(release).backbone(), Maker(release, 1).mtp(), Maker(release, 2).dflash()
+
+
 def write_release(folder, release):
     """Returns the values of the backbone, the MTP layers and DFlash, by name."""
     from mimo_jax.checkpoint.huggingface.mask_file import write_mask  # PyTorch checks it, in an oracle test.
 
     folder.mkdir(parents=True)
-    backbone, mtp, dflash = Maker(release).backbone(), Maker(release, 1).mtp(), Maker(release, 2).dflash()
-    metadata = {}
+    backbone, mtp, dflash = _drawn(release)
+    metadata, stored = {}, dict(backbone.stored)
     if release.startswith("v2.6"):
         metadata["tp_size"] = RELEASES[release][0]
-        backbone.stored |= released_encoders.write(folder, WIDTH)
+        stored |= released_encoders.write(folder, WIDTH)
         for name in (*FILES, "dflash/config.json"):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(f"{name}\n")
@@ -234,7 +240,7 @@ def write_release(folder, release):
         write_mask(folder / "dflash/mask_embedding.pt", MASK, 111)
         text = json.dumps(dflash_json(release), indent=2)
         (folder / "dflash/config.json").write_text(text[:-2] + ",\n}" if release == "v2.6-flash" else text)
-    items = list(backbone.stored.items())  # Some scales lie in another file than their codes.
+    items = list(stored.items())  # Some scales lie in another file than their codes.
     files = {f"model_pp0_ep{n}_shard0.safetensors": dict(items[n::3]) for n in range(3)}
     files["model_mtp.safetensors"] = mtp.stored
     for name, tensors in files.items():

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from pallas_kernels.mxfp4 import BLOCK_SIZE
 
 FP8, MXFP4 = "F8_E4M3", "U8"  # Their stored types, as safetensors names them.
 _SLAB_ELEMENTS = 1 << 23
+_PART = re.compile(r"\[\w+\]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,16 +118,13 @@ def _split(shards: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:
     return [x.reshape(-1, *x.shape[2:]) for x in np.split(shards, np.cumsum(rows)[:-1], axis=1)]
 
 
-def bundled(tensors: Sequence[Tensor], fusions: Mapping[str, Sequence[str]]) -> list[Bundle]:
-    """Groups `tensors` into one bundle for each stored tensor. `fusions` is as in `tensor_names`."""
-    by_name = {tensor.name: tensor for tensor in tensors}
-    fused: dict[str, Bundle] = {}
-    for name, listed in fusions.items():
-        parts = list(dict.fromkeys(listed))
-        turns = len(listed) // len(parts)
-        assert list(listed) == parts * turns, name
-        fused |= dict.fromkeys(parts, Bundle((name,), tuple(by_name[part] for part in parts), turns))
-    return list(dict.fromkeys(fused.get(t.name) or Bundle((t.name,), (t,)) for t in tensors))
+def bundled(tensors: Sequence[Tensor], joined: Sequence[Bundle] = ()) -> list[Bundle]:
+    """Groups `tensors` by the names that they are stored under, except those that are already `joined`."""
+    taken, groups = {part.name for bundle in joined for part in bundle.parts}, dict[str, list[Tensor]]()
+    for tensor in tensors:
+        if tensor.name not in taken:
+            groups.setdefault(_PART.sub("", tensor.name), []).append(tensor)
+    return [*joined, *(Bundle((name,), tuple(parts), parts[0].turns) for name, parts in groups.items())]
 
 
 def slabs(tensor: Tensor, rows: slice = slice(None)) -> Iterator[slice]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from etils import epath
 
-from mimo_jax import storage
+from mimo_jax import sections, storage
 from mimo_jax.checkpoint.huggingface import carried, encoder_configs, released
 from mimo_jax.checkpoint.huggingface.carried import Origin
-from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, rebuilt
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.data import model_files
 from mimo_jax.data.media.items import Encoders
@@ -22,7 +22,7 @@ from mimo_jax.model.config import ModelConfig
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
-_OWN_MODEL_TYPE = "mimo_jax"
+_OWN_TYPE = "mimo_jax"
 _FORMAT_VERSION = 1
 
 
@@ -73,9 +73,8 @@ def read_card(folder: epath.PathLike) -> ModelCard:
     tokenizer = Tokenizer.load(folder)
     generation_path = folder / GENERATION_CONFIG
     generation = model_files.read_json(generation_path) if generation_path.exists() else {}
-    if stored["model_type"] == _OWN_MODEL_TYPE:
-        with about(str(folder / CONFIG)):
-            own = _own(stored)
+    if stored["model_type"] == _OWN_TYPE:
+        own = _own(stored)
         stop_tokens = _with_end_of_turn(own.stop_tokens, tokenizer, config)
         return ModelCard(config, tokenizer, stop_tokens, own.hf_config, generation, own.origin)
 
@@ -90,9 +89,8 @@ def read_card(folder: epath.PathLike) -> ModelCard:
             )
         stops += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     stop_tokens = _with_end_of_turn(stops, tokenizer, config)
-    return ModelCard(
-        config, tokenizer, stop_tokens, stored, generation, carried.origin_of(folder, config, stored)
-    )
+    origin = carried.origin_of(folder, config, stored)
+    return ModelCard(config, tokenizer, stop_tokens, stored, generation, origin)
 
 
 def _with_end_of_turn(
@@ -112,12 +110,8 @@ def write_card(card: ModelCard, folder: epath.PathLike) -> None:
     if card.tokenizer is not None:
         card.tokenizer.save(folder)
     model_files.write_json(folder / GENERATION_CONFIG, card.generation_config)
-    stored = _Stored(
-        _OWN_MODEL_TYPE, _FORMAT_VERSION, card.config, card.stop_tokens, card.hf_config, card.origin
-    )
-    model_files.write_json(
-        folder / CONFIG, dataclasses.asdict(stored)
-    )  # Written last, to mark the card complete.
+    own = _Stored(_OWN_TYPE, _FORMAT_VERSION, card.config, card.stop_tokens, card.hf_config, card.origin)
+    model_files.write_json(folder / CONFIG, dataclasses.asdict(own))  # Last, to mark the card complete.
 
 
 def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
@@ -131,7 +125,7 @@ def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
         raise UserError(f"{folder} has no {CONFIG}: name a Hugging Face model with safetensors weights")
     stored = model_files.read_json(folder / CONFIG)
     with about(str(folder / CONFIG)):
-        if stored.get("model_type") == _OWN_MODEL_TYPE:
+        if stored.get("model_type") == _OWN_TYPE:
             return stored, _own(stored).config
         backbone = from_hf_config(released.plain_fields(stored))
     documents = {CONFIG: stored} | encoder_configs.read_documents(folder, stored)
@@ -142,7 +136,7 @@ def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
 def _own(stored: Mapping[str, Any]) -> _Stored:
     storage.check_format_version(stored.get("format_version"), _FORMAT_VERSION, "the card")
     try:
-        return rebuilt(stored, _Stored)
+        return sections.checked(_Stored, stored)
     except UserError as error:
         raise UserError(f"it is not as mimo-jax wrote it ({error}): restore it") from error
 

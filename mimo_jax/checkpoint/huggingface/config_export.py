@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.checkpoint.huggingface import qwen3_5
-from mimo_jax.checkpoint.huggingface.config_fields import rotary_share
+from mimo_jax.checkpoint.huggingface.config_fields import (
+    BACKBONE,
+    EXPERTS,
+    HEADS,
+    LLAMA3_ROPE,
+    rope_parameters,
+    written,
+)
 from mimo_jax.checkpoint.huggingface.config_import import ARCHITECTURES, from_hf_config
 from mimo_jax.errors import UserError
-from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
+from mimo_jax.model.config import AttentionConfig, ModelConfig
 
 _MIMO_LIMITS = (
     "transformers gives MiMo's window layers sinks and twice the KV heads of its global layers, "
@@ -126,37 +133,15 @@ def _window_attention(config: ModelConfig) -> AttentionConfig | None:
 
 def backbone_fields(config: ModelConfig) -> dict[str, Any]:
     """Returns the fields that every family and every layout stores under the same names."""
-    return {
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.width,
-        "intermediate_size": config.ffn_width,
-        "num_hidden_layers": len(config.layers),
-        "hidden_act": "silu",
-        "tie_word_embeddings": config.tie_embeddings,
-        "max_position_embeddings": config.max_positions,
-        "initializer_range": float(config.init_std),
-    }
-
-
-def expert_fields(moe: MoEConfig) -> dict[str, Any]:
-    return {
-        "n_routed_experts": moe.experts,
-        "num_experts_per_tok": moe.top_k,
-        "moe_intermediate_size": moe.width,
-        "norm_topk_prob": moe.normalize,
-        "routed_scaling_factor": float(moe.scale),
-    }
+    return written(config, BACKBONE) | {"num_hidden_layers": len(config.layers), "hidden_act": "silu"}
 
 
 def _shared_fields(config: ModelConfig, family: str) -> dict[str, Any]:
-    attention = _main_attention(config)
     return {
         "architectures": [ARCHITECTURES[family]],
         "model_type": family,
         **backbone_fields(config),
-        "num_attention_heads": attention.heads,
-        "num_key_value_heads": attention.kv_heads,
-        "head_dim": attention.qk_dim,
+        **written(_main_attention(config), HEADS),
         "rms_norm_eps": float(config.norm_eps),
     }
 
@@ -166,13 +151,7 @@ def _dense_fields(config: ModelConfig, family: str) -> dict[str, Any]:
     # Every version of transformers reads these two; `rope_parameters` needs version 5.
     fields: dict[str, Any] = {"rope_theta": float(attention.rope_theta), "rope_scaling": None}
     if scaling := attention.rope_scaling:
-        fields["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": float(scaling.factor),
-            "low_freq_factor": float(scaling.low_freq_factor),
-            "high_freq_factor": float(scaling.high_freq_factor),
-            "original_max_position_embeddings": scaling.original_max_positions,
-        }
+        fields["rope_scaling"] = {"rope_type": "llama3"} | written(scaling, LLAMA3_ROPE)
     if family != "qwen2":
         fields["attention_bias"] = attention.qkv_bias
     if family != "llama":
@@ -190,17 +169,12 @@ def _mimo_fields(config: ModelConfig) -> dict[str, Any]:
         "attention_bias": attention.qkv_bias,
         "attention_value_scale": float(attention.value_scale),
         "rope_parameters": {
-            "full_attention": _mimo_rope(attention),
-            "sliding_attention": _mimo_rope(window or attention),
+            "full_attention": rope_parameters(attention),
+            "sliding_attention": rope_parameters(window or attention),
         },
     }
     if window:
         fields["sliding_window"] = window.window
     if "full_attention" not in fields["layer_types"]:
         fields["num_key_value_heads"] = max(attention.kv_heads // 2, 1)
-    return fields | (expert_fields(config.moe) if config.moe else {})
-
-
-def _mimo_rope(attention: AttentionConfig) -> dict[str, Any]:
-    share = rotary_share(attention)
-    return {"rope_type": "default", "rope_theta": float(attention.rope_theta), "partial_rotary_factor": share}
+    return fields | (written(config.moe, EXPERTS) if config.moe else {})

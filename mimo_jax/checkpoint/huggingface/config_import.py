@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.checkpoint.huggingface import qwen3_5
-from mimo_jax.checkpoint.huggingface.config_fields import Fields, backbone_sizes
+from mimo_jax.checkpoint.huggingface.config_fields import EXPERTS, LLAMA3_ROPE, Fields, backbone_sizes
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig, RopeScaling
 
@@ -85,8 +85,7 @@ def _refuse_unsupported(fields: Fields) -> None:
     if classes and not any(name in str(classes) for name in ("ForCausalLM", ARCHITECTURES[family])):
         raise UserError(f"architectures {classes} is not supported: use a {ARCHITECTURES[family]} checkpoint")
     for key, supported in _SUPPORTED_VALUES.items():
-        if fields.get(key, supported[0]) not in supported:
-            raise UserError(f"{key}={fields.get(key)!r} is not supported: only {supported[0]!r} is")
+        fields.choice(key, *supported)
     if fields.count("topk_group", 1) < fields.count("n_group", 1):
         raise UserError(f"routing by expert groups (n_group={fields.get('n_group')}) is not supported")
 
@@ -123,20 +122,11 @@ def _dense(fields: Fields, family: str) -> ModelConfig:
     return ModelConfig(layers=layers, global_attention=attention, window_attention=window, **sizes)
 
 
-def _rope_scaling(rope: Fields, supported: tuple[str, ...] = ("default", "llama3")) -> RopeScaling | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in supported:
-        raise UserError(f"RoPE scaling {kind!r} is not supported for this model: only {', '.join(supported)}")
-    if kind == "default":
+def _rope_scaling(rope: Fields) -> RopeScaling | None:
+    if rope.rope_type("llama3") == "default":
         return None
-    return RopeScaling(
-        factor=rope.number("factor"),
-        low_freq_factor=rope.number("low_freq_factor"),
-        high_freq_factor=rope.number("high_freq_factor"),
-        original_max_positions=rope.count(
-            "original_max_position_embeddings", rope.count("max_position_embeddings")
-        ),
-    )
+    positions = rope.count("max_position_embeddings")
+    return RopeScaling(**rope.read(RopeScaling, LLAMA3_ROPE, original_max_positions=positions))
 
 
 def _mimo(fields: Fields) -> ModelConfig:
@@ -154,19 +144,13 @@ def _mimo(fields: Fields) -> ModelConfig:
     )
     moe = None
     if any(sparse):
-        moe = MoEConfig(
-            experts=fields.count("num_local_experts", fields.count("n_routed_experts")),
-            top_k=fields.count("num_experts_per_tok"),
-            width=fields.count("moe_intermediate_size"),
-            normalize=fields.flag("norm_topk_prob", True),
-            scale=fields.number("routed_scaling_factor", 1),
-        )
+        own = fields.read(MoEConfig, EXPERTS)
+        own["experts"] = fields.count("num_local_experts", own["experts"])
+        moe = MoEConfig(**own)
     attention = _mimo_attention(fields, sliding=False)
     window = _mimo_attention(fields, sliding=True) if any(windowed) else None
-    layers, sizes = (
-        _layers(windowed, sparse),
-        backbone_sizes(fields, fields.number("layernorm_epsilon", 1e-5)),
-    )
+    layers = _layers(windowed, sparse)
+    sizes = backbone_sizes(fields, fields.number("layernorm_epsilon", 1e-5))
     return ModelConfig(layers=layers, global_attention=attention, window_attention=window, moe=moe, **sizes)
 
 
@@ -177,14 +161,13 @@ def _mimo_attention(fields: Fields, sliding: bool) -> AttentionConfig:
     by_layer_type = Fields(fields.table("rope_parameters"))
     rope = Fields(by_layer_type.table("sliding_attention" if sliding else "full_attention"))
     for table in (rope, by_layer_type, Fields(fields.table("rope_scaling"))):
-        _rope_scaling(table, supported=("default",))
+        table.rope_type()
     theta = fields.number("swa_rope_theta", 1e4) if sliding else fields.number("rope_theta", 5e6)
     rotating = rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 0.334))
     window = None
-    if sliding and fields.get("sliding_window_size") is not None:
-        window = fields.count("sliding_window_size", least=0) + 1  # It counts the keys before the query.
-    elif sliding:
-        window = fields.count("sliding_window")
+    if sliding:
+        before = fields.optional_count("sliding_window_size", least=0)  # The keys before the query.
+        window = fields.count("sliding_window") if before is None else before + 1
     return AttentionConfig(
         heads=size("num_attention_heads"),
         kv_heads=size("num_key_value_heads", factor=2),

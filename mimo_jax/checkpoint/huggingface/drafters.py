@@ -2,15 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
-from mimo_jax.checkpoint.huggingface import mask_file, reading, released, tensor_files, tensor_names
-from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed, rotary_share
+from mimo_jax.checkpoint.huggingface import mask_file, reading, released, tensor_files
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed, changes, rotary_share
 from mimo_jax.checkpoint.huggingface.reading import MTP, Weights
-from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
+from mimo_jax.checkpoint.huggingface.tensor_names import Tensor, layer, linear, norm, renamed, swiglu, under
 from mimo_jax.data import model_files
 from mimo_jax.errors import UserError, about
 from mimo_jax.model.config import ModelConfig
@@ -24,47 +24,33 @@ OWN_FIELD = "mimo_jax_drafter"  # Settings of ours for which Xiaomi's configs ha
 DEPTHS_FIELD = "num_nextn_predict_layers"
 # The defaults of a config that leaves out MiMo's additions to DFlash.
 _PLAIN_DFLASH = {"attention_value_scale": 1, "attention_sink_bias": False, "partial_rotary_factor": 1}
+_MTP_DEPTH = re.compile(rf"{re.escape(MTP)}layers\.(\d{{1,4}})\.")
 _STRING_OR_LAST_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*+")|,(?=\s*+[}\]])')
 
 
 def tensors(drafter: DrafterConfig, backbone: ModelConfig) -> list[Tensor]:
     """Lists every tensor of a drafter. For DFlash, the last is the mask vector, which has its own file."""
-    width, prefix = backbone.width, MTP if drafter.kind == "mtp" else ""
-    found: list[Tensor] = []
-
-    def norms(name: str, path: str, **names: str) -> list[Tensor]:
-        return [
-            Tensor(f"{name}{theirs}.weight", f"{path}{ours}/scale", (width,))
-            for theirs, ours in names.items()
-        ]
-
+    width, found = backbone.width, list[Tensor]()
+    block = layer(drafter.attention(backbone), width, swiglu(width, backbone.ffn_width))
     if size := drafter.vocabulary:
-        found += [Tensor(f"{prefix}draft_head.weight", "head", (size, width))]
-        found += [Tensor(f"{prefix}draft_tokens", "tokens", (size,))]
+        found += [Tensor("draft_head.weight", "head", (size, width))]
+        found += [Tensor("draft_tokens", "tokens", (size,))]
     if drafter.kind == "mtp":
+        one = [
+            *norm("enorm", "embedding_norm", width),
+            *norm("hnorm", "hidden_norm", width),
+            *norm("final_layernorm", "final_norm", width),
+            *linear("eh_proj", "fuse", width, 2 * width),
+            *under("", "block/", renamed(block, {"post_attention": "pre_mlp"})),
+        ]
         for depth in range(drafter.cached_layers):
-            name, path = f"{MTP}layers.{depth}.", f"depths_{depth}/"
-            found += norms(
-                name, path, enorm="embedding_norm", hnorm="hidden_norm", final_layernorm="final_norm"
-            )
-            found += [Tensor(f"{name}eh_proj.weight", f"{path}fuse/kernel", (width, 2 * width))]
-            found += _block(drafter, backbone, name, f"{path}block/")
-        return found
-    found += [Tensor("fc.weight", "fuse/kernel", (width, len(drafter.tapped(backbone)) * width))]
-    found += norms("", "", hidden_norm="context_norm", norm="final_norm")
-    for layer in range(drafter.layers):
-        found += _block(drafter, backbone, f"layers.{layer}.", f"blocks_{layer}/")
+            found += under(f"layers.{depth}.", f"depths_{depth}/", one)
+        return under(MTP, "", found)
+    found += linear("fc", "fuse", width, len(drafter.tapped(backbone)) * width)
+    found += norm("hidden_norm", "context_norm", width) + norm("norm", "final_norm", width)
+    for depth in range(drafter.layers):
+        found += under(f"layers.{depth}.", f"blocks_{depth}/", block)
     return [*found, Tensor(MASK, "mask", (width,))]
-
-
-def _block(drafter: DrafterConfig, backbone: ModelConfig, name: str, path: str) -> Iterator[Tensor]:
-    heads = drafter.attention(backbone)
-    one_layer = ModelConfig(1, backbone.width, backbone.ffn_width, ("window_dense",), heads, heads)
-    for tensor in tensor_names.tensors(one_layer):
-        if tensor.stack:
-            own = tensor.name.removeprefix("model.layers.0.")
-            own = own.replace("post_attention", "pre_mlp") if drafter.kind == "mtp" else own
-            yield Tensor(name + own, path + tensor.path.removeprefix("layers/window_dense/"), tensor.shape)
 
 
 def find_drafter(folder: epath.PathLike, backbone: ModelConfig) -> DrafterConfig | None:
@@ -84,9 +70,7 @@ def find_drafter(folder: epath.PathLike, backbone: ModelConfig) -> DrafterConfig
 
 def find_mtp(folder: epath.Path, backbone: ModelConfig) -> DrafterConfig | None:
     """Counts the MTP layers by their tensors' names, since not every release's config states that."""
-    found = (
-        re.match(rf"{re.escape(MTP)}layers\.(\d{{1,4}})\.", n) for n in tensor_files.stored_names(folder)
-    )
+    found = map(_MTP_DEPTH.match, tensor_files.stored_names(folder))
     if not (depths := max((int(match[1]) + 1 for match in found if match), default=0)):
         return None
     with about(f"{folder} has {depths} MTP layers"):
@@ -108,9 +92,7 @@ def _with_own_settings(drafter: DrafterConfig, fields: Mapping[str, Any]) -> Dra
 
 
 def _own_settings(drafter: DrafterConfig, described: DrafterConfig) -> dict[str, Any]:
-    ours, theirs = dataclasses.asdict(drafter), dataclasses.asdict(described)
-    own = {name: value for name, value in ours.items() if value != theirs[name]}
-    return {OWN_FIELD: own} if own else {}
+    return {OWN_FIELD: own} if (own := changes(drafter, described)) else {}
 
 
 def mtp_fields(drafter: DrafterConfig, backbone: ModelConfig) -> dict[str, Any]:
@@ -152,8 +134,8 @@ def _dflash(stored: Mapping[str, Any], backbone: ModelConfig) -> DrafterConfig:
         "rope_theta": (fields.number("rope_theta"), heads.rope_theta),
         "norm_eps": (fields.number("rms_norm_eps"), backbone.norm_eps),
     }
-    changes: dict[str, Any] = {name: given for name, (given, default) in settings.items() if given != default}
-    drafter = dataclasses.replace(usual, **changes)
+    unusual: dict[str, Any] = {name: given for name, (given, default) in settings.items() if given != default}
+    drafter = dataclasses.replace(usual, **unusual)
     rope_dim = heads.qk_dim * fields.number("partial_rotary_factor") // 1
     found = {**fields.values, "partial_rotary_factor": rope_dim}
     needed = _flat(_dflash_fields(drafter, backbone)) | {"partial_rotary_factor": heads.rope_dim}
@@ -211,11 +193,11 @@ def open_drafter(folder: epath.PathLike, drafter: DrafterConfig, backbone: Model
     if drafter.kind == "mtp":
         entries = tensor_files.folder_entries(folder, (MTP,))
         layout = released.layout_of(reading.hf_config_of(folder))
-        return Weights(reading.checked_bundles(folder, backbone, expected, entries, {}, layout), entries)
+        return Weights(reading.checked_bundles(folder, backbone, expected, entries, layout), entries)
     folder, mask = folder / DFLASH, expected.pop()
     named = (folder / name for name in (DFLASH_WEIGHTS, tensor_files.WEIGHTS))
     if (path := next((path for path in named if path.exists()), None)) is None:
         raise UserError(f"{folder} lacks {DFLASH_WEIGHTS}: download the model again")
     entries = tensor_files.read_entries(path)
-    bundles = reading.checked_bundles(folder, backbone, expected, entries, {}, None)
+    bundles = reading.checked_bundles(folder, backbone, expected, entries)
     return Weights(bundles, entries, {mask: mask_file.read_mask(folder / MASK, backbone.width)})

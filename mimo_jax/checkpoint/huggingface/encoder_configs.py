@@ -9,10 +9,9 @@ from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.checkpoint.huggingface import released
-from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed, changes, written
 from mimo_jax.checkpoint.huggingface.encoder_names import TOKENIZER
 from mimo_jax.data import model_files
-from mimo_jax.data.media.items import Encoders
 from mimo_jax.errors import UserError, about
 from mimo_jax.model.config import AudioConfig, AudioTokenizerConfig, ModelConfig, VisionConfig
 
@@ -22,7 +21,7 @@ _FORMAT_VERSION = 1
 
 Documents = Mapping[str, Mapping[str, Any]]  # By file.
 
-# Our name for each of their integer fields.
+# Our name for each of their fields.
 _VISION = {
     "width": "hidden_size",
     "ffn_width": "intermediate_size",
@@ -39,13 +38,17 @@ _LIMITS = {
     "max_pixels": "image_max_pixels",
     "max_video_pixels": "video_max_pixels",
     "max_frames": "max_frames",
+    "fps": "fps",
 }
+_COLOURS = {"mean": "image_mean", "std": "image_std"}
+_GRID = {"patch": "patch_size", "merge": "merge_size", "frames": "temporal_patch_size"}
 _AUDIO = {
     "width": "input_local_dim",
     "ffn_width": "input_local_intermediate_size",
     "layers": "input_local_layers",
     "heads": "input_local_attn_heads",
     "group": "group_size",
+    "rope_theta": "rope_theta",
 }
 _TOKENIZER = {
     "width": "d_model",
@@ -57,6 +60,8 @@ _TOKENIZER = {
     "fft": "nfft",
     "hop": "hop_length",
     "bands": "n_mels",
+    "rope_theta": "rope_theta",
+    "codebooks": "codebook_size",
 }
 _ORDERS = {"global": -1, "rows": 0, "columns": 1}
 
@@ -95,35 +100,28 @@ def with_encoders(backbone: ModelConfig, documents: Documents) -> ModelConfig:
             tokenizer = changed(audio.tokenizer, Fields(own).table(TOKENIZER))
             audio = dataclasses.replace(changed(audio, Fields(own).table("audio")), tokenizer=tokenizer)
     config = dataclasses.replace(backbone, vision=vision, audio=audio)
-    _refuse_unsupported(config, documents)
+    for place, implied in _implied(config).items():
+        fields = Fields(documents[place] if place in documents else main.table(place))
+        with about(place):
+            for key, value in implied.items():
+                fields.choice(key, value)
     return config
-
-
-def _counts(fields: Fields, names: Mapping[str, str], defaults: Any) -> dict[str, Any]:
-    return {ours: fields.count(theirs, getattr(defaults, ours)) for ours, theirs in names.items()}
 
 
 def _vision(main: Fields, preprocessor: Fields) -> VisionConfig:
     fields, processor = Fields(main.table("vision_config")), Fields(main.table("processor_config"))
     with about(PREPROCESSOR):
-        settings: dict[str, Any] = {
-            x: preprocessor.numbers(f"image_{x}", getattr(VisionConfig, x)) for x in ("mean", "std")
-        }
+        settings = preprocessor.read(VisionConfig, _COLOURS)
     with about("processor_config"):
-        settings |= _counts(processor, _LIMITS, VisionConfig) | {
-            "fps": processor.number("fps", VisionConfig.fps)
-        }
+        settings |= processor.read(VisionConfig, _LIMITS)
     with about("vision_config"):
         orders, full = fields.counts("vit_window_attn_types"), fields.counts("fullatt_block_indexes")
         if len(orders) != fields.count("depth") or not set(orders) <= set(_ORDERS.values()):
             raise UserError("vit_window_attn_types must have -1, 0 or 1 for each layer of its depth")
         local = ["columns" if order == _ORDERS["columns"] else "rows" for order in orders]
         layers = tuple("global" if depth in full else kind for depth, kind in enumerate(local))
-        return VisionConfig(
-            layers=layers,
-            sinks="logit" if fields.flag("use_sink") else "none",
-            **_counts(fields, _VISION, VisionConfig) | settings,
-        )
+        settings["sinks"] = "logit" if fields.flag("use_sink") else "none"
+        return VisionConfig(layers=layers, **fields.read(VisionConfig, _VISION), **settings)
 
 
 def _audio(main: Fields, own: Fields) -> AudioConfig:
@@ -137,18 +135,11 @@ def _audio(main: Fields, own: Fields) -> AudioConfig:
         window = own.counts("encoder_attn_window_size", (usual.window - 1, 0))
         tokenizer = AudioTokenizerConfig(
             window=window[0] + 1 if window else 0,  # Xiaomi counts the keys before the query.
-            rope_theta=own.number("rope_theta", usual.rope_theta),
-            codebooks=own.counts("codebook_size", usual.codebooks),
             segment=segment,
-            **_counts(own, _TOKENIZER, usual),
+            **own.read(AudioTokenizerConfig, _TOKENIZER),
         )
     with about("audio_config"):
-        return AudioConfig(
-            tokenizer,
-            rope_theta=fields.number("rope_theta", AudioConfig.rope_theta),
-            vocab_size=int(min(sizes)),
-            **_counts(fields, _AUDIO, AudioConfig),
-        )
+        return AudioConfig(tokenizer, vocab_size=int(min(sizes)), **fields.read(AudioConfig, _AUDIO))
 
 
 def _implied(config: ModelConfig) -> dict[str, dict[str, Any]]:
@@ -188,16 +179,6 @@ def _implied(config: ModelConfig) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _refuse_unsupported(config: ModelConfig, documents: Documents) -> None:
-    for place, implied in _implied(config).items():
-        fields = Fields(documents[place] if place in documents else documents[CONFIG][place])
-        for key, value in implied.items():
-            if fields.get(key, value) != value:
-                raise UserError(
-                    f"{place}: {key}={fields.get(key)!r} is not supported here: only {value!r} is"
-                )
-
-
 def describe(config: ModelConfig, originals: Documents) -> dict[str, Any]:
     """Returns an export's JSON files: the `originals`, updated if they do not describe these encoders."""
     with contextlib.suppress(UserError):
@@ -213,51 +194,39 @@ def describe(config: ModelConfig, originals: Documents) -> dict[str, Any]:
     for place, fields in _fields(config).items():
         target, before = (found, originals) if place.endswith(".json") else (main, main)
         target[place] = {**(before.get(place) or {}), **fields, **implied.get(place, {})}
-    main[OWN_FIELD] = {"format_version": _FORMAT_VERSION}
-    main[OWN_FIELD] |= _own_settings(Encoders.of(config), Encoders.of(with_encoders(config.text_only, found)))
+    own = main[OWN_FIELD] = dict[str, Any](format_version=_FORMAT_VERSION)
+    described = _parts(with_encoders(config.text_only, found))
+    for name, part in _parts(config).items():
+        if part != described[name]:
+            own[name] = changes(part, described[name])
     return found
 
 
-def _fields(config: ModelConfig) -> dict[str, dict[str, Any]]:
-    def named(settings: Any, names: Mapping[str, str]) -> dict[str, Any]:
-        return {theirs: getattr(settings, ours) for ours, theirs in names.items()}
+def _parts(config: ModelConfig) -> dict[str, Any]:
+    audio = config.audio
+    return {"vision": config.vision, "audio": audio, TOKENIZER: audio and audio.tokenizer}
 
+
+def _fields(config: ModelConfig) -> dict[str, dict[str, Any]]:
     found, processor = dict[str, Any](), dict[str, Any]()
     if vision := config.vision:
-        found["vision_config"] = named(vision, _VISION) | {
+        found["vision_config"] = written(vision, _VISION) | {
             "depth": len(vision.layers),
             "fullatt_block_indexes": [n for n, kind in enumerate(vision.layers) if kind == "global"],
             "vit_window_attn_types": [_ORDERS[kind] for kind in vision.layers],
             "use_sink": vision.sinks != "none",
         }
-        grid = {"patch_size": vision.patch, "merge_size": vision.merge, "temporal_patch_size": vision.frames}
-        found[PREPROCESSOR] = grid | {"image_mean": list(vision.mean), "image_std": list(vision.std)}
-        found[PREPROCESSOR] |= {"min_pixels": vision.min_pixels, "max_pixels": vision.max_pixels}
-        processor |= grid | named(vision, _LIMITS) | {"fps": vision.fps}
+        pixels = {"min_pixels": vision.min_pixels, "max_pixels": vision.max_pixels}
+        found[PREPROCESSOR] = written(vision, _GRID | _COLOURS) | pixels
+        processor |= written(vision, _GRID | _LIMITS)
     if audio := config.audio:
         own = audio.tokenizer
-        found["audio_config"] = named(audio, _AUDIO) | {
-            "rope_theta": audio.rope_theta,
-            "speech_vocab_size": str(audio.vocab_size),
-            "audio_segment_size": own.segment,
-        }
-        found[TOKENIZER_CONFIG] = named(own, _TOKENIZER)
-        found[TOKENIZER_CONFIG] |= {"rope_theta": own.rope_theta, "codebook_size": list(own.codebooks)}
+        sizes = {"speech_vocab_size": str(audio.vocab_size), "audio_segment_size": own.segment}
+        found["audio_config"] = written(audio, _AUDIO) | sizes
+        found[TOKENIZER_CONFIG] = written(own, _TOKENIZER)
         # Xiaomi's processor has these a second time.
         repeated = ("sampling_rate", "nfft", "hop_length", "n_mels", "group_size", "window_size")
         stated = found[TOKENIZER_CONFIG] | found["audio_config"] | {"window_size": own.fft}
         processor |= {f"audio_{key}": stated[key] for key in repeated}
         processor |= {"audio_channels": len(own.codebooks), "audio_segment_size": own.segment}
     return found | ({"processor_config": processor} if processor else {})
-
-
-def _own_settings(ours: Encoders, described: Encoders) -> dict[str, Any]:
-    def parts(encoders: Encoders) -> dict[str, Any]:
-        audio = encoders.audio
-        return {"vision": encoders.vision, "audio": audio, TOKENIZER: audio and audio.tokenizer}
-
-    return {
-        name: {k: v for k, v in vars(part).items() if k != "tokenizer" and v != getattr(theirs, k)}
-        for (name, part), theirs in zip(parts(ours).items(), parts(described).values(), strict=True)
-        if part != theirs
-    }

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from mimo_jax.checkpoint.huggingface.bundles import slabs
 from mimo_jax.checkpoint.huggingface.reading import Weights
 from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
+from mimo_jax.model.execution import Execution
 
 Bounds = tuple[tuple[int, int], ...]  # The start and the stop of one shard, on each axis of its leaf.
 _ALIGNMENT = 64
@@ -51,7 +52,7 @@ def on_mesh(weights: Weights, like: Mapping[str, Any]) -> dict[str, Any]:
             holders.setdefault(bounds, []).append(device)
         small = sum(math.prod(_shape(bounds)) for bounds in holders) * dtype.itemsize < _HOST_BYTES
         # XLA's CPU back end rewrites a whole bfloat16 array to change a part; but it adopts a host's array.
-        if small or (dtype == jnp.bfloat16 and sharding.mesh.devices.flat[0].platform == "cpu"):
+        if small or (dtype == jnp.bfloat16 and Execution(sharding.mesh).tuning.bfloat16_as_bits):
             pieces = _assembled(weights, tensors, list(holders), dtype, np.empty if small else _aligned)
             shards = [jax.device_put(pieces[at], device) for at in holders for device in holders[at]]
         else:
@@ -71,9 +72,7 @@ def _patches(
     for tensor in tensors:
         by_rows: dict[tuple[int, int], list[Bounds]] = {}
         depth = len(tensor.index)
-        axis = (
-            len(tensor.leaf_shape) - 1 if tensor.transposed else depth
-        )  # Where stored rows lie in the leaf.
+        axis = len(tensor.leaf_shape) - 1 if tensor.transposed else depth  # That of the stored rows.
         for piece in pieces:
             if all(start <= at < stop for at, (start, stop) in zip(tensor.index, piece, strict=False)):
                 by_rows.setdefault(piece[axis], []).append(piece)

@@ -22,7 +22,7 @@ from mimo_jax.checkpoint.huggingface.card import CONFIG, ModelCard, read_config
 from mimo_jax.checkpoint.huggingface.carried import Origin
 from mimo_jax.checkpoint.huggingface.config_export import to_hf_config
 from mimo_jax.checkpoint.huggingface.reading import MTP
-from mimo_jax.checkpoint.huggingface.released import Layout
+from mimo_jax.checkpoint.huggingface.released import LAYOUTS, Layout
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.model.drafter import DrafterConfig
 
@@ -56,9 +56,9 @@ def prepare_export(
     drafter: DrafterConfig | None = None,
 ) -> Export:
     """Checks an export's options, and plans it. `writing.export` documents the arguments."""
-    out, chosen = epath.Path(out), released.layout_of(card.hf_config)
-    if layout is not None:
-        chosen = released.named_layout(layout)
+    if layout is not None and layout not in LAYOUTS:
+        raise UserError(f"layout is {layout!r}; {suggest(layout, LAYOUTS)}")
+    out, chosen = epath.Path(out), LAYOUTS[layout] if layout else released.layout_of(card.hf_config)
     dtype = dtype or ("bfloat16" if chosen and chosen.fp8_block else "float32")
     if dtype not in EXPORT_DTYPES:
         raise UserError(f"cannot export as {dtype!r}: {suggest(dtype, EXPORT_DTYPES)}")
@@ -122,9 +122,7 @@ def _source(card: ModelCard, origin: Origin, carry: str | None) -> epath.Path | 
     if not (wanted := [*(f"{prefix}*" for prefix in origin.prefixes), *origin.files]):
         return None
     try:
-        folder = (
-            hub.locate(carry, None, origin) if carry else hub.locate(origin.location, origin.revision, origin)
-        )
+        folder = hub.locate(carry or origin.location, None if carry else origin.revision, origin)
         hf_config, config = read_config(folder)
         if tensor_names.tensors(config) != tensor_names.tensors(card.config):
             raise UserError(f"{folder} is a model of other sizes")

@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mimo_jax.checkpoint.huggingface.config_fields import Fields, backbone_sizes, rotary_share
-from mimo_jax.errors import UserError
+from mimo_jax.checkpoint.huggingface.config_fields import (
+    HEADS,
+    Fields,
+    backbone_sizes,
+    rope_parameters,
+    written,
+)
 from mimo_jax.model.config import DELTA, AttentionConfig, DeltaConfig, ModelConfig
 
 TEXT, MULTIMODAL = "qwen3_5_text", "qwen3_5"
@@ -54,8 +59,7 @@ def text_model(hf_config: Mapping[str, Any]) -> dict[str, Any]:
 def architecture(fields: Fields) -> ModelConfig:
     """Returns the architecture. On text, M-RoPE's three axes hold one position, so it is plain RoPE."""
     rope = fields.rope()
-    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise UserError(f"RoPE scaling {scaling!r} is not supported for this model: only default")
+    rope.rope_type()
     head_dim, biased = fields.count("head_dim"), fields.flag("attention_bias")
     interval = fields.count("full_attention_interval", 4)
     full = fields.pattern("layer_types", _LINEAR, _FULL) or [
@@ -65,9 +69,7 @@ def architecture(fields: Fields) -> ModelConfig:
         **backbone_sizes(fields),
         layers=tuple("global_dense" if is_full else DELTA for is_full in full),
         global_attention=AttentionConfig(
-            heads=fields.count("num_attention_heads"),
-            kv_heads=fields.count("num_key_value_heads"),
-            qk_dim=head_dim,
+            **fields.read(AttentionConfig, HEADS),
             v_dim=head_dim,
             rope_dim=int(head_dim * rope.number("partial_rotary_factor", 0.25)),
             rope_theta=rope.number("rope_theta", 10_000),
@@ -76,22 +78,16 @@ def architecture(fields: Fields) -> ModelConfig:
             output_bias=biased,
             gated=True,
         ),
-        delta=DeltaConfig(**{ours: fields.count(theirs) for ours, theirs in _DELTA_FIELDS.items()}),
+        delta=DeltaConfig(**fields.read(DeltaConfig, _DELTA_FIELDS)),
         centered_norms=True,
     )
 
 
 def config_fields(config: ModelConfig) -> dict[str, Any]:
     """Returns the text model's fields that other families do not have."""
-    attention = config.global_attention
-    fields = {
+    return {
         "layer_types": [_LINEAR if kind == DELTA else _FULL for kind in config.layers],
-        "attention_bias": attention.qkv_bias,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": float(attention.rope_theta),
-            "partial_rotary_factor": rotary_share(attention),
-        },
+        "attention_bias": config.global_attention.qkv_bias,
+        "rope_parameters": rope_parameters(config.global_attention),
+        **(written(config.delta, _DELTA_FIELDS) if config.delta else {}),
     }
-    sizes = _DELTA_FIELDS if config.delta else {}
-    return fields | {theirs: getattr(config.delta, ours) for ours, theirs in sizes.items()}

@@ -10,8 +10,8 @@ import numpy as np
 from etils import epath
 
 from mimo_jax.checkpoint.huggingface import encoder_names, released, tensor_files, tensor_names
-from mimo_jax.checkpoint.huggingface.bundles import FP8, MXFP4, Bundle, bundled, slabs
-from mimo_jax.checkpoint.huggingface.config_fields import CONFIG
+from mimo_jax.checkpoint.huggingface.bundles import FP8, MXFP4, Bundle, slabs
+from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields
 from mimo_jax.checkpoint.huggingface.encoder_names import TOKENIZER, TOKENIZER_WEIGHTS
 from mimo_jax.checkpoint.huggingface.released import Layout
 from mimo_jax.checkpoint.huggingface.tensor_files import FLOATS, INDEX, Entry, some
@@ -60,7 +60,7 @@ def hf_config_of(folder: epath.Path) -> dict[str, Any]:
 def unmodelled(config: ModelConfig, hf_config: Mapping[str, Any] | None) -> tuple[str, ...]:
     """Returns the name prefixes of the tensors that loading skips and an export copies."""
     if hf_config is None or not released.is_mimo(hf_config):
-        return tensor_names.carried(config)
+        return ("model.visual.", "mtp.") if config.centered_norms else ()  # Only Qwen3.5 has such norms.
     unseen = encoder_names.VISION if hf_config.get("vision_config") and not config.vision else ()
     return unseen + (encoder_names.AUDIO if hf_config.get("audio_config") and not config.audio else ())
 
@@ -83,15 +83,12 @@ def open_backbone(folder: epath.PathLike, config: ModelConfig) -> Weights:
             skipped.append(name)
     if config.tie_embeddings:
         _untie(folder, next(t for t in tensors if t.path == "embedding"), entries)
-    bundles = checked_bundles(
-        folder, config, tensors, entries, tensor_names.fusions(config), released.layout_of(hf_config)
-    )
-    own = encoder_names.tensors(config)
-    bundles += checked_bundles(folder, config, own, encoders, encoder_names.fusions(config), None)
+    bundles = checked_bundles(folder, config, tensors, entries, released.layout_of(hf_config))
+    bundles += checked_bundles(folder, config, encoder_names.tensors(config), encoders)
     if config.audio:
         stored, others = tokenizer_entries(folder)
         own = encoder_names.tokenizer_tensors(config)
-        bundles += checked_bundles(folder / TOKENIZER, config, own, stored, {}, None)
+        bundles += checked_bundles(folder / TOKENIZER, config, own, stored)
         carried += [f"{TOKENIZER}/{name}" for name in others]
         encoders |= stored
     for names, reason in ((carried, "they are not modelled, and an export copies them"), (skipped, "unused")):
@@ -141,8 +138,7 @@ def checked_bundles(
     config: ModelConfig,
     tensors: Sequence[Tensor],
     entries: Mapping[str, Entry],
-    fusions: Mapping[str, Sequence[str]],
-    layout: Layout | None,
+    layout: Layout | None = None,
 ) -> list[Bundle]:
     """Works out how `entries` store `tensors`. Refuses any that is missing, unexpected or misshapen."""
 
@@ -151,11 +147,8 @@ def checked_bundles(
         return name in entries and entries[name].shape == pair.headers()[name].shape
 
     with about(str(folder)):
-        if layout is None:
-            bundles = bundled(tensors, fusions)
-        else:
-            layout = _with_shards(folder, config, layout, entries)
-            bundles = released.qkv_bundles(tensors, config, layout, has_joint_scales)
+        layout = layout and _with_shards(folder, config, layout, entries)
+        bundles = released.bundles_in(layout, tensors, config, has_joint_scales)
         bundles = [_typed(bundle, entries, layout) for bundle in bundles]
         _check(bundles, entries)
     return bundles
@@ -167,11 +160,10 @@ def _with_shards(
     """Finds the row order of a fused QKV. Shapes do not show it, and a wrong one fails silently."""
     if not layout.fused or layout.qkv_shards:
         return layout
-    metadata = tensor_files.read_index(folder).get("metadata")
-    if (shards := metadata.get("tp_size") if isinstance(metadata, dict) else None) is not None:
-        if type(shards) is not int or shards < 1:
-            raise UserError(f"metadata.tp_size of {INDEX} must be a whole number from 1, not {shards!r}")
-        return dataclasses.replace(layout, qkv_shards=shards)
+    index = Fields(tensor_files.read_index(folder))
+    with about(INDEX):
+        if shards := Fields(index.table("metadata")).optional_count("tp_size"):
+            return dataclasses.replace(layout, qkv_shards=shards)
     fused = {name: entry for name, entry in entries.items() if name.endswith(".qkv_proj.weight")}
     if fused and layout.shards(config) > 1 and all(entry.dtype in FLOATS for entry in fused.values()):
         raise UserError(

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mimo_jax.checkpoint.huggingface.bundles import FP8, Bundle, bundled
-from mimo_jax.checkpoint.huggingface.config_export import backbone_fields, differences, expert_fields
-from mimo_jax.checkpoint.huggingface.config_fields import rotary_share
+from mimo_jax.checkpoint.huggingface.config_export import backbone_fields, differences
+from mimo_jax.checkpoint.huggingface.config_fields import EXPERTS, HEADS, Fields, rotary_share, written
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
-from mimo_jax.errors import UserError, suggest
-from mimo_jax.model.config import AttentionConfig, ModelConfig
+from mimo_jax.errors import UserError
+from mimo_jax.model.config import ModelConfig
 
 SHARDS_FIELD = "qkv_shards"  # Our own field, which states the row order of a fused QKV.
 _CLASSES = {"mimo_v2": "MiMoV2ForCausalLM", "mimo_v2_flash": "MiMoV2FlashForCausalLM"}
@@ -18,6 +18,7 @@ _STORAGE_FIELDS = ("quantization_config", "attention_projection_layout", SHARDS_
 # transformers' names for the fields of `_architecture`. They would take precedence on import.
 _PLAIN_FIELDS = ("layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps", "num_local_experts")
 _QUANTISATIONS = {"quant_method": ("fp8",), "fmt": ("e4m3", None), "store_dtype": ("mxfp4", "fp8", None)}
+_HEADS = HEADS | {"v_dim": "v_head_dim", "rope_theta": "rope_theta"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,6 @@ LAYOUTS = {
 }
 
 
-def named_layout(name: str) -> Layout | None:
-    if name not in LAYOUTS:
-        raise UserError(f"layout is {name!r}; {suggest(name, LAYOUTS)}")
-    return LAYOUTS[name]
-
-
 def is_mimo(hf_config: Mapping[str, Any] | None) -> bool:
     return hf_config is not None and hf_config.get("model_type") in tuple(_CLASSES)
 
@@ -58,28 +53,21 @@ def layout_of(hf_config: Mapping[str, Any] | None) -> Layout | None:
     """Returns the layout that a `config.json` describes, or None for transformers' own."""
     if hf_config is None or not is_mimo(hf_config):
         return None
-    projections, shards = hf_config.get("attention_projection_layout") or "split", hf_config.get(SHARDS_FIELD)
-    if projections not in ("split", "fused_qkv"):
-        raise UserError(
-            f"attention_projection_layout={projections!r} is not supported: only split, fused_qkv"
-        )
-    if shards is not None and (type(shards) is not int or shards < 1):
-        raise UserError(f"{SHARDS_FIELD} must be a whole number from 1, not {shards!r}")
-    layout = Layout(fused=projections == "fused_qkv", qkv_shards=shards)
-    if quantisation := hf_config.get("quantization_config"):
-        return _quantised(layout, quantisation)
+    fields = Fields(hf_config)
+    fused = fields.choice("attention_projection_layout", "split", "fused_qkv") == "fused_qkv"
+    layout = Layout(fused, qkv_shards=fields.optional_count(SHARDS_FIELD))
+    if fields.get("quantization_config"):
+        return _quantised(layout, fields.table("quantization_config"))
     return layout if layout.fused or hf_config["model_type"] == "mimo_v2" else None
 
 
-def _quantised(layout: Layout, fields: Any) -> Layout:
+def _quantised(layout: Layout, fields: Mapping[str, Any]) -> Layout:
     def refusal(key: str) -> UserError:
         return UserError(
             f"the quantisation with {key}={fields.get(key)!r} is not supported: use weights in floats, "
             "or Xiaomi's own, in blocks of FP8 E4M3 and MXFP4"
         )
 
-    if not isinstance(fields, dict):
-        raise UserError(f"quantization_config must be a JSON object, not {fields!r}")
     for key, known in (_QUANTISATIONS | {"mxfp4_block_size": (32, None)}).items():
         if fields.get(key) not in known:
             raise refusal(key)
@@ -138,23 +126,14 @@ def released_fields(
 
 
 def _architecture(config: ModelConfig) -> dict[str, Any]:
-    def heads(attention: AttentionConfig, prefix: str) -> dict[str, Any]:
-        return {
-            f"{prefix}num_attention_heads": attention.heads,
-            f"{prefix}num_key_value_heads": attention.kv_heads,
-            f"{prefix}head_dim": attention.qk_dim,
-            f"{prefix}v_head_dim": attention.v_dim,
-            f"{prefix}rope_theta": float(attention.rope_theta),
-        }
-
     full, moe = config.global_attention, config.moe
     window = config.window_attention or full
     fields = {
         **backbone_fields(config),
         "hybrid_layer_pattern": [int(kind.startswith("window")) for kind in config.layers],
         "moe_layer_freq": [int(kind.endswith("moe")) for kind in config.layers],
-        **heads(full, ""),
-        **heads(window, "swa_"),
+        **written(full, _HEADS),
+        **{f"swa_{key}": value for key, value in written(window, _HEADS).items()},
         "partial_rotary_factor": rotary_share(full),
         "attention_value_scale": float(full.value_scale),
         "attention_bias": full.qkv_bias,
@@ -165,7 +144,7 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
     if window.window:  # Xiaomi counts the keys before the query.
         fields |= dict.fromkeys(("sliding_window", "sliding_window_size"), window.window - 1)
     if moe:
-        fields |= expert_fields(moe)
+        fields |= written(moe, EXPERTS)
         fields |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 1, "topk_group": 1}
     return fields
 
@@ -179,15 +158,17 @@ def _check_describes(fields: Mapping[str, Any], config: ModelConfig) -> None:
         raise UserError(f"Xiaomi's layouts cannot describe this model: they need {needs}; use --layout=plain")
 
 
-def qkv_bundles(
-    tensors: Sequence[Tensor], config: ModelConfig, layout: Layout, joint: Callable[[Bundle], bool]
+def bundles_in(
+    layout: Layout | None, tensors: Sequence[Tensor], config: ModelConfig, joint: Callable[[Bundle], bool]
 ) -> list[Bundle]:
     """Groups the tensors into the bundles of a layout, without choosing their types yet.
 
     A fused QKV is a series of [Q; K; V] shards for consecutive heads, with as many in every kind of layer.
     V2-Flash stores the three apart, but quantises each global head's [K; V] together where `joint` is true.
     """
-    shards, by_name = layout.shards(config), {tensor.name: tensor for tensor in tensors}
+    if layout is None:
+        return bundled(tensors)
+    joined, shards, by_name = [], layout.shards(config), {tensor.name: tensor for tensor in tensors}
     if layout.fused:
         for heads in filter(None, (config.global_attention, config.window_attention)):
             if heads.kv_heads % shards:
@@ -195,18 +176,14 @@ def qkv_bundles(
                     f"a fused QKV of {shards} shards cannot hold {heads.kv_heads} KV heads: "
                     f"set {SHARDS_FIELD} in config.json to a divisor, or export in another layout"
                 )
-        queries = (name for name in by_name if ".q_proj." in name)
-        fusions = {
-            name.replace(".q_proj.", ".qkv_proj."): [name.replace(".q_proj.", f".{x}_proj.") for x in "qkv"]
-            * shards
-            for name in queries
-        }
-        return bundled(tensors, fusions)
-    together: dict[str, Bundle] = {}
-    for name, key in by_name.items():
-        if layout.fp8_block and name.endswith(".k_proj.weight") and key.path.startswith("layers/global"):
-            value, heads = by_name[name.replace(".k_proj.", ".v_proj.")], config.global_attention
-            pair = Bundle((name, value.name), (key, value), heads.kv_heads, FP8, layout.fp8_block)
-            if pair.can_be_told_from_separate_grids() and joint(pair):
-                together |= dict.fromkeys(pair.names, pair)
-    return list(dict.fromkeys(together.get(each.names[0], each) for each in bundled(tensors, {})))
+        for name in (name for name in by_name if ".q_proj." in name):
+            parts = tuple(by_name[name.replace(".q_proj.", f".{x}_proj.")] for x in "qkv")
+            joined.append(Bundle((name.replace(".q_proj.", ".qkv_proj."),), parts, shards))
+    elif layout.fp8_block:
+        for name, key in by_name.items():
+            if name.endswith(".k_proj.weight") and key.path.startswith("layers/global"):
+                value, heads = by_name[name.replace(".k_proj.", ".v_proj.")], config.global_attention
+                pair = Bundle((name, value.name), (key, value), heads.kv_heads, FP8, layout.fp8_block)
+                if pair.can_be_told_from_separate_grids() and joint(pair):
+                    joined.append(pair)
+    return bundled(tensors, joined)

@@ -62,25 +62,20 @@ class Encoder:
     trained: Precision = dataclasses.field(default_factory=Precision)
     router_dtype: str = "F32"
 
-    def released(self, tensors: Sequence[Tensor]) -> list[Bundle]:
-        assert self.layout is not None
-        return self.typed(released.qkv_bundles(tensors, self.config, self.layout, self._quantises_all))
+    def bundles(self, tensors: Sequence[Tensor]) -> list[Bundle]:
+        """Groups and types the tensors. They are sorted so that each chunk of a checkpoint is read once."""
+        found = released.bundles_in(self.layout, tensors, self.config, self._quantises)
+        return sorted(map(self._typed, found), key=lambda x: (x.parts[0].path, x.parts[0].index[::-1]))
 
-    def _quantises_all(self, bundle: Bundle) -> bool:
-        return all(map(self._quantises, bundle.names))
-
-    def _quantises(self, name: str) -> bool:
-        layout, module = self.layout, name.removesuffix(".weight")
-        return bool(
-            layout and layout.fp8_block and _QUANTISED.search(name) and module not in layout.unquantised
-        )
-
-    def typed(self, bundles: Sequence[Bundle]) -> list[Bundle]:
-        return [self._typed(bundle) for bundle in bundles]
+    def _quantises(self, bundle: Bundle) -> bool:
+        if not (self.layout and self.layout.fp8_block):
+            return False
+        kept = self.layout.unquantised
+        return all(_QUANTISED.search(x) and x.removesuffix(".weight") not in kept for x in bundle.names)
 
     def _typed(self, bundle: Bundle) -> Bundle:
         first = bundle.parts[0]
-        if self._quantises(bundle.names[0]):
+        if self._quantises(bundle):
             assert self.layout is not None and self.layout.fp8_block is not None
             dtype = MXFP4 if self.layout.mxfp4 and "/experts/" in first.path else FP8
             return dataclasses.replace(bundle, dtype=dtype, block=self.layout.fp8_block)

@@ -1,12 +1,14 @@
 """Maps each tensor of a Hugging Face checkpoint to its place in the backbone's parameter tree."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mimo_jax.model.config import DELTA, AttentionConfig, DeltaConfig, ModelConfig
+from mimo_jax.model.config import AttentionConfig, DeltaConfig, ModelConfig, MoEConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -16,7 +18,10 @@ _NESTED = "model.language_model."  # Where a multimodal checkpoint keeps its tex
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """One stored tensor, `name`. It is `params[path][index]`, transposed if it is a kernel."""
+    """One stored tensor, `name`. It is `params[path][index]`, transposed if it is a kernel.
+
+    Tensors whose names differ only in brackets, as `qkv[q].bias` and `qkv[k].bias`, are stored as one.
+    """
 
     name: str
     path: str  # Keys joined by "/".
@@ -24,6 +29,7 @@ class Tensor:
     index: tuple[int, ...] = ()  # The layer within its stack, then the expert.
     stack: tuple[int, ...] = ()  # The sizes of those axes.
     axes: tuple[int, ...] = ()  # The stored input axes of an encoder's convolution, which we flatten.
+    turns: int = 1  # The times that it alternates with the others that it is stored with, row after row.
 
     @property
     def transposed(self) -> bool:
@@ -54,50 +60,20 @@ class Tensor:
 
 def tensors(config: ModelConfig) -> list[Tensor]:
     """Lists every tensor of the backbone, in order of depth."""
-    table = (config.vocab_size, config.width)
-    found = [Tensor(EMBEDDING, "embedding", table)]
-    for depth, kind in enumerate(config.layers):
-        depths = config.depths(kind)
-        found += [
-            Tensor(
-                f"model.layers.{depth}.{part.name}",
-                f"layers/{kind}/{part.path}",
-                part.shape,
-                (depths.index(depth), *part.index),
-                (len(depths), *part.stack),
-            )
-            for part in _layer(config, kind)
-        ]
-    found.append(Tensor("model.norm.weight", "final_norm/scale", (config.width,)))
+    table, width = (config.vocab_size, config.width), config.width
+
+    def of_kind(kind: str) -> list[Tensor]:
+        sparse = config.moe if kind.endswith("moe") else None
+        ffn = _experts(sparse, width) if sparse else swiglu(width, config.ffn_width)
+        return layer(config.mixer(kind), width, ffn)
+
+    layers = stacked("model.layers", config.layers, {kind: of_kind(kind) for kind in config.kinds})
+    found = [Tensor(EMBEDDING, "embedding", table), *layers, *norm("model.norm", "final_norm", width)]
     return found if config.tie_embeddings else [*found, Tensor(HEAD, "head", table)]
 
 
-def fusions(config: ModelConfig) -> dict[str, list[str]]:
-    """Maps each stored tensor that joins several of `tensors` by rows to its parts, in order.
-
-    A part that is listed n times contributes the next n-th of its rows each time.
-    """
-    found = {}
-    for depth, kind in enumerate(config.layers):
-        layer = f"model.layers.{depth}"
-        if kind == DELTA:
-            for stored in ("in_proj_qkv", "conv1d"):
-                name = f"{layer}.linear_attn.{stored}"
-                found[f"{name}.weight"] = [f"{name}.{part}" for part in "qkv"]
-        elif (heads := config.attention(kind)).gated:  # Each head's query is followed by its gate.
-            name = f"{layer}.self_attn.q_proj"
-            for leaf in ("weight", "bias") if heads.qkv_bias else ("weight",):
-                found[f"{name}.{leaf}"] = [f"{name}.query.{leaf}", f"{name}.gate.{leaf}"] * heads.heads
-    return found
-
-
-def carried(config: ModelConfig) -> tuple[str, ...]:
-    """Returns the name prefixes of the stored tensors that the model does not use and an export keeps."""
-    return ("model.visual.", "mtp.") if config.centered_norms else ()  # Only Qwen3.5 has such norms.
-
-
 def plain_name(stored: str) -> str:
-    """Converts a stored tensor's name to the form that `tensors` and `fusions` use."""
+    """Converts a stored tensor's name to the form that `tensors` uses."""
     return "model." + stored.removeprefix(_NESTED) if stored.startswith(_NESTED) else stored
 
 
@@ -107,65 +83,96 @@ def stored_name(plain: str, hf_config: Mapping[str, Any]) -> str:
     return _NESTED + plain.removeprefix("model.") if nested else plain
 
 
-def _layer(config: ModelConfig, kind: str) -> Iterator[Tensor]:
-    width = config.width
-    yield Tensor("input_layernorm.weight", "attention_norm/scale", (width,))
-    heads = config.mixer(kind)
-    yield from _delta_net(heads, width) if isinstance(heads, DeltaConfig) else _attention(heads, width)
-    yield Tensor("post_attention_layernorm.weight", "ffn_norm/scale", (width,))
-    if kind.endswith("dense"):
-        for name, shape in swiglu(width, config.ffn_width).items():
-            yield Tensor(f"mlp.{name}_proj.weight", f"ffn/{name}/kernel", shape)
-        return
-    assert config.moe is not None
-    experts = config.moe.experts
-    yield Tensor("mlp.gate.weight", "ffn/router/kernel", (experts, width))
-    yield Tensor("mlp.gate.e_score_correction_bias", "ffn/router/bias", (experts,))
-    for expert in range(experts):
-        for name, shape in swiglu(width, config.moe.width).items():
+def stacked(name: str, kinds: Sequence[str], layers: Mapping[str, Sequence[Tensor]]) -> Iterator[Tensor]:
+    """Lists the tensors of `layers[kind]` at each depth. In the tree, the layers of a kind are stacked."""
+    for depth, kind in enumerate(kinds):
+        at, count = kinds[:depth].count(kind), kinds.count(kind)
+        for part in layers[kind]:
+            names = f"{name}.{depth}.{part.name}", f"layers/{kind}/{part.path}"
+            yield Tensor(*names, part.shape, (at, *part.index), (count, *part.stack), part.axes, part.turns)
+
+
+def under(name: str, path: str, parts: Iterable[Tensor]) -> list[Tensor]:
+    """Puts prefixes before the stored names and before the paths."""
+    return [dataclasses.replace(part, name=name + part.name, path=path + part.path) for part in parts]
+
+
+def renamed(parts: Iterable[Tensor], names: Mapping[str, str]) -> list[Tensor]:
+    """Replaces these pieces of the stored names."""
+    old = re.compile("|".join(map(re.escape, names)))
+    return [dataclasses.replace(x, name=old.sub(lambda found: names[found[0]], x.name)) for x in parts]
+
+
+def linear(name: str, path: str, out: int, *inputs: int, bias: bool = False, turns: int = 1) -> list[Tensor]:
+    kernel = Tensor(f"{name}.weight", f"{path}/kernel", (out, math.prod(inputs)), axes=inputs, turns=turns)
+    return [kernel, Tensor(f"{name}.bias", f"{path}/bias", (out,), turns=turns)] if bias else [kernel]
+
+
+def norm(name: str, path: str, width: int, bias: bool = False) -> list[Tensor]:
+    scale = Tensor(f"{name}.weight", f"{path}/scale", (width,))
+    return [scale, Tensor(f"{name}.bias", f"{path}/bias", (width,))] if bias else [scale]
+
+
+def layer(
+    mixer: AttentionConfig | DeltaConfig, width: int, ffn: Iterable[Tensor], norm_bias: bool = False
+) -> list[Tensor]:
+    """Lists one layer of a backbone, a drafter or an encoder, under the backbone's names."""
+    return [
+        *norm("input_layernorm", "attention_norm", width, norm_bias),
+        *(_delta_net(mixer, width) if isinstance(mixer, DeltaConfig) else _attention(mixer, width)),
+        *norm("post_attention_layernorm", "ffn_norm", width, norm_bias),
+        *ffn,
+    ]
+
+
+def swiglu(width: int, hidden: int, bias: bool = False) -> Iterator[Tensor]:
+    for name, shape in _swiglu_shapes(width, hidden).items():
+        yield from linear(f"mlp.{name}_proj", f"ffn/{name}", *shape, bias=bias)
+
+
+def _experts(config: MoEConfig, width: int) -> Iterator[Tensor]:
+    yield from linear("mlp.gate", "ffn/router", config.experts, width)
+    yield Tensor("mlp.gate.e_score_correction_bias", "ffn/router/bias", (config.experts,))
+    for expert in range(config.experts):
+        for name, shape in _swiglu_shapes(width, config.width).items():
             stored = f"mlp.experts.{expert}.{name}_proj.weight"
-            yield Tensor(stored, f"ffn/experts/{name}", shape, (expert,), (experts,))
+            yield Tensor(stored, f"ffn/experts/{name}", shape, (expert,), (config.experts,))
 
 
-def projections(config: AttentionConfig, width: int) -> dict[str, tuple[int, int]]:
-    return {
+def _swiglu_shapes(width: int, hidden: int) -> dict[str, tuple[int, int]]:
+    return {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+
+
+def _attention(config: AttentionConfig, width: int) -> Iterator[Tensor]:
+    shapes = {
         "q": (config.heads * config.qk_dim, width),
         "k": (config.kv_heads * config.qk_dim, width),
         "v": (config.kv_heads * config.v_dim, width),
         "o": (width, config.heads * config.v_dim),
     }
-
-
-def _attention(config: AttentionConfig, width: int) -> Iterator[Tensor]:
-    shapes = projections(config, width)
     stored = {name: f"self_attn.{name}_proj" for name in shapes}
     if config.gated:
         shapes["z"] = (config.heads * config.v_dim, width)
-        stored |= {"q": "self_attn.q_proj.query", "z": "self_attn.q_proj.gate"}
+        stored |= {"q": "self_attn.q_proj[query]", "z": "self_attn.q_proj[gate]"}
     for name, shape in shapes.items():
-        yield Tensor(f"{stored[name]}.weight", f"attention/{name}/kernel", shape)
-        biased = config.output_bias if name == "o" else config.qkv_bias
-        if biased:
-            yield Tensor(f"{stored[name]}.bias", f"attention/{name}/bias", shape[:1])
+        bias = {"k": config.qkv_bias and config.key_bias, "o": config.output_bias}.get(name, config.qkv_bias)
+        turns = config.heads if config.gated and name in "qz" else 1  # A head's gate follows its query.
+        yield from linear(stored[name], f"attention/{name}", *shape, bias=bias, turns=turns)
     if config.qk_norm:
         for name in ("q_norm", "k_norm"):
-            yield Tensor(f"self_attn.{name}.weight", f"attention/{name}/scale", (config.qk_dim,))
+            yield from norm(f"self_attn.{name}", f"attention/{name}", config.qk_dim)
     if config.sinks:
         yield Tensor("self_attn.attention_sink_bias", "attention/sinks", (config.heads,))
 
 
 def _delta_net(config: DeltaConfig, width: int) -> Iterator[Tensor]:
-    heads, values = config.value_heads, config.widths["v"]
+    heads, values, taps = config.value_heads, config.widths["v"], config.conv_taps
     for name, size in config.widths.items():
-        yield Tensor(f"linear_attn.in_proj_qkv.{name}", f"attention/{name}/kernel", (size, width))
-        yield Tensor(f"linear_attn.conv1d.{name}", f"attention/{name}_taps", (size, 1, config.conv_taps))
+        yield from linear(f"linear_attn.in_proj_qkv[{name}]", f"attention/{name}", size, width)
+        yield Tensor(f"linear_attn.conv1d[{name}].weight", f"attention/{name}_taps", (size, 1, taps))
     for name, size in {"z": values, "a": heads, "b": heads}.items():
-        yield Tensor(f"linear_attn.in_proj_{name}.weight", f"attention/{name}/kernel", (size, width))
+        yield from linear(f"linear_attn.in_proj_{name}", f"attention/{name}", size, width)
     yield Tensor("linear_attn.A_log", "attention/log_rate", (heads,))
     yield Tensor("linear_attn.dt_bias", "attention/a_bias", (heads,))
-    yield Tensor("linear_attn.norm.weight", "attention/scale", (config.value_dim,))
-    yield Tensor("linear_attn.out_proj.weight", "attention/o/kernel", (width, values))
-
-
-def swiglu(width: int, hidden: int) -> dict[str, tuple[int, int]]:
-    return {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    yield from norm("linear_attn.norm", "attention", config.value_dim)
+    yield from linear("linear_attn.out_proj", "attention/o", width, values)

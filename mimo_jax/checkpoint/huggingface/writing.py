@@ -20,7 +20,7 @@ from mimo_jax.checkpoint.huggingface import (
     tensor_files,
     tensor_names,
 )
-from mimo_jax.checkpoint.huggingface.bundles import Bundle, bundled
+from mimo_jax.checkpoint.huggingface.bundles import Bundle
 from mimo_jax.checkpoint.huggingface.card import CONFIG, GENERATION_CONFIG, ModelCard
 from mimo_jax.checkpoint.huggingface.encoder_names import TOKENIZER_WEIGHTS
 from mimo_jax.checkpoint.huggingface.preparing import (
@@ -91,19 +91,12 @@ def write_export(
     of_tokenizer = encoder_names.tokenizer_tensors(card.config)
     values = shards.values_of(params, [*tensors, *of_encoders, *of_tokenizer])
     encoder = Encoder(card.config, layout, EXPORT_DTYPES[job.dtype], trained)
-    if layout is None:
-        bundles = encoder.typed(bundled(tensors, tensor_names.fusions(card.config)))
-    else:
-        if _router_fits_bfloat16(job, tensors, values):
-            hf_config["moe_router_dtype"] = "bfloat16"
-            encoder = dataclasses.replace(encoder, router_dtype="BF16")
-        bundles = encoder.released(tensors)
     floats = dataclasses.replace(encoder, layout=None)
-    bundles += floats.typed(bundled(of_encoders, encoder_names.fusions(card.config)))
-    items = [
-        encoder.item(bundle, values, lambda n: tensor_names.stored_name(n, hf_config))
-        for bundle in sorted(bundles, key=_reading_order)
-    ]
+    if layout and _router_fits_bfloat16(job, tensors, values):
+        hf_config["moe_router_dtype"] = "bfloat16"
+        encoder = dataclasses.replace(encoder, router_dtype="BF16")
+    bundles = encoder.bundles(tensors) + floats.bundles(of_encoders)
+    items = [encoder.item(x, values, lambda name: tensor_names.stored_name(name, hf_config)) for x in bundles]
     if job.source is not None:
         entries = tensor_files.folder_entries(job.source, tuple(p for p in job.carries.prefixes if p != MTP))
         items += [shards.copied(name, entry) for name, entry in entries.items()]
@@ -113,7 +106,7 @@ def write_export(
     elif mtp := _mtp(job, drafter):
         own = drafters.tensors(mtp[0], card.config)
         mtp_values = shards.values_of(mtp[1], own)
-        files[MTP_WEIGHTS] = [encoder.item(bundle, mtp_values) for bundle in encoder.released(own)]
+        files[MTP_WEIGHTS] = [encoder.item(bundle, mtp_values) for bundle in encoder.bundles(own)]
         hf_config |= drafters.mtp_fields(mtp[0], card.config)
 
     apart = {TOKENIZER_WEIGHTS: _tokenizer_items(job, floats, of_tokenizer, values)} if of_tokenizer else {}
@@ -146,11 +139,6 @@ def _write_card(job: Export, hf_config: Mapping[str, Any]) -> None:
     model_files.write_json(out / CONFIG, hf_config)
 
 
-def _reading_order(bundle: Bundle) -> tuple[str, tuple[int, ...]]:
-    """Sorts by leaf and then by expert, so that each chunk of a run's checkpoint is read once."""
-    return bundle.parts[0].path, bundle.parts[0].index[::-1]
-
-
 def _tokenizer_items(
     job: Export, encoder: Encoder, tensors: list[tensor_names.Tensor], values: Values
 ) -> list[shards.Item]:
@@ -165,9 +153,7 @@ def _tokenizer_items(
         fits = np.array_equal(whole.astype(DTYPES[entry.dtype]), whole)
         return dataclasses.replace(bundle, dtype=entry.dtype) if fits else bundle
 
-    items = [
-        encoder.item(typed(bundle), values) for bundle in sorted(bundled(tensors, {}), key=_reading_order)
-    ]
+    items = [encoder.item(typed(bundle), values) for bundle in encoder.bundles(tensors)]
     return items + [shards.copied(name, entry) for name, entry in others.items()]
 
 
@@ -200,7 +186,7 @@ def _mtp(job: Export, drafter: tuple[DrafterConfig, Params] | None) -> tuple[Dra
 def _write_dflash(job: Export, drafter: DrafterConfig, params: Params) -> None:
     card, folder, tensors = job.card, job.out / drafters.DFLASH, drafters.tensors(drafter, job.card.config)
     values, encoder = shards.values_of(params, tensors), Encoder(card.config, None, EXPORT_DTYPES[job.dtype])
-    items = [encoder.item(bundle, values) for bundle in encoder.typed(bundled(tensors[:-1], {}))]
+    items = [encoder.item(bundle, values) for bundle in encoder.bundles(tensors[:-1])]
     shards.write(folder, {drafters.DFLASH_WEIGHTS: items})
     # Engines put the mask vector in this token's place, so it should be one that has no text.
     spare = min(card.tokenizer.vocab_size if card.tokenizer else np.inf, card.config.vocab_size - 1)

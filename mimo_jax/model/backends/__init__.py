@@ -20,6 +20,7 @@ class Platform:
 
     backend: str | None = None  # "file:NAME" in this folder. Other platforms never import that file.
     bfloat16_as_bits: bool = False  # See `Execution.to_storage`.
+    slow_init_compile: bool = False  # Whether the program that draws random weights should go unoptimised.
     page_size: int = 16  # The tokens that one device holds of a cache page.
     row_read: int = 32  # XLA's paged attention reads this many keys at a time for one row,
     tile_read: int = 128  # and this many for a tile of rows that share their pages.
@@ -35,7 +36,12 @@ class Platform:
 
 PLATFORMS = {
     "cpu": Platform(
-        "cpu:BACKEND", bfloat16_as_bits=True, delta_chunk=32, prefill_chunk=64, launches_ahead=False
+        "cpu:BACKEND",
+        bfloat16_as_bits=True,
+        slow_init_compile=True,
+        delta_chunk=32,
+        prefill_chunk=64,
+        launches_ahead=False,
     ),
     "gpu": Platform(None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048),
     # A TPU's decode kernel makes one memory transfer for each page, so its pages are large.
