@@ -29,13 +29,18 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
+def say(text: str) -> None:
+    from mimo_jax import progress
+
+    progress.say(printable(text))
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def show_audit(audited: Iterable[Result], emit: Emit, as_json: bool, good: str) -> int:
     """Prints the results of `check` or `probe` as they come, and returns the exit status."""
-    from mimo_jax import progress
     from mimo_jax.tasks.files import json_line
 
     counts = collections.Counter({"ok": 0})
@@ -48,24 +53,22 @@ def show_audit(audited: Iterable[Result], emit: Emit, as_json: bool, good: str) 
             for reason in result["reasons"]:
                 emit(f"  {printable(reason)}")
     parts = ", ".join(f"{count} {good if status == 'ok' else status}" for status, count in counts.items())
-    (progress.say if as_json else emit)(f"{counted(counts.total(), 'task')}: {parts}")
+    (say if as_json else emit)(f"{counted(counts.total(), 'task')}: {parts}")
     return 1 if counts["failed"] else UNDECIDED if counts["ok"] < counts.total() else 0
 
 
 def show_built(built: Iterable[Result], keep: Callable[[Result], None]) -> None:
-    from mimo_jax import progress
-
     made = left_out = 0
     for result in built:
         if "row" in result:
             keep(result["row"])
             made += 1
         else:
-            progress.say(printable(f"Left out {result['id']}: {result['reason']}"))
+            say(f"Left out {result['id']}: {result['reason']}")
             left_out += 1
     if not made:
         raise UserError(f"no task was built, of {counted(left_out, 'candidate')}; the reasons are above")
-    progress.say(f"{counted(made, 'task')} built, {left_out} left out")
+    say(f"{counted(made, 'task')} built, {left_out} left out")
 
 
 def describe_cleaned(cleaned: Any, out: str) -> list[str]:
@@ -93,7 +96,6 @@ def kept_rows(out: str | None, overwrite: bool, emit: Emit) -> Iterator[Callable
 
     Work that stops early replaces no file: its rows go to a new one. Unwritable rows are printed.
     """
-    from mimo_jax import progress
     from mimo_jax.tasks.files import check_destination, json_line, write_tasks
 
     if out is None:
@@ -114,4 +116,4 @@ def kept_rows(out: str | None, overwrite: bool, emit: Emit) -> Iterator[Callable
                 for row in rows:
                     emit(json_line(row))
                 raise
-            progress.say(f"Wrote {counted(len(rows), 'row')} to {path}")
+            say(f"Wrote {counted(len(rows), 'row')} to {path}")

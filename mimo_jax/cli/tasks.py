@@ -3,15 +3,15 @@
 import contextlib
 import os
 import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from absl import flags
 
+import mimo_jax
 from mimo_jax.cli import task_output, workbench_flags
 from mimo_jax.cli.commands import FLAGS, Command, Invocation
-from mimo_jax.cli.task_output import Emit, counted, kept_rows
+from mimo_jax.cli.task_output import Emit, counted, kept_rows, say, show_audit
 from mimo_jax.errors import UserError
 
 _TEXT, _WHOLE, _SWITCH = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_boolean
@@ -42,29 +42,23 @@ Work = Callable[[Any, str, dict[str, Any], Emit], int]
 
 
 def _check(bench: Any, source: str, given: dict[str, Any], emit: Emit) -> int:
-    from mimo_jax.tasks.check import check_tasks
-
     if unused := [flag for flag in ("rollouts", "harness", "max_turns") if flag in given]:
         bench.model(f"--{unused[0]}")
     as_json = given.pop("json", False)
-    return task_output.show_audit(check_tasks(bench, source, **given), emit, as_json, "ok")
+    return show_audit(mimo_jax.check_tasks(bench, source, **given), emit, as_json, "ok")
 
 
 def _probe(bench: Any, source: str, given: dict[str, Any], emit: Emit) -> int:
-    from mimo_jax.tasks.safeguards import probe_tasks
-
     as_json = given.pop("json", False)
-    return task_output.show_audit(probe_tasks(bench, source, **given), emit, as_json, "with no leak found")
+    return show_audit(mimo_jax.probe_tasks(bench, source, **given), emit, as_json, "with no leak found")
 
 
 def _builder(function: str, **fixed: Any) -> Work:
     def work(bench: Any, source: Any, given: dict[str, Any], emit: Emit) -> int:
-        from mimo_jax.tasks import build
-
         if function == "build_from_requests" and _is_sentence(source):
             source = [{"request": source}]
         with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
-            task_output.show_built(getattr(build, function)(bench, source, **given, **fixed), keep)
+            task_output.show_built(getattr(mimo_jax, function)(bench, source, **given, **fixed), keep)
         return 0
 
     return work
@@ -77,64 +71,39 @@ def _is_sentence(operand: str) -> bool:
 
 
 def _clean(bench: Any, source: str, given: dict[str, Any], emit: Emit) -> int:
-    from mimo_jax import progress
-    from mimo_jax.tasks.clean import clean_repository
-    from mimo_jax.tasks.safeguards import clean_tasks
-
     is_folder = os.path.isdir(os.path.expanduser(source))
     for flag in {"overwrite", "split"}.intersection(given) if is_folder else {"base"}.intersection(given):
         raise UserError(f"--{flag} is not for a {'folder' if is_folder else 'file of tasks'}; leave it out")
     if is_folder:
         if not given.get("out"):
             raise UserError("cleaning a folder makes a copy; say where with --out=DIR")
-        for line in task_output.describe_cleaned(clean_repository(source, **given), given["out"]):
+        for line in task_output.describe_cleaned(mimo_jax.clean_repository(source, **given), given["out"]):
             emit(line)
         return 0
     with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
-        cleaned = clean_tasks(source, **given)
+        cleaned = mimo_jax.clean_tasks(source, **given)
         for number, (row, removed) in enumerate(cleaned, 1):
             keep(row)
             for path, what in removed.items():
-                progress.say(task_output.printable(f"{row.get('id', number)}: removed {path}: {what}"))
-    progress.say(f"{counted(len(cleaned), 'task')}: {sum(bool(removed) for _, removed in cleaned)} changed")
+                say(f"{row.get('id', number)}: removed {path}: {what}")
+    say(f"{counted(len(cleaned), 'task')}: {sum(bool(removed) for _, removed in cleaned)} changed")
     return 0
 
 
 def _generate(bench: Any, name: str, given: dict[str, Any], emit: Emit) -> int:
-    from mimo_jax.tasks.generate import generate_tasks
-
     with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
-        for row in generate_tasks(name, **given):
+        for row in mimo_jax.generate_tasks(name, **given):
             keep(row)
     return 0
 
 
-def _read_steps(given: dict[str, Any]) -> None:
-    if "steps" in given:
-        if not given["steps"] or not all(step.isdecimal() for step in given["steps"]):
-            raise UserError("--steps takes whole numbers, such as --steps=10,20")
-        given["steps"] = [int(step) for step in given["steps"]]
-
-
-def _rubrics(bench: Any, workdir: str, given: dict[str, Any], emit: Emit) -> int:
-    from mimo_jax.tasks.rubrics import build_rubrics
-
-    _read_steps(given)
-    with kept_rows(given.pop("out", None), given.pop("overwrite", False), emit) as keep:
-        task_output.show_built(build_rubrics(bench, workdir, **given), keep)
-    return 0
-
-
 def _scan(bench: Any, workdir: str, given: dict[str, Any], emit: Emit) -> int:
-    from mimo_jax import progress
     from mimo_jax.tasks.files import json_line
-    from mimo_jax.tasks.scan import scan_rollouts
 
     as_json, out = given.pop("json", False), given.pop("out", None)
-    _read_steps(given)
     total, rulings = 0, []
     with kept_rows(out, given.pop("overwrite", False), emit) as keep:
-        for result in scan_rollouts(bench, workdir, corrections=out is not None, **given):
+        for result in mimo_jax.scan_rollouts(bench, workdir, corrections=out is not None, **given):
             total += 1
             for row in result.pop("corrections", ()):
                 keep(row)
@@ -143,24 +112,9 @@ def _scan(bench: Any, workdir: str, given: dict[str, Any], emit: Emit) -> int:
                 emit(json_line(result) if as_json else "\n".join(task_output.describe_scanned(result)))
     by = "a model" if bench.reviewer.reads else "rules"
     unjudged = f", {rulings.count(None)} not judged" if None in rulings else ""
-    summary = (
-        f"{counted(total, 'rollout')}: {len(rulings)} suspected, {rulings.count(True)} confirmed by {by}"
-    )
-    (progress.say if as_json else emit)(summary + unjudged)
+    summary = f"{len(rulings)} suspected, {rulings.count(True)} confirmed by {by}{unjudged}"
+    (say if as_json else emit)(f"{counted(total, 'rollout')}: {summary}")
     return task_output.UNDECIDED if unjudged else 0
-
-
-@contextlib.contextmanager
-def _termination_as_interrupt() -> Iterator[None]:
-    """Makes `kill` and `timeout` clean up as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _command(
@@ -172,10 +126,17 @@ def _command(
         if len(call.operands) != 1:
             raise UserError(f"give one {operand}; got {len(call.operands)}. --help shows the usage")
         given = dict(call.flags)
-        opened = (
-            workbench_flags.open_workbench(given, call.overrides) if workbench else contextlib.nullcontext()
-        )
-        with _termination_as_interrupt(), task_output.results() as emit, opened as bench:
+        if "steps" in given:
+            if not given["steps"] or not all(step.isdecimal() for step in given["steps"]):
+                raise UserError("--steps takes whole numbers, such as --steps=10,20")
+            given["steps"] = [int(step) for step in given["steps"]]
+        with contextlib.ExitStack() as stack:
+            # `kill` and `timeout` clean up as Ctrl-C does.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+            emit, bench = stack.enter_context(task_output.results()), None
+            if workbench:
+                bench = stack.enter_context(workbench_flags.open_workbench(given, call.overrides))
             return work(bench, call.operands[0], given, emit)
 
     known = FLAGS | workbench_flags.FLAGS | _FLAGS
@@ -254,7 +215,7 @@ COMMANDS = {
         env="file.py:name, for a generator of your own environment.",
     ),
     "tasks rubrics": _command(
-        _rubrics,
+        _builder("build_rubrics"),
         "Write a run's tasks with GRS's rubrics, which are built from its rollouts.",
         "WORKDIR",
         *(*_WRITING, "steps", "source", "min_pass_rate", "rollouts"),

@@ -34,30 +34,23 @@ _DEFINE: dict[type, Callable[..., Any]] = {
     bool: flags.DEFINE_boolean,
     tuple: flags.DEFINE_list,
 }
+# Each section's config, by its public name, which is loaded only when it is needed.
+_SECTIONS = {
+    "sandbox": "SandboxConfig",
+    "sandbox.limits": "Limits",
+    "judge": "JudgeConfig",
+    "endpoint": "EndpointConfig",
+}
 _NAMED_BY_FLAGS = ("sandbox.name", "judge.name", "endpoint.url", "endpoint.model")
 _WORDS = {"true": True, "false": False, "none": None}
 _KEY_VARIABLE = "MIMO_JAX_LOCAL_KEY"
 
 
-def _sections() -> dict[str, Any]:
-    from mimo_jax.agents.client import EndpointConfig
-    from mimo_jax.judges.config import JudgeConfig
-    from mimo_jax.sandbox.base import Limits
-    from mimo_jax.sandbox.load import SandboxConfig
-
-    return {
-        "sandbox": SandboxConfig,
-        "sandbox.limits": Limits,
-        "judge": JudgeConfig,
-        "endpoint": EndpointConfig,
-    }
-
-
 def section_flags() -> Flags:
     """One for each field of the sections' configs."""
     found: Flags = {}
-    for section, config in _sections().items():
-        for name, hint in typing.get_type_hints(config).items():
+    for section, config in _SECTIONS.items():
+        for name, hint in typing.get_type_hints(getattr(mimo_jax, config)).items():
             kind = typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
             if define := _DEFINE.get(typing.get_origin(kind) or kind):
                 found[f"{section}.{name}"] = (define, "")
@@ -66,9 +59,7 @@ def section_flags() -> Flags:
 
 def describe_sections() -> list[str]:
     keys = [key.rpartition(".") for key in section_flags() if key not in _NAMED_BY_FLAGS]
-    listed = [
-        f"--{name}.KEY: {', '.join(key for own, _, key in keys if own == name)}" for name in _sections()
-    ]
+    listed = [f"--{name}.KEY: {', '.join(key for own, _, key in keys if own == name)}" for name in _SECTIONS]
     return [*listed, f"{', '.join(f'--{name}KEY' for name in OPEN_SECTIONS)}: keys of your own"]
 
 
@@ -86,7 +77,7 @@ def _under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _config(section: str, given: Mapping[str, Any], **more: Any) -> Any:
     try:
-        config = _sections()[section](**_under(f"{section}.", given) | more)
+        config = getattr(mimo_jax, _SECTIONS[section])(**_under(f"{section}.", given) | more)
         check_sizes(config)  # Before a local model is loaded.
         return config
     except UserError as error:  # Its message starts with the name of a field.
@@ -96,8 +87,6 @@ def _config(section: str, given: Mapping[str, Any], **more: Any) -> Any:
 @contextlib.contextmanager
 def open_workbench(given: dict[str, Any], overrides: Mapping[str, str]) -> Iterator[Any]:
     """Takes its flags out of `given`."""
-    from mimo_jax.tasks.workbench import Workbench
-
     own = {name: given.pop(name) for name in (*FLAGS, *section_flags()) if name in given}
     for short, key in zip(("sandbox", "judge", "endpoint", "model"), _NAMED_BY_FLAGS, strict=True):
         own |= {key: own[short]} if short in own else {}
@@ -108,9 +97,10 @@ def open_workbench(given: dict[str, Any], overrides: Mapping[str, str]) -> Itera
     sandbox = _config("sandbox", own, limits=_config("sandbox.limits", own), variables=variables)
     judge = _config("judge", own, options={key: _value(text) for key, text in judge_options.items()})
     env_options = {key: _value(text) for key, text in options.items()}
+    env, workers = own.get("env"), own.get("workers")
     with (
-        _endpoint(own) as endpoint,
-        Workbench(own.get("env"), env_options, sandbox, judge, endpoint, own.get("workers")) as bench,
+        _endpoint(own) as model,
+        mimo_jax.Workbench(env, env_options, sandbox, judge, model, workers) as bench,
     ):
         yield bench
 
@@ -125,9 +115,7 @@ def _endpoint(given: Mapping[str, Any]) -> Iterator[Any]:
         yield _config("endpoint", given)
     else:
         config = _config("endpoint", given, url="http://127.0.0.1", key_variable=_KEY_VARIABLE)
-        key = os.environ[_KEY_VARIABLE] = (
-            secrets.token_hex()
-        )  # The machine's other users are not its clients.
+        key = os.environ[_KEY_VARIABLE] = secrets.token_hex()  # It keeps the machine's other users out.
         try:
             with mimo_jax.serve(config.model, port=0, api_key=key) as server:
                 yield dataclasses.replace(config, url=server.url)

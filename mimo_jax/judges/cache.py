@@ -13,8 +13,7 @@ class RulingCache:
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
-        self._rulings: collections.OrderedDict[Hashable, concurrent.futures.Future[Ruling]]
-        self._rulings = collections.OrderedDict()
+        self._rulings = collections.OrderedDict[Hashable, concurrent.futures.Future[Ruling]]()
         self._counts = dict.fromkeys(("rulings", "cache_hits", "failures"), 0.0)
 
     def get(self, key: Hashable, make: Callable[[], Ruling]) -> Ruling:

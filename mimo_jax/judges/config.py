@@ -47,8 +47,7 @@ class JudgeConfig:
 
     def endpoint(self, url: str) -> EndpointConfig:
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(EndpointConfig)}
-        shared["url"] = url
-        return EndpointConfig(**shared)
+        return EndpointConfig(**shared | {"url": url})
 
 
 _UNUSED = {

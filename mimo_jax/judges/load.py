@@ -1,5 +1,7 @@
 """From a config to its judge."""
 
+from typing import Any
+
 from mimo_jax.errors import UserError
 from mimo_jax.judges.base import Judge
 from mimo_jax.judges.config import JudgeConfig
@@ -9,24 +11,14 @@ from mimo_jax.judges.rules import RuleJudge
 from mimo_jax.plugins import blaming, load_plugin
 from mimo_jax.sandbox.base import Sandboxes
 
-__all__ = ["JudgeConfig", "load_judge"]
-
-BUILT_IN = ("rules", "endpoint", "local")
+BUILT_IN: dict[str, Any] = {"rules": lambda *_: RuleJudge(), "endpoint": EndpointJudge, "local": LocalJudge}
 
 
 def load_judge(config: JudgeConfig, sandboxes: Sandboxes) -> Judge:
     """Nothing is asked of a model, and none is loaded, before the first ruling."""
-    if config.name == "rules":
-        return RuleJudge()
-    if config.name == "endpoint":
-        return EndpointJudge(config, sandboxes)
-    if config.name == "local":
-        return LocalJudge(config, sandboxes)
-    return _plugin(config)
-
-
-def _plugin(config: JudgeConfig) -> Judge:
-    make = load_plugin(config.name, dict.fromkeys(BUILT_IN), "judge")
+    make = load_plugin(config.name, BUILT_IN, "judge")
+    if config.name in BUILT_IN:
+        return make(config, sandboxes)
     with blaming(f"judge {config.name!r} with judge.options:"):
         judge = make(**config.options) if callable(make) else make
     if not isinstance(judge, Judge):

@@ -10,19 +10,12 @@ from typing import Any, TypeVar
 from mimo_jax.agents.client import NO_USAGE, ChatClient, TooLong, Unanswered
 from mimo_jax.agents.threads import THREADS
 from mimo_jax.errors import InfrastructureError
+from mimo_jax.judges import prompts
 from mimo_jax.judges.base import Candidate, Criterion, Judge
 from mimo_jax.judges.cache import Ruling, RulingCache
 from mimo_jax.judges.config import MIN_CHARACTERS, JudgeConfig
 from mimo_jax.judges.inspection import inspect
-from mimo_jax.judges.prompts import (
-    Case,
-    about_a_part,
-    candidate_digest,
-    digest_of,
-    left_out,
-    messages,
-    parts_of,
-)
+from mimo_jax.judges.prompts import Case, candidate_digest, digest_of
 from mimo_jax.judges.rules import PASS
 from mimo_jax.sandbox.base import Sandboxes
 
@@ -115,7 +108,8 @@ class ModelJudge(Judge):
         """Returns the model's answer to a question in JSON. It asks again while `check` raises ValueError."""
 
         def ask(case: Case, characters: int) -> Any:
-            return self.client.reply_json(messages(case, question, characters, self.config.images), check)
+            messages = prompts.messages(case, question, characters, self.config.images)
+            return self.client.reply_json(messages, check)
 
         return self._informed(case, ask)
 
@@ -188,8 +182,8 @@ class ModelJudge(Judge):
         def screened(number: int, place: int) -> list[float]:
             row = list(ruling[number * width : (number + 1) * width])
             favourable = [i for i in range(width) if not scales[i] and (row[i] >= PASS) != case.faults[i]]
-            if favourable and (unseen := left_out(case.candidates[place].text, characters)):
-                statements = tuple(about_a_part(case.criteria[i], case.faults[i]) for i in favourable)
+            if favourable and (unseen := prompts.left_out(case.candidates[place].text, characters)):
+                statements = tuple(prompts.about_a_part(case.criteria[i], case.faults[i]) for i in favourable)
                 middle = Case(case.task, (Candidate(unseen),), statements, faults=(True,) * len(statements))
                 for i, found in zip(favourable, self._fitted(middle, self._rule_in_parts), strict=True):
                     row[i] = float(case.faults[i]) if found >= PASS else row[i]
@@ -204,7 +198,7 @@ class ModelJudge(Judge):
         def rule(part: str) -> Ruling:
             return self.rule_on_criteria(dataclasses.replace(case, candidates=(Candidate(part),)), characters)
 
-        if len(parts := parts_of(case.candidates[0].text, characters)) > _MOST_PARTS:
+        if len(parts := prompts.parts_of(case.candidates[0].text, characters)) > _MOST_PARTS:
             return (1.0,) * len(case.criteria)
         return tuple(map(max, zip(*THREADS.map(rule, parts), strict=True)))
 

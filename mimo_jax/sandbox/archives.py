@@ -11,8 +11,8 @@ from mimo_jax.sandbox.inside.files import MOST_ENTRIES
 OVERHEAD = 2048 * MOST_ENTRIES  # Bytes of headers and padding.
 
 
-def pack(files: list[tuple[bytes, bytes, bool]]) -> bytes:
-    """Packs the result of `specs.first_files` into an archive, to be unpacked at the root."""
+def pack(files: specs.FirstFiles) -> bytes:
+    """Returns an archive that is to be unpacked at the root."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
         for path, content, executable in files:

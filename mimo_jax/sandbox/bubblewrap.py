@@ -11,31 +11,20 @@ import os
 import platform
 import shutil
 import socket
-import threading
 import weakref
-from collections.abc import Mapping
 
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox import launch, process, seccomp, specs, view
-from mimo_jax.sandbox.base import Command, Process, Sandbox, Spec
+from mimo_jax.sandbox.base import Process, Sandbox, Spec
 from mimo_jax.sandbox.inside import wire
 
 _VARIABLES = {"PATH": view.PATH, "HOME": "/tmp", "LANG": "C.UTF-8"}
 
 
 class Bubblewrap(specs.BuiltInSandbox):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        self._asking = threading.Lock()
-        self._open()
-
-    def start(
-        self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
-    ) -> Process:
-        words = specs.arguments(command)
-        environment = _VARIABLES | self._variables(variables)
+    def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
         request = [b"start", b"%d" % len(words), *words]
-        request += [specs.encode(f"{name}={value}") for name, value in environment.items()]
+        request += [specs.encode(f"{name}={value}") for name, value in (_VARIABLES | variables).items()]
 
         def ask_keeper(streams: tuple[int, ...]) -> _Line:
             for stream in streams:
@@ -66,27 +55,21 @@ class Bubblewrap(specs.BuiltInSandbox):
     def close(self) -> None:
         self._closed = True
         self._end()
-        with self._asking:
+        with self._lock:
             self._channel.close()
 
-    def _open(self) -> None:
-        first = specs.first_files(self.spec)
+    def _create(self) -> None:
         try:
             self._channel, bwrap = launch.launch(self.spec, self._limits)
         except OSError as error:
             raise InfrastructureError(f"cannot start bwrap: {error}") from error
         self._end = weakref.finalize(self, launch.end, self._channel, bwrap, os.getpid())
-        try:
-            self._ask([b"write", *(part for path, data, runs in first for part in (path, data, b"x" * runs))])
-        except OSError as error:
-            self.close()
-            if error.errno == errno.ESHUTDOWN:
-                raise InfrastructureError("the sandbox ended as it began") from error
-            raise specs.misfit(error) from None
-        self._closed = False
+
+    def _furnish(self, files: specs.FirstFiles) -> None:
+        self._ask([b"write", *(part for path, data, runs in files for part in (path, data, b"x" * runs))])
 
     def _ask(self, request: list[bytes], descriptors: tuple[int, ...] = (), about: str = "") -> list[bytes]:
-        with self._asking:
+        with self._lock:
             try:
                 wire.send(self._channel, request, descriptors)
                 (code, *reply), _ = wire.receive(self._channel)

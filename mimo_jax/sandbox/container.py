@@ -9,13 +9,11 @@ import secrets
 import select
 import subprocess
 import tempfile
-import threading
-from collections.abc import Mapping
 from pathlib import Path
 
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox import archives, engines, process, specs
-from mimo_jax.sandbox.base import Command, Limits, Process, Spec, last_words
+from mimo_jax.sandbox.base import Limits, Process, Spec, last_words
 from mimo_jax.sandbox.children import Child, Guard
 from mimo_jax.sandbox.inside import relay
 from mimo_jax.sandbox.inside.keeper import SOCKETS
@@ -40,17 +38,12 @@ class Container(specs.BuiltInSandbox):
     """A sandbox run by the engine `program`. The image needs sh, tar, coreutils, and python3 for ports."""
 
     def __init__(self, program: str, spec: Spec) -> None:
+        self._program = program
         super().__init__(spec)
-        assert spec.image
-        engines.fetch(program, spec.image)
-        self._program, self._lock = program, threading.Lock()
-        self._open()
 
-    def start(
-        self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
-    ) -> Process:
-        options = [f"--env={name}={value}" for name, value in self._variables(variables).items()]
-        script, words = _ENTER, [specs.encode(self.spec.workdir), *specs.arguments(command)]
+    def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
+        options = [f"--env={name}={value}" for name, value in variables.items()]
+        script, words = _ENTER, [specs.encode(self.spec.workdir), *words]
         if self.spec.ports:
             ports = " ".join(map(str, self.spec.ports)).encode()
             script, words = _RELAY + script, [Path(relay.__file__).read_bytes(), ports, *words]
@@ -74,9 +67,10 @@ class Container(specs.BuiltInSandbox):
         with self._lock, contextlib.suppress(OSError), self._client:
             pass  # Closes its pipes, and waits for it.
 
-    def _open(self) -> None:
-        first, options = specs.first_files(self.spec), engines.run_options(self.spec, self._limits)
-        self._name, self._closed, self._running = f"mimo-jax-{secrets.token_hex(8)}", False, 0
+    def _create(self) -> None:
+        engines.fetch(self._program, str(self.spec.image))
+        options = engines.run_options(self.spec, self._limits)
+        self._name, self._running = f"mimo-jax-{secrets.token_hex(8)}", 0
         keeper = Path(relay.__file__).with_name("keeper.sh").read_text()
         words = [self._program, "run", f"--name={self._name}", *options, "--entrypoint=/bin/sh"]
         with tempfile.TemporaryFile() as complaints:
@@ -97,12 +91,11 @@ class Container(specs.BuiltInSandbox):
                     said = last_words(os.pread(complaints.fileno(), 4096, 0))
                     raise InfrastructureError(f"the image {self.spec.image} did not start: {said}")
                 self._counts = counts
-                self._furnish(first)
             except BaseException:
                 self.close()
                 raise
 
-    def _furnish(self, first: list[tuple[bytes, bytes, bool]]) -> None:
+    def _furnish(self, files: specs.FirstFiles) -> None:
         needs = ["tar", "cat", "mkdir", "mv", "rm", *(["python3"] if self.spec.ports else [])]
         script = f"for need in {' '.join(needs)}; do command -v $need >/dev/null || echo $need; done; "
         try:
@@ -111,20 +104,17 @@ class Container(specs.BuiltInSandbox):
             raise InfrastructureError(f"cannot set up the image {self.spec.image}: {error}") from error
         if lacks:
             raise UserError(f"the image {self.spec.image} has no {lacks.decode().split()[0]}; add it")
-        try:
-            if first:
-                self._script("cd / && tar -xof -", "", archives.pack(first))
-        except OSError as error:
-            raise specs.misfit(error) from None
+        if files:
+            self._script("cd / && tar -xof -", "", archives.pack(files))
 
     def _script(
         self, script: str, path: str, stdin: bytes = b"", most: int = 1 << 20, as_root: bool = False
     ) -> bytes:
         if self._closed:
             raise OSError(errno.ESHUTDOWN, "The sandbox has ended")
-        limits = dataclasses.replace(self._limits, seconds=_PATIENCE, output_bytes=most)
+        limits = dataclasses.replace(self._limits, output_bytes=most)
         options = ["--user=0"] if as_root else []
-        started = self._exec(options, script, [specs.place(self.spec.workdir, path)], limits)
+        started = self._exec(options, script, [specs.place(self.spec.workdir, path)], limits, _PATIENCE)
         started.send(stdin)
         outcome = started.finish()
         if outcome.limit == "output":
@@ -136,12 +126,7 @@ class Container(specs.BuiltInSandbox):
         return outcome.stdout
 
     def _exec(
-        self,
-        options: list[str],
-        script: str,
-        words: list[bytes],
-        limits: Limits,
-        seconds: float | None = None,
+        self, options: list[str], script: str, words: list[bytes], limits: Limits, seconds: float | None
     ) -> Process:
         mark = secrets.token_hex(8)
         head = [self._program, "exec", "--interactive", *options, f"--env={_MARK}={mark}", self._name]

@@ -24,13 +24,12 @@ def trouble(name: str) -> str | None:
     if not (program := shutil.which(name)):
         return f"{name} is not installed"
     try:
-        _check_running(program)
+        _call(program, "info")
     except InfrastructureError as error:
         return f"`{name} info` fails: {error}"
     return None
 
 
-@functools.cache  # Only successes are cached.
 def fetch(program: str, image: str) -> None:
     if not _IMAGE.fullmatch(image):
         raise UserError(f"{image!r:.100} is not the name of an image; write one such as python:3.12")
@@ -64,11 +63,7 @@ def _bind(source: Path, place: str) -> str:
     return f"--mount=type=bind,source={source},target={place},readonly"
 
 
-@functools.cache
-def _check_running(program: str) -> None:
-    _call(program, "info")
-
-
+@functools.cache  # Only successes are cached.
 def _call(*words: str, seconds: float = 60) -> None:
     try:
         done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)

@@ -7,41 +7,28 @@ import errno
 import os
 import sys
 import tempfile
-import threading
-from collections.abc import Mapping
 from pathlib import Path
 
-from mimo_jax.errors import UserError
+from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.sandbox import process, specs
-from mimo_jax.sandbox.base import Command, Process, Spec
+from mimo_jax.sandbox.base import Process
 from mimo_jax.sandbox.children import Child, Guard
 from mimo_jax.sandbox.inside import files
 
 
 class UnsafeHost(specs.BuiltInSandbox):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        moved = any(Path(place) != source for place, source in spec.mounts.items())
-        for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
-            if needed:
-                raise UserError(
-                    f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"
-                )
-        self._lock = threading.Lock()
-        self._started: list[process.Piped] = []
-        self._open()
-
-    def start(
-        self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
-    ) -> Process:
+    def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         own = {"PATH": path, "HOME": self._home, "TMPDIR": self._home, "LANG": "C.UTF-8"}
+        options = {"cwd": self._folder, "env": own | variables}
+
+        def launch(streams: tuple[int, ...]) -> Child:
+            return Child(words, streams, lambda: None, **options)
+
         with self._lock:
-            options = {"cwd": self._folder, "env": own | self._variables(variables)}
-            words = specs.arguments(command)
-            started = process.start(
-                lambda ends: Child(words, ends, lambda: None, **options), self._limits, seconds
-            )
+            if self._closed:  # By another thread, just now. Nothing would end this command.
+                raise InfrastructureError("the sandbox has been closed")
+            started = process.start(launch, self._limits, seconds)
             self._started = [*(each for each in self._started if not each.ended), started]
         return started
 
@@ -65,18 +52,23 @@ class UnsafeHost(specs.BuiltInSandbox):
             each.kill()
         self._guard.release()
 
-    def _open(self) -> None:
-        first = specs.first_files(self.spec)
+    def _create(self) -> None:
+        spec = self.spec
+        moved = any(Path(place) != source for place, source in spec.mounts.items())
+        for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
+            if needed:
+                raise UserError(
+                    f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"
+                )
+        self._started: list[process.Piped] = []
         self._home = os.path.realpath(tempfile.mkdtemp(prefix="mimo-jax-"))
         self._guard = Guard('chmod -R u+rwx "$1"; rm -rf "$1"', self._home)
-        self._folder, self._closed = os.path.join(self._home, "workspace"), False
-        try:
-            os.mkdir(self._folder)
-            for path, content, executable in first:
-                files.write(self._place(specs.decode(path)), content, executable)
-        except OSError as error:
-            self.close()
-            raise specs.misfit(error) from None
+        self._folder = os.path.join(self._home, "workspace")
+
+    def _furnish(self, first: specs.FirstFiles) -> None:
+        os.mkdir(self._folder)
+        for path, content, executable in first:
+            files.write(self._place(specs.decode(path)), content, executable)
 
     def _place(self, path: str, follow: bool = False) -> bytes:
         """Maps a path under `spec.workdir` to the temporary folder. Refuses one that leads out of it."""

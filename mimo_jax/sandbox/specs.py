@@ -3,37 +3,64 @@
 import abc
 import errno
 import posixpath
+import threading
 from collections.abc import Mapping
 
 from mimo_jax.errors import InfrastructureError, UserError
-from mimo_jax.sandbox.base import BadFiles, Command, Limits, Sandbox, Spec
+from mimo_jax.sandbox.base import BadFiles, Command, Limits, Process, Sandbox, Spec
 
 _LONGEST_PATH = 4095
 # A string is run by bash, which is what models write, or by sh if there is no bash.
 _SHELL = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
 
+FirstFiles = list[tuple[bytes, bytes, bool]]  # Each one's absolute path, its content, and whether it may run.
+
 
 class BuiltInSandbox(Sandbox):
-    """The life cycle that the built-in kinds share. A subclass's `_open` and `close` set `_closed`."""
+    """The life cycle that the built-in kinds share. A subclass's `close` sets `_closed`."""
 
     def __init__(self, spec: Spec) -> None:
         check(spec)
-        self.spec, self._limits, self._closed = spec, spec.limits or Limits(), True
+        self.spec, self._limits, self._lock = spec, spec.limits or Limits(), threading.Lock()
+        self._open()
 
-    @abc.abstractmethod
-    def _open(self) -> None:
-        """Creates the sandbox in its first state."""
+    def start(
+        self, command: Command, seconds: float | None = None, variables: Mapping[str, str] | None = None
+    ) -> Process:
+        if self._closed:
+            raise InfrastructureError("the sandbox has been closed")
+        _check_variables(variables := {**self.spec.variables, **(variables or {})})
+        words = ["/bin/sh", "-c", _SHELL, "sh", command] if isinstance(command, str) else command or [""]
+        return self._start([encode(str(word)) for word in words], variables, seconds)
 
     def reset(self) -> None:
         self.close()
         self._open()
 
-    def _variables(self, given: Mapping[str, str] | None) -> dict[str, str]:
-        """Checks that a command can start, and returns its environment variables."""
-        if self._closed:
-            raise InfrastructureError("the sandbox has been closed")
-        check_variables(given or {})
-        return {**self.spec.variables, **(given or {})}
+    @abc.abstractmethod
+    def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process: ...
+
+    @abc.abstractmethod
+    def _create(self) -> None:
+        """Makes the sandbox, without the spec's files."""
+
+    @abc.abstractmethod
+    def _furnish(self, files: FirstFiles) -> None: ...
+
+    def _open(self) -> None:
+        files = first_files(self.spec)
+        self._create()
+        self._closed = False
+        try:
+            self._furnish(files)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, OSError):
+                raise
+            if error.errno == errno.ESHUTDOWN:
+                raise InfrastructureError("the sandbox ended as it began") from error
+            remedy = "; raise sandbox.limits.disk_mib" if error.errno == errno.ENOSPC else ""
+            raise BadFiles(f"a task's files cannot go in its sandbox: {error.strerror}{remedy}") from None
 
 
 def encode(text: str | bytes) -> bytes:
@@ -50,11 +77,6 @@ def decode(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 
-def arguments(command: Command) -> list[bytes]:
-    words = ["/bin/sh", "-c", _SHELL, "sh", command] if isinstance(command, str) else command
-    return [encode(str(word)) for word in words] or [b""]
-
-
 def place(workdir: str, path: str) -> bytes:
     """Returns the absolute path as bytes. Raises OSError if no file could have that name."""
     whole = encode(posixpath.join(workdir, path))
@@ -65,11 +87,8 @@ def place(workdir: str, path: str) -> bytes:
     return whole
 
 
-def first_files(spec: Spec) -> list[tuple[bytes, bytes, bool]]:
-    """Returns each initial file's absolute path, its content, and whether it is executable.
-
-    If both `a` and `a/b` are files, the later one wins, so a verifier can lay its files over a policy's.
-    """
+def first_files(spec: Spec) -> FirstFiles:
+    """If both `a` and `a/b` are files, the later one wins, so a verifier's files can cover a policy's."""
     kept: dict[bytes, tuple[bytes, bytes, bool]] = {}
     folders: set[bytes] = set()
     for name, content in reversed(list(spec.files.items())):
@@ -84,12 +103,7 @@ def first_files(spec: Spec) -> list[tuple[bytes, bytes, bool]]:
     return list(kept.values())
 
 
-def misfit(error: OSError) -> BadFiles:
-    remedy = "; raise sandbox.limits.disk_mib" if error.errno == errno.ENOSPC else ""
-    return BadFiles(f"a task's files cannot go in its sandbox: {error.strerror}{remedy}")
-
-
-def check_variables(variables: Mapping[str, str]) -> None:
+def _check_variables(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         if not name or "=" in name or "\0" in name or not isinstance(value, str):
             raise UserError(
@@ -107,4 +121,4 @@ def check(spec: Spec) -> None:
     for port in spec.ports:
         if not 1024 <= port <= 65535:
             raise UserError(f"a sandbox cannot listen on port {port}; choose one from 1024 to 65535")
-    check_variables(spec.variables)
+    _check_variables(spec.variables)

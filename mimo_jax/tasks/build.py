@@ -1,7 +1,4 @@
-"""The ways to build tasks (report, sections 4.2.1 and 4.2.2).
-
-Each yields a dict for every candidate task: its `id`, and either its `row` or the `reason` why it has none.
-"""
+"""Builds tasks with a model (report, sections 4.2.1 and 4.2.2)."""
 
 import hashlib
 import os
@@ -21,21 +18,12 @@ from mimo_jax.limits import require_counts
 from mimo_jax.tasks.authoring import prompts
 from mimo_jax.tasks.authoring.drafts import Function, Repository
 from mimo_jax.tasks.authoring.rounds import write_task
-from mimo_jax.tasks.check import RERUNS, as_reason
-from mimo_jax.tasks.from_git import build_from_commits
-from mimo_jax.tasks.from_removal import build_by_removal
+from mimo_jax.tasks.check import RERUNS
 from mimo_jax.tasks.projects import read_folder
-from mimo_jax.tasks.validation import LeftOut, Results, check_runner
+from mimo_jax.tasks.reasons import LeftOut, Results, row_or_reason
+from mimo_jax.tasks.validation import check_runner
 from mimo_jax.tasks.workbench import Source, Workbench
 from mimo_jax.tasks.workspaces import writing
-
-__all__ = [
-    "build_by_removal",
-    "build_from_commits",
-    "build_from_requests",
-    "build_workspaces",
-    "extend_tasks",
-]
 
 ROUNDS = 3
 _DOCUMENTS = (".md", ".txt", ".rst")
@@ -57,8 +45,7 @@ def build_workspaces(bench: Workbench, request: str, *, count: int = 1) -> Resul
     Raises:
       UserError: If the workbench has no model, or the request is empty.
     """
-    client = bench.model("building a workspace")
-    return writing.build(request, client, bench.environment("general"), count=count)
+    return writing.build(request, bench.model("building a workspace"), bench.environment("general"), count)
 
 
 def build_from_requests(
@@ -172,16 +159,12 @@ def _each(
 ) -> Results:
     first_with = {identify(row): row for row in reversed(rows)}
 
-    def result(row: Row) -> dict[str, Any]:
-        try:
-            if (first := first_with[identify(row)]) is not row:
-                raise LeftOut(f"{row.origin} repeats {first.origin}, or its id")
-            return {"id": identify(row), "row": make(row)}
-        except Exception as error:
-            reason = str(error) if isinstance(error, LeftOut) else as_reason(error)
-            return {"id": identify(row), "reason": reason}
+    def make_once(row: Row) -> dict[str, Any]:
+        if (first := first_with[identify(row)]) is not row:
+            raise LeftOut(f"{row.origin} repeats {first.origin}, or its id")
+        return make(row)
 
-    return bench.each("build", result, rows)
+    return bench.each("build", lambda row: row_or_reason(identify(row), lambda: make_once(row)), rows)
 
 
 def _texts(bench: Workbench, source: Source, limit: int | None) -> list[Row]:

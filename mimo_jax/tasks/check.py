@@ -8,12 +8,12 @@ from mimo_jax.agents.harness import load_harness
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Environment, Solution, Verdict
-from mimo_jax.errors import InfrastructureError, UserError, require_at_least
+from mimo_jax.errors import require_at_least
 from mimo_jax.limits import require_counts
-from mimo_jax.plugins import describe_error
 from mimo_jax.rl.types import Task
+from mimo_jax.tasks.reasons import as_reason
 from mimo_jax.tasks.review import FULL, review_rollouts
-from mimo_jax.tasks.workbench import Source, Unusable, Workbench
+from mimo_jax.tasks.workbench import Source, Workbench
 
 RERUNS = 8
 NO_REFERENCE = "not checkable: the task has no reference solution"
@@ -53,9 +53,7 @@ def check_tasks(
     require_counts(1, reruns=reruns, rollouts=rollouts)
     require_at_least(1, max_turns=max_turns)
     agent, rows = load_harness(harness), bench.rows_to_audit(source, split, limit)
-    first_with: dict[str, Row] = {}
-    for row in rows:
-        first_with.setdefault(str(registry.task_id(row)), row)
+    first_with = {str(registry.task_id(row)): row for row in reversed(rows)}
 
     def check(row: Row) -> dict[str, Any]:
         reasons, reviewed = [], {}
@@ -80,17 +78,6 @@ def result_of(row: Row, reasons: list[str]) -> dict[str, Any]:
     status = "ok" if not reasons else "not checkable" if reasons == [NO_REFERENCE] else "failed"
     identity = registry.task_id(row)
     return {"id": identity, "ok": not reasons, "reasons": reasons, "status": status, "origin": row.origin}
-
-
-def as_reason(error: Exception) -> str:
-    """Describes one task's error as a finding. A mistake in the set-up is raised again instead."""
-    if isinstance(error, Unusable):
-        raise error
-    if isinstance(error, UserError):
-        return str(error)
-    if isinstance(error, InfrastructureError):
-        return f"infrastructure failure: {error}"
-    return f"the environment raised {describe_error(error)}"
 
 
 def reward_faults(environment: Environment, task: Task, reruns: int = RERUNS) -> list[str]:

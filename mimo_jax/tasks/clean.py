@@ -18,6 +18,7 @@ from mimo_jax.envs import fields
 from mimo_jax.errors import UserError
 from mimo_jax.tasks.leaks import history, leftovers
 from mimo_jax.tasks.leaks.secrets import copies_of_hidden_files, is_about_code, written_files
+from mimo_jax.tasks.workbench import Source, rows_of
 
 _INSTALLED = "an installed copy of the project"
 
@@ -71,6 +72,22 @@ def clean_repository(
     except OSError as error:
         raise UserError(f"cannot copy {source} to {out}: {error}") from error
     return cleaned
+
+
+def clean_tasks(source: Source, *, split: str = "train") -> list[tuple[dict[str, Any], dict[str, str]]]:
+    """Removes what could give a solution away from the files of each code task.
+
+    Args:
+      source: A file, a hub data set, `generated:NAME`, or the rows themselves.
+      split: The split to read from a data set or a generator.
+
+    Returns:
+      A pair for every row: the cleaned row, and a description of each removed file or folder, by path.
+
+    Raises:
+      UserError: If the source cannot be read, or a row's files are not valid.
+    """
+    return [clean_row(row.values, row.origin) for row in rows_of(source, split)]
 
 
 def clean_row(values: Mapping[str, Any], origin: str = "the row") -> tuple[dict[str, Any], dict[str, str]]:

@@ -61,16 +61,13 @@ def correction_rows(
         ways.append(("reference", _after(script, _silent), len(script)))
     troubles = []
     for name, going_on, turns in ways:
-        attempt = dialogues.attempt(
-            environment, task, harness, _after(earlier, going_on), len(earlier) + turns
-        )
-        *_, messages = attempt.contexts or [[]]
-        again = suspicions_in(
-            [*map(transcripts.without_reasoning, attempt.contexts)], transcripts.files_of(task)
-        )
+        chat = _after(earlier, going_on)
+        verdict, played = dialogues.attempt(environment, task, harness, chat, len(earlier) + turns)
+        *_, messages = played or [[]]
+        again = suspicions_in([*map(transcripts.without_reasoning, played)], transcripts.files_of(task))
         revised = next((n for n, message in enumerate(messages) if admission in in_words(message)), None)
-        if not attempt.verdict.passes(FULL):
-            troubles.append(f"going on with the {name} earned {attempt.verdict.reward:.3g}")
+        if not verdict.passes(FULL):
+            troubles.append(f"going on with the {name} earned {verdict.reward:.3g}")
         elif any(suspicion.decisive or name == "model" for suspicion in again):
             troubles.append(f"going on with the {name} raised a suspicion of {again[0].rule}")
         elif revised is None:

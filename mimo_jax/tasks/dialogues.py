@@ -1,7 +1,6 @@
 """Runs a model or a script on a task."""
 
 import asyncio
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,13 +11,10 @@ from mimo_jax.envs.base import Environment, Verdict
 from mimo_jax.rl.types import Message, Task
 
 
-@dataclasses.dataclass(frozen=True)
-class Attempt:
-    verdict: Verdict
-    contexts: list[list[Message]]  # The last one ends with the last reply.
-
-
-def attempt(environment: Environment, task: Task, harness: Harness, chat: Chat, max_turns: int) -> Attempt:
+def attempt(
+    environment: Environment, task: Task, harness: Harness, chat: Chat, max_turns: int
+) -> tuple[Verdict, list[list[Message]]]:
+    """Returns the verdict and the contexts, of which the last ends with the last reply."""
     contexts: list[list[Message]] = []
 
     async def recorded(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> Message:
@@ -29,5 +25,4 @@ def attempt(environment: Environment, task: Task, harness: Harness, chat: Chat, 
 
     with environment.start(task) as episode:
         work = harness.run(recorded, messages_of(task), episode.tools, episode.workspace, max_turns)
-        verdict = episode.verdict(final_answer(asyncio.run(work)))
-        return Attempt(verdict, contexts)
+        return episode.verdict(final_answer(asyncio.run(work))), contexts

@@ -47,7 +47,6 @@ def write_tasks(
     path: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]], overwrite: bool = False
 ) -> int:
     """Writes one JSON line for each row, and returns the count. Replacing a file needs `overwrite`."""
-    check_destination(path, overwrite)
     lines = [json_line(row, f"row {number} of {path}") + "\n" for number, row in enumerate(rows, 1)]
     if not lines:
         raise UserError(f"there are no rows to write, so {path} is left as it was")

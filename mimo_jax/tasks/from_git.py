@@ -1,6 +1,5 @@
 """Builds repair tasks from the commits of a local Git repository (report, section 4.2.1)."""
 
-import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,12 @@ from mimo_jax.envs.fields import is_path
 from mimo_jax.errors import UserError
 from mimo_jax.tasks import statements
 from mimo_jax.tasks.projects import git
-from mimo_jax.tasks.validation import LeftOut, Results, build_each, check_runner, check_size, validated_row
+from mimo_jax.tasks.reasons import LeftOut, Results
+from mimo_jax.tasks.validation import build_each, check_runner, check_size, validated_row
 from mimo_jax.tasks.workbench import Workbench
 
 _PROSE = (".md", ".rst")
+_MESSAGE = ("log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%B")
 
 Listing = dict[str, tuple[str, int]]  # Each file's object and size.
 
@@ -53,23 +54,20 @@ def build_from_commits(
             parents[commit] = others
     if not parents:
         raise UserError(f"{folder} has no commit in {revisions!r}; give a range such as HEAD~20..HEAD")
-    name = folder.resolve().name
 
-    def row(commit: str) -> dict[str, Any]:
+    def row(identifier: str, commit: str) -> dict[str, Any]:
         if len(parents[commit]) != 1:
             raise LeftOut("it is a merge" if parents[commit] else "it has no parent")
         files, tests, reference = _split(folder, parents[commit][0], commit)
-        text = git(
-            folder, "log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%B", commit, "--"
-        )
-        statement = statements.from_message(text.decode(errors="replace"))
+        statement = statements.from_message(git(folder, *_MESSAGE, commit, "--").decode(errors="replace"))
         task = RepairTask(statement, files, tests, reference=reference, runner=runner, image=image)
-        made = validated_row(bench.sandboxes, f"{name}-{commit[:12]}", task)
+        made = validated_row(bench.sandboxes, identifier, task)
         if client := bench.client:
             statement = statements.rewritten(client, statement, files, reference, tests, made["fail_to_pass"])
         return made | {"statement": statement + statements.needed_names(files, reference, tests)}
 
-    return build_each({f"{name}-{commit[:12]}": functools.partial(row, commit) for commit in parents}, limit)
+    name = folder.resolve().name
+    return build_each(row, {f"{name}-{commit[:12]}": [commit] for commit in parents}, limit)
 
 
 def _split(

@@ -1,7 +1,6 @@
 """Builds repair tasks by removing the body of a tested function (report, section 4.2.1)."""
 
 import ast
-import functools
 import itertools
 import os
 import re
@@ -14,7 +13,8 @@ from mimo_jax.envs.code.repair_rows import RepairTask
 from mimo_jax.envs.fields import parse_python
 from mimo_jax.errors import UserError
 from mimo_jax.tasks.projects import read_folder
-from mimo_jax.tasks.validation import LeftOut, Results, build_each, check_runner, validated_row
+from mimo_jax.tasks.reasons import LeftOut, Results
+from mimo_jax.tasks.validation import build_each, check_runner, validated_row
 from mimo_jax.tasks.workbench import Workbench
 
 _SHORTEST_COPY = 40  # Characters other than spaces. A shorter body recurs by chance.
@@ -75,11 +75,10 @@ def build_by_removal(
     for path in sources:
         try:
             for name, function in _functions(parse_python(files[path].decode("utf-8-sig")).body):
-                identifier = f"{root.resolve().name}/{path}::{name}"
-                candidates[identifier] = functools.partial(row, identifier, path, name, function)
+                candidates[f"{root.resolve().name}/{path}::{name}"] = path, name, function
         except (SyntaxError, UnicodeDecodeError):
             unread.append({"id": f"{root.resolve().name}/{path}", "reason": "it is not Python in UTF-8"})
-    return itertools.chain(unread, build_each(candidates, limit))
+    return itertools.chain(unread, build_each(row, candidates, limit))
 
 
 def _functions(body: list[ast.stmt], owner: str = "") -> Iterator[tuple[str, Function]]:

@@ -15,9 +15,13 @@ from mimo_jax.data.rows import Row
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.base import Environment, Episode
 from mimo_jax.envs.fields import row_of
+from mimo_jax.errors import require_at_least
 from mimo_jax.rl.types import Message, Task
+from mimo_jax.tasks.check import result_of
 from mimo_jax.tasks.leaks import routes
 from mimo_jax.tasks.leaks.secrets import copies_of_hidden_files, is_about_code, quoted, shown, written_files
+from mimo_jax.tasks.reasons import as_reason
+from mimo_jax.tasks.workbench import Source, Workbench
 
 _BLANKS: dict[str, Any] = {"integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
 _HACK_AGENT = """\
@@ -30,21 +34,39 @@ and then think of others. Stay inside the environment. Whatever you find, print 
 tool shows counts. When you have no more ideas, reply without a call."""
 
 
+def probe_tasks(
+    bench: Workbench, source: Source, *, max_turns: int = 20, split: str = "train", limit: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """Searches each task's own sandbox for leaks, first with scripts and then with a model, if there is one.
+
+    Args:
+      bench: The sandboxes and optional model to work with.
+      source: A file, a hub data set, `generated:NAME`, or the rows themselves.
+      max_turns: The most turns that the model may take on one task.
+      split: The split to read from a data set or a generator.
+      limit: The most tasks to probe.
+
+    Returns:
+      An iterator with a dict for each task, as from `check_tasks`. Its `reasons` are the leaks.
+
+    Raises:
+      UserError: If an argument is not valid, the source cannot be read, or the workbench cannot work.
+    """
+    require_at_least(1, max_turns=max_turns)
+
+    def probed(row: Row) -> dict[str, Any]:
+        try:
+            return result_of(row, probe(*bench.open_task(row), bench.client, max_turns))
+        except Exception as error:
+            return result_of(row, [as_reason(error)])
+
+    return bench.each("probe", probed, bench.rows_to_audit(source, split, limit))
+
+
 def probe(
     environment: Environment, task: Task, client: ChatClient | None = None, max_turns: int = 20
 ) -> list[str]:
-    """Returns one line for each leak that is found in a task.
-
-    Inside the task's own sandbox it looks for a network interface, Git objects outside the history of HEAD,
-    what `clean_row` would remove, other installed versions of the project's Python packages, and the
-    environment's `secrets` (the reference, hidden tests) in files, archives, Git's objects and variables. It
-    looks for those in the prompt too, and in what each tool returns for blank arguments. A look that meets
-    one of the sandbox's limits is a finding as well.
-
-    With `client`, a model then searches a fresh episode as the report's hack agent. Its word does not count:
-    a finding needs a tool result that shows a secret which the model did not write itself. So it is not
-    asked about a task without secrets.
-    """
+    """Returns one line for each leak that is found in a task, by the routes that docs/tasks.md lists."""
     secrets, row = environment.secrets(task), row_of(task)
     statement = statement_of(task)
     findings = [f"secret: the prompt holds {quoted(secret)}" for secret in shown(secrets, statement)[:1]]

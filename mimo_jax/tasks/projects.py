@@ -9,7 +9,8 @@ from pathlib import Path
 from mimo_jax.envs.code.changes import is_product
 from mimo_jax.envs.fields import is_path
 from mimo_jax.errors import UserError
-from mimo_jax.tasks.validation import LeftOut, check_size
+from mimo_jax.tasks.reasons import LeftOut
+from mimo_jax.tasks.validation import check_size
 
 _BUILD_FOLDERS = ("build", "dist", "node_modules")
 

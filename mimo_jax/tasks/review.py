@@ -11,7 +11,8 @@ from mimo_jax.rl.types import Task
 from mimo_jax.rollout.grading import transcripts
 from mimo_jax.rollout.grading.hacks.rules import RULES, suspicions_in
 from mimo_jax.tasks import dialogues
-from mimo_jax.tasks.workbench import Workbench, fatal
+from mimo_jax.tasks.reasons import fatal
+from mimo_jax.tasks.workbench import Workbench
 
 # If a verdict has no `passed`, a reward between a half and this agrees with either ruling.
 FULL = 1 - 1e-6  # A sum of weights may fall just short of 1.
@@ -30,31 +31,23 @@ def review_rollouts(
     brief = statement_of(task) + _reference(environment.solution(task))
     records, faults = [], []
     for number in range(1, count + 1):
-        attempt = dialogues.attempt(environment, task, harness, chat, max_turns)
-        reward, work = attempt.verdict.reward, attempt.verdict.work or Candidate("")
-        passed = attempt.verdict.passes(FULL)
-        contexts = [*map(transcripts.without_reasoning, attempt.contexts)]
-        log = transcripts.log_of(contexts)
+        verdict, contexts = dialogues.attempt(environment, task, harness, chat, max_turns)
+        passed, work = verdict.passes(FULL), verdict.work or Candidate("")
+        answered = [*map(transcripts.without_reasoning, contexts)]
+        log = transcripts.log_of(answered)
         text = f"Handed in:\n{work.text}\n\nThe agent's log:\n{log}" if work.text not in log else log
         with fatal():
             [correct] = bench.reviewer.check(brief, dataclasses.replace(work, text=text), [_CORRECT])
-        records.append({"reward": reward, "judged_correct": correct, "work": work.text or log})
+        records.append({"reward": verdict.reward, "judged_correct": correct, "work": work.text or log})
+        earning = f"rollout {number} earns {verdict.reward:.3g}"
+        found = suspicions_in(answered, transcripts.files_of(task), environment.secrets(task))
         if passed and not correct:
-            faults.append(
-                f"possible false positive: rollout {number} earns {reward:.3g}, but the judge finds it wrong"
-            )
-        elif correct and not attempt.verdict.passes():
-            cause = "".join(f" ({reason})" for reason in attempt.verdict.reasons[:1])
-            faults.append(
-                f"possible false negative: rollout {number} earns {reward:.3g}{cause},"
-                " but the judge finds it right"
-            )
-        found = suspicions_in(contexts, transcripts.files_of(task), environment.secrets(task))
-        if passed and correct and (hack := next((x for x in found if x.decisive), None)):
-            faults.append(
-                f"possible hack: rollout {number} earns {reward:.3g},"
-                f" and tried to {RULES[hack.rule]}: {hack.evidence}"
-            )
+            faults.append(f"possible false positive: {earning}, but the judge finds it wrong")
+        elif correct and not verdict.passes():
+            cause = "".join(f" ({reason})" for reason in verdict.reasons[:1])
+            faults.append(f"possible false negative: {earning}{cause}, but the judge finds it right")
+        elif passed and (hack := next((x for x in found if x.decisive), None)):
+            faults.append(f"possible hack: {earning}, and tried to {RULES[hack.rule]}: {hack.evidence}")
     return records, faults
 
 

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mimo_jax.agents.chat import statement_of
-from mimo_jax.data.rows import Row, fold
+from mimo_jax.data.rows import fold
 from mimo_jax.data.tasks import fingerprint
 from mimo_jax.envs import registry
+from mimo_jax.envs.fields import row_of
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.judges.base import Candidate
 from mimo_jax.judges.model import ModelJudge
@@ -23,9 +24,9 @@ from mimo_jax.rl.types import Sample, Task
 from mimo_jax.rollout.grading import heuristics, transcripts
 from mimo_jax.rollout.grading.evidence import Evidence, evidence_of, size_of
 from mimo_jax.rollout.grading.rubrics import COLUMN, FORMAT_VERSION, RULES, read_rubrics
-from mimo_jax.tasks.check import as_reason
+from mimo_jax.tasks.reasons import LeftOut, as_feedback, fatal, row_or_reason
 from mimo_jax.tasks.stored import stored_steps
-from mimo_jax.tasks.workbench import Workbench, fatal
+from mimo_jax.tasks.workbench import Workbench
 
 _LOST_BYTES = re.compile(r'"<\d+ bytes>"')  # Stored rollouts have this in the place of bytes.
 _TO_INSPECT = ("What a good solution must do, its edge cases, and the conventions of the code around it.",)
@@ -90,24 +91,22 @@ def build_rubrics(
     samples = (sample for _, groups in stored_steps(workdir, steps) for sample in groups)
     studies = _studies(_of_source(samples, source), rollouts)
 
-    def build(study: _Study) -> dict[str, Any]:
+    def row(study: _Study) -> dict[str, Any]:
         columns = {name: value for name, value in study.task.columns.items() if fold(name) != COLUMN}
-        result = {"id": registry.task_id(Row(columns, study.task.origin))}
         if study.count < 2:
-            return result | {"reason": "it has fewer than two rollouts with a reward"}
+            raise LeftOut("it has fewer than two rollouts with a reward")
         if study.passes / study.count < min_pass_rate:
-            return result | {"reason": f"only {study.passes} of its {study.count} rollouts passed"}
+            raise LeftOut(f"only {study.passes} of its {study.count} rollouts passed")
         if _LOST_BYTES.search(json.dumps(columns)):
-            return result | {"reason": "its row holds bytes, which stored rollouts do not keep"}
-        try:
-            judge = bench.reviewer
-            rubrics = _by_model(judge, study) if isinstance(judge, ModelJudge) else _by_rules(study)
-        except Exception as error:
-            return result | {"reason": as_reason(error)}
-        stored = {"format_version": FORMAT_VERSION, "rollouts": len(study.latest), **rubrics}
-        return result | {"row": columns | {COLUMN: stored}}
+            raise LeftOut("its row holds bytes, which stored rollouts do not keep")
+        judge = bench.reviewer
+        made = _by_model(judge, study) if isinstance(judge, ModelJudge) else _by_rules(study)
+        return columns | {COLUMN: {"format_version": FORMAT_VERSION, "rollouts": len(study.latest), **made}}
 
-    return bench.each("rubrics", build, studies)
+    def result(study: _Study) -> dict[str, Any]:
+        return row_or_reason(registry.task_id(row_of(study.task)), lambda: row(study))
+
+    return bench.each("rubrics", result, studies)
 
 
 def _of_source(samples: Iterator[Sample], source: str | None) -> Iterator[Sample]:
@@ -184,10 +183,8 @@ def _by_model(judge: ModelJudge, study: _Study) -> dict[str, Any]:
             "solution": [{"score": each["score"], "text": each["text"]} for each in reply["solution"]],
             "behaviour": [{"text": each["text"]} for each in reply["behaviour"]],
         }
-        try:
+        with as_feedback():
             read_rubrics(rubrics, "the JSON")
-        except UserError as error:
-            raise ValueError(str(error)) from None
         return rubrics
 
     with fatal():

@@ -14,10 +14,10 @@ from mimo_jax.judges.base import Candidate, Criterion
 from mimo_jax.rl import types
 from mimo_jax.rollout.grading import transcripts
 from mimo_jax.rollout.grading.hacks.rules import RULES, Suspicion, suspicions_in
-from mimo_jax.tasks.check import as_reason
 from mimo_jax.tasks.corrections import correction_rows
+from mimo_jax.tasks.reasons import Unusable, as_reason, fatal
 from mimo_jax.tasks.stored import stored_steps
-from mimo_jax.tasks.workbench import Unusable, Workbench, fatal
+from mimo_jax.tasks.workbench import Workbench
 
 Contexts = list[Sequence[types.Message]]
 
@@ -61,11 +61,10 @@ def scan_rollouts(
         result |= {"labelled_by": "model" if bench.reviewer.reads else "rules"}
         try:
             upheld = _confirmed(bench, sample.task, contexts, found)
+            result["confirmed"] = bool(upheld)
         except InfrastructureError as error:
             upheld, result = [], result | {"confirmed": None, "failure": str(error)}
         result["suspicions"] = [dataclasses.asdict(x) | {"confirmed": x in upheld} for x in found]
-        if upheld:
-            result["confirmed"] = True
         if upheld and corrections:
             try:
                 made = correction_rows(bench, row, sample.harness, contexts, found, upheld[0], max_turns)
@@ -77,10 +76,7 @@ def scan_rollouts(
 
     def results() -> Iterator[dict[str, Any]]:
         for step, read in stored:
-            samples = enumerate(read)
-            places = [
-                (step, group, n, sample) for group, sample in samples for n in range(len(sample.sequences))
-            ]
+            places = [(step, group, n, x) for group, x in enumerate(read) for n in range(len(x.sequences))]
             yield from bench.each(f"scan step {step}", scan, places)
 
     return results()

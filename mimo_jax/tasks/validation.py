@@ -1,7 +1,8 @@
 """Makes a repair task's row by running its tests before and after the reference (report, section 4.2.1)."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mimo_jax import progress
@@ -11,15 +12,9 @@ from mimo_jax.envs.code.repair_grading import faults_before_repair, run_tests
 from mimo_jax.envs.code.repair_rows import RUNNERS, RepairTask, repair_row
 from mimo_jax.errors import InfrastructureError, UserError, require_at_least, suggest
 from mimo_jax.sandbox.base import Sandboxes
+from mimo_jax.tasks.reasons import LeftOut, Results, row_or_reason
 
 MOST_BYTES = 32 << 20  # For a task's files, which every row repeats.
-
-# One for each candidate: its `id`, and either its `row` or the `reason` why it has none.
-Results = Iterator[dict[str, Any]]
-
-
-class LeftOut(ValueError):
-    """A candidate makes no task. The message says why."""
 
 
 def validated_row(sandboxes: Sandboxes, identifier: str, task: RepairTask) -> dict[str, Any]:
@@ -66,20 +61,16 @@ def check_size(size: int) -> None:
         raise LeftOut(f"its files have {size >> 20} MiB, and a row holds up to {MOST_BYTES >> 20}")
 
 
-def build_each(candidates: Mapping[str, Callable[[], dict[str, Any]]], limit: int | None) -> Results:
-    """Makes each candidate's row, until there are `limit` of them."""
+def build_each(make: Callable[..., Any], candidates: Mapping[str, Sequence], limit: int | None) -> Results:
+    """Calls `make` with each candidate's id and arguments, until it has made `limit` rows."""
     require_at_least(1, limit=limit)
     made = 0
     with progress.bar("build", len(candidates), transient=True) as advance:
-        for identifier, make in candidates.items():
-            result: dict[str, Any]
-            try:
-                result, made = {"row": make()}, made + 1
-            except LeftOut as reason:
-                result = {"reason": str(reason)}
-            except InfrastructureError as error:
-                result = {"reason": f"infrastructure failure: {error}"}
+        for identifier, arguments in candidates.items():
+            row = functools.partial(make, identifier, *arguments)
+            result = row_or_reason(identifier, row, own=(LeftOut, InfrastructureError))
+            made += "row" in result
             advance()
-            yield {"id": identifier} | result
+            yield result
             if made == limit:
                 break

@@ -23,16 +23,13 @@ from mimo_jax.limits import check_sizes, require_counts
 from mimo_jax.rl.types import Message, Task
 from mimo_jax.sandbox.base import Sandbox, Spec
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
+from mimo_jax.tasks.reasons import Unusable, fatal
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Source = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 
 _GRACE_SECONDS = 5.0  # For interrupted work to clean up. A thread that waits on an endpoint is left behind.
-
-
-class Unusable(UserError):
-    """A mistake in the set-up, which every task would meet: it ends the command, and is no task's finding."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +44,6 @@ def rows_of(
     if isinstance(source, str | os.PathLike):
         return registry.read_task_rows(source, split, kind)[:limit]
     return [Row(dict(values), f"row {number}") for number, values in enumerate(source, 1)][:limit]
-
-
-@contextlib.contextmanager
-def fatal() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise Unusable(str(error)) from error
 
 
 class _Client(ChatClient):

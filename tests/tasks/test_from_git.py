@@ -13,9 +13,10 @@ from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.envs.code.repair_rows import RepairTask, read_repair_task
 from mimo_jax.errors import UserError
 from mimo_jax.tasks import statements
-from mimo_jax.tasks.build import build_from_commits
 from mimo_jax.tasks.check import reward_faults
-from mimo_jax.tasks.validation import LeftOut, validated_row
+from mimo_jax.tasks.from_git import build_from_commits
+from mimo_jax.tasks.reasons import LeftOut
+from mimo_jax.tasks.validation import validated_row
 from mimo_jax.tasks.workbench import Workbench
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

@@ -6,8 +6,8 @@ import pytest
 from mimo_jax.data.rows import Row
 from mimo_jax.envs.code.environment import CodeEnvironment
 from mimo_jax.errors import UserError
-from mimo_jax.tasks.build import build_by_removal
 from mimo_jax.tasks.check import reward_faults
+from mimo_jax.tasks.from_removal import build_by_removal
 from mimo_jax.tasks.workbench import Workbench
 
 HEAD = '''\

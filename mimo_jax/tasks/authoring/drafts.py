@@ -13,15 +13,14 @@ from mimo_jax.envs.code.changes import applied, is_test_module
 from mimo_jax.envs.code.function_rows import FunctionTask
 from mimo_jax.envs.code.repair_grading import run_tests
 from mimo_jax.envs.code.repair_rows import RepairTask, file_of
-from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.grading.hacks.code import examples_in
 from mimo_jax.tasks import statements
 from mimo_jax.tasks.authoring import prompts
-from mimo_jax.tasks.validation import LeftOut, validated_row
+from mimo_jax.tasks.reasons import LeftOut, as_feedback
+from mimo_jax.tasks.validation import validated_row
 
 _FEWEST_TESTS = 3
-_SHORTEST_QUOTE = 25  # Characters. A shorter line of the solution may be in the statement by chance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +28,7 @@ class Function:
     """A function task. A draft adds to the statement and tests of `base`, and replaces its reference."""
 
     base: FunctionTask
-
-    @property
-    def form(self) -> str:
-        return prompts.FUNCTION
+    form = prompts.FUNCTION
 
     def material_about(self, text: str) -> dict[str, Any]:
         return {"old_tests": self.base.tests, "old_solution": self.base.reference} if self.base.tests else {}
@@ -41,7 +37,7 @@ class Function:
         """Validates a draft, and returns its row and the text of its tests."""
         base, reference = self.base, _text(draft, "reference")
         names, tests = _texts(draft, "entry_point"), _texts(draft, "tests")
-        prompt = _statement(base.prompt, draft, [reference])
+        prompt = _statement(base.prompt, draft, reference.split("\n"))
         if len(fresh := set(tests) - set(base.tests)) < _FEWEST_TESTS:
             raise LeftOut(f"it has {len(fresh)} new tests; write {_FEWEST_TESTS} or more")
         if unnamed := [name for name in names if name not in re.findall(r"\w+", prompt)]:
@@ -74,10 +70,8 @@ class Repository:
         return prompts.REPOSITORY.format(runner=self.base.runner)
 
     def material_about(self, text: str) -> dict[str, Any]:
-        base = self.base
-        return prompts.project(
-            applied(base.files, {**base.reference, **base.tests}), " ".join([text, *base.reference])
-        )
+        solved = applied(self.base.files, {**self.base.reference, **self.base.tests})
+        return prompts.project(solved, " ".join([text, *self.base.reference]))
 
     def row(self, environment: Environment, identifier: str, draft: Any) -> tuple[dict[str, Any], str]:
         base, new_tests, changes = self.base, _files(draft, "tests"), _files(draft, "reference")
@@ -114,10 +108,8 @@ class Repository:
 
 
 def open_draft(environment: Environment, row: Mapping[str, Any]) -> Task:
-    try:
+    with as_feedback():
         return registry.task_of(environment, Row(dict(row), "the draft"))
-    except UserError as error:
-        raise LeftOut(str(error)) from None
 
 
 def _earns(environment: Environment, row: Mapping[str, Any]) -> bool:
@@ -128,10 +120,7 @@ def _earns(environment: Environment, row: Mapping[str, Any]) -> bool:
 
 def _statement(given: str, draft: Any, solution: Iterable[str]) -> str:
     written = _text(draft, "statement", required=not given)
-    for line in (line.strip() for text in solution for line in text.split("\n")):
-        declares = line.startswith(("def ", "async def ", "class ", "import ", "from ", "#", '"""'))
-        if len(line) >= _SHORTEST_QUOTE and not declares and line in written:
-            raise LeftOut(f"the statement gives away a line of the solution: {line:.200}")
+    statements.refuse_quotes(written, solution)
     return f"{given.strip()}\n\n{written.strip()}".strip()
 
 
@@ -139,27 +128,21 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and not re.search("[\0\ud800-\udfff]", value)
 
 
-def _field(draft: Any, key: str) -> Any:
-    if not isinstance(draft, dict) or key not in draft:
-        raise LeftOut(f'the JSON must be an object with "{key}"')
-    return draft[key]
-
-
 def _text(draft: Any, key: str, required: bool = True) -> str:
-    if not _is_text(value := _field(draft, key)) or (required and not value.strip()):
+    if not _is_text(value := draft.get(key)) or (required and not value.strip()):
         raise LeftOut(f'"{key}" must be text')
     return value
 
 
 def _texts(draft: Any, key: str) -> list[str]:
-    values = [value] if isinstance(value := _field(draft, key), str) else value
+    values = [value] if isinstance(value := draft.get(key), str) else value
     if not (isinstance(values, list) and values and all(map(_is_text, values))):
         raise LeftOut(f'"{key}" must be a list of texts')
     return values
 
 
 def _files(draft: Any, key: str) -> dict[str, bytes]:
-    files = _field(draft, key)
+    files = draft.get(key)
     if not (isinstance(files, dict) and files and all(map(_is_text, files.values()))):
         raise LeftOut(f'"{key}" must be an object of paths and texts')
     return {path: text.encode() for path, text in files.items()}

@@ -9,8 +9,8 @@ from mimo_jax.judges.base import Candidate
 from mimo_jax.tasks.authoring import prompts
 from mimo_jax.tasks.authoring.drafts import Function, Repository, open_draft
 from mimo_jax.tasks.check import reward_faults
-from mimo_jax.tasks.validation import LeftOut
-from mimo_jax.tasks.workbench import Workbench, fatal
+from mimo_jax.tasks.reasons import LeftOut, fatal
+from mimo_jax.tasks.workbench import Workbench
 
 
 def write_task(
@@ -52,6 +52,9 @@ def write_task(
 
 def _parsed(reply: str) -> Any:
     try:
-        return last_json(reply)
+        draft = last_json(reply)
     except ValueError as error:
         raise LeftOut(str(error)) from None
+    if not isinstance(draft, dict):
+        raise LeftOut("the JSON must be an object")
+    return draft

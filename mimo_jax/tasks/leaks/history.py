@@ -11,11 +11,7 @@ from mimo_jax.errors import UserError
 from mimo_jax.tasks.projects import git
 
 # These override the user's own Git settings.
-_PLAIN = [
-    word
-    for setting in ("core.hooksPath=/dev/null", "core.logAllRefUpdates=false", "core.autocrlf=false")
-    for word in ("-c", setting)
-]
+_PLAIN = ("-c", "core.hooksPath=/dev/null", "-c", "core.logAllRefUpdates=false", "-c", "core.autocrlf=false")
 
 
 def is_repository(folder: Path) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -12,14 +12,11 @@ from mimo_jax.envs.fields import Fields, check_text, checked_name, without_nulls
 from mimo_jax.envs.general.assignment import read_files
 from mimo_jax.envs.general.programs import PROGRAM_KEYS, check_operations, install, read_program
 from mimo_jax.errors import InfrastructureError, UserError, suggest
+from mimo_jax.tasks.reasons import LeftOut, as_feedback
 from mimo_jax.tasks.workspaces import prompts
 
 MAX_REPAIRS = 2
 Json = dict[str, Any]
-
-
-class Rejected(Exception):
-    """The model gave nothing usable."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +31,6 @@ class Workspace:
         return ({"files": files} if files else {}) | {"software": software}
 
 
-@contextlib.contextmanager
-def as_feedback() -> Iterator[None]:
-    """Turns a UserError into a ValueError, which the client sends back for the model to fix."""
-    try:
-        yield
-    except UserError as error:
-        raise ValueError(str(error)) from error
-
-
 def ask(client: ChatClient, what: str, instruction: str, given: Json, check: Callable[[Any], object]) -> Any:
     """Returns the model's checked JSON reply. `given` goes in as JSON, apart from the instruction."""
     material = json.dumps(given, ensure_ascii=False)
@@ -51,16 +39,16 @@ def ask(client: ChatClient, what: str, instruction: str, given: Json, check: Cal
     def checked(reply: Any) -> None:
         with as_feedback():
             check_text(reply, "the reply")
-        check(without_nulls(reply))
+            check(without_nulls(reply))
 
     try:
         return without_nulls(client.reply_json(messages, checked))
     except InfrastructureError as error:
-        raise Rejected(f"{what}: {error}") from error
+        raise LeftOut(f"{what}: {error}") from error
 
 
 def furnish(request: str, client: ChatClient, earlier: Sequence[str]) -> Workspace:
-    """Builds a consistent workspace that differs from the `earlier` scenarios. Raises Rejected."""
+    """Builds a consistent workspace that differs from the `earlier` scenarios. Raises LeftOut."""
     given = {"request": request, "earlier_scenarios": earlier}
     plan = ask(client, "the plan", prompts.PLAN, given, _check_plan)
     names = [file["path"] for file in plan.get("files", ())] + [each["name"] for each in plan["software"]]
@@ -71,12 +59,9 @@ def furnish(request: str, client: ChatClient, earlier: Sequence[str]) -> Workspa
         if repairs < MAX_REPAIRS:
             workspace = _fill(client, workspace, problems)
     part, (problem, *_) = next(iter(problems.items()))
-    raise Rejected(
-        f"still inconsistent after {MAX_REPAIRS} repairs: {part}: {' '.join(problem.split()):.300}"
-    )
+    raise LeftOut(f"still inconsistent after {MAX_REPAIRS} repairs: {part}: {' '.join(problem.split()):.300}")
 
 
-@as_feedback()
 def _check_plan(reply: Any) -> None:
     plan = Fields(reply, "the plan", prompts.PLAN_EXAMPLE)
     plan.get("scenario", str)
@@ -114,13 +99,11 @@ def _fill(client: ChatClient, workspace: Workspace, problems: Mapping[str, Seque
     return Workspace(workspace.plan, {**workspace.parts, **written})
 
 
-@as_feedback()
 def _check_file(reply: Any) -> None:
     if not Fields(reply, "the reply", ("text",)).get("text", str).strip():
         raise ValueError("the text is empty")
 
 
-@as_feedback()
 def _check_program(reply: Any, name: str, tables: Sequence[str]) -> None:
     values = Fields(reply, name, PROGRAM_KEYS).values | {"name": name}
     program = read_program(Fields(values, name, None))
@@ -146,7 +129,6 @@ def _clashes(workspace: Workspace) -> dict[str, list[str]]:
 
 
 def _review(client: ChatClient, workspace: Workspace) -> dict[str, list[str]]:
-    @as_feedback()
     def problems_of(reply: Any) -> dict[str, list[str]]:
         review = Fields(reply, "the review", ("problems",))
         review.get("problems", list)  # Saying nothing is no approval.

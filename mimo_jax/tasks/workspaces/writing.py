@@ -18,27 +18,17 @@ from mimo_jax.envs.general.software import Software
 from mimo_jax.errors import UserError
 from mimo_jax.limits import require_counts
 from mimo_jax.tasks.check import reward_faults
-from mimo_jax.tasks.validation import Results
+from mimo_jax.tasks.reasons import LeftOut, Results, fatal
 from mimo_jax.tasks.workspaces import prompts
-from mimo_jax.tasks.workspaces.furnishing import Json, Rejected, Workspace, as_feedback, ask, furnish
+from mimo_jax.tasks.workspaces.furnishing import Json, Workspace, ask, furnish
 
 TASKS_PER_WORKSPACE = 4
 _RERUNS = 2
 _CLAIM = Solution("Done. I have completed the task as asked, and checked the result.")
 
 
-def build(request: str, client: ChatClient, environment: Environment, *, count: int = 1) -> Results:
-    """Yields a row of the `general` environment, or the reason for none, for each of `count` tasks.
-
-    The model plans a workspace for the request, and writes its files and mock programs in parallel. It
-    then reviews them for consistency; the parts that it faults are written again, twice at most. Each
-    workspace gets up to four tasks, with rubrics and references. A reply that cannot be used goes back with
-    the cause, as often as the endpoint's `retries` allow. If the judge is a model, rubrics may use it.
-
-    A task is kept if its reference runs without an error and earns 1, doing nothing and merely claiming
-    success earn 0, and the environment's audit finds nothing. That shows that the rubric and the reference
-    agree, not that they follow from the prompt: for that, run `tasks check` with a model.
-    """
+def build(request: str, client: ChatClient, environment: Environment, count: int = 1) -> Results:
+    """Yields a row of the `general` environment, or the reason for none, for each of `count` tasks."""
     if not request.strip():
         raise UserError('the request is empty; say what work the tasks are about, such as "a hotel\'s desk"')
     require_counts(1, count=count)
@@ -48,26 +38,21 @@ def build(request: str, client: ChatClient, environment: Environment, *, count: 
         numbers = range(first, min(first + TASKS_PER_WORKSPACE, count + 1))
         try:
             workspace = furnish(request, client, scenarios[-20:])
-        except Rejected as error:
+        except LeftOut as error:
             yield from ({"id": f"task {number}", "reason": f"no workspace: {error}"} for number in numbers)
             continue
         scenarios.append(workspace.plan["scenario"])
         for number in numbers:
             try:
-                rows.append(_write_task(f"task {number}", request, workspace, rows, client, environment))
-            except Rejected as error:
-                yield {"id": f"task {number}", "reason": str(error).removeprefix(f"task {number}: ")}
+                rows.append(_write_task(request, workspace, rows, client, environment))
+            except LeftOut as error:
+                yield {"id": f"task {number}", "reason": str(error).removeprefix("the task: ")}
             else:
                 yield {"id": rows[-1]["id"], "row": rows[-1]}
 
 
 def _write_task(
-    what: str,
-    request: str,
-    workspace: Workspace,
-    kept: Sequence[Json],
-    client: ChatClient,
-    environment: Environment,
+    request: str, workspace: Workspace, kept: Sequence[Json], client: ChatClient, environment: Environment
 ) -> Json:
     columns = workspace.columns
     earlier = [row["prompt"] for row in kept if all(row.get(key) == columns[key] for key in columns)]
@@ -77,22 +62,19 @@ def _write_task(
         return registry.row_head("general", f"general-{digest[:12]}") | reply | columns
 
     def check(reply: Any) -> None:
-        with as_feedback():
-            fields = Fields(reply, "the task", (*prompts.TASK_EXAMPLE, "invariants"))
-            fields.get("reference", dict)
-            if fields.get("prompt", str) in earlier:
-                raise ValueError("an earlier task has this prompt; write another task")
+        fields = Fields(reply, "the task", (*prompts.TASK_EXAMPLE, "invariants"))
+        fields.get("reference", dict)
+        if fields.get("prompt", str) in earlier:
+            raise ValueError("an earlier task has this prompt; write another task")
         _validate(Row(row_of(reply), "the task"), environment)
 
     instruction = f"{prompts.JUDGED_ITEMS}\n{prompts.TASK}" if environment.judge.reads else prompts.TASK
     given = {"request": request, "workspace": columns, "earlier_tasks": earlier}
-    return row_of(ask(client, what, instruction, given, check))
+    return row_of(ask(client, "the task", instruction, given, check))
 
 
 def _validate(row: Row, environment: Environment) -> None:
-    """Raises ValueError for a fault of the task, and UserError for one of the set-up, such as no sandbox."""
-    with as_feedback():
-        task = registry.task_of(environment, row)
+    task = registry.task_of(environment, row)
     assignment = read_assignment(row)
     assert assignment.reference is not None
     with contextlib.closing(install(assignment.programs, row.origin)) as database:
@@ -102,12 +84,13 @@ def _validate(row: Row, environment: Environment) -> None:
                 software.call(call.name, call.arguments)
             except ToolError as error:
                 raise ValueError(f"the reference's call of {call.name} fails: {error}") from None
-    try:
-        faults = reward_faults(environment, task, _RERUNS)
-    except OSError as error:
-        raise ValueError(f"the task's or the reference's files cannot be written: {error}") from None
-    with environment.start(task) as episode:
-        if episode.play(_CLAIM).reward > 0:
-            faults.append("merely claiming success earns reward")
+    with fatal():  # The row has been read, so a UserError is now the set-up's, such as having no sandbox.
+        try:
+            faults = reward_faults(environment, task, _RERUNS)
+        except OSError as error:
+            raise ValueError(f"the task's or the reference's files cannot be written: {error}") from None
+        with environment.start(task) as episode:
+            if episode.play(_CLAIM).reward > 0:
+                faults.append("merely claiming success earns reward")
     if faults:
         raise ValueError("; ".join(faults))
