@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -36,9 +35,9 @@ def engine(sandboxes, tmp_path, monkeypatch):  # noqa: F811
         (state / folder).mkdir(parents=True)
     for name in "bwrap", "nsenter":
         (state / "bin" / name).symlink_to(shutil.which(name))
-    script = Path(__file__).with_name("engine.py")
+    script = Path(__file__).with_name("engine.sh")
     for name in "docker", "podman":
-        write_program(state / "bin" / name, f'exec "{sys.executable}" -IS "{script}" "{state}" "$@"')
+        write_program(state / "bin" / name, f'set -- "{state}" "$@"; . "{script}"')
     monkeypatch.setenv("PATH", str(state / "bin"))
     return state
 

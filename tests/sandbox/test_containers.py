@@ -1,7 +1,7 @@
-"""Docker and Podman, against the stand-in of engine.py. No real engine is called."""
+"""Docker and Podman, against the stand-in of engine.sh. No real engine is called."""
 
+import collections
 import io
-import json
 import os
 import tarfile
 
@@ -30,7 +30,10 @@ def test_the_engine_is_asked_for_isolation_and_limits_and_its_counts_are_read(en
     limits = Limits(memory_mib=100, processes=10, disk_mib=2)
     with load_sandboxes(SandboxConfig(name="podman", image="plain", limits=limits))(Spec()) as sandbox:
         [home] = (engine / "containers").iterdir()
-        options = json.loads((home / "options.json").read_text())
+        options = collections.defaultdict(list)
+        for option in (home / "options").read_text().splitlines():
+            name, _, value = option.removeprefix("--").partition("=")
+            options[name.replace("-", "_")].append(value)
         expected = {
             "network": ["none"],
             "cap_drop": ["ALL"],
