@@ -22,6 +22,16 @@ _VARIABLES = {"PATH": view.PATH, "HOME": "/tmp", "LANG": "C.UTF-8"}
 
 
 class Bubblewrap(specs.BuiltInSandbox):
+    def _create(self) -> None:
+        try:
+            self._channel, bwrap = launch.launch(self.spec, self._limits)
+        except OSError as error:
+            raise InfrastructureError(f"cannot start bwrap: {error}") from error
+        self._end = weakref.finalize(self, launch.end, self._channel, bwrap, os.getpid())
+
+    def _furnish(self, files: specs.FirstFiles) -> None:
+        self._ask([b"write", *(part for path, data, runs in files for part in (path, data, b"x" * runs))])
+
     def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
         request = [b"start", b"%d" % len(words), *words]
         request += [specs.encode(f"{name}={value}") for name, value in (_VARIABLES | variables).items()]
@@ -57,16 +67,6 @@ class Bubblewrap(specs.BuiltInSandbox):
         self._end()
         with self._lock:
             self._channel.close()
-
-    def _create(self) -> None:
-        try:
-            self._channel, bwrap = launch.launch(self.spec, self._limits)
-        except OSError as error:
-            raise InfrastructureError(f"cannot start bwrap: {error}") from error
-        self._end = weakref.finalize(self, launch.end, self._channel, bwrap, os.getpid())
-
-    def _furnish(self, files: specs.FirstFiles) -> None:
-        self._ask([b"write", *(part for path, data, runs in files for part in (path, data, b"x" * runs))])
 
     def _ask(self, request: list[bytes], descriptors: tuple[int, ...] = (), about: str = "") -> list[bytes]:
         with self._lock:

@@ -41,32 +41,6 @@ class Container(specs.BuiltInSandbox):
         self._program = program
         super().__init__(spec)
 
-    def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
-        options = [f"--env={name}={value}" for name, value in variables.items()]
-        script, words = _ENTER, [specs.encode(self.spec.workdir), *words]
-        if self.spec.ports:
-            ports = " ".join(map(str, self.spec.ports)).encode()
-            script, words = _RELAY + script, [Path(relay.__file__).read_bytes(), ports, *words]
-        return self._exec(options, script, words, self._limits, seconds)
-
-    def read(self, path: str) -> bytes:
-        return self._script(_READ, path, most=self._limits.disk_mib << 20, as_root=True)
-
-    def write(self, path: str, content: str | bytes | None) -> None:
-        self._script('rm -f "$1"' if content is None else _WRITE, path, specs.encode(content or b""))
-
-    def files(self) -> dict[str, bytes]:
-        most = self._limits.disk_mib << 20
-        packed = self._script('cd "$1" && tar -cf - .', ".", most=most + archives.OVERHEAD, as_root=True)
-        return archives.unpack(packed, most)
-
-    def close(self) -> None:
-        self._closed = True
-        self._guard.release()
-        self._client.kill()
-        with self._lock, contextlib.suppress(OSError), self._client:
-            pass  # Closes its pipes, and waits for it.
-
     def _create(self) -> None:
         engines.fetch(self._program, str(self.spec.image))
         options = engines.run_options(self.spec, self._limits)
@@ -106,6 +80,32 @@ class Container(specs.BuiltInSandbox):
             raise UserError(f"the image {self.spec.image} has no {lacks.decode().split()[0]}; add it")
         if files:
             self._script("cd / && tar -xof -", "", archives.pack(files))
+
+    def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
+        options = [f"--env={name}={value}" for name, value in variables.items()]
+        script, words = _ENTER, [specs.encode(self.spec.workdir), *words]
+        if self.spec.ports:
+            ports = " ".join(map(str, self.spec.ports)).encode()
+            script, words = _RELAY + script, [Path(relay.__file__).read_bytes(), ports, *words]
+        return self._exec(options, script, words, self._limits, seconds)
+
+    def read(self, path: str) -> bytes:
+        return self._script(_READ, path, most=self._limits.disk_mib << 20, as_root=True)
+
+    def write(self, path: str, content: str | bytes | None) -> None:
+        self._script('rm -f "$1"' if content is None else _WRITE, path, specs.encode(content or b""))
+
+    def files(self) -> dict[str, bytes]:
+        most = self._limits.disk_mib << 20
+        packed = self._script('cd "$1" && tar -cf - .', ".", most=most + archives.OVERHEAD, as_root=True)
+        return archives.unpack(packed, most)
+
+    def close(self) -> None:
+        self._closed = True
+        self._guard.release()
+        self._client.kill()
+        with self._lock, contextlib.suppress(OSError), self._client:
+            pass  # Closes its pipes, and waits for it.
 
     def _script(
         self, script: str, path: str, stdin: bytes = b"", most: int = 1 << 20, as_root: bool = False

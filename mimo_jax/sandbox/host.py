@@ -17,6 +17,24 @@ from mimo_jax.sandbox.inside import files
 
 
 class UnsafeHost(specs.BuiltInSandbox):
+    def _create(self) -> None:
+        spec = self.spec
+        moved = any(Path(place) != source for place, source in spec.mounts.items())
+        for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
+            if needed:
+                raise UserError(
+                    f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"
+                )
+        self._started: list[process.Piped] = []
+        self._home = os.path.realpath(tempfile.mkdtemp(prefix="mimo-jax-"))
+        self._guard = Guard('chmod -R u+rwx "$1"; rm -rf "$1"', self._home)
+        self._folder = os.path.join(self._home, "workspace")
+
+    def _furnish(self, first: specs.FirstFiles) -> None:
+        os.mkdir(self._folder)
+        for path, content, executable in first:
+            files.write(self._place(specs.decode(path)), content, executable)
+
     def _start(self, words: list[bytes], variables: dict[str, str], seconds: float | None) -> Process:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         own = {"PATH": path, "HOME": self._home, "TMPDIR": self._home, "LANG": "C.UTF-8"}
@@ -51,24 +69,6 @@ class UnsafeHost(specs.BuiltInSandbox):
         for each in started:
             each.kill()
         self._guard.release()
-
-    def _create(self) -> None:
-        spec = self.spec
-        moved = any(Path(place) != source for place, source in spec.mounts.items())
-        for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
-            if needed:
-                raise UserError(
-                    f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"
-                )
-        self._started: list[process.Piped] = []
-        self._home = os.path.realpath(tempfile.mkdtemp(prefix="mimo-jax-"))
-        self._guard = Guard('chmod -R u+rwx "$1"; rm -rf "$1"', self._home)
-        self._folder = os.path.join(self._home, "workspace")
-
-    def _furnish(self, first: specs.FirstFiles) -> None:
-        os.mkdir(self._folder)
-        for path, content, executable in first:
-            files.write(self._place(specs.decode(path)), content, executable)
 
     def _place(self, path: str, follow: bool = False) -> bytes:
         """Maps a path under `spec.workdir` to the temporary folder. Refuses one that leads out of it."""

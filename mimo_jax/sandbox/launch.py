@@ -155,6 +155,7 @@ def _is_root() -> bool:
     return os.getuid() == 0 and any(first <= keeper.USER < first + count for first, count in _ranges("uid"))
 
 
+@functools.cache  # A namespace's maps are written only once.
 def _ranges(kind: str) -> list[tuple[int, int]]:
     lines = map(str.split, Path(f"/proc/self/{kind}_map").read_text().splitlines())
     return [(int(first), int(count)) for first, _, count in lines]

@@ -4,6 +4,7 @@ The calls' numbers are from the kernel's tables for x86-64 and for arm64.
 """
 
 import errno
+import functools
 import os
 import socket
 import struct
@@ -51,6 +52,7 @@ _GUARDED = {
 _SOCKET, _SETPRIORITY = (41, 198), (141, 140)
 
 
+@functools.cache
 def program(machine: str) -> bytes | None:
     """Returns the filter as BPF instructions, or None for an unsupported processor."""
     if machine not in _MACHINES:

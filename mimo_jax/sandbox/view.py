@@ -25,6 +25,7 @@ _SYSTEM_PYTHON = Path("/usr/bin/python3")
 Step = tuple[str, ...]  # An option of bwrap, with the place in the sandbox last.
 
 
+@functools.cache
 def python() -> Path:
     """Returns the sandbox's Python: the system's, or our own base interpreter if that is missing or old."""
     system = _SYSTEM_PYTHON.resolve()
@@ -49,7 +50,7 @@ def arguments(spec: Spec, disk_bytes: int | None, texts: dict[str, int]) -> list
     steps += [("--ro-bind", str(source), f"{SOCKETS}/{port}") for port, source in spec.ports.items()]
     words, made = [], {"/", "/usr", "/dev"}
     for step in dict.fromkeys(steps):
-        for parent in map(str, reversed(PurePosixPath(step[-1]).parents)):
+        for parent in _parents(step[-1]):
             if parent not in made:  # bwrap would close it to all but its owner.
                 words += ["--dir", parent]
             made.add(parent)
@@ -68,6 +69,11 @@ def check_open_to_all(spec: Spec) -> None:
             )
 
 
+@functools.lru_cache(maxsize=256)
+def _parents(path: str) -> tuple[str, ...]:
+    return tuple(map(str, reversed(PurePosixPath(path).parents)))
+
+
 @functools.cache
 def _system() -> tuple[Step, ...]:
     folders = [path for name in _SYSTEM if (path := Path("/", name)).exists()]
@@ -79,10 +85,14 @@ def _system() -> tuple[Step, ...]:
 
 def _private() -> list[Step]:
     """Hides the user's own folders that lie under /usr, as /usr/src/app does in many images."""
-    own = [Path.cwd(), Path(os.path.expanduser("~")), Path(__file__).parents[1], Path("/usr/local/etc")]
-    hidden = {path.resolve() for path in own if path.is_dir()}
-    needed = [python(), *(Path("/usr", name) for name in (*_SYSTEM, "share", "include", "local/bin"))]
-    hidden = {path for path in hidden if path.is_relative_to("/usr")}
+    own = os.getcwd(), os.path.expanduser("~"), os.path.dirname(os.path.dirname(__file__)), "/usr/local/etc"
+    return _masks(frozenset(os.path.realpath(path) for path in own if os.path.isdir(path)), python())
+
+
+@functools.lru_cache(maxsize=1)
+def _masks(folders: frozenset[str], interpreter: Path) -> list[Step]:
+    needed = [interpreter, *(Path("/usr", name) for name in (*_SYSTEM, "share", "include", "local/bin"))]
+    hidden = {path for path in map(Path, folders) if path.is_relative_to("/usr")}
     hidden = {path for path in hidden if not any(each.is_relative_to(path) for each in needed)}
     return [("--tmpfs", str(path)) for path in sorted(hidden) if hidden.isdisjoint(path.parents)]
 

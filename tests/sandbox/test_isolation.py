@@ -209,6 +209,7 @@ def test_a_venv_brings_its_python(sandboxes, open_folder, copies):
 
 def test_without_a_system_python_the_hosts_serves(sandboxes, monkeypatch):
     monkeypatch.setattr(view, "_SYSTEM_PYTHON", Path("/usr/bin/absent"))
+    monkeypatch.setattr(view, "python", view.python.__wrapped__)
     with sandboxes(Spec()) as sandbox:
         assert (
             sandbox.run("python3 -c 'import sqlite3, sys; print(sys.version)'").stdout.decode()
