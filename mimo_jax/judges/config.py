@@ -47,7 +47,8 @@ class JudgeConfig:
 
     def endpoint(self, url: str) -> EndpointConfig:
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(EndpointConfig)}
-        return EndpointConfig(**shared | {"url": url})
+        shared["url"] = url
+        return EndpointConfig(**shared)
 
 
 _UNUSED = {
