@@ -59,12 +59,12 @@ for _ in range(100):
 
 def test_an_endless_loop_ends_whether_or_not_anyone_waits(every_kind):
     mark = new_mark()
-    with every_kind(Spec(limits=Limits(seconds=0.3))) as sandbox:
+    with every_kind(Spec(limits=Limits(seconds=0.1))) as sandbox:
         process = sandbox.start(f"trap '' TERM; exec >&- 2>&-; while ((SECONDS < 100)); do : {mark}; done")
         wait_for(lambda: process.ended, seconds=60)
         assert (process.finish().status, process.finish().limit) == (137, "time")
         wait_for(lambda: not marked(mark), seconds=30)
-        assert sandbox.run("sleep 0.35", seconds=60).limit is None
+        assert sandbox.run("sleep 0.15", seconds=60).limit is None
 
 
 def test_a_flood_of_output_is_cut_at_the_limit(every_kind):
@@ -134,12 +134,12 @@ def test_with_an_old_bubblewrap_a_full_disk_counts_as_memory(sandboxes, monkeypa
 
 @pytest.mark.slow
 def test_a_deep_tree_is_read_or_refused(bubblewraps):
-    dig = "import os\nfor _ in range({}): os.mkdir('d'); os.chdir('d')\nopen('f', 'w')".format
+    dig = "import os\nfor _ in range({0}): os.mkdir('{1}'); os.chdir('{1}')\nopen('f', 'w')".format
     with bubblewraps(Spec()) as sandbox:
-        sandbox.run(["python3", "-c", dig(1200)])
+        sandbox.run(["python3", "-c", dig(1200, "d")])
         assert sandbox.files() == {"d/" * 1200 + "f": b""}
         sandbox.reset()
-        sandbox.run(["python3", "-c", dig(2500)])
+        sandbox.run(["python3", "-c", dig(50, "d" * 99)])
         with pytest.raises(OSError, match="too long"):
             sandbox.files()
         assert sandbox.run("true").status == 0

@@ -4,10 +4,13 @@ import contextlib
 import dataclasses
 import http.server
 import json
+import os
 import re
 import threading
 import types
 from collections.abc import Iterator
+
+import pytest
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}  # Of every reply.
 
@@ -75,7 +78,10 @@ def scripted_endpoint(function):
     class Server(http.server.ThreadingHTTPServer):
         request_queue_size = 128
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
+        # Its clients need no certificates, and reading the system's would take longer than most tests.
+        patch.delenv("SSL_CERT_FILE", raising=False)
+        patch.setenv("SSL_CERT_DIR", os.devnull)
         endpoint.url = f"http://127.0.0.1:{server.server_port}/v1"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
         thread.start()

@@ -106,9 +106,8 @@ def test_an_extension_keeps_the_old_tests_and_defeats_the_old_solution():
 @pytest.mark.slow
 def test_a_request_about_a_project_and_its_extension(tmp_path):
     def tests(*claims):
-        return "import sums\n" + "".join(
-            f"def test_{n}():\n    assert sums.{x}\n" for n, x in enumerate(claims)
-        )
+        methods = "".join(f"    def test_{n}(self):\n        assert sums.{x}\n" for n, x in enumerate(claims))
+        return f"import sums, unittest\nclass T(unittest.TestCase):\n{methods}"
 
     double = "def double(n):\n    return 2 * n\n"
     for name, text in {"sums.py": double, "test_old.py": tests("double(2) == 4"), ".env": "KEY=mine"}.items():
@@ -120,13 +119,15 @@ def test_a_request_about_a_project_and_its_extension(tmp_path):
     }
     breaking = draft | {"reference": {"sums.py": DRAFT["reference"]}}
     mistaken = draft | {"tests": {"test_new.py": tests("digit_sum(12) == 3", "digit_sum(5) == 6")}}
-    result, asked = build(build_from_requests, REQUEST, breaking, mistaken, draft, project=tmp_path)
+    drafts = breaking, mistaken, draft
+    result, asked = build(build_from_requests, REQUEST, *drafts, project=tmp_path, runner="unittest")
     assert "return 2 * n" in asked[0][1]["content"] and "KEY=mine" not in json.dumps(asked)
-    assert (
-        "test_old.py::test_0" in asked[1][-1]["content"] and "test_new.py::test_1" in asked[2][-1]["content"]
-    )
+    assert "test_old.py::T::test_0" in asked[1][-1]["content"]
+    assert "test_new.py::T::test_1" in asked[2][-1]["content"]
     row = result["row"]
-    assert (row["fail_to_pass"], row["pass_to_pass"]) == (["test_new.py::test_0"], ["test_old.py::test_0"])
+    assert row["fail_to_pass"] == ["test_new.py::T::test_0"] and row["pass_to_pass"] == [
+        "test_old.py::T::test_0"
+    ]
 
     harder = HARDER | {"tests": {"test_sign.py": tests("digit_sum(-12) == 3")}}
     harder |= {"reference": {"sums.py": double + HARDER["reference"]}}
@@ -134,7 +135,7 @@ def test_a_request_about_a_project_and_its_extension(tmp_path):
         extend_tasks, [row], harder | {"tests": {"test_a.py": tests("digit_sum(1) == 1")}}, harder
     )
     assert "the old solution passes" in asked[1][-1]["content"]
-    assert sorted(result["row"]["fail_to_pass"]) == ["test_new.py::test_0", "test_sign.py::test_0"]
+    assert sorted(result["row"]["fail_to_pass"]) == ["test_new.py::T::test_0", "test_sign.py::T::test_0"]
     assert result["row"]["files"] == row["files"] and is_sound(result["row"])
 
 

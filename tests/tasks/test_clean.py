@@ -52,10 +52,10 @@ def reachable(folder, base):
     return {line.split()[0] for line in git(folder, "rev-list", "--objects", base).splitlines()}
 
 
-@pytest.fixture
-def source(tmp_path):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
     """Two commits up to the base, which is HEAD~, and then the fix."""
-    (folder := tmp_path / "source").mkdir()
+    folder = tmp_path_factory.mktemp("original")
     git(folder, "init", "-q", "-b", "work")
     commit(folder, {"pyproject.toml": '[project]\nname = "my-shapes"', "docs/old.patch": "tracked"})
     git(folder, "tag", "-a", "v1", "-m", f"Written later: {FIX}")
@@ -63,6 +63,11 @@ def source(tmp_path):
     commit(folder, {"shapes/area.py": BUGGY})
     commit(folder, {"shapes/area.py": FIXED, "tests/test_area.py": FIX}, message=FIX)
     return folder
+
+
+@pytest.fixture
+def source(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "source", symlinks=True)
 
 
 def test_only_the_base_its_history_and_dependencies_are_copied(source, tmp_path):

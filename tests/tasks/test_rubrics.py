@@ -181,7 +181,7 @@ def test_each_environments_reference_keeps_its_reward(name, generator, program, 
 
     with contextlib.closing(graded_source("gar", env=name)) as source:
         environment = source.agents.environment
-        rows = environment.generators[generator]("test")[:2]
+        rows = environment.generators[generator]("test")[: 1 if program else 2]
         tasks = [(index, environment.task(Row(row, "row"))) for index, row in enumerate(rows)]
         for context in demonstrate(source.agents, tasks, ChatFormat(tokenizer), tokenizer, [STOP]):
             text = ""
@@ -189,10 +189,10 @@ def test_each_environments_reference_keeps_its_reward(name, generator, program, 
                 replies[text] = segment.tokens[:-1].tolist()
                 text += tokenizer.spell(segment.tokens)
         samples, _ = roll_out(source, script, rows, n=2)
-    assert [each(sample, "quality") for sample in samples] == [[1, None]] * 2
+    assert [each(sample, "quality") for sample in samples] == [[1, None]] * len(rows)
     with contextlib.closing(graded_source("grs", env=name)) as source:
         samples, _ = roll_out(source, script, command(store(tmp_path, *samples)).rows, n=2)
-    assert [each(sample, "reward") for sample in samples] == [[1, 0]] * 2
+    assert [each(sample, "reward") for sample in samples] == [[1, 0]] * len(rows)
 
 
 def test_a_run_trains_on_the_rubrics_of_another(project):  # noqa: F811
