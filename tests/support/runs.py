@@ -14,6 +14,7 @@ import filelock
 import jax
 import numpy as np
 import pytest
+from support import trainers
 
 import mimo_jax
 from mimo_jax import mesh
@@ -147,7 +148,13 @@ def compilations(note=lambda: None):
 def run(*arguments):
     """One command, in this process."""
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), compilations() as compiled:
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        compilations() as compiled,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        trainers.share(patch)
         status = main([str(argument) for argument in arguments])
     return Result(status, out.getvalue(), err.getvalue(), len(compiled))
 
@@ -207,7 +214,8 @@ class Project:
         return self.python("-m", "mimo_jax", *arguments, **environment)
 
     def python(self, *arguments, folder=".", **environment):
-        paths = [str(pathlib.Path(mimo_jax.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+        paths = [str(pathlib.Path(file).parents[1]) for file in (mimo_jax.__file__, __file__)]
+        paths.append(os.environ.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         with open(path := pathlib.Path(folder, "log"), "w") as log:
             command, environment = [sys.executable, *arguments], os.environ | environment
@@ -228,6 +236,8 @@ class Project:
             if not done.exists():
                 shutil.rmtree(workdir, ignore_errors=True)
                 write_project(folder := self._shared / f"{name} project")
+                if name == "recipe":  # See `compiled_after`.
+                    trainers.forget()
                 with contextlib.chdir(folder), compilations(last_row) as notes:
                     train(workdir, config=config)
                 done.write_text(json.dumps([row for note in notes for row in note]))
@@ -244,6 +254,7 @@ def project(request, tmp_path, tmp_path_factory, monkeypatch):
     """pytest-xdist's workers share the runs."""
     if not request.node.get_closest_marker("plots"):
         leave_plots_blank(monkeypatch)
+    trainers.share(monkeypatch)
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared runs"
     shared.mkdir(exist_ok=True)

@@ -13,8 +13,10 @@ import mimo_jax
 # Runs commands one after the other, as a notebook would, so that they share one start and its compiles.
 DRIVER = """
 import json, os, pathlib, random, signal, sys, time
+from support.trainers import SharingTrainer
 from mimo_jax.cli import main
 from mimo_jax.loaded.devices import DeviceModel
+from mimo_jax.training import programs
 from mimo_jax.training.worker import Worker
 
 def delayed(method):
@@ -23,6 +25,7 @@ def delayed(method):
         return method(*arguments)
     return call
 
+programs.Trainer = SharingTrainer
 if "SLOW" in os.environ:
     for owner, names in {Worker: ("gradient", "apply", "save"), DeviceModel: ("publish", "sample")}.items():
         for name in names:

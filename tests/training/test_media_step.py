@@ -64,7 +64,7 @@ def plain_logprobs(params, tokens, inputs, places):
     return logprobs[jnp.arange(LENGTH - 1), tokens[1:]]
 
 
-def plain(params, context):
+def plain_inputs(context):
     """Unused places hold a sound and pictures that go nowhere, so that one program serves."""
     spare = iter(CONTEXTS[-1].media)
     slots = [next(spare)._replace(start=LENGTH) for _ in range(3)]
@@ -74,12 +74,20 @@ def plain(params, context):
     inputs = [inputs_of(next(deal([item], 1)), ENCODERS) for _, item in slots]
     places = [np.where(np.arange(32) < item.tokens, start + np.arange(32), LENGTH) for start, item in slots]
     tokens = np.pad(context.tokens, (0, LENGTH - len(context.tokens)))
-    return plain_logprobs(params, tokens, inputs, places)[before_generated(context)]
+    return tokens, inputs, places
+
+
+def plain(context):
+    return np.asarray(plain_logprobs(PARAMS, *plain_inputs(context)))[before_generated(context)]
 
 
 @functools.cache
 def plain_gradient():
-    return jax.value_and_grad(lambda p: -jnp.concatenate([plain(p, c) for c in CONTEXTS]).mean())(PARAMS)
+    """Of the mean loss of all generated tokens, one context at a time."""
+    part = jax.jit(jax.value_and_grad(lambda p, weights, *inputs: -weights @ plain_logprobs(p, *inputs)))
+    masks = np.float32([np.isin(np.arange(LENGTH - 1), before_generated(c)) for c in CONTEXTS])
+    parts = [part(PARAMS, x, *plain_inputs(c)) for x, c in zip(masks / masks.sum(), CONTEXTS, strict=True)]
+    return jax.tree.map(lambda *terms: np.sum(terms, axis=0), *jax.device_get(parts))
 
 
 @pytest.mark.slow
@@ -119,7 +127,7 @@ def engine(request, monkeypatch):
 def completed(engine, prompt, history=None):
     request = Request(prompt.tokens, Sampling(4), history=history, keep=True, media=prompt.media)
     ((context,),) = engine.generate([request])
-    np.testing.assert_allclose(context.segments[-1].logprobs, plain(PARAMS, context)[-4:], atol=1e-5)
+    np.testing.assert_allclose(context.segments[-1].logprobs, plain(context)[-4:], atol=1e-5)
     return context
 
 

@@ -6,7 +6,7 @@ import os
 import chex
 import jax
 import pytest
-from support import runs
+from support import runs, trainers
 
 import mimo_jax
 from mimo_jax.mesh import make_mesh
@@ -114,6 +114,7 @@ def test_a_cache_that_cannot_fit_is_refused_and_the_remedy_runs_without_compilin
     assert not mimo_jax.read_metrics("out")
 
     names = collections.Counter()
+    trainers.forget()
 
     def listen(event, seconds, fun_name="", **_):
         names[fun_name] += event == "/jax/core/compile/backend_compile_duration"

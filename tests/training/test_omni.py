@@ -29,6 +29,8 @@ from mimo_jax.training.models import check_teachers_media
 from mimo_jax.training.setup import prepare
 
 ARCHITECTURE = dataclasses.asdict(dataclasses.replace(OMNI, vocab_size=288, layers=("global_dense",)))
+# test_media_step.py has the encoders with every kind of layer.
+ARCHITECTURE["vision"]["layers"], ARCHITECTURE["audio"]["layers"] = ("columns",), 1
 CONFIG = f"""
 import mimo_jax
 

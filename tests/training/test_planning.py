@@ -31,6 +31,9 @@ SMALL = {
     "mesh.fsdp": 2,
     "model.architecture.layers": ("global_dense",),
     "model.architecture.vision.layers": ("columns",),
+    "model.architecture.audio.layers": 1,
+    "model.architecture.audio.tokenizer.layers": 1,
+    "model.architecture.audio.tokenizer.codebooks": (32, 16),
 }
 
 
@@ -113,7 +116,9 @@ def test_a_source_beside_an_architecture_brings_its_drafter(tmp_path):
     assert (model, drafter) == (source.card.config, source.drafter) and drafter.kind == "dflash"
 
 
-def test_a_source_that_was_read_is_not_called_unread(plan_on_cpus, tmp_path):
+def test_a_source_that_was_read_is_not_called_unread(plan_on_cpus, tmp_path, monkeypatch):
+    full = dataclasses.replace(chip("TPU v5 lite"), memory=0, reserved=0)  # So that nothing is compiled.
+    monkeypatch.setattr(planning, "chip", lambda kind: full)
     xiaomi.write_release(folder := tmp_path / "release", "v2.6-flash")
     config = mimo_jax.load_config("grpo", {"model.source": str(folder)})
     assert plan_on_cpus(config, 1, "train")["unread_source"] is None
