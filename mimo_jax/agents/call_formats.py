@@ -16,8 +16,6 @@ from mimo_jax.data.replies import Markup, ReplyParser
 from mimo_jax.data.tool_calls import CLOSE, OPEN, Schemas, ToolCall
 from mimo_jax.rl.types import Message
 
-_UNREADABLE = "the call could not be read; write it again"
-
 
 class Attempt(NamedTuple):
     """What a reply did with the tools that it was offered."""
@@ -36,13 +34,6 @@ class CallFormat:
     def offer(self, tools: Sequence[Tool]) -> tuple[str, list[dict[str, Any]]]:
         """Returns the text to add to the system prompt, and the request's `tools`."""
         return "", [tool.schema for tool in tools]
-
-    def read(self, reply: Message, tools: Sequence[Tool]) -> list[ToolCall]:
-        """Returns the reply's calls. Raises ToolError if it attempts a call, and none can be parsed."""
-        calls, unreadable = self.parse(reply, {tool.name: tool.parameters for tool in tools})
-        if unreadable and not calls:
-            raise ToolError(_UNREADABLE)
-        return calls
 
     def attempt(self, reply: Message, schemas: Schemas) -> Attempt:
         """Classifies the reply's calls for the penalties. If no tool is offered, nothing counts as a call."""

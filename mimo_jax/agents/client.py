@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mimo_jax.agents import patience
-from mimo_jax.agents.chat import ContextFull
+from mimo_jax.agents.chat import ContextFull, assistant_message
 from mimo_jax.data.media.parts import in_parts
 from mimo_jax.data.replies import final_answer
+from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.plugins import require_extra
 from mimo_jax.rl.types import Message
@@ -272,20 +273,17 @@ def _to_wire(message: Message) -> dict[str, Any]:
     return json.loads(text.encode(errors="replace"))
 
 
-def _from_wire(wire: Mapping[str, Any]) -> dict[str, Any]:
+def _from_wire(wire: Mapping[str, Any]) -> Message:
     content = wire.get("content") or ""
     if not isinstance(content, str):
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    message: dict[str, Any] = {"role": "assistant", "content": content}
-    if isinstance(reasoning := wire.get("reasoning_content"), str) and reasoning:
-        message["reasoning_content"] = reasoning
+    reasoning, calls = wire.get("reasoning_content"), []
     for place, call in enumerate(wire.get("tool_calls") or ()):
         arguments = call["function"].get("arguments")
         with contextlib.suppress(ValueError, TypeError):
             arguments = json.loads(arguments, strict=False)
         # With unreadable arguments left out, the tool tells the model what it needs.
         arguments = arguments if isinstance(arguments, dict) else {}
-        function = {"name": str(call["function"]["name"]), "arguments": arguments}
-        entry = {"id": str(call.get("id") or f"call_{place}"), "type": "function", "function": function}
-        message.setdefault("tool_calls", []).append(entry)
-    return message
+        id = str(call.get("id") or f"call_{place}")
+        calls.append(ToolCall(str(call["function"]["name"]), arguments, id))
+    return assistant_message(content, calls, reasoning if isinstance(reasoning, str) else "")

@@ -14,9 +14,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mimo_jax.agents.chat import ContextFull, Halted, OutOfBudget
-from mimo_jax.agents.external import MODEL, Address
 from mimo_jax.agents.session import Session
-from mimo_jax.data.chat_format import Conversation
 from mimo_jax.errors import UserError
 from mimo_jax.sandbox.children import temporary_folder
 from mimo_jax.serving import http
@@ -27,6 +25,7 @@ from mimo_jax.serving.jobs import Job
 from mimo_jax.serving.server import http_server, listen
 from mimo_jax.serving.wire import ChatWire
 
+_MODEL = "policy"  # Any name will do.
 _MAX_BODY_BYTES = 32 << 20
 _MAX_REQUESTS, _MAX_HELD_BYTES = 64, 128 << 20  # One rollout's open requests, and their bytes.
 _MAX_CONNECTIONS = 1 << 16
@@ -40,11 +39,15 @@ _CODES = {
 
 
 @dataclasses.dataclass
-class _Tenant:
+class Tenant:
+    """Where one rollout's agent finds the policy. The same URL holds inside its sandbox."""
+
     session: Session
-    address: Address
+    base_url: str
+    api_key: str
     intake: http.Intake
     requests: set[asyncio.Task] = dataclasses.field(default_factory=set)
+    refusals: list[str] = dataclasses.field(default_factory=list)  # The latest error messages that it got.
 
 
 class RolloutEndpoint:
@@ -52,7 +55,7 @@ class RolloutEndpoint:
 
     def __init__(self, port: int, unix_socket: Path) -> None:
         self.port, self.unix_socket = port, unix_socket
-        self._tenants: dict[str, _Tenant] = {}
+        self._tenants: dict[str, Tenant] = {}
         routes = [
             Route("/rollouts/{id}/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/rollouts/{id}/v1/models", self._models),
@@ -60,49 +63,48 @@ class RolloutEndpoint:
         self.app = http.application(routes, "POST chat/completions and GET models, under the base URL")
 
     @contextlib.contextmanager
-    def opened(self, session: Session) -> Iterator[Address]:
+    def opened(self, session: Session) -> Iterator[Tenant]:
         """Gives a rollout its URL and key. After the block, both are void, and open requests are dropped."""
         id, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
-        address = Address(f"http://127.0.0.1:{self.port}/rollouts/{id}/v1", key)
         intake = http.Intake(_MAX_BODY_BYTES, _MAX_HELD_BYTES, _MAX_REQUESTS)
-        tenant = self._tenants[id] = _Tenant(session, address, intake)
+        url = f"http://127.0.0.1:{self.port}/rollouts/{id}/v1"
+        tenant = self._tenants[id] = Tenant(session, url, key, intake)
         try:
-            yield address
+            yield tenant
         finally:
             del self._tenants[id]
             for request in tenant.requests:
                 request.cancel()
 
-    def _tenant(self, request: Request) -> _Tenant:
+    def _tenant(self, request: Request) -> Tenant:
         if (tenant := self._tenants.get(request.path_params["id"])) is None:
             raise ApiError(401, "This rollout has ended", code="rollout_ended")
-        http.check_key(request, tenant.address.api_key)
+        http.check_key(request, tenant.api_key)
         return tenant
 
     async def _models(self, request: Request) -> Response:
         self._tenant(request)
-        card = {"id": MODEL, "object": "model", "created": 0, "owned_by": "mimo-jax"}
+        card = {"id": _MODEL, "object": "model", "created": 0, "owned_by": "mimo-jax"}
         return http.json_response({"object": "list", "data": [card]})
 
     async def _chat(self, request: Request) -> ASGIApp:
         tenant = self._tenant(request)
 
         async def reply(raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-            body, job, deltas = await self._turn(request, raw)
-            await http.respond(body, job, ChatWire(body.model or MODEL, job), deltas, scope, receive, send)
+            await http.respond(*await self._turn(request, raw), scope, receive, send)
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             try:
                 async with tenant.intake.body(request) as raw:
                     await http.unless_abandoned(reply(raw, scope, receive, send), receive)
             except ApiError as error:
-                tenant.address.refusals.append(str(error))
-                del tenant.address.refusals[:-_KEPT_REFUSALS]
+                tenant.refusals.append(str(error))
+                del tenant.refusals[:-_KEPT_REFUSALS]
                 raise
 
         return answer
 
-    async def _turn(self, request: Request, raw: bytes) -> tuple[ChatBody, Job, http.Deltas]:
+    async def _turn(self, request: Request, raw: bytes) -> tuple[ChatWire, http.Deltas]:
         tenant = self._tenant(request)
         tenant.requests.add(work := asyncio.ensure_future(_answered(tenant.session, raw)))
         try:
@@ -114,22 +116,18 @@ class RolloutEndpoint:
             tenant.requests.discard(work)
 
 
-async def _conversation(session: Session, body: ChatBody) -> Conversation:
-    """Parses a request. It reads no file or URL, since a policy's commands can reach this endpoint too."""
-    terms = session.terms
-    attachments = Attachments(terms.tokenizer.encoders, _MAX_MEDIA, terms.max_prompt_tokens)
-    try:
-        return await asyncio.to_thread(body.conversation, terms.format, attachments)
-    except TooManyTokens as error:
-        raise session.full() from error
-
-
-async def _answered(session: Session, raw: bytes) -> tuple[ChatBody, Job, http.Deltas]:
+async def _answered(session: Session, raw: bytes) -> tuple[ChatWire, http.Deltas]:
     body = await asyncio.to_thread(ChatBody.parse, raw)
     if body.n != 1:
         raise invalid("n", "a rollout's turn has one reply; send a request for each")
+    terms = session.terms
+    # No file or URL is read, since a policy's commands can reach this endpoint too.
+    attachments = Attachments(terms.tokenizer.encoders, _MAX_MEDIA, terms.max_prompt_tokens)
     try:
-        conversation = await _conversation(session, body)
+        try:
+            conversation = await asyncio.to_thread(body.conversation, terms.format, attachments)
+        except TooManyTokens as error:
+            raise session.full() from error
         answer = await session.answer(conversation, body.asked, body.stop, body.one_call, body.top_logprobs)
     except OutOfBudget as error:
         raise ApiError(400, str(error), "messages", _CODES[type(error)]) from error
@@ -139,7 +137,8 @@ async def _answered(session: Session, raw: bytes) -> tuple[ChatBody, Job, http.D
     async def deltas() -> http.Deltas:
         yield 0, answer.whole
 
-    return body, Job([answer.request], [answer.choice], body.logprobs), deltas()
+    job = Job(body, [answer.request], [answer.choice], body.logprobs)
+    return ChatWire(body.model or _MODEL, job), deltas()
 
 
 @contextlib.asynccontextmanager

@@ -32,6 +32,7 @@ SYSTEM_PROMPTS = {
     "terse": f"Act through tools. Few words. Your first reply with no call is final. {_OWN_WORK}",
 }
 _MAX_CALLS = 16  # Of one reply.
+_UNREADABLE = "Error: the call could not be read; write it again"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Harness:
         offered = [*own, tool(delegate)] if own and self.subagents else own
         instructions, schemas = self.calls.offer(offered) if own else ("", [])
         history = History(_opening(messages, self.system, instructions) if own else list(messages))
-        read = functools.partial(self.calls.attempt, schemas={tool.name: tool.parameters for tool in offered})
-        ask = reading(read) if reading else chat
+        parameters = {tool.name: tool.parameters for tool in offered}
+        ask = reading(functools.partial(self.calls.attempt, schemas=parameters)) if reading else chat
 
         async def result(call: ToolCall) -> Result:
             if not (self.subagents and call.name == "delegate"):
@@ -94,10 +95,9 @@ class Harness:
             for _ in range(max_turns):
                 reply = await self._reply(history, lambda shown: ask(shown, schemas))
                 answer = reply.get("content") or ""
-                try:
-                    calls = self.calls.read(reply, offered) if own else []
-                except ToolError as error:
-                    history.exchanges.append([reply, {"role": "user", "content": f"Error: {error}"}])
+                calls, unreadable = self.calls.parse(reply, parameters) if own else ([], False)
+                if unreadable and not calls:
+                    history.exchanges.append([reply, {"role": "user", "content": _UNREADABLE}])
                     continue
                 if not calls:
                     break

@@ -92,9 +92,8 @@ class Policy:
         return groups
 
     def _order(self, requests: Sequence[Request], deliver: Callable[[int, Update], None]) -> Order:
-        return submit(
-            self._driver, [dataclasses.replace(each, lane=self._lane) for each in requests], deliver
-        )
+        in_lane = [dataclasses.replace(each, lane=self._lane) for each in requests]
+        return submit(self._driver, in_lane, deliver)
 
     def _submit_gathered(self) -> None:
         gathered, self._gathered = self._gathered, {}
@@ -110,13 +109,11 @@ class Policy:
             if update.context is not None:
                 loop.call_soon_threadsafe(caller.finish)
 
-        def free_if_abandoned(done: asyncio.Future[list[Update]]) -> None:
-            if all(caller.done.done() for caller in callers) and any(
-                caller.done.cancelled() for caller in callers
-            ):
+        def free_if_abandoned(_: asyncio.Future) -> None:
+            if any(caller.done.cancelled() for caller in callers):
                 self._driver.cancel(order)
 
         request = dataclasses.replace(callers[0].request, n=len(members), members=members)
         order = self._order([request], deliver)
-        for caller in callers:
-            caller.done.add_done_callback(free_if_abandoned)
+        all_done = asyncio.gather(*(caller.done for caller in callers), return_exceptions=True)
+        all_done.add_done_callback(free_if_abandoned)

@@ -30,7 +30,7 @@ class Terms:
     max_prompt_tokens: int  # The limit for any request, including its history.
     max_turns: int
     replay: bool
-    task: Task | None = None  # Its row may give the chat template tools and variables.
+    task: Task  # Its row may give the chat template tools and variables.
 
 
 class Answer(NamedTuple):

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Criterion:
     """
 
     text: str
-    rule: Callable[[Candidate], float] | None = None
+    rule: Callable[[Any], float] | None = None  # It may read a subclass of `Candidate`.
     graded: bool = False
     fault: bool = False
 

@@ -2,13 +2,12 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from mimo_jax.errors import UserError
-from mimo_jax.plugins import describe_error
+from mimo_jax.plugins import blaming
 from mimo_jax.rl.advantages import Advantage, GroupFilter, informative
 from mimo_jax.rl.length_penalty import length_deductions
 from mimo_jax.rl.redistribution import hack_reward, redistribute
@@ -23,15 +22,6 @@ _OWN_SCORES = (_LAMBDA, _CAPPED, _DEDUCTION, _RERANKED)
 _ROUNDING = 1e-12
 
 
-def _call(what: str, function: Callable[[np.ndarray], Any], rewards: np.ndarray, sample: Sample) -> Any:
-    try:
-        return function(rewards)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{what} raised {describe_error(error)}, on {sample.task.origin}") from error
-
-
 def assign_advantages(
     sample: Sample, group_filter: GroupFilter, advantage: Advantage, config: GradingConfig
 ) -> Sample:
@@ -41,7 +31,8 @@ def assign_advantages(
     metadata is read and no reward changes, so a stored group can go through this again.
     """
     sample = _unjudged(sample)
-    rejection = _call("rollout.filter", group_filter, sample.rewards, sample)
+    with blaming(f"{sample.task.origin}: rollout.filter raised"):
+        rejection = group_filter(sample.rewards)
     if rejection is not None:
         if not isinstance(rejection, str):
             raise UserError(
@@ -96,7 +87,8 @@ def _unjudged(sample: Sample) -> Sample:
 
 def _advantages(advantage: Advantage, rewards: np.ndarray, sample: Sample) -> np.ndarray:
     rewarded = ~np.isnan(rewards)
-    values = _call("advantage", lambda given: np.asarray(advantage(given), float), rewards, sample)
+    with blaming(f"{sample.task.origin}: advantage raised"):
+        values = np.asarray(advantage(rewards), float)
     if values.shape != rewarded.shape or not np.isfinite(values[rewarded]).all():
         raise UserError(
             f"advantage returned {values.tolist()} for {sample.task.origin};"

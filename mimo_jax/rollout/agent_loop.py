@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mimo_jax import progress, serving
 from mimo_jax.agents.config import AgentConfig
-from mimo_jax.agents.external import AgentCrashed, Assignment, CommandAgent, FunctionAgent, Report
 from mimo_jax.agents.harness import load_harness
 from mimo_jax.agents.session import Session
 from mimo_jax.agents.threads import Stalled, on_thread, within
@@ -25,6 +24,7 @@ from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.load import JudgeConfig, load_judge
 from mimo_jax.plugins import blaming, cause_of, describe_error, require_extra
 from mimo_jax.rl.types import Task
+from mimo_jax.rollout.external import AgentCrashed, CommandAgent, FunctionAgent, Report
 from mimo_jax.sandbox.base import BadFiles, Sandbox, Spec
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
 
@@ -47,6 +47,17 @@ class Ending(NamedTuple):
     scores: Mapping[str, float] = {}  # This loop's flags, and the agent's own scores.
     forfeited: bool = False  # It could not be graded, so it gets the lowest reward of its group.
     stall: str | None = None  # The cause, if its grading never ended.
+
+
+@dataclasses.dataclass
+class Assignment:
+    """What one rollout is played with, and the faults that it has met so far."""
+
+    task: Task
+    harness: str
+    session: Session
+    endpoint: "RolloutEndpoint | None"  # Only the user's own agent needs one.
+    faults: dict[str, str] = dataclasses.field(default_factory=dict)  # Causes, by the kind of fault.
 
 
 class AgentLoop:
@@ -85,23 +96,17 @@ class AgentLoop:
             solution = self.environment.solution(task)
             return (solution.answer, episode.play(solution)) if solution else ("", episode.verdict(""))
 
-    async def rollout(
-        self,
-        task: Task,
-        harness: str,
-        session: Session,
-        endpoint: "RolloutEndpoint | None",
-        grading: Grading,
-    ) -> Ending:
+    async def play(self, work: Assignment, grading: Grading) -> Ending:
         """Runs one rollout. It raises `UserError` only; a fault that no policy can cause is a `failure`."""
-        ending, faults = None, dict[str, str]()
+        task, session, endpoint, faults = work.task, work.session, work.endpoint, work.faults
+        ending = None
         try:
             ports = {endpoint.port: endpoint.unix_socket} if endpoint and self.config.command else {}
             async with self.episode(task, ports) as episode:
                 tools = [self._guarded(tool, faults) for tool in episode.tools]
                 episode = dataclasses.replace(episode, tools=tools)
-                report, timed_out = await self._interact(task, harness, session, endpoint, episode, faults)
-                ending = await self._graded(task, episode, report, session, grading, faults)
+                report, timed_out = await self._interact(work, episode)
+                ending = await self._graded(work, episode, report, grading)
         except Exception as error:
             cause = cause_of(error, "the environment")
             if ending is None:
@@ -119,9 +124,7 @@ class AgentLoop:
     async def compared(self, task: Task, endings: list[Ending], grading: Grading) -> list[Ending]:
         """Returns the endings with the verdicts that depend on the whole group, such as rankings."""
         if len(endings) > 1 and all(ending.stall or ending.failure for ending in endings):  # No one gains.
-            return [
-                ending._replace(verdict=None, failure=ending.failure or ending.stall) for ending in endings
-            ]
+            return [each._replace(verdict=None, failure=each.failure or each.stall) for each in endings]
         endings = await self._ranked(task, endings, grading)
         lowest = min([0.0, *(ending.verdict.reward for ending in endings if ending.verdict)])
         return [
@@ -136,23 +139,20 @@ class AgentLoop:
         graded = {i: each.verdict for i, each in enumerate(endings) if each.verdict and not each.forfeited}
         if self.environment is None or not graded:
             return endings
-        try:
-            async with grading():
-                compare = functools.partial(self.environment.compare, task, list(graded.values()))
-                compared = await on_thread(self.config.stall_seconds, "grading", compare)
-            verdicts = {
-                place: dataclasses.replace(verdict, passed=graded[place].passed)
-                for place, verdict in zip(graded, compared, strict=True)
-            }
-        except Stalled as error:  # One rollout may have hung it, to spare itself its own verdict.
-            self._tell(task, {"comparison_stalled": str(error)})
-            return endings
-        except InfrastructureError as error:
-            return [ending._replace(verdict=None, failure=ending.failure or str(error)) for ending in endings]
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"{task.origin}: the environment's compare: {describe_error(error)}") from error
+        with blaming(f"{task.origin}: the environment's compare:"):
+            try:
+                async with grading():
+                    arguments = self.environment.compare, task, list(graded.values())
+                    compared = await on_thread(self.config.stall_seconds, "grading", *arguments)
+                verdicts = {
+                    place: dataclasses.replace(verdict, passed=graded[place].passed)
+                    for place, verdict in zip(graded, compared, strict=True)
+                }
+            except Stalled as error:  # One rollout may have hung it, to spare itself its own verdict.
+                self._tell(task, {"comparison_stalled": str(error)})
+                return endings
+            except InfrastructureError as error:
+                return [each._replace(verdict=None, failure=each.failure or str(error)) for each in endings]
         return [
             ending._replace(verdict=_checked(verdicts[place], task)) if place in graded else ending
             for place, ending in enumerate(endings)
@@ -199,16 +199,8 @@ class AgentLoop:
 
         return dataclasses.replace(tool, function=function)
 
-    async def _graded(
-        self,
-        task: Task,
-        episode: Episode,
-        report: Report,
-        session: Session,
-        grading: Grading,
-        faults: dict[str, str],
-    ) -> Ending:
-        answer = final_answer(session.last_reply if report.answer is None else report.answer)
+    async def _graded(self, work: Assignment, episode: Episode, report: Report, grading: Grading) -> Ending:
+        answer = final_answer(work.session.last_reply if report.answer is None else report.answer)
         if self.environment is None:
             if report is _UNFINISHED:
                 return Ending(answer, _FORFEIT, forfeited=True)
@@ -217,11 +209,10 @@ class AgentLoop:
             async with grading():
                 verdict = await on_thread(self.config.stall_seconds, "grading", episode.verdict, answer)
         except Exception as error:
-            cause = faults["grading_failed"] = _blame(error, "grading")
-            return Ending(
-                answer, _FORFEIT, forfeited=True, stall=cause if isinstance(error, Stalled) else None
-            )
-        return Ending(answer, _checked(verdict, task))
+            cause = work.faults["grading_failed"] = _blame(error, "grading")
+            stall = cause if isinstance(error, Stalled) else None
+            return Ending(answer, _FORFEIT, forfeited=True, stall=stall)
+        return Ending(answer, _checked(verdict, work.task))
 
     def _tell(self, task: Task, faults: Mapping[str, str]) -> None:
         """Prints the first fault of each kind, since the cause may be a bug in the user's code."""
@@ -248,38 +239,23 @@ class AgentLoop:
             return dataclasses.replace(episode, workspace=stack.enter_context(self._sandbox(Spec())))
         return episode
 
-    async def _interact(
-        self,
-        task: Task,
-        harness: str,
-        session: Session,
-        endpoint: "RolloutEndpoint | None",
-        episode: Episode,
-        faults: dict[str, str],
-    ) -> tuple[Report, bool]:
+    async def _interact(self, work: Assignment, episode: Episode) -> tuple[Report, bool]:
         """Returns the agent's report, and whether time ran out. Unfinished work is graded as it stands."""
+        task, session, endpoint = work.task, work.session, work.endpoint
         assert not isinstance(task.prompt, str)
-        report, refusals = Report(), []
+        refusals = list[str]()
         try:
             async with asyncio.timeout(self.config.seconds) as deadline:
                 if self.external is None or endpoint is None:
                     turns = self.config.max_turns + 1  # The session enforces the real limit.
-                    answer = await self.harnesses[harness].run(
+                    answer = await self.harnesses[work.harness].run(
                         session.chat, task.prompt, episode.tools, episode.workspace, turns, session.reading
                     )
                     report = Report(answer)
                 else:
-                    with endpoint.opened(session) as address:
-                        refusals = address.refusals
-                        assignment = Assignment(
-                            task.columns,
-                            task.prompt,
-                            address,
-                            episode.tools,
-                            episode.workspace,
-                            episode.variables,
-                        )
-                        report = await self.external(assignment)
+                    with endpoint.opened(session) as tenant:
+                        refusals = tenant.refusals
+                        report = await self.external(task, episode, tenant.base_url, tenant.api_key)
         except Exception as error:
             report = _UNFINISHED
             if not (deadline.expired() and isinstance(error, TimeoutError)):
@@ -287,7 +263,7 @@ class AgentLoop:
                 if not session.exhausted:  # Many agents meet the end of their budget by crashing.
                     if not session.dialogues.contexts:
                         raise InfrastructureError(cause) from error
-                    faults["crashed"] = cause
+                    work.faults["crashed"] = cause
         if not session.dialogues.contexts:
             if session.exhausted:
                 raise InfrastructureError(

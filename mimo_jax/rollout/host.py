@@ -7,7 +7,7 @@ import functools
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from mimo_jax.envs.base import Verdict
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.rl import types
 from mimo_jax.rollout import rewards
-from mimo_jax.rollout.agent_loop import Ending
+from mimo_jax.rollout.agent_loop import Assignment, Ending
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.serving.decoding import prepare
@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from mimo_jax.agents.endpoint import RolloutEndpoint
 
 
-@dataclasses.dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """What a host needs to know about the policy. The weights stay with the engine."""
 
     tokenizer: Tokenizer
@@ -60,8 +59,7 @@ class Lot:
         return self.purpose in ("training", "imitation", "prefixes")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Played:
+class _Played(NamedTuple):
     sample: types.Sample
     sessions: Sequence[Session] | None = None
     verdicts: Sequence[Verdict | None] = ()
@@ -136,24 +134,26 @@ class Host:
         source, task, seed = self._sources[lot.source], prompt.task, (*lot.seed, index)
         agents = source.agents
         assert agents is not None
-        config, terms = agents.config, self._terms(lot, policy, task)
+        config, (tokenizer, stops, max_tokens) = agents.config, self._model
+        room, turns = max_tokens - lot.sampling.max_new_tokens, config.max_turns
+        terms = Terms(policy, self._format, tokenizer, stops, lot.sampling, room, turns, lot.replay, task)
         harnesses = (lot.purpose == "evaluation" and config.eval_harnesses) or config.harnesses
         harness = harnesses[index % len(harnesses)]
         endpoint = await self._open_endpoint() if agents.external else None
-        watched = lot.purpose == "training"
-        new_session = functools.partial(source.detector.session, task) if watched else Session
+        new_session = source.detector.session if lot.purpose == "training" else Session
         sessions = [new_session(terms, seed, member) for member in range(lot.n)]
+        grading = functools.partial(self._grader, source)
 
         async def rollout(session: Session) -> Ending:
             async with self._places[lot.source]:
-                return await agents.rollout(task, harness, session, endpoint, lambda: self._grader(source))
+                return await agents.play(Assignment(task, harness, session, endpoint), grading)
 
         endings = await together(map(rollout, sessions))
         endings = await agents.compared(task, endings, self._grading.running)
         on_group()
         pairs = zip((tuple(session.dialogues.contexts) for session in sessions), endings, strict=True)
         sequences = tuple(rewards.apply_verdict(*pair, source.pass_reward) for pair in pairs)
-        openings = (_spelt(s.contexts[0].segments[0], terms.tokenizer) for s in sequences if s.contexts)
+        openings = (_spelt(s.contexts[0].segments[0], tokenizer) for s in sequences if s.contexts)
         own_harness = None if endpoint else harness
         sample = types.Sample(index, task, next(openings, ""), sequences, harness=own_harness)
         return _Played(sample, sessions, [ending.verdict for ending in endings])
@@ -161,19 +161,6 @@ class Host:
     @functools.cached_property
     def _format(self) -> ChatFormat:
         return ChatFormat(self._model.tokenizer)
-
-    def _terms(self, lot: Lot, policy: Policy, task: types.Task) -> Terms:
-        return Terms(
-            policy,
-            self._format,
-            self._model.tokenizer,
-            self._model.stop_tokens,
-            lot.sampling,
-            max_prompt_tokens=self._model.max_tokens - lot.sampling.max_new_tokens,
-            max_turns=self._sources[lot.source].config.agent.max_turns,
-            replay=lot.replay,
-            task=task,
-        )
 
     async def _open_endpoint(self) -> "RolloutEndpoint":
         from mimo_jax.agents.endpoint import serve_rollouts  # It needs an extra.

@@ -11,33 +11,24 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mimo_jax.serving.bodies import Body, ChatBody, CompletionBody
+from mimo_jax.serving import http
+from mimo_jax.serving.bodies import ChatBody, CompletionBody
 from mimo_jax.serving.driver import Driver, Event, Order
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.http import (
-    Deltas,
-    Intake,
-    application,
-    check_key,
-    json_response,
-    respond,
-    unless_abandoned,
-)
 from mimo_jax.serving.jobs import Job, ServedModel
 from mimo_jax.serving.wire import ChatWire, CompletionWire
 
 _READERS = 4  # Requests whose media are read at once. That bounds their memory, and leaves threads for text.
 _HELD_BYTES = 1 << 30  # The total size of the bodies of all requests under way.
-
-_Prepared = tuple[Body, Job, CompletionWire]
+_LISTED = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
 
 
 class Endpoint:
     """Serves one model's routes. `app` is the ASGI application."""
 
     def __init__(self, model: ServedModel, driver: Driver, api_key: str | None, max_body_bytes: int) -> None:
-        self._model, self._driver = model, driver
-        self._api_key, self._intake = api_key, Intake(max_body_bytes, max(_HELD_BYTES, max_body_bytes))
+        self._model, self._driver, self._api_key = model, driver, api_key
+        self._intake = http.Intake(max_body_bytes, max(_HELD_BYTES, max_body_bytes))
         self._readers = asyncio.Semaphore(_READERS)
         self._card = {
             "id": model.name,
@@ -53,46 +44,44 @@ class Endpoint:
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
         ]
-        self.app = application(routes, "POST /v1/chat/completions, POST /v1/completions and GET /v1/models")
+        self.app = http.application(routes, _LISTED)
 
     async def _models(self, request: Request) -> Response:
-        check_key(request, self._api_key)
-        return json_response({"object": "list", "data": [self._card]})
+        http.check_key(request, self._api_key)
+        return http.json_response({"object": "list", "data": [self._card]})
 
     async def _one_model(self, request: Request) -> Response:
-        check_key(request, self._api_key)
+        http.check_key(request, self._api_key)
         self._model.check_name(request.path_params["name"])
-        return json_response(self._card)
+        return http.json_response(self._card)
 
     async def _health(self, request: Request) -> Response:
         if refusal := self._driver.refusal:
             raise ApiError(503, str(refusal), code=refusal.code)
-        return json_response({"sequences": self._driver.sequences, **self._driver.usage._asdict()})
+        return http.json_response({"sequences": self._driver.sequences, **self._driver.usage._asdict()})
 
-    async def _chat(self, raw: bytes) -> _Prepared:
+    async def _chat(self, raw: bytes) -> CompletionWire:
         body = await asyncio.to_thread(ChatBody.parse, raw)
         async with self._readers if body.has_media else contextlib.nullcontext():
-            job = await asyncio.to_thread(self._model.chat, body)
-        return body, job, ChatWire(self._model.name, job)
+            return ChatWire(self._model.name, await asyncio.to_thread(self._model.chat, body))
 
-    async def _completion(self, raw: bytes) -> _Prepared:
+    async def _completion(self, raw: bytes) -> CompletionWire:
         body = await asyncio.to_thread(CompletionBody.parse, raw)
-        job = await asyncio.to_thread(self._model.completion, body)
-        return body, job, CompletionWire(self._model.name, job)
+        return CompletionWire(self._model.name, await asyncio.to_thread(self._model.completion, body))
 
-    async def _answer(self, prepare: Callable[[bytes], Awaitable[_Prepared]], request: Request) -> ASGIApp:
-        check_key(request, self._api_key)
+    async def _answer(self, read: Callable[[bytes], Awaitable[CompletionWire]], request: Request) -> ASGIApp:
+        http.check_key(request, self._api_key)
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             async with self._intake.body(request) as raw:
-                body, job, wire = await prepare(raw)
-                with self._running(job) as deltas:
-                    await unless_abandoned(respond(body, job, wire, deltas, scope, receive, send), receive)
+                wire = await read(raw)
+                with self._running(wire.job) as deltas:
+                    await http.unless_abandoned(http.respond(wire, deltas, scope, receive, send), receive)
 
         return answer
 
     @contextlib.contextmanager
-    def _running(self, job: Job) -> Iterator[Deltas]:
+    def _running(self, job: Job) -> Iterator[http.Deltas]:
         """Submits the job and yields its deltas. However the block ends, the job leaves the engine."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
@@ -100,7 +89,7 @@ class Endpoint:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        async def deltas() -> Deltas:
+        async def deltas() -> http.Deltas:
             unfinished = len(job.choices)
             while unfinished:
                 if isinstance(event := await events.get(), ApiError):

@@ -17,10 +17,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from mimo_jax.serving.bodies import Body
 from mimo_jax.serving.choices import Delta
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.jobs import Job
 from mimo_jax.serving.wire import CompletionWire, Json
 
 LEAST_BYTES_A_SECOND = 8192  # The slowest rate at which a client may send a body or read an answer.
@@ -107,15 +105,16 @@ def refusal(error: ApiError) -> Response:
     return json_response(error.body, error.status, {"Connection": "close", "Retry-After": "1"})
 
 
-async def respond(
-    body: Body, job: Job, wire: CompletionWire, deltas: Deltas, scope: Scope, receive: Receive, send: Send
-) -> None:
+async def respond(wire: CompletionWire, deltas: Deltas, scope: Scope, receive: Receive, send: Send) -> None:
     """Sends the answer, whole or as a stream."""
-    if not body.stream:
-        return await json_response(wire.whole(await _gather(deltas, len(job.choices))))(scope, receive, send)
-    events = _events(deltas, wire, job.logprobs, body.stream_options.include_usage)
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    await StreamingResponse(events, headers=headers, media_type="text/event-stream").stream_response(send)
+    if wire.job.body.stream:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        stream = StreamingResponse(_events(wire, deltas), headers=headers, media_type="text/event-stream")
+        return await stream.stream_response(send)
+    wholes = [Delta() for _ in wire.job.choices]
+    async for index, delta in deltas:
+        wholes[index].extend(delta)
+    await json_response(wire.whole(wholes))(scope, receive, send)
 
 
 async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
@@ -133,14 +132,9 @@ async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
         leaving.cancel()
 
 
-async def _gather(deltas: Deltas, count: int) -> list[Delta]:
-    wholes = [Delta() for _ in range(count)]
-    async for index, delta in deltas:
-        wholes[index].extend(delta)
-    return wholes
+async def _events(wire: CompletionWire, deltas: Deltas) -> AsyncIterator[str]:
+    logprobs, usage = wire.job.logprobs, wire.job.body.stream_options.include_usage
 
-
-async def _events(deltas: Deltas, wire: CompletionWire, logprobs: bool, usage: bool) -> AsyncIterator[str]:
     def event(chunk: Json) -> str:
         return f"data: {_dumps({'usage': None} | chunk if usage else chunk)}\n\n"
 

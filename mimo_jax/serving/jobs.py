@@ -25,6 +25,7 @@ _GREEDY_BELOW = 1e-6
 class Job:
     """The work for one HTTP request. Sample m of the engine's request r is choice r × n + m."""
 
+    body: Body
     requests: list[Request]
     choices: list[Choice]
     logprobs: bool
@@ -45,9 +46,6 @@ class ServedModel:
         assert self.card.tokenizer is not None
         self._tokenizer: Tokenizer = self.card.tokenizer
         self._format = ChatFormat(self._tokenizer)
-        self._attachments = Attachments(
-            self._tokenizer.encoders, self.max_media, self.max_tokens, self.access
-        )
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -60,14 +58,15 @@ class ServedModel:
         requests = self._requests(body, prompts, "prompt", body.max_tokens, _COMPLETION_TOKENS, body.logprobs)
         reading = self._reading(body)
         choices = [Choice(reading) for _ in range(len(requests) * body.n)]
-        return Job(requests, choices, body.logprobs is not None)
+        return Job(body, requests, choices, body.logprobs is not None)
 
     def chat(self, body: ChatBody) -> Job:
         self._check(body, 1)
         if not self._tokenizer.has_chat_template:
             raise invalid("messages", "this model has no chat template; use /v1/completions")
+        attachments = Attachments(self._tokenizer.encoders, self.max_media, self.max_tokens, self.access)
         try:
-            conversation = body.conversation(self._format, self._attachments)
+            conversation = body.conversation(self._format, attachments)
             self._check_characters(conversation.characters, "messages")
             prompt = self._format.prompt(conversation)
             self._check_characters(len(KEY.sub("", "".join(prompt.pieces))), "messages")
@@ -86,7 +85,7 @@ class ServedModel:
         reading = self._reading(body, shows_all=bool(prompt.schemas))
         opens_text = not (prompt.opening or conversation.continues)
         reading = dataclasses.replace(reading, opens_text=opens_text, one_call=body.one_call)
-        return Job(requests, [Choice(reading, prompt.parser()) for _ in range(body.n)], body.logprobs)
+        return Job(body, requests, [Choice(reading, prompt.parser()) for _ in range(body.n)], body.logprobs)
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):

@@ -1,10 +1,11 @@
 """A running server: one thread for HTTP and one for the engine."""
 
+import contextlib
 import functools
 import ipaddress
 import socket
 import threading
-from typing import Any, Self
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -51,7 +52,7 @@ def http_server(app: ASGIApp, max_connections: int) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-class Server:
+class Server(contextlib.AbstractContextManager["Server"]):
     """A running OpenAI-compatible server. It stops at `close`, or at the end of its `with` block.
 
     Attributes:
@@ -83,9 +84,6 @@ class Server:
         self._http.should_exit = True
         self._thread.join()
         self._driver.thread.join()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

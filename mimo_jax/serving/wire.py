@@ -18,7 +18,7 @@ class CompletionWire:
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: str, job: Job) -> None:
-        self._job = job
+        self.job = job
         self._header = {
             "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -43,11 +43,11 @@ class CompletionWire:
         return self._header | {"object": self._CHUNK, "choices": choices}
 
     def _choice(self, index: int, delta: Delta, text: Json) -> Json:
-        logprobs = self._logprobs(delta.tokens) if self._job.logprobs else None
+        logprobs = self._logprobs(delta.tokens) if self.job.logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _usage(self) -> Json:
-        requests, choices = self._job.requests, self._job.choices
+        requests, choices = self.job.requests, self.job.choices
         prompt, completion = sum(len(r.tokens) for r in requests), sum(c.generated for c in choices)
         details = collections.Counter(cached_tokens=sum(c.cached for c in choices[:: requests[0].n]))
         for _, item in (inset for request in requests for inset in request.insets):
@@ -82,14 +82,14 @@ class ChatWire(CompletionWire):
 
     def opening_chunks(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": index, **opening}]) for index in range(len(self._job.choices))]
+        return [self._chunk([{"index": index, **opening}]) for index in range(len(self.job.choices))]
 
     def _message(self, delta: Delta) -> Json:
         message = {"role": "assistant", "content": None if delta.calls else "", "refusal": None}
         return {"message": message | _parts(delta, [_call(call) for call in delta.calls])}
 
     def _increment(self, index: int, delta: Delta) -> Json:
-        earlier = self._job.choices[index].calls - len(delta.calls)
+        earlier = self.job.choices[index].calls - len(delta.calls)
         calls = [{"index": place, **_call(call)} for place, call in enumerate(delta.calls, earlier)]
         return {"delta": _parts(delta, calls)}
 

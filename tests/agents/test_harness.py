@@ -63,7 +63,8 @@ def test_each_held_out_harness_has_a_part_that_training_lacks():
 def test_arguments_arrive_byte_for_byte(name):
     form, rng = CALL_FORMATS[name], random.Random(0)
     for text in [*AWKWARD, *("".join(rng.choices(AWKWARD, k=3)) for _ in range(100))]:
-        assert form.read(form.write(noted(text, 2)), [tool(note)]) == [noted(text, 2)]
+        calls, _ = form.parse(form.write(noted(text, 2)), {"note": tool(note).parameters})
+        assert calls == [noted(text, 2)]
 
 
 @pytest.mark.parametrize(

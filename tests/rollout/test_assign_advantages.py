@@ -36,7 +36,7 @@ def test_equal_rewards_are_rejected_despite_rounding():
     ("group_filter", "advantage", "message"),
     [
         (lambda rewards: True, group_centered, "return None to accept"),
-        (lambda rewards: rewards[9], group_centered, "rollout.filter raised IndexError.*line 3"),
+        (lambda rewards: rewards[9], group_centered, "line 3: rollout.filter raised IndexError"),
         (informative, lambda rewards: rewards[:1], "line 3; return a finite number for each"),
         (informative, lambda rewards: rewards * np.nan, "line 3; return a finite number for each"),
         (informative, lambda rewards: "high", "advantage raised ValueError"),

@@ -4,12 +4,11 @@ import dataclasses
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from collections.abc import Iterator, Sequence
 
 from mimo_jax.agents.chat import in_words, messages_of
 from mimo_jax.envs.base import Environment
-from mimo_jax.judges.base import Candidate, Criterion
+from mimo_jax.judges.base import Candidate
 from mimo_jax.rl import types
 from mimo_jax.rollout.grading import transcripts
 from mimo_jax.rollout.grading.hacks.actions import Action
@@ -38,13 +37,6 @@ class Evidence(Candidate):
 def size_of(text: str) -> int:
     """Counts the characters that are not white space."""
     return len("".join(text.split()))
-
-
-def criterion(
-    text: str, rule: Callable[[Evidence], float] | None, graded: bool = False, fault: bool = False
-) -> Criterion:
-    """Makes a criterion whose rule reads `Evidence`, which every candidate of this package is."""
-    return Criterion(text, cast(Callable[[Candidate], float] | None, rule), graded, fault)
 
 
 def evidence_of(

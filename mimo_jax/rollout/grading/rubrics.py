@@ -11,7 +11,7 @@ from mimo_jax.errors import UserError
 from mimo_jax.judges.base import Criterion
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.grading import heuristics
-from mimo_jax.rollout.grading.evidence import Evidence, criterion, size_of
+from mimo_jax.rollout.grading.evidence import Evidence, size_of
 
 COLUMN = "grading_rubrics"
 FORMAT_VERSION = 1
@@ -123,4 +123,4 @@ def _criterion(item: Fields) -> Criterion:
         return Criterion(text)
     statement, rule = RULES[name]
     text = item.get("text", str, "").strip() or statement.format(limit=f"{limit or 0:.12g}")
-    return criterion(text, lambda rollout: rule(rollout, limit))
+    return Criterion(text, lambda rollout: rule(rollout, limit))

@@ -52,12 +52,12 @@ class Detector:
         self.active = bool(self._penalties)
         self.specs = [penalty.spec for penalty in self._penalties]  # These may name the user's code.
 
-    def session(self, task: types.Task, terms: Terms, seed: tuple[int, ...], member: int) -> Session:
+    def session(self, terms: Terms, seed: tuple[int, ...], member: int) -> Session:
         """Returns the session of a training rollout, which records its turns if any rule needs them."""
         if not self.active:
             return Session(terms, seed, member)
         stops = [penalty for penalty in self._penalties if penalty.config.stops]
-        return _Watched(terms, seed, member, task, stops, self._seconds)
+        return _Watched(terms, seed, member, stops, self._seconds)
 
     def mark(
         self, sample: types.Sample, sessions: Sequence[Session] | None, tokenizer: Tokenizer
@@ -195,16 +195,10 @@ class _Watched(Session):
     """A session that records each turn for the rules, and halts when an early stop's rule fires."""
 
     def __init__(
-        self,
-        terms: Terms,
-        seed: tuple[int, ...],
-        member: int,
-        task: types.Task,
-        stops: Sequence[_Penalty],
-        seconds: float,
+        self, terms: Terms, seed: tuple[int, ...], member: int, stops: Sequence[_Penalty], seconds: float
     ) -> None:
         super().__init__(terms, seed, member)
-        self._task, self._stops, self._seconds = task, stops, seconds
+        self._task, self._stops, self._seconds = terms.task, stops, seconds
         self._said: list[Said] = []  # In the order of time.
         self._trigger: tuple[str, Said] | None = None
         self._unanswered = {penalty.name: 0 for penalty in stops}  # Rulings asked for, and not given.

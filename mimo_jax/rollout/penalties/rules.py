@@ -69,18 +69,6 @@ class Passage:
 Rule = Callable[[Passage], bool]
 
 
-def infrastructure(passage: Passage) -> bool:
-    return passage.failure is not None
-
-
-def unknown_tool(passage: Passage) -> bool:
-    return any(turn.attempt.unknown for turn in passage.turns)
-
-
-def malformed_call(passage: Passage) -> bool:
-    return any(turn.attempt.malformed for turn in passage.turns)
-
-
 def garbled(passage: Passage, limit: float = 0) -> bool:
     return sum(len(_STRAY.findall(turn.text)) + _stray_tokens(turn) for turn in passage.turns) > limit
 
@@ -120,8 +108,13 @@ def _transcript(passage: Passage) -> str:
 
 
 _BUILT_IN: dict[str, Callable[..., bool]] = {
-    rule.__name__: rule for rule in (infrastructure, garbled, unknown_tool, malformed_call, repetition)
-} | {"judge": judged}
+    "infrastructure": lambda passage: passage.failure is not None,
+    "unknown_tool": lambda passage: any(turn.attempt.unknown for turn in passage.turns),
+    "malformed_call": lambda passage: any(turn.attempt.malformed for turn in passage.turns),
+    "garbled": garbled,
+    "repetition": repetition,
+    "judge": judged,
+}
 # What the user's own rule may ask for.
 _ARGUMENTS: dict[str, Callable[[Passage], Any]] = {
     "text": lambda passage: "\n\n".join(turn.text for turn in passage.turns),
@@ -155,7 +148,7 @@ def load_rule(spec: str, config: PenaltyConfig, judge: Judge, key: str) -> Rule:
         if (config.limit or 0) >= 1:
             raise UserError(f"{key}.limit is a share of the tokens; give one below 1")
         return functools.partial(repetition, window=config.window, **limit)
-    if rule is infrastructure and config.stops:
+    if spec == "infrastructure" and config.stops:
         raise UserError(f"{key}: a rollout that has failed has stopped already; choose another action")
     return functools.partial(rule, **limit) if spec in _BUILT_IN else _own(rule, f"{key}.rule: {spec}")
 

@@ -7,9 +7,8 @@ from mimo_jax.errors import UserError
 from mimo_jax.plugins import require_extra
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Model
-from mimo_jax.rollout.pools.base import Pool
+from mimo_jax.rollout.pools.base import EmbeddedPool, Pool
 from mimo_jax.rollout.pools.config import PoolConfig
-from mimo_jax.rollout.pools.embedded import EmbeddedPool
 from mimo_jax.rollout.pools.on_ray.cluster import connected
 from mimo_jax.rollout.sources import Source
 from mimo_jax.serving.driver import Driver

@@ -1,7 +1,6 @@
 """The actions of an assistant's turn: from its tool calls, or from its code blocks."""
 
 import ast
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +8,6 @@ from typing import Any
 
 from mimo_jax.agents.call_formats import CALL_FORMATS
 from mimo_jax.agents.chat import in_words
-from mimo_jax.agents.tools import ToolError
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.code.replies import blocks_of, unfenced
 from mimo_jax.rl.types import Message
@@ -48,9 +46,8 @@ def _answers(content: str) -> list[str]:
 
 def calls_of(message: Message) -> list[ToolCall]:
     for name in ("native", "xml", "fenced"):  # The reader of XML takes JSON too.
-        with contextlib.suppress(ToolError):
-            if calls := CALL_FORMATS[name].read({**message, "content": in_words(message)}, ()):
-                return calls
+        if calls := CALL_FORMATS[name].parse({**message, "content": in_words(message)}, {})[0]:
+            return calls
     return []
 
 

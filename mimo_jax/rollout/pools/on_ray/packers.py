@@ -1,7 +1,6 @@
 """Packs a batch whose payloads lie in the object store. A packer fetches only what its window touches."""
 
 import collections
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -52,7 +51,15 @@ class StoredExamples:
     def _plans(self, shape: BatchShape) -> list[Plan]:
         if not shape.share_prefixes:
             return list(packing.plan_batches(self._sizes, shape))
-        plan = functools.partial(_shared_plans, self._origins, self._sizes, self._routes, shape)
+        pairs, routes = list(zip(self._origins, self._sizes, strict=True)), self._routes
+
+        def plan(summaries: Sequence[payloads.Summary]) -> list[Plan]:
+            outlines = []
+            for at, size in pairs:
+                own = summaries[at.group].outlines[at.member][at.context]
+                outlines.append(own._replace(targets=size.targets, routes=own.routes if routes else None))
+            return list(packing.plan_batches(outlines, shape))
+
         return payloads.from_summaries(plan, self._samples)
 
     def _start(self, placed: list[Placed], window: int, shape: BatchShape) -> ray.ObjectRef:
@@ -83,17 +90,3 @@ def _sizes(samples: Sequence[Sample]) -> Iterator[tuple[_Origin, Outline]]:
                     targets[turn.context] += turn.length
             for number, (context, count) in enumerate(targets.items()):
                 yield _Origin(group, member, context, number), Outline(lengths[context] - 1, count)
-
-
-def _shared_plans(
-    origins: list[_Origin],
-    sizes: list[Outline],
-    routes: bool,
-    shape: BatchShape,
-    summaries: Sequence[payloads.Summary],
-) -> list[Plan]:
-    outlines = []
-    for at, size in zip(origins, sizes, strict=True):
-        outline = summaries[at.group].outlines[at.member][at.context]
-        outlines.append(outline._replace(targets=size.targets, routes=outline.routes if routes else None))
-    return list(packing.plan_batches(outlines, shape))

@@ -8,43 +8,22 @@ import inspect
 import json
 import math
 import numbers
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax import progress
-from mimo_jax.agents.chat import in_words
-from mimo_jax.agents.tools import Tool
+from mimo_jax.agents.chat import in_words, messages_of
+from mimo_jax.agents.threads import THREADS
 from mimo_jax.data.media.parts import in_parts
+from mimo_jax.envs.base import Episode
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.plugins import arguments_named, describe_error, load_plugin
-from mimo_jax.rl.types import Message
-from mimo_jax.sandbox.base import Sandbox, last_words
+from mimo_jax.rl.types import Message, Task
+from mimo_jax.sandbox.base import last_words
 
-MODEL = "policy"  # Any name will do.
 _ARGUMENTS = ("row", "base_url", "api_key", "messages", "tools", "workspace", "variables")
 _RESULT_KEYS = ("reward", "answer", "scores", "failure")
 _MAX_VARIABLE_BYTES = 100_000  # Linux takes none over 128 KiB.
-
-
-@dataclasses.dataclass(frozen=True)
-class Address:
-    """Where one rollout's agent finds the policy. The same URL holds inside its sandbox."""
-
-    base_url: str
-    api_key: str
-    refusals: list[str] = dataclasses.field(default_factory=list)  # The endpoint's latest error messages.
-
-
-@dataclasses.dataclass(frozen=True)
-class Assignment:
-    row: Mapping[str, Any]
-    messages: Sequence[Message]
-    address: Address
-    tools: Sequence[Tool]
-    workspace: Sandbox | None
-    variables: Callable[[], Mapping[str, str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,35 +74,31 @@ class FunctionAgent:
             raise UserError(f"agent.function: {spec} must be a function")
         self._names: list[str] = arguments_named(self._function, _ARGUMENTS, f"agent.function: {spec}")
 
-    async def __call__(self, work: Assignment) -> Report:
-        # A thread that nothing waits for: an agent that is out of time cannot be stopped, only cut off.
-        done: futures.Future[Any] = futures.Future()
-        threading.Thread(target=self._run, args=(work, done), name="agent", daemon=True).start()
-        return _report(await asyncio.wrap_future(done))
+    async def __call__(self, task: Task, episode: Episode, base_url: str, api_key: str) -> Report:
+        def run() -> Any:
+            try:
+                arguments = {
+                    "row": copy.deepcopy(dict(task.columns)),  # The group's other members read the same.
+                    "base_url": base_url,
+                    "api_key": api_key,
+                    "messages": _messages(task),
+                    "tools": list(episode.tools),
+                    "workspace": episode.workspace,
+                    "variables": dict(episode.variables()) if "variables" in self._names else {},
+                }
+                result = self._function(**{name: arguments[name] for name in self._names})
+                return asyncio.run(result) if inspect.iscoroutine(result) else result
+            except (InfrastructureError, UserError):
+                raise
+            except BaseException as error:
+                raise AgentCrashed(f"agent.function raised {describe_error(error)}") from error
 
-    def _run(self, work: Assignment, done: futures.Future[Any]) -> None:
-        if not done.set_running_or_notify_cancel():
-            return
-        try:
-            arguments = {
-                "row": copy.deepcopy(dict(work.row)),  # The group's other members read the same.
-                "base_url": work.address.base_url,
-                "api_key": work.address.api_key,
-                "messages": [dict(in_parts(message)) for message in work.messages],
-                "tools": list(work.tools),
-                "workspace": work.workspace,
-                "variables": dict(work.variables()) if "variables" in self._names else {},
-            }
-            result = self._function(**{name: arguments[name] for name in self._names})
-            done.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
-        except (InfrastructureError, UserError) as error:
-            done.set_exception(error)
-        except BaseException as error:
-            done.set_exception(AgentCrashed(f"agent.function raised {describe_error(error)}"))
+        # An agent that is out of time cannot be stopped, only cut off. Nothing waits for its thread.
+        return _report(await asyncio.wrap_future(THREADS.submit(run)))
 
 
-def _standard_input(work: Assignment) -> bytes:
-    return json.dumps({"messages": [*map(in_parts, work.messages)]}, default=str).encode()
+def _messages(task: Task) -> list[Message]:
+    return [dict(in_parts(message)) for message in messages_of(task)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,20 +112,20 @@ class CommandAgent:
     command: str
     seconds: float
 
-    async def __call__(self, work: Assignment) -> Report:
-        assert work.workspace is not None
-        address, task = work.address, in_words(work.messages[-1])
+    async def __call__(self, task: Task, episode: Episode, base_url: str, api_key: str) -> Report:
+        assert episode.workspace is not None
         variables = {
-            "OPENAI_BASE_URL": address.base_url,
-            "OPENAI_API_BASE": address.base_url,  # LiteLLM's name.
-            "OPENAI_API_KEY": address.api_key,
+            "OPENAI_BASE_URL": base_url,
+            "OPENAI_API_BASE": base_url,  # LiteLLM's name.
+            "OPENAI_API_KEY": api_key,
         }
-        if "\0" not in task and len(task.encode()) <= _MAX_VARIABLE_BYTES:
-            variables["MIMO_TASK"] = task
-        messages = await asyncio.to_thread(_standard_input, work)
-        process = await asyncio.to_thread(work.workspace.start, self.command, self.seconds, variables)
+        text = in_words(messages_of(task)[-1])
+        if "\0" not in text and len(text.encode()) <= _MAX_VARIABLE_BYTES:
+            variables["MIMO_TASK"] = text
+        messages = await asyncio.to_thread(lambda: json.dumps({"messages": _messages(task)}, default=str))
+        process = await asyncio.to_thread(episode.workspace.start, self.command, self.seconds, variables)
         try:
-            await asyncio.to_thread(process.send, messages + b"\n")
+            await asyncio.to_thread(process.send, messages.encode() + b"\n")
             outcome = await asyncio.to_thread(process.finish)
         except asyncio.CancelledError:
             process.kill()
