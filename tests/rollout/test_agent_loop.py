@@ -1,5 +1,8 @@
 """Set-up, interaction, reward and clean-up, with a scripted engine."""
 
+import contextlib
+import functools
+import io
 import json
 import threading
 import urllib.error
@@ -8,7 +11,7 @@ import urllib.request
 import numpy as np
 import openai
 import pytest
-from support.agents import STOP, roll_out, source, trained_turns
+from support.agents import STOP, at_once, roll_out, source, trained_turns
 from support.chats import chat_tokenizer
 
 from mimo_jax import plugins
@@ -83,14 +86,49 @@ def adding(*numbers):
     return lambda text, member: add(numbers[member]) if text.count("<|assistant|>") <= 3 else "Done"
 
 
+def replying(*replies):
+    return lambda text, member: replies[member]
+
+
+@contextlib.contextmanager
+def loaded(folder):
+    (folder / "own.py").write_text(SOURCE)
+    module = plugins.load_module(folder / "own.py")
+    module.env, module.spec = f"{folder}/own.py:Counter", f"{folder}/own.py:function"
+    module.fragile = f"{folder}/own.py:Fragile"
+    try:
+        yield module
+    finally:
+        module.release.set()
+
+
 @pytest.fixture
 def own(tmp_path):
-    (tmp_path / "own.py").write_text(SOURCE)
-    module = plugins.load_module(tmp_path / "own.py")
-    module.env, module.spec = f"{tmp_path}/own.py:Counter", f"{tmp_path}/own.py:function"
-    module.fragile = f"{tmp_path}/own.py:Fragile"
-    yield module
-    module.release.set()
+    with loaded(tmp_path) as module:
+        yield module
+
+
+@pytest.fixture(scope="module")
+def spoilt(tmp_path_factory):
+    """Groups in which the policy breaks or hangs something, by that thing; and what they "printed"."""
+
+    def first_adds(number):
+        return lambda text, m: add(3 if m else number) if text.count("<|assistant|>") == 1 else "Done"
+
+    def group(env, script, n, **limit):
+        return functools.partial(roll_out, source(env, **limit), script, [ROW], n)
+
+    with loaded(tmp_path_factory.mktemp("spoilt")) as own, contextlib.redirect_stderr(io.StringIO()) as err:
+        answers = replying("1", "-1", "no number", "hang", "0.25")
+        plays = {
+            "broken tool": group(own.env, first_adds(0), 2, stall_seconds=2),
+            "hung tool": group(own.env, first_adds(99), 2, stall_seconds=2),
+            "grader": group(own.fragile, answers, 5, stall_seconds=2),
+            "every grader": group(own.fragile, replying("hang", "hang"), 2, stall_seconds=2),
+            "comparison": group(own.fragile, replying("1", "0.125"), 2, stall_seconds=2),
+            "time": group(own.env, adding(99), 1, seconds=2),
+        }
+        return at_once(plays) | {"printed": err.getvalue()}
 
 
 def client(base_url, api_key, **_):
@@ -130,36 +168,34 @@ def test_a_failure_has_no_reward_and_takes_no_loss(own, capsys):
     assert own.events.count("end") == 4 and "1 of 4 rollouts failed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("number", "cause"), [(0, "ZeroDivisionError"), (99, "stall_seconds")])
-def test_breaking_or_hanging_a_tool_excuses_nothing(own, capsys, number, cause):
-    def script(text, member):
-        return add(3 if member else number) if text.count("<|assistant|>") == 1 else "Done"
-
-    (sample,), _ = roll_out(source(own.env, stall_seconds=2), script, [ROW], n=2)
+@pytest.mark.parametrize(
+    ("tool", "cause"),
+    [
+        ("broken tool", "the tool add raised ZeroDivisionError"),
+        ("hung tool", "the tool add did not end within agent.stall_seconds"),
+    ],
+)
+def test_breaking_or_hanging_a_tool_excuses_nothing(spoilt, tool, cause):
+    (sample,), _ = spoilt[tool].result()
     assert [(s.reward, s.scores["agent/tool_failed"]) for s in sample.sequences] == [(0, 1), (1, 0)]
-    assert cause in sample.sequences[0].reasons[0] and cause in capsys.readouterr().err
+    assert cause in sample.sequences[0].reasons[0] and cause in spoilt["printed"]
     assert sample.sequences[0].contexts[0].messages[-2]["content"].startswith("Error: add failed with")
 
 
-def replying(*replies):
-    return lambda text, member: replies[member]
-
-
-def test_breaking_or_hanging_the_grader_earns_the_groups_lowest_reward(own):
-    agents = source(own.fragile, stall_seconds=2)
-    (sample,), _ = roll_out(agents, replying("1", "-1", "no number", "hang", "0.25"), [ROW], n=5)
+def test_breaking_or_hanging_the_grader_earns_the_groups_lowest_reward(spoilt):
+    (sample,), _ = spoilt["grader"].result()
     assert [s.reward for s in sample.sequences] == [1, -1, -1, -1, 0.25]
     assert [s.scores["agent/grading_failed"] for s in sample.sequences] == [0, 0, 1, 1, 0]
     assert "cannot clean up" in sample.sequences[4].reasons[0]
 
 
-def test_a_grader_that_hangs_for_all_is_the_infrastructures(own):
+def test_a_grader_that_hangs_for_all_is_the_infrastructures(spoilt):
     with pytest.raises(UserError, match=r"all 2 rollouts failed.*grading did not end"):
-        roll_out(source(own.fragile, stall_seconds=1), lambda *_: "hang", [ROW], n=2)
+        spoilt["every grader"].result()
 
 
-def test_hanging_the_comparison_leaves_each_its_own_reward(own):
-    (sample,), _ = roll_out(source(own.fragile, stall_seconds=2), replying("1", "0.125"), [ROW], n=2)
+def test_hanging_the_comparison_leaves_each_its_own_reward(spoilt):
+    (sample,), _ = spoilt["comparison"].result()
     assert [s.reward for s in sample.sequences] == [1, 0.125]
 
 
@@ -209,8 +245,8 @@ def test_out_of_turns_the_work_is_graded_as_it_stands(own, turns):
     assert sequence.scores["agent/out_of_budget"] == 1
 
 
-def test_a_policy_cannot_escape_a_zero_by_using_up_the_time(own):
-    (sample,), _ = roll_out(source(own.env, seconds=2), adding(99), [ROW])
+def test_a_policy_cannot_escape_a_zero_by_using_up_the_time(spoilt):
+    (sample,), _ = spoilt["time"].result()
     assert (sample.sequences[0].reward, sample.sequences[0].scores["agent/out_of_time"]) == (0, 1)
 
 

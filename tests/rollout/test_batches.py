@@ -9,8 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support.agents import ScriptedEngine, roll_out, source
-from support.chats import chat_tokenizer
+from support.agents import ScriptedEngine, roll_out, shared_tokenizer, source
 
 from mimo_jax import plugins
 from mimo_jax.agents.config import AgentConfig
@@ -73,12 +72,16 @@ def two_turns(text, member):
     )
 
 
+def world_in(folder):
+    (folder / "world.py").write_text(WORLD)
+    module = plugins.load_module(folder / "world.py")
+    module.name = f"{folder}/world.py:World"
+    return module
+
+
 @pytest.fixture
 def world(tmp_path):
-    (tmp_path / "world.py").write_text(WORLD)
-    module = plugins.load_module(tmp_path / "world.py")
-    module.name = f"{tmp_path}/world.py:World"
-    yield module
+    yield (module := world_in(tmp_path))
     module.release.set()
 
 
@@ -90,7 +93,7 @@ def prompts_of(rows):
 @contextlib.contextmanager
 def started(sources, prompts, state=None, version=0, apart=False):
     """A collector of two groups of two from each source."""
-    tokenizer = chat_tokenizer()
+    tokenizer = shared_tokenizer()
     engine, sources = ScriptedEngine(tokenizer, two_turns, 10_000), {s.name: s for s in sources}
     terms = [SourceTerms(name, 1, s.config.staleness, 2, None, 10) for name, s in sources.items()]
     mixer = Mixer(terms, 2 * len(terms), 4, MixerConfig(), Ranks(1, 64, 10**6), version)
@@ -196,6 +199,18 @@ def told(sequence):
     return sequence.failure if sequence.reward is None else "\n".join(sequence.reasons)
 
 
+@pytest.fixture(scope="module")
+def given_up(tmp_path_factory):
+    """A group that hangs at each place, and one that does not, all played at once; and their world."""
+    world, places = world_in(tmp_path_factory.mktemp("hung")), ["start", "tool", "grade", "end", None]
+    played = source(world.name, harnesses=("silent+xml",), stall_seconds=1.5, graders=2 * len(places))
+    try:
+        samples, _ = roll_out(played, two_turns, [{"prompt": "Go", "hangs": at} for at in places], n=2)
+    finally:
+        world.release.set()
+    return dict(zip(places, samples, strict=True)), world
+
+
 @pytest.mark.parametrize(
     ("place", "cause", "rewards"),
     [
@@ -205,13 +220,11 @@ def told(sequence):
         ("end", "clean-up", [0, 1]),
     ],
 )
-def test_an_environment_that_hangs_is_given_up_and_is_cleaned_up_if_it_returns(world, place, cause, rewards):
-    rows = [{"prompt": "Go", "hangs": place}, {"prompt": "Go"}]
-    played = source(world.name, harnesses=("silent+xml",), stall_seconds=1.5)
-    (hung, well), _ = roll_out(played, two_turns, rows, n=2)
+def test_an_environment_that_hangs_is_given_up_and_cleaned_up_if_it_returns(given_up, place, cause, rewards):
+    groups, world = given_up
+    hung, well = groups[place], groups[None]
     assert [s.reward for s in (*hung.sequences, *well.sequences)] == [*rewards, 0, 1]
     assert all(f"{cause} did not end within agent.stall_seconds" in told(s) for s in hung.sequences)
-    world.release.set()
     deadline = time.monotonic() + 60
     while time.sleep(0.05) or world.open_episodes:
         assert time.monotonic() < deadline

@@ -15,7 +15,7 @@ from etils import epath
 from support.agents import STOP, roll_out, source
 from support.endpoints import scripted_endpoint
 from support.media import ENCODERS, OMNI, VISION, audio_part, image_part, noise, picture, png, wav
-from support.runs import write_jsonl
+from support.runs import leave_plots_blank, write_jsonl
 from support.seeing import gallery, look, mp4, seeing_tokenizer, video_part
 
 import mimo_jax
@@ -313,12 +313,14 @@ harness = mimo_jax.Harness(calls=Always())
 
 
 @pytest.mark.slow
-def test_grpo_learns_from_what_a_tool_showed_and_agrees_with_the_sampler(tmp_path):
+def test_grpo_learns_from_what_a_tool_showed_and_agrees_with_the_sampler(tmp_path, monkeypatch):
+    leave_plots_blank(monkeypatch)
     (tmp_path / "looking.py").write_text(LOOKING)
     write_jsonl(
         tmp_path / "rows.jsonl", [{"question": "?", "exhibits": [image_part(TARGET), image_part(SHOT)]}]
     )
-    model = dataclasses.replace(OMNI, layers=("global_dense",), moe=None, audio=None)
+    vision = dataclasses.replace(VISION, layers=("global",))
+    model = dataclasses.replace(OMNI, layers=("global_dense",), moe=None, vision=vision, audio=None)
     config = mimo_jax.default_config()
     config.model.update(
         architecture=dataclasses.asdict(model), alphabet="0123456789:?<>/results", dtype="float32"

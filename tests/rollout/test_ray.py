@@ -12,6 +12,7 @@ import pathlib
 import pickle
 import signal
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -40,9 +41,9 @@ from mimo_jax.rl.types import Context, Sample, Segment, Sequence, Task
 from mimo_jax.rollout.advantages import assign_advantages
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
-from mimo_jax.rollout.pools import transport
+from mimo_jax.rollout.pools import on_ray, transport
 from mimo_jax.rollout.pools.config import PoolConfig
-from mimo_jax.rollout.pools.on_ray.cluster import connected
+from mimo_jax.rollout.pools.on_ray.cluster import connected, worker_options
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Sampling
@@ -114,7 +115,9 @@ RAY = PoolConfig("ray", actors=1)
 def cluster():
     if not importlib.util.find_spec("ray"):
         pytest.skip("Ray is not installed")
-    with connected(None):
+    # Each test's plug-ins lengthen the import path, for which Ray would start new workers. Packers load none.
+    options = worker_options()
+    with connected(None), mock.patch(f"{on_ray.__name__}.payloads.worker_options", return_value=options):
         yield
 
 

@@ -46,7 +46,8 @@ def test_200_requests_all_end_and_leave_nothing_behind(random_model, caplog):
     prompts = ["".join(rng.choices("abc", k=length)) for length in (1, 31, 33, 150, 330)]
 
     async def well_formed(client, prompt, **options):
-        answer = await client.completions.create(**LONG | {"prompt": prompt, "max_tokens": 40} | options)
+        """Each answer is longer than a page, and so takes a new one from the pool on its way."""
+        answer = await client.completions.create(**LONG | {"prompt": prompt, "max_tokens": 18} | options)
         return [choice.text for choice in answer.choices]
 
     async def patient(client):

@@ -1,7 +1,9 @@
 """An engine that says what a script tells it to, so that the Agent Loop runs without a model."""
 
 import contextlib
+import functools
 import types
+from concurrent import futures
 
 import numpy as np
 from support.chats import chat_tokenizer
@@ -18,6 +20,7 @@ from mimo_jax.rollout.sources import Source
 from mimo_jax.sampling.requests import Sampling, Update
 
 STOP = 1
+shared_tokenizer = functools.cache(chat_tokenizer)  # Each new one has its chat template probed again.
 
 
 class ScriptedEngine:
@@ -76,7 +79,7 @@ def source(env=None, options=None, reward="exact", penalties=(), **agent):
 
 def roll_out(source, script, rows, n=1, tokenizer=None, limit=100_000, new=100_000, purpose="training"):
     """The samples, and the engine."""
-    tokenizer = tokenizer or chat_tokenizer()
+    tokenizer = tokenizer or shared_tokenizer()
     engine = ScriptedEngine(tokenizer, script, limit + new)
     rows = [Row(values, f"row {number}") for number, values in enumerate(rows, 1)]
     if source.agents and source.agents.environment:
@@ -90,6 +93,12 @@ def roll_out(source, script, rows, n=1, tokenizer=None, limit=100_000, new=100_0
     prompts = [(index, Prompt(task, tokens(task))) for index, task in enumerate(tasks)]
     with contextlib.closing(GroupSampler(engine, tokenizer, {ONLY_SOURCE: source})) as sampler:
         return sampler([Lot(ONLY_SOURCE, prompts, n, Sampling(new), (0,), purpose)]), engine
+
+
+def at_once(plays):
+    """Calls a dict's functions together, since each waits out a time limit. Returns their futures."""
+    with futures.ThreadPoolExecutor(len(plays)) as pool:
+        return {name: pool.submit(play) for name, play in plays.items()}
 
 
 def trained_turns(samples):

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import numpy as np
 import openai
 import pytest
 import tokenizers
-from support.agents import roll_out, source
+from support.agents import at_once, roll_out, source
 from support.chats import chat_tokenizer, tool
 
 from mimo_jax import plugins
@@ -372,13 +373,16 @@ def test_a_judge_that_fails_is_counted_and_its_rollout_left_out_unless_it_only_m
     assert (sample.scores["penalty/judge/hit_rate"], sample.scores["penalty/judge/unjudged"]) == (0, 0.5)
 
 
-@pytest.mark.parametrize("action", ["mask", "early_stop"])
 @pytest.mark.parametrize("hangs", [False, True])
-def test_text_that_breaks_or_hangs_the_judge_is_a_hit(own, action, hangs):
+def test_text_that_breaks_or_hangs_the_judge_is_a_hit(own, hangs):
     own.ruling = lambda *case: ["Fine" in case[1] or (own.release.wait() if hangs else 1 / 0)]
-    penalties = {"judge": Penalty(criterion="Polite", action=action)}
-    sample = play(own, penalties, ["Done"], ["Fine"], stall_seconds=3)
-    assert hits(sample) == [["judge"], [""]] and not sample.sequences[0].failure
+
+    def playing(action):
+        penalties = {"judge": Penalty(criterion="Polite", action=action)}
+        return functools.partial(play, own, penalties, ["Done"], ["Fine"], stall_seconds=3)
+
+    for action, played in at_once({action: playing(action) for action in ("mask", "early_stop")}).items():
+        assert hits(played.result()) == [["judge"], [""]] and not played.result().sequences[0].failure, action
 
 
 def test_a_judge_reads_no_reasoning(own):
