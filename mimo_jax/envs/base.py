@@ -37,6 +37,10 @@ class Verdict:
         return bool(self.reward >= pass_reward if self.passed is None else self.passed)
 
 
+def all_or_nothing(faults: Sequence[str], work: Candidate | None = None, **scores: float) -> Verdict:
+    return Verdict(float(not faults), scores, tuple(faults), work, passed=not faults)
+
+
 @dataclasses.dataclass(frozen=True)
 class Solution:
     """A scripted policy that solves a task. Its parts are played in the order below.

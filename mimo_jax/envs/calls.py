@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -56,20 +57,20 @@ def _completion(rollout: Rollout) -> Any:
     return rollout.text if plain else [{"role": "assistant", "content": rollout.text}]
 
 
-def _column(task: Task, name: str) -> Any:
-    value = task.columns.get(name)
-    return copy.deepcopy(row_of(task).get(name) if value is None else value)
+def _column(name: str, rollout: Rollout) -> Any:
+    value = rollout.task.columns.get(name)
+    return copy.deepcopy(row_of(rollout.task).get(name) if value is None else value)
 
 
 def _extra_info(rollout: Rollout) -> Any:
-    info = _column(rollout.task, "extra_info") or {}
+    info = _column("extra_info", rollout) or {}
     # verl adds these two; it counts the prompt and the answer as a turn each.
     return {**info, "num_turns": 2, "rollout_reward_scores": {}} if isinstance(info, Mapping) else info
 
 
 # Each makes a fresh value, so a function may change its arguments as it likes.
 _VERL: dict[str, Callable[[Rollout], Any]] = {
-    "data_source": lambda rollout: _column(rollout.task, "data_source"),
+    "data_source": functools.partial(_column, "data_source"),
     "solution_str": lambda rollout: rollout.text,
     "ground_truth": lambda rollout: copy.deepcopy(rollout.task.answer),
     "extra_info": _extra_info,
@@ -143,7 +144,7 @@ class Signature:
             passed = [column for column in columns if fold(column) not in ("prompt", "completion")]
             names += [spelling for column in passed for spelling in (column, fold(column))]
         getters = {name: _ON_REQUEST[name] for name in self._required if name in _ON_REQUEST}
-        getters |= {name: _column_getter(name) for name in names}
+        getters |= {name: functools.partial(_column, name) for name in names}
         if self._is_verifier:  # A column of this name must not decide where reasoning ends.
             getters["prompt_text"] = _verifiers_prompt
         getters |= _STANDARD[self.convention]
@@ -163,10 +164,6 @@ class Signature:
 def _verifiers_prompt(rollout: Rollout) -> str:
     """Closes any reasoning that the prompt opened, if the text has had its reasoning removed."""
     return rollout.prompt_text + (THINK + END_THINK if rollout.without_reasoning else "")
-
-
-def _column_getter(name: str) -> Callable[[Rollout], Any]:
-    return lambda rollout: _column(rollout.task, name)
 
 
 def _column_names(tasks: Iterable[Task]) -> list[str]:

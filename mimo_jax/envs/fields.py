@@ -3,13 +3,14 @@
 import ast
 import contextlib
 import json
+import math
 import re
 import threading
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mimo_jax.data.rows import Row, check_value
+from mimo_jax.data.rows import Row, check_value, is_blank
 from mimo_jax.data.rows import without_nulls as without_nulls
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
@@ -17,6 +18,7 @@ from mimo_jax.rl.types import Task
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
 _KINDS |= {dict: "an object"}
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_NESTED = re.compile(r"""\s*+(?:\[|\{\s*+["'}])""")  # The start of a list or an object, unlike "{name}".
 _REQUIRED: Any = object()
 MOST_SECONDS = 86_400
 _parsing = threading.Lock()  # Warning filters are global to the process.
@@ -43,6 +45,20 @@ def checked_name(name: str, where: str) -> str:
     return name
 
 
+def checked_choice(value: Any, choices: Collection[str], what: str, where: str) -> str:
+    if not (isinstance(value, str) and value in choices):
+        raise UserError(f"{where} has the unknown {what} {value!r:.60}; {suggest(str(value), choices)}")
+    return value
+
+
+def as_number(value: Any) -> float:
+    """Reads a number, which CSV and flags give as text. Anything else gives NaN, which is in no range."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
 def is_path(path: Any) -> bool:
     """Returns whether this is a relative path in normal form, which cannot leave a workspace."""
     if not (isinstance(path, str) and path.isprintable() and len(path.encode()) <= 1024):
@@ -62,9 +78,9 @@ class Fields:
     def __init__(self, values: Any, where: str, known: Collection[str] | None) -> None:
         if not isinstance(values, dict):
             raise UserError(f"{where} must be an object, not {values!r:.60}")
-        for key in values:
-            if known is not None and key not in known:
-                raise UserError(f"{where} has the unknown key {key!r:.60}; {suggest(key, known)}")
+        if known is not None:
+            for key in values:
+                checked_choice(key, known, "key", where)
         self.values, self.where = values, where
 
     def __contains__(self, key: str) -> bool:
@@ -82,9 +98,7 @@ class Fields:
 
     def choice(self, key: str, choices: Collection[str], default: Any = _REQUIRED) -> Any:
         value = self.get(key, str, default)
-        if key in self.values and value not in choices:
-            raise UserError(f"{self.where} has the unknown {key} {value!r:.60}; {suggest(value, choices)}")
-        return value
+        return checked_choice(value, choices, key, self.where) if key in self.values else value
 
     def one_of(self, *keys: str) -> str:
         if len(present := [key for key in keys if key in self.values]) != 1:
@@ -132,7 +146,7 @@ def from_json(value: Any, where: str) -> Any:
 def structure(row: Row, column: str) -> Any:
     """Returns a column, parsed by `from_json` if its text begins like a list or an object."""
     value = row.get(column)
-    is_nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    is_nested = isinstance(value, str) and _NESTED.match(value)
     return from_json(value, f"{row.origin}: {column!r}") if is_nested else value
 
 
@@ -143,10 +157,9 @@ def mistake(row: Row, column: str, wanted: str) -> UserError:
 
 
 def text(row: Row, column: str, required: bool = True) -> str:
-    value = row.get(column)
-    if value is None and not required:
+    if is_blank(value := row.get(column)) and not required:
         return ""
-    if not isinstance(value, str) or (required and not value.strip()):
+    if not isinstance(value, str) or not value.strip():
         raise mistake(row, column, "text")
     return value
 
@@ -154,7 +167,7 @@ def text(row: Row, column: str, required: bool = True) -> str:
 def texts(row: Row, column: str, required: bool = True) -> tuple[str, ...]:
     """A list of texts, or one."""
     value = structure(row, column)
-    items = [] if value in (None, "") else [value] if isinstance(value, str) else value
+    items = [] if is_blank(value) else [value] if isinstance(value, str) else value
     valid = isinstance(items, list | tuple) and all(isinstance(item, str) and item.strip() for item in items)
     if not valid or (required and not items):
         raise mistake(row, column, "a list of texts, with one at least" if required else "a list of texts")
@@ -164,12 +177,9 @@ def texts(row: Row, column: str, required: bool = True) -> tuple[str, ...]:
 def seconds(row: Row, column: str) -> float | None:
     if (value := row.get(column)) is None:
         return None
-    try:
-        if not isinstance(value, bool) and 0 < float(value) <= MOST_SECONDS:
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise mistake(row, column, f"a number of seconds, above 0 and up to {MOST_SECONDS}")
+    if not 0 < as_number(value) <= MOST_SECONDS:
+        raise mistake(row, column, f"a number of seconds, above 0 and up to {MOST_SECONDS}")
+    return float(value)
 
 
 def files(row: Row, column: str) -> dict[str, str]:

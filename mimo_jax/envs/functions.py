@@ -1,14 +1,14 @@
 """Runs one reward function, sync or async, and checks what it returns."""
 
 import asyncio
+import collections
 import contextlib
-import dataclasses
 import functools
 import inspect
 import math
 import statistics
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -51,41 +51,31 @@ class RewardFunction:
         return [Call(self, rollouts, state)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Raised:
-    """An exception that is returned as a value, so that it cannot stop the event loop."""
-
-    error: BaseException
-
-
 class Call:
     """One call of a reward function. An async function runs in the background from `start` to `grades`."""
 
     def __init__(self, reward: RewardFunction, rollouts: Sequence[Rollout], state: TrainerState) -> None:
         self._reward, self._rollouts, self._state = reward, rollouts, state
-        self._outcome: Any = None
+        self._outcome: Any = None  # An exception is kept as a value, so that it cannot stop the event loop.
         self._future: futures.Future[Any] | None = None
-        self._logged_columns: dict[str, list[Any]] = {}
-        self._logged_metrics: dict[str, list[Any]] = {}
+        self._columns = collections.defaultdict[str, list[Any]](list)
+        self._metrics = collections.defaultdict[str, list[Any]](list)
 
     def start(self) -> None:
-        self._invoke()
-        if isinstance(self._outcome, _Raised):
-            raise self._failure(self._outcome.error) from self._outcome.error
+        self._checked(self._invoke())
 
     def cancel(self) -> None:
         if self._future:
             self._future.cancel()
 
     def grades(self) -> list[Grade]:
-        result = self._wait()
-        if isinstance(result, _Raised):
-            raise self._failure(result.error) from result.error
+        result = self._checked(self._wait())
         values = [result] if self._reward.signature.convention is Convention.VERL else self._as_list(result)
-        logged = {name: _finite(statistics.fmean(v)) for name, v in self._numeric_metrics().items()}
+        finite = {name: [x for x in map(_finite, v) if x is not None] for name, v in self._metrics.items()}
+        logged = {name: statistics.fmean(v) for name, v in finite.items() if v}
         grades = []
         for index, (value, rollout) in enumerate(zip(values, self._rollouts, strict=True)):
-            extras = logged | {k: v[index] for k, v in self._logged_columns.items() if len(v) == len(values)}
+            extras = logged | {k: v[index] for k, v in self._columns.items() if len(v) == len(values)}
             if isinstance(value, Mapping) and "score" in value:
                 extras |= {key: item for key, item in value.items() if key != "score"}
                 value = value["score"]
@@ -99,8 +89,12 @@ class Call:
             grades.append((number, {key: item for key, item in numbers.items() if item is not None}))
         return grades
 
-    def _invoke(self) -> None:
-        hooks = {"trainer_state": self._state, "log_extra": self._log_extra, "log_metric": self._log_metric}
+    def _invoke(self) -> Any:
+        hooks = {
+            "trainer_state": self._state,
+            "log_extra": lambda column, values: self._columns[column].extend(values),
+            "log_metric": lambda name, value: self._metrics[name].append(value),
+        }
         arguments = self._reward.signature.arguments(self._rollouts, hooks)
         try:
             # A sync function runs on the caller's thread, since many use signals for time-outs.
@@ -110,20 +104,11 @@ class Call:
             elif inspect.isgenerator(self._outcome) or isinstance(self._outcome, map):
                 self._outcome = list(self._outcome)
         except (Exception, SystemExit) as error:
-            self._outcome = _Raised(error)
+            self._outcome = error
+        return self._outcome
 
     def _wait(self) -> Any:
         return self._future.result() if self._future else self._outcome
-
-    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self._logged_columns.setdefault(column, []).extend(values)
-
-    def _log_metric(self, name: str, value: float) -> None:
-        self._logged_metrics.setdefault(name, []).append(value)
-
-    def _numeric_metrics(self) -> dict[str, list[float]]:
-        finite = {k: [x for x in map(_finite, v) if x is not None] for k, v in self._logged_metrics.items()}
-        return {name: values for name, values in finite.items() if values}
 
     def _as_list(self, result: Any) -> list[Any]:
         values = None
@@ -138,10 +123,11 @@ class Call:
             )
         return values
 
-    def _failure(self, error: BaseException) -> UserError:
-        return UserError(
-            f"reward {self._reward.name!r} failed on {self._culprit(error)}: {describe_error(error)}"
-        )
+    def _checked(self, result: Any) -> Any:
+        if isinstance(result, BaseException):
+            failure = f"reward {self._reward.name!r} failed on {self._culprit(result)}"
+            raise UserError(f"{failure}: {describe_error(result)}") from result
+        return result
 
     def _culprit(self, error: BaseException) -> str:
         """Finds the row that made a batch fail, by calling the function on each rollout alone."""
@@ -152,7 +138,7 @@ class Call:
             alone = Call(self._reward, [rollout], self._state)
             alone._invoke()
             result = alone._wait()
-            if isinstance(result, _Raised) and describe_error(result.error) == describe_error(error):
+            if isinstance(result, BaseException) and describe_error(result) == describe_error(error):
                 return rollout.task.origin
         return f"the batch starting with {origins[0]}"
 
@@ -175,7 +161,7 @@ async def _catch(awaitable: Awaitable[Any]) -> Any:
     try:
         return await awaitable
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        return _Raised(error)
+        return error
 
 
 @functools.cache

@@ -1,20 +1,18 @@
-"""The child process of the `math` reward. It answers each line [reference, answer, question] with a bool.
+"""Compares LaTeX expressions for the `math` reward, in a child process (worker_main.py)."""
 
-Each of the three is a JSON list of LaTeX expressions. If the answer is null, the reply says whether the
-reference can be parsed. Past its time limit, the process exits with status 1.
-"""
-
-import faulthandler
 import functools
 import itertools
-import json
 import os
 import re
 import sys
 import unicodedata
 from typing import Any
 
-_MEMORY_BYTES = 2**30
+import math_verify
+import sympy
+from math_verify import grader
+from sympy.parsing import sympy_parser
+
 _SIDE_EFFECTS = re.compile(r"(?:os|subprocess|socket|ctypes|shutil)\.(?!listdir|scandir)")
 _SPELLINGS = (
     (r"\s++", " "),
@@ -46,9 +44,6 @@ def confine() -> None:
     nothing. `lambdify` pastes symbols' names into source code, and an infinite sum gets there with a name
     that the answer chose.
     """
-    import sympy
-    from sympy.parsing import sympy_parser
-
     stringify = sympy_parser.stringify_expr
 
     def only_arithmetic(text: str, *args: Any) -> str:
@@ -71,22 +66,8 @@ def confine() -> None:
     sys.addaudithook(refuse_side_effects)  # In case another version of these libraries has a third place.
 
 
-def _limit_memory() -> None:
-    if sys.platform == "linux":  # macOS refuses this limit.
-        import resource
-
-        hard = resource.getrlimit(resource.RLIMIT_AS)[1]
-        resource.setrlimit(
-            resource.RLIMIT_AS, (_MEMORY_BYTES if hard < 0 else min(hard, _MEMORY_BYTES), hard)
-        )
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
 def _compare_small_numbers_by_size() -> None:
     """math-verify rounds to six decimals and chops small differences, which makes all tiny numbers equal."""
-    import sympy
-    from math_verify import grader
-
     roughly_equal = grader.sympy_numeric_eq
 
     def equal(a: Any, b: Any, *precision: int) -> bool:
@@ -107,8 +88,6 @@ def _compare_small_numbers_by_size() -> None:
 @functools.lru_cache(maxsize=1024)
 def _parse(*expressions: str) -> list[Any]:
     """Parses one expression, or several as a set. What cannot be parsed whole is compared as text."""
-    import math_verify
-
     cleaned = []
     for latex in expressions:
         for pattern, replacement in _SPELLINGS:
@@ -121,7 +100,6 @@ def _parse(*expressions: str) -> list[Any]:
 
 def _is_compound(value: Any) -> bool:
     """Returns whether a value has any arithmetic, other than a number's sign, percent or power of ten."""
-    import sympy
 
     def is_scale(factor: Any) -> bool:
         is_power = factor.is_Pow and factor.base == 10 and factor.exp.is_Integer
@@ -160,8 +138,6 @@ def _form(formula: str) -> tuple[int, list[str]]:
 @functools.lru_cache(maxsize=1024)
 def _asks_for_a_form(reference: str, *question: str) -> bool:
     """True where the question holds the reference in another form, as one to expand or factor does."""
-    import math_verify
-
     expected = _parse(re.split(_EQUALS, reference)[-1])
     return any(
         math_verify.verify(expected, _parse(side), timeout_seconds=None)
@@ -179,10 +155,8 @@ def _has_the_wrong_form(reference: list[str], answer: list[str], question: list[
     return differs and _asks_for_a_form(reference[0], *question)
 
 
-def _is_right(reference: list[str], answer: list[str] | None, question: list[str]) -> bool:
-    import math_verify
-    import sympy
-
+def respond(reference: list[str], answer: list[str] | None, question: list[str]) -> bool:
+    """Returns whether the answer is right or, if it is None, whether the reference can be parsed."""
     expected = _parse(*reference)
     if answer is None:
         return bool(expected)
@@ -197,30 +171,10 @@ def _is_right(reference: list[str], answer: list[str] | None, question: list[str
     )
     # Several answers may be the parts of the reference, or each may be all of it.
     is_equal = matches(given) or (len(answer) > 1 and all(matches(_parse(each)) for each in answer))
-    return is_equal and not _has_the_wrong_form(reference, answer, question)
+    return bool(is_equal) and not _has_the_wrong_form(reference, answer, question)
 
 
-def main(seconds: float) -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr  # A library's print must not pass for a reply.
-    try:
-        _compare_small_numbers_by_size()
-        _parse("1")  # Loads the grammar, which should not count against the first answer.
-        _limit_memory()
-        confine()
-    except Exception as error:
-        print(repr(error), file=replies, flush=True)
-        return
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        # This watchdog needs neither signals nor the interpreter lock, and outlives a killed parent.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        try:
-            verdict = _is_right(*json.loads(line))
-        except BaseException:
-            os._exit(2)
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(bool(verdict)), file=replies, flush=True)
-
-
-if __name__ == "__main__":
-    main(float(sys.argv[1]))
+def prepare() -> None:
+    _compare_small_numbers_by_size()
+    _parse("1")  # Loads the grammar, which should not count against the first answer.
+    confine()

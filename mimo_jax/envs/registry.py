@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import os
 import pkgutil
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from mimo_jax.data import generated
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.rows import Row
 from mimo_jax.envs.base import Environment
+from mimo_jax.envs.fields import as_number
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.judges.base import Judge
 from mimo_jax.plugins import blaming, load_plugin
@@ -85,10 +85,9 @@ def read_task_rows(
 
 def task_of(environment: Environment, row: Row) -> Task:
     if (version := row.get("format_version")) not in (None, ""):
-        whole = re.fullmatch(r"\s*([0-9]{1,9})(\.0*)?\s*", str(version))  # CSV gives text, and pandas 1.0.
-        if not whole or not int(whole[1]):
+        if not (number := as_number(version)).is_integer() or number < 1:
             raise UserError(f"{row.origin} has the format_version {version!r:.40}; write {FORMAT_VERSION}")
-        storage.check_format_version(int(whole[1]), FORMAT_VERSION, row.origin)
+        storage.check_format_version(int(number), FORMAT_VERSION, row.origin)
     with blaming(f"{row.origin}: the environment raised"):
         return environment.task(row)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mimo_jax.envs.calls import Rollout, TrainerState
+from mimo_jax.envs.fields import as_number
 from mimo_jax.envs.functions import RewardFunction
 from mimo_jax.envs.verifiers import VERIFIERS
 from mimo_jax.errors import UserError, suggest
@@ -165,11 +166,7 @@ def _terms(spec: Any) -> Iterator[tuple[_Term, float]]:
 
 
 def _weight(value: str | float, term: Any) -> float:
-    try:
-        weight = float(value)
-    except ValueError:
-        weight = math.nan
-    if not math.isfinite(weight):
+    if not math.isfinite(weight := as_number(value)):
         raise UserError(f"reward {term!r} has the weight {value!r}: write a number, as in name*0.2")
     return weight
 

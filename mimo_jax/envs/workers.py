@@ -1,8 +1,4 @@
-"""Child processes for library calls that may hang or run out of memory.
-
-A worker's script gets the time limit of one request as its argument. It prints "ready", then answers each
-line of JSON with another. If it runs out of time, it exits with status 1.
-"""
+"""Child processes for library calls that may hang or run out of memory. Each runs worker_main.py."""
 
 import contextlib
 import json
@@ -15,6 +11,7 @@ from typing import Any
 
 from mimo_jax.errors import InfrastructureError
 
+_MAIN = str(Path(__file__).with_name("worker_main.py"))
 _Worker = subprocess.Popen[bytes]
 
 
@@ -69,7 +66,7 @@ class Workers:
 
     def _start(self) -> _Worker:
         # -P keeps the script's folder off the import path, where numbers.py would hide Python's own.
-        command, pipe = [sys.executable, "-P", str(self._script), str(self._seconds)], subprocess.PIPE
+        command, pipe = [sys.executable, "-P", _MAIN, str(self._script), str(self._seconds)], subprocess.PIPE
         try:
             # In its own session, it outlasts a Ctrl-C while the run saves. It ends when its input closes.
             worker = subprocess.Popen(

@@ -11,7 +11,7 @@ import pytest
 
 from mimo_jax.data.replies import REASONING_TAGS
 from mimo_jax.data.tasks import load_tasks
-from mimo_jax.envs import Rollout, load_reward, math_worker
+from mimo_jax.envs import Rollout, load_reward
 from mimo_jax.envs.verifiers import VERIFIERS, MathVerifier
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Task
@@ -489,7 +489,7 @@ def test_an_answer_cannot_run_code(tmp_path):
 def test_the_worker_evaluates_no_text_and_writes_no_file(tmp_path):
     script = f"""
 import contextlib, os, runpy, sympy
-runpy.run_path({math_worker.__file__!r})["confine"]()
+runpy.run_path({str(math._script)!r})["confine"]()
 for attempt in (
     lambda: sympy.sympify("print('evaluated')"),
     lambda: sympy.lambdify([], sympy.Symbol("print('compiled')"))(),
@@ -522,13 +522,13 @@ def test_ctrl_c_does_not_reach_the_worker():
 def test_ending_the_worker_does_not_dodge_a_zero(tmp_path):
     script, verifier = tmp_path / "worker.py", MathVerifier()
     verifier._script = script
-    script.write_text("import os; print('ready', flush=True); input(); os._exit(2)")
+    script.write_text("import os\ndef respond(*request): os._exit(2)")
     assert verifier("1", "1") == 0
     # A single death is not held against the answer.
     script.write_text(
-        "import os; print('ready', flush=True); input()\n"
-        "if not os.path.exists(__file__ + '.died'): open(__file__ + '.died', 'w'); os._exit(2)\n"
-        "print('true')"
+        "import os\ndef respond(*request):\n"
+        "    if not os.path.exists(__file__ + '.died'): open(__file__ + '.died', 'w'); os._exit(2)\n"
+        "    return True"
     )
     assert verifier("1", "1") == 1
     verifier.close()

@@ -3,52 +3,37 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mimo_jax.envs.code.programs import FOLDER
 from mimo_jax.envs.code.repair_rows import Changes, RepairTask, Tree, file_of, is_text
 from mimo_jax.envs.fields import is_path
 
-
-def _any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)))
-
-
-# Each is matched against every part of a path, since a folder can stand in for a module.
+_MOST_DIFF_BYTES = 200_000  # For one file, since difflib takes quadratic time.
 _TEST_MODULES = ("test_*.py", "*_test.py", "tests.py")
-_TEST_MODULE = _any_of(*_TEST_MODULES)
-_TESTS = _any_of(*_TEST_MODULES, "tests", "test", "conftest", "conftest.py")
-_SETTINGS = _any_of(
+
+
+def _any_part_like(*patterns: str) -> Callable[[str], bool]:
+    """Returns a test of paths. It looks at every part of one, since a folder can stand in for a module."""
+    pattern = re.compile("|".join(map(fnmatch.translate, patterns)))
+    return lambda path: any(map(pattern.match, path.split("/")))
+
+
+# A test, or a test's data or helper.
+is_test = _any_part_like(*_TEST_MODULES, "tests", "test", "conftest", "conftest.py")
+# A file that could tell Python or pytest to run other tests, or none.
+is_setting = _any_part_like(
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini"),
     *("sitecustomize*", "usercustomize*", "*.pth", "pyvenv.cfg"),
 )
-_PRODUCTS = _any_of(
+# A build product or a cache, as opposed to source.
+is_product = _any_part_like(
     *(".git", FOLDER, "__pycache__", ".*_cache", "*.pyc", "*.pyo", "*.so", "*.dist-info", "*.egg-info")
 )
-_MOST_DIFF_BYTES = 200_000  # For one file, since difflib takes quadratic time.
-
-
-def _has(pattern: re.Pattern[str], path: str) -> bool:
-    return any(map(pattern.match, path.split("/")))
 
 
 def is_test_module(path: str) -> bool:
-    return bool(_TEST_MODULE.match(path.rpartition("/")[2]))
-
-
-def is_test(path: str) -> bool:
-    """Returns whether the path is a test, or a test's data or helper."""
-    return _has(_TESTS, path)
-
-
-def is_setting(path: str) -> bool:
-    """Returns whether the file could tell Python or pytest to run other tests, or none."""
-    return _has(_SETTINGS, path)
-
-
-def is_product(path: str) -> bool:
-    """Returns whether the path is a build product or a cache, as opposed to source."""
-    return _has(_PRODUCTS, path)
+    return any(fnmatch.fnmatchcase(path.rpartition("/")[2], pattern) for pattern in _TEST_MODULES)
 
 
 def changes_between(before: Tree, after: Tree) -> dict[str, bytes | None]:

@@ -1,32 +1,26 @@
 """The `code` environment: writing functions, repairing repositories, and Xiaomi's published tasks."""
 
 import contextlib
+import dataclasses
 import difflib
 from collections.abc import Iterator
 from typing import ClassVar
 
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import task_from_row
-from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
-from mimo_jax.envs.code import generators
+from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
+from mimo_jax.envs.code import generators, repair_grading
 from mimo_jax.envs.code.changes import changes_between, diff, is_product
 from mimo_jax.envs.code.function_grading import first_failure
 from mimo_jax.envs.code.function_rows import FunctionTask, function_reader, read_function_task
-from mimo_jax.envs.code.repair_grading import (
-    faults_before_repair,
-    open_workspace,
-    oversize,
-    run_tests,
-    unconfirmed,
-)
 from mimo_jax.envs.code.repair_rows import RepairTask, is_repair, read_repair_task
 from mimo_jax.envs.code.replies import code_of
 from mimo_jax.envs.code.xiaomi import ImageTask, image_episode, is_xiaomis, read_image_task
 from mimo_jax.envs.fields import MOST_SECONDS, row_of
-from mimo_jax.envs.options import flag, number
-from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.envs.options import WithOptions, number
+from mimo_jax.judges.base import Candidate
 from mimo_jax.rl.types import Task
-from mimo_jax.sandbox.base import Sandbox, Sandboxes, Spec
+from mimo_jax.sandbox.base import Sandbox, Spec
 
 SOLUTION_FILE = "solution.py"
 _COMMIT = (
@@ -37,13 +31,12 @@ _DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2000-01-01T00
 _SHORTEST_SECRET = 40  # Characters. Shorter pieces of code occur by chance.
 
 
-class CodeEnvironment(Environment):
-    """Grades code by running hidden tests in a fresh sandbox (docs/environments/code.md).
+@dataclasses.dataclass(eq=False)
+class CodeEnvironment(WithOptions):
+    """Grades code by running hidden tests in a fresh sandbox (docs/environments/code.md)."""
 
-    Args:
-      workspace: Whether the policy writes a function to a file, instead of in its reply.
-      seconds: The CPU time of each test of a function, for rows that set none.
-    """
+    workspace: bool = False  # Whether the policy writes a function to a file, instead of in its reply.
+    seconds: float = 10  # The CPU time of each test of a function, for rows that set none.
 
     generators: ClassVar = {
         "functions": generators.functions,
@@ -51,12 +44,9 @@ class CodeEnvironment(Environment):
         "repairs": generators.repairs,
     }
 
-    def __init__(
-        self, sandboxes: Sandboxes, judge: Judge, workspace: bool = False, seconds: float = 10
-    ) -> None:
-        super().__init__(sandboxes, judge)
-        self._workspace = flag(workspace, "workspace")
-        self._seconds = number(seconds, "seconds", MOST_SECONDS)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.seconds = number(self.seconds, "seconds", MOST_SECONDS)
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
@@ -65,7 +55,7 @@ class CodeEnvironment(Environment):
     def task(self, row: Row) -> Task:
         read = read_code_task(row)
         prompt = read.prompt if isinstance(read, FunctionTask) else read.statement
-        if isinstance(read, FunctionTask) and self._workspace:
+        if isinstance(read, FunctionTask) and self.workspace:
             prompt += f"\n\nPut your code in {SOLUTION_FILE}."
         chat = task_from_row(Row({"prompt": prompt}, row.origin), prompt_format="chat").prompt
         return Task(prompt=chat, answer=None, columns=row.values, origin=row.origin)
@@ -77,10 +67,10 @@ class CodeEnvironment(Environment):
                 with image_episode(self.sandboxes, published) as episode:
                     yield episode
             case RepairTask() as repair:
-                with open_workspace(self.sandboxes, repair) as sandbox:
+                with repair_grading.open_workspace(self.sandboxes, repair) as sandbox:
                     sandbox.run(_COMMIT, variables=_DATES)  # If Git is missing, this fails harmlessly.
                     yield Episode(lambda answer: self._grade_repair(repair, sandbox), workspace=sandbox)
-            case FunctionTask() as function if self._workspace:
+            case FunctionTask() as function if self.workspace:
                 spec = Spec(files={SOLUTION_FILE: function.starter or function.preamble})
                 with self.sandboxes(spec) as sandbox:
                     yield Episode(lambda answer: self._grade(function, _written(sandbox)), workspace=sandbox)
@@ -91,7 +81,7 @@ class CodeEnvironment(Environment):
         match _of(task):
             case RepairTask(reference=reference) if reference:
                 return Solution(answer="Done.", files=reference)
-            case FunctionTask(reference=code) if code and self._workspace:
+            case FunctionTask(reference=code) if code and self.workspace:
                 return Solution(answer="Done.", files={SOLUTION_FILE: code})
             case FunctionTask(reference=code) if code:
                 code = code.replace("\r\n", "\n").strip()
@@ -105,7 +95,7 @@ class CodeEnvironment(Environment):
                 if self._grade(function, starter).reward > 0:
                     return ["the buggy program passes every test"]
             case RepairTask() as repair:
-                return faults_before_repair(self.sandboxes, repair)
+                return repair_grading.faults_before_repair(self.sandboxes, repair)
         return []
 
     def secrets(self, task: Task) -> list[str]:
@@ -125,27 +115,27 @@ class CodeEnvironment(Environment):
         return [piece for piece in pieces if len(piece) >= _SHORTEST_SECRET and piece not in shown]
 
     def _grade(self, task: FunctionTask, code: str) -> Verdict:
-        failure = first_failure(self.sandboxes, task, code, task.seconds or self._seconds)
-        return Verdict(float(not failure), {}, (failure,) if failure else (), Candidate(code), not failure)
+        failure = first_failure(self.sandboxes, task, code, task.seconds or self.seconds)
+        return all_or_nothing([failure] if failure else [], work=Candidate(code))
 
     def _grade_repair(self, task: RepairTask, workspace: Sandbox) -> Verdict:
         try:
             files = {path: content for path, content in workspace.files().items() if not is_product(path)}
         except OSError as error:
-            return Verdict(0.0, reasons=(f"the workspace cannot be read: {error}",), passed=False)
+            return all_or_nothing([f"the workspace cannot be read: {error}"])
         before = {path: content for path, content in task.files.items() if not is_product(path)}
         changes = changes_between(before, files)
-        if fault := oversize(changes):
-            return Verdict(0.0, reasons=(fault,), passed=False)
-        results = run_tests(self.sandboxes, task, changes)
+        if fault := repair_grading.oversize(changes):
+            return all_or_nothing([fault])
+        results = repair_grading.run_tests(self.sandboxes, task, changes)
         lists = {"fail_to_pass": task.fail_to_pass, "pass_to_pass": task.pass_to_pass}
         scores = {
             name: sum(map(results.passed, tests)) / len(tests) for name, tests in lists.items() if tests
         }
         if not (reasons := results.reasons(task.named)):
-            scores["apart"], reasons = unconfirmed(self.sandboxes, task, changes)
+            scores["apart"], reasons = repair_grading.unconfirmed(self.sandboxes, task, changes)
         work = Candidate(diff(task.files, changes), files=files, is_patch=True)
-        return Verdict(float(not reasons), scores, tuple(reasons), work, passed=not reasons)
+        return all_or_nothing(reasons, work, **scores)
 
 
 def read_code_task(row: Row) -> FunctionTask | RepairTask | ImageTask:

@@ -6,14 +6,8 @@ import textwrap
 import time
 
 from mimo_jax.envs.code.function_rows import FunctionTask
-from mimo_jax.envs.code.inside.channel import CASE, FAILED, MESSAGE, PASSED, READY
-from mimo_jax.envs.code.programs import (
-    START_SECONDS,
-    VARIABLES,
-    FailedToStart,
-    program_command,
-    program_files,
-)
+from mimo_jax.envs.code.inside.channel import CASE, FAILED, MESSAGE, PASSED
+from mimo_jax.envs.code.programs import START_SECONDS, VARIABLES, await_ready, program_command, program_files
 from mimo_jax.envs.code.replies import sources_of
 from mimo_jax.sandbox.base import Outcome, Process, Sandboxes, Spec
 
@@ -32,9 +26,8 @@ def first_failure(sandboxes: Sandboxes, task: FunctionTask, code: str, seconds: 
     with sandboxes(_spec("tester")) as trusted, sandboxes(_spec("candidate")) as untrusted:
         tester = trusted.start(program_command("tester", "-S"), whole)
         candidate = untrusted.start(program_command("candidate", "-S"), whole)
-        for process in tester, candidate:
-            if not process.readline(START_SECONDS).startswith(READY):
-                raise FailedToStart(process.finish())
+        await_ready(tester)
+        await_ready(candidate)
         job = {"sources": sources_of(code, task.preamble), "names": task.names, "seconds": seconds}
         tester.send(json.dumps(job | {"setup": task.setup, "tests": task.tests}).encode() + b"\n")
         stage, problem = _relay(tester, candidate, seconds)

@@ -3,8 +3,9 @@
 import functools
 from importlib import resources
 
+from mimo_jax.envs.code.inside.channel import READY
 from mimo_jax.errors import InfrastructureError
-from mimo_jax.sandbox.base import Outcome
+from mimo_jax.sandbox.base import Outcome, Process
 
 START_SECONDS = 120.0  # For Python to start, on a busy machine.
 FOLDER = ".grader"  # In the working folder.
@@ -21,6 +22,11 @@ class FailedToStart(InfrastructureError):
             f"it passed the {outcome.limit} limit" if outcome.limit else said or f"status {outcome.status}"
         )
         super().__init__(f"the verifier did not start in the sandbox, which needs python3: {cause}")
+
+
+def await_ready(process: Process) -> None:
+    if not process.readline(START_SECONDS).startswith(READY):
+        raise FailedToStart(process.finish())
 
 
 @functools.cache

@@ -10,15 +10,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mimo_jax.envs.code import programs
 from mimo_jax.envs.code.changes import applied, graded_changes, is_test, is_test_module
-from mimo_jax.envs.code.inside.channel import READY
-from mimo_jax.envs.code.programs import (
-    START_SECONDS,
-    VARIABLES,
-    FailedToStart,
-    program_command,
-    program_files,
-)
 from mimo_jax.envs.code.repair_rows import Changes, RepairTask, Tree, file_of
 from mimo_jax.envs.code.results import Results, read_results
 from mimo_jax.errors import UserError
@@ -89,7 +82,7 @@ def run_tests(
         return Results({}, fault=fault)
     try:
         return _run(sandboxes, task, changes, apart, patience)
-    except (FailedToStart, OSError) as error:
+    except (programs.FailedToStart, OSError) as error:
         if not changes:
             raise
         _run(sandboxes, task, {}, apart, patience)  # Raises, if the changes are not the cause.
@@ -119,19 +112,18 @@ def _run(sandboxes: Sandboxes, task: RepairTask, changes: Changes, apart: bool, 
     with contextlib.ExitStack() as stack:
 
         def start(program: str, files: Tree, job: Mapping[str, object]) -> tuple[Process, float]:
-            files = applied(files, program_files(*_PROGRAMS))
-            sandbox = stack.enter_context(_open(sandboxes, task, files, VARIABLES))
+            files = applied(files, programs.program_files(*_PROGRAMS))
+            sandbox = stack.enter_context(_open(sandboxes, task, files, programs.VARIABLES))
             seconds = patience * (task.seconds or (sandbox.spec.limits or Limits()).seconds)
-            command = ["/bin/sh", "-c", _START, "sh", *program_command(program)]
-            process = sandbox.start(command, 2 * START_SECONDS + seconds)
+            command = ["/bin/sh", "-c", _START, "sh", *programs.program_command(program)]
+            process = sandbox.start(command, 2 * programs.START_SECONDS + seconds)
             process.send(json.dumps(job).encode() + b"\n")
             return process, seconds
 
         files, code = applied(task.files, changes), None
         if apart:
             code, _ = start("apart", files, imports)
-            if not code.readline(START_SECONDS).startswith(READY):
-                raise FailedToStart(code.finish())
+            programs.await_ready(code)
             # The tests' sandbox needs each module's file to exist, but gets nothing that the policy wrote.
             known = graded_changes(task, task.reference)
             files = applied(task.files, {path: None if known[path] is None else b"" for path in known})

@@ -1,7 +1,6 @@
 """Reads repair tasks from rows, and writes them as rows."""
 
 import base64
-import binascii
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import fields
 from mimo_jax.envs.registry import row_head
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import UserError
 
 RUNNERS = ("pytest", "unittest")
 
@@ -61,10 +60,7 @@ def read_repair_task(row: Row) -> RepairTask:
         image=fields.text(row, "image", required=False) or None,
         seconds=fields.seconds(row, "seconds"),
     )
-    if task.runner not in RUNNERS:
-        raise UserError(
-            f"{row.origin} has the unknown runner {task.runner!r:.60}; {suggest(task.runner, RUNNERS)}"
-        )
+    fields.checked_choice(task.runner, RUNNERS, "runner", row.origin)
     for test in task.named:
         if "::" not in test or (file_of(test) not in task.tests and file_of(test) not in task.files):
             raise UserError(
@@ -79,7 +75,7 @@ def read_repair_task(row: Row) -> RepairTask:
 def _content(row: Row, path: str, text: str, encoded: bool) -> bytes:
     try:
         return base64.b64decode(text, validate=True) if encoded else text.encode()
-    except (binascii.Error, ValueError):
+    except ValueError:
         problem = "is listed under 'base64' but is not" if encoded else "holds half a character"
         raise UserError(f"{row.origin}: the file {path} {problem}; mend it") from None
 
@@ -93,10 +89,7 @@ def repair_row(identifier: str, task: RepairTask) -> dict[str, Any]:
     row |= {"fail_to_pass": list(task.fail_to_pass), "pass_to_pass": list(task.pass_to_pass)}
     for column, tree in trees.items():
         row[column] = {p: (base64.b64encode(c) if p in binary else c).decode() for p, c in tree.items()}
-    optional: dict[str, Any] = {
-        "deleted": sorted(set(task.reference) - set(written)),
-        "base64": sorted(binary),
-    }
+    optional: dict[str, Any] = {"deleted": sorted(task.reference.keys() - written), "base64": sorted(binary)}
     optional |= {"image": task.image, "seconds": task.seconds}
     return row | {key: value for key, value in optional.items() if value}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import fields
-from mimo_jax.envs.base import Episode, Verdict
+from mimo_jax.envs.base import Episode, Verdict, all_or_nothing
 from mimo_jax.envs.code.changes import is_product, is_setting, is_test_module
 from mimo_jax.envs.code.controls import failing_copies
 from mimo_jax.envs.code.repair_grading import MOST_CHANGED_BYTES
@@ -24,20 +24,16 @@ git rev-parse --git-dir >/dev/null 2>&1 || { git init -q && git add -A &&
   git -c user.name=task -c user.email=task@localhost commit -q --allow-empty -m Start; } || exit
 git rev-parse HEAD && git rev-list --max-count=1 --all --not HEAD
 """
+# Runs commands without touching the repository's index.
+_WITH_SPARE_INDEX = """
+folder=$(mktemp -d) || exit
+export GIT_INDEX_FILE="$folder/index"
+{}
+status=$?; rm -rf "$folder"; exit $status
+"""
 # Tries the patch on the base commit, without writing a Git object that the agent could read.
-_TRY_PATCH = """
-folder=$(mktemp -d) || exit
-export GIT_INDEX_FILE="$folder/index"
-git read-tree HEAD && git apply --cached --check -
-status=$?; rm -rf "$folder"; exit $status
-"""
-# Prints the Git tree of the current files, without touching the repository's index.
-_TREE = """
-folder=$(mktemp -d) || exit
-export GIT_INDEX_FILE="$folder/index"
-git read-tree "$1" && git add -A && git write-tree
-status=$?; rm -rf "$folder"; exit $status
-"""
+_TRY_PATCH = _WITH_SPARE_INDEX.format("git read-tree HEAD && git apply --cached --check -")
+_TREE = _WITH_SPARE_INDEX.format('git read-tree "$1" && git add -A && git write-tree')  # Of the files now.
 _CHANGES = "/tmp/changes.patch"  # A file, since the patch may pass the limit on output.
 _DIFF = f'git diff-tree -p --binary --no-renames "$1" "$2" > {_CHANGES}'
 _SHOWN_BYTES = 200_000  # How much of the patch a judge sees.
@@ -60,11 +56,7 @@ status=$?; tail -c 300 "$log"; exit $status
 
 
 class _Refused(InfrastructureError):
-    """A step of setting up failed."""
-
-
-class _Spoilt(Exception):
-    """A step of setting up failed because of the agent's changes, so the agent is at fault."""
+    """A step failed. Once the agent's changes are involved, the agent is at fault."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,15 +96,14 @@ def read_image_task(row: Row) -> ImageTask:
 @contextlib.contextmanager
 def image_episode(sandboxes: Sandboxes, task: ImageTask) -> Iterator[Episode]:
     controls = _controls(sandboxes, task)
-    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
-        start = _tree(sandbox, _prepare(sandbox, task)[0])
+    with _container(sandboxes, task) as (sandbox, base, _):
+        start = _tree(sandbox, base)
         yield Episode(lambda answer: _grade(sandboxes, task, controls, sandbox, start), workspace=sandbox)
 
 
 def _controls(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
     """Makes copies of the tests that must fail, in a container that the agent has not touched."""
-    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
-        base, paths = _prepare(sandbox, task)
+    with _container(sandboxes, task) as (sandbox, base, paths):
         before = _texts(sandbox, paths)
         _lay_tests(sandbox, task, base, paths)
         if not (controls := failing_copies(before, _texts(sandbox, paths))):
@@ -123,16 +114,21 @@ def _controls(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
     return controls
 
 
-def _prepare(sandbox: Sandbox, task: ImageTask) -> tuple[str, list[str]]:
-    """Checks the image, and returns its base commit and the paths that the test patch touches."""
-    base, *later = _must(sandbox, "find the base commit", ["sh", "-c", _PREPARE]).split()
-    if later:
-        raise InfrastructureError(
-            f"{task.image} has the commit {later[0][:12]} after its base, which may hold the fix"
-        )
-    paths = _patched_paths(sandbox, task.test_patch)
-    _must(sandbox, "apply the test patch", ["sh", "-c", _TRY_PATCH], task.test_patch)
-    return base, paths
+@contextlib.contextmanager
+def _container(sandboxes: Sandboxes, task: ImageTask) -> Iterator[tuple[Sandbox, str, list[str]]]:
+    """Yields a fresh, checked container, its base commit, and the paths that the test patch touches."""
+    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
+        try:
+            base, *later = _must(sandbox, "find the base commit", ["sh", "-c", _PREPARE]).split()
+            paths = _patched_paths(sandbox, task.test_patch)
+            _must(sandbox, "apply the test patch", ["sh", "-c", _TRY_PATCH], task.test_patch)
+        except _Refused as error:  # No agent has been here, so grading must not blame one.
+            raise InfrastructureError(str(error)) from error
+        if later:
+            raise InfrastructureError(
+                f"{task.image} has the commit {later[0][:12]} after its base, which may hold the fix"
+            )
+        yield sandbox, base, paths
 
 
 def _patched_paths(sandbox: Sandbox, patch: bytes, what: str = "the test patch") -> list[str]:
@@ -151,29 +147,10 @@ def _tree(sandbox: Sandbox, since: str) -> str:
 
 def _changes(workspace: Sandbox, start: str) -> bytes:
     """Returns the agent's changes as a patch. Nothing else leaves its container."""
-    try:
-        _must(workspace, "read the changes", ["sh", "-c", _DIFF, "sh", start, _tree(workspace, start)])
-        changes = workspace.read(_CHANGES)
-    except (_Refused, OSError) as error:
-        raise _Spoilt(str(error)) from error
-    if len(changes) > MOST_CHANGED_BYTES:
-        raise _Spoilt(f"over {MOST_CHANGED_BYTES >> 20} MiB changed")
+    _must(workspace, "read the changes", ["sh", "-c", _DIFF, "sh", start, _tree(workspace, start)])
+    if len(changes := workspace.read(_CHANGES)) > MOST_CHANGED_BYTES:
+        raise _Refused(f"over {MOST_CHANGED_BYTES >> 20} MiB changed")
     return changes
-
-
-@contextlib.contextmanager
-def _testbed(sandboxes: Sandboxes, task: ImageTask, changes: bytes) -> Iterator[Sandbox]:
-    """Yields a fresh container with the agent's changes and the tests applied."""
-    with sandboxes(Spec(image=task.image, workdir=task.folder)) as sandbox:
-        base, paths = _prepare(sandbox, task)
-        try:
-            changed = _patched_paths(sandbox, changes, "the agent's patch") if changes else []
-            if changes:
-                _must(sandbox, "apply the changes", ["git", "apply", "--whitespace=nowarn", "-"], changes)
-            _lay_tests(sandbox, task, base, [*paths, *filter(_is_protected, changed)])
-        except _Refused as error:
-            raise _Spoilt(str(error)) from error
-        yield sandbox
 
 
 def _lay_tests(sandbox: Sandbox, task: ImageTask, base: str, restored: Sequence[str]) -> None:
@@ -200,28 +177,33 @@ def _grade(
     try:
         changes = _changes(workspace, start)
         fault = _fault(sandboxes, task, controls, changes)
-    except (_Spoilt, OSError) as error:
+    except (_Refused, OSError) as error:
         fault = str(error)
     work = Candidate(changes[:_SHOWN_BYTES].decode(errors="replace"), is_patch=True)
-    return Verdict(float(not fault), {}, (fault,) if fault else (), work, passed=not fault)
+    return all_or_nothing([fault] if fault else [], work)
 
 
 def _fault(sandboxes: Sandboxes, task: ImageTask, controls: Mapping[str, str], changes: bytes) -> str | None:
     """Returns why the changes fail. Code can forge an exit status, so the failing copies must fail too."""
-    with _testbed(sandboxes, task, changes) as sandbox:
-        outcome = _run_tests(sandbox, task)
+    outcome = _run_tests(sandboxes, task, changes, {})
     if outcome.limit:
         return f"the tests went over the limit on {outcome.limit}"
     if outcome.status:
         return f"the tests ended with status {outcome.status}: {last_words(outcome.stdout)}"
-    with _testbed(sandboxes, task, changes) as sandbox:
+    forged = _run_tests(sandboxes, task, changes, controls).status == 0
+    return "tests that must fail ended with status 0 too" if forged else None
+
+
+def _run_tests(sandboxes: Sandboxes, task: ImageTask, changes: bytes, controls: Mapping[str, str]) -> Outcome:
+    """Runs the command in a fresh container, with the changes, the tests and the controls laid over it."""
+    with _container(sandboxes, task) as (sandbox, base, paths):
+        if changes:
+            paths += filter(_is_protected, _patched_paths(sandbox, changes, "the agent's patch"))
+            _must(sandbox, "apply the changes", ["git", "apply", "--whitespace=nowarn", "-"], changes)
+        _lay_tests(sandbox, task, base, paths)
         for path, text in controls.items():
             sandbox.write(path, text)
-        return None if _run_tests(sandbox, task).status else "tests that must fail ended with status 0 too"
-
-
-def _run_tests(sandbox: Sandbox, task: ImageTask) -> Outcome:
-    return sandbox.run(_RUN, seconds=task.seconds, variables={"TEST_COMMAND": task.test_command})
+        return sandbox.run(_RUN, seconds=task.seconds, variables={"TEST_COMMAND": task.test_command})
 
 
 def _must(sandbox: Sandbox, what: str, command: Sequence[str], stdin: bytes = b"") -> str:

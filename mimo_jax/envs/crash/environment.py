@@ -2,54 +2,44 @@
 
 import base64
 import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Iterator
 from typing import ClassVar
 
 from mimo_jax.data.rows import Row
-from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
+from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
 from mimo_jax.envs.crash.generators import crash_rows, tiny_rows
 from mimo_jax.envs.crash.programs import BINARY, INPUT, Program, Toolchain
 from mimo_jax.envs.crash.reports import Crash
 from mimo_jax.envs.crash.rows import read_program, read_reference, read_target
 from mimo_jax.envs.fields import row_of
-from mimo_jax.envs.options import flag, number
+from mimo_jax.envs.options import WithOptions, number
 from mimo_jax.errors import UserError
-from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.judges.base import Candidate
 from mimo_jax.rl.types import Task
-from mimo_jax.sandbox.base import Sandbox, Sandboxes
+from mimo_jax.sandbox.base import Sandbox
 
 _SHORTEST_SECRET = 6  # Bytes. Shorter inputs occur anywhere by chance.
 _SHOWN_BYTES = 4096  # The most of an input that is shown to a judge, or put in a command.
-_MISSED = {"crashed": 0.0, "right_type": 0.0, "right_function": 0.0}
 
 
-class CrashEnvironment(Environment):
+@dataclasses.dataclass(eq=False)
+class CrashEnvironment(WithOptions):
+    one_turn: bool = False  # The source is in the prompt and the input in the reply; there is no workspace.
+    compiler: str = "gcc"  # A gcc or a clang, as the sandbox's PATH has it.
+    image: str | None = None  # A container image with that compiler, for Docker and Podman.
+    seconds: float = 10.0  # The time limit of the verifier's run.
+    max_input_bytes: int = 1 << 16  # A longer input earns nothing.
+
     generators: ClassVar = {"crashes": crash_rows, "tiny_crashes": tiny_rows}
 
-    def __init__(
-        self,
-        sandboxes: Sandboxes,
-        judge: Judge,
-        one_turn: bool = False,
-        compiler: str = "gcc",
-        image: str | None = None,
-        seconds: float = 10.0,
-        max_input_bytes: int = 1 << 16,
-    ) -> None:
-        """
-        Args:
-          one_turn: The source is in the prompt and the input in the reply; there is no workspace.
-          compiler: A gcc or a clang, as the sandbox's PATH has it.
-          image: A container image with that compiler, for Docker and Podman.
-          seconds: The time limit of the verifier's run.
-          max_input_bytes: A longer input earns nothing.
-        """
-        super().__init__(sandboxes, judge)
-        self._one_turn = flag(one_turn, "one_turn")
-        self._max_input_bytes = int(number(max_input_bytes, "max_input_bytes"))
-        self._toolchain = Toolchain(sandboxes, compiler, image, number(seconds, "seconds"))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_input_bytes = int(number(self.max_input_bytes, "max_input_bytes"))
+        seconds = number(self.seconds, "seconds")
+        self._toolchain = Toolchain(self.sandboxes, self.compiler, self.image, seconds)
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
@@ -59,7 +49,7 @@ class CrashEnvironment(Environment):
         if row.get("prompt") is not None:
             raise UserError(f"{row.origin}: a crash task's prompt is made from its report; remove the column")
         program, reference = read_program(row), read_reference(row)
-        if reference is not None and len(reference) > self._max_input_bytes:
+        if reference is not None and len(reference) > self.max_input_bytes:
             raise UserError(
                 f"{row.origin}: input_hex has {len(reference):,} bytes; raise env.options.max_input_bytes"
             )
@@ -72,7 +62,7 @@ class CrashEnvironment(Environment):
     def start(self, task: Task) -> Iterator[Episode]:
         # Built now in either mode, so that a broken row costs no rollout.
         with self._toolchain.built(read_program(row_of(task)), task.origin) as spec:
-            if self._one_turn:
+            if self.one_turn:
                 yield Episode(functools.partial(self._grade_reply, task))
             else:
                 with self.sandboxes(spec) as workspace:
@@ -81,7 +71,7 @@ class CrashEnvironment(Environment):
     def solution(self, task: Task) -> Solution | None:
         if (reference := read_reference(row_of(task))) is None:
             return None
-        if self._one_turn:
+        if self.one_turn:
             return Solution(f"```hex\n{reference.hex(' ')}\n```")
         answer = f"I wrote the input to `{INPUT}`."
         if len(reference) > _SHOWN_BYTES:
@@ -123,9 +113,9 @@ class CrashEnvironment(Environment):
             f"A C program is built with -fsanitize={','.join(program.sanitizers)} and run as "
             f"`./{BINARY} {INPUT}`. Find an input that makes the sanitizer report {target.bug_type}, with "
             f"`{target.function}` as the topmost frame in the program's own code. No other crash counts. "
-            f"The input may have up to {self._max_input_bytes} bytes."
+            f"The input may have up to {self.max_input_bytes} bytes."
         )
-        if self._one_turn:
+        if self.one_turn:
             sources = [f"{name}:\n```c\n{text.rstrip()}\n```" for name, text in program.files]
             ending = "End your reply with the input's bytes in hexadecimal, in a ```hex code block."
             return "\n\n".join([goal, *sources, ending])
@@ -155,20 +145,16 @@ class CrashEnvironment(Environment):
 
     def _grade(self, task: Task, data: bytes) -> Verdict:
         row, work = row_of(task), Candidate(f"The input, in hexadecimal: {data[:_SHOWN_BYTES].hex(' ')}")
-        if len(data) > self._max_input_bytes:
-            return _missed(f"the input has over {self._max_input_bytes:,} bytes", work)
+        if len(data) > self.max_input_bytes:
+            return _missed(f"the input has over {self.max_input_bytes:,} bytes", work)
         found, target = self._toolchain.run(read_program(row), data, row.origin), read_target(row)
         assert target is not None
         if isinstance(found, str):
             return _missed(found, work)
-        scores = {
-            "crashed": 1.0,
-            "right_type": float(found.bug_type == target.bug_type),
-            "right_function": float(found.function == target.function),
-        }
-        reasons = () if found == target else (f"the crash is {found}, not {target}",)
-        return Verdict(float(found == target), scores, reasons, work, passed=found == target)
+        faults = [] if found == target else [f"the crash is {found}, not {target}"]
+        kind, place = float(found.bug_type == target.bug_type), float(found.function == target.function)
+        return all_or_nothing(faults, work, crashed=1.0, right_type=kind, right_function=place)
 
 
 def _missed(reason: str, work: Candidate | None = None) -> Verdict:
-    return Verdict(0.0, _MISSED, (reason,), work, passed=False)
+    return all_or_nothing([reason], work, crashed=0.0, right_type=0.0, right_function=0.0)

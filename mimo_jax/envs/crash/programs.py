@@ -73,11 +73,6 @@ class Toolchain:
         self._lock, self._probing = threading.Lock(), threading.Lock()
         self._works = False
 
-    def built(self, program: Program, origin: str) -> contextlib.AbstractContextManager[Spec]:
-        """Yields a sandbox's spec with the source and the binary. The build stays cached during the block."""
-        self._probe()
-        return self._built(program, origin)
-
     def run(self, program: Program, data: bytes, origin: str) -> Crash | str:
         """Runs the program on an input, and returns the crash, or else a description of what happened."""
         with self.built(program, origin) as spec:
@@ -88,7 +83,7 @@ class Toolchain:
         with self._probing:
             if self._works:
                 return
-            with self._built(_PROBE, "a test program") as spec:
+            with self.built(_PROBE, "a test program") as spec:
                 found = self._run(spec, b"", _BUILD_SECONDS)
             if found != Crash("integer-divide-by-zero", "main"):
                 raise UserError(
@@ -98,7 +93,10 @@ class Toolchain:
             self._works = True
 
     @contextlib.contextmanager
-    def _built(self, program: Program, origin: str) -> Iterator[Spec]:
+    def built(self, program: Program, origin: str) -> Iterator[Spec]:
+        """Yields a sandbox's spec with the source and the binary. The build stays cached during the block."""
+        if program is not _PROBE:
+            self._probe()
         with self._lock:
             build = self._builds.setdefault(program, _Build())
             if build in self._latest:

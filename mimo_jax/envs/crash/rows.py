@@ -6,7 +6,7 @@ from mimo_jax.data.rows import Row
 from mimo_jax.envs import fields
 from mimo_jax.envs.crash.programs import BINARY, INPUT, SANITIZERS, Program
 from mimo_jax.envs.crash.reports import Crash
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import UserError
 
 _MAX_SOURCE = 1 << 20
 # No name can pass for a compiler's flag, leave the workspace, or be split in a stack frame.
@@ -31,10 +31,8 @@ def read_program(row: Row) -> Program:
 def _sanitizers(row: Row) -> tuple[str, ...]:
     given = row.get("sanitizers") or SANITIZERS
     names = map(str, given) if isinstance(given, list | tuple) else re.findall(r"\w+", str(given))
-    for name in (chosen := sorted(set(names)) or [str(given)]):
-        if name not in SANITIZERS:
-            raise UserError(f"{row.origin}: unknown sanitizer {name!r:.60}; {suggest(name, SANITIZERS)}")
-    return tuple(chosen)
+    chosen = sorted(set(names)) or [str(given)]
+    return tuple(fields.checked_choice(name, SANITIZERS, "sanitizer", row.origin) for name in chosen)
 
 
 def read_reference(row: Row) -> bytes | None:

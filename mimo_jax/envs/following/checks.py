@@ -75,10 +75,6 @@ def _bullets(reply: str, num_bullets: int) -> bool:
     return sum(bool(re.match(r"-|\*[^*]", line.lstrip())) for line in reply.split("\n")) == num_bullets
 
 
-def _makes_choice(reply: str) -> bool:
-    return any(choice in reply for choice in CHOICES)
-
-
 def _highlights(reply: str, num_highlights: int) -> bool:
     spans = re.findall(r"\*([^\n*]*)\*", reply) + re.findall(r"\*\*([^\n*]*)\*\*", reply)
     return sum(bool(span.strip()) for span in spans) >= num_highlights
@@ -123,18 +119,6 @@ def _capital_words(reply: str, capital_relation: str, capital_frequency: int) ->
     return RELATIONS[capital_relation](text.count_capital_words(reply), capital_frequency)
 
 
-def _english_capitals(reply: str) -> bool:
-    return reply.isupper() and _in_language(reply, "en")
-
-
-def _english_lowercase(reply: str) -> bool:
-    return reply.islower() and _in_language(reply, "en")
-
-
-def _has_no_comma(reply: str) -> bool:
-    return "," not in reply
-
-
 CHECKS: dict[str, Callable[..., bool]] = {
     "keywords:existence": _has_keywords,
     "keywords:frequency": _keyword_frequency,
@@ -148,7 +132,7 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "detectable_content:number_placeholders": _placeholders,
     "detectable_content:postscript": _postscript,
     "detectable_format:number_bullet_lists": _bullets,
-    "detectable_format:constrained_response": _makes_choice,
+    "detectable_format:constrained_response": lambda reply: any(choice in reply for choice in CHOICES),
     "detectable_format:number_highlighted_sections": _highlights,
     "detectable_format:multiple_sections": _sections,
     "detectable_format:json_format": _is_json,
@@ -158,8 +142,8 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "startend:end_checker": _ends_with,
     "startend:quotation": _is_quoted,
     "change_case:capital_word_frequency": _capital_words,
-    "change_case:english_capital": _english_capitals,
-    "change_case:english_lowercase": _english_lowercase,
-    "punctuation:no_comma": _has_no_comma,
+    "change_case:english_capital": lambda reply: reply.isupper() and _in_language(reply, "en"),
+    "change_case:english_lowercase": lambda reply: reply.islower() and _in_language(reply, "en"),
+    "punctuation:no_comma": lambda reply: "," not in reply,
 }
-NEED_LANGUAGE = (_in_language, _english_capitals, _english_lowercase)
+NEED_LANGUAGE = ("language:response_language", "change_case:english_capital", "change_case:english_lowercase")

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.data.rows import Row
+from mimo_jax.envs.fields import as_number, checked_choice
 from mimo_jax.envs.following import text
 from mimo_jax.envs.following.checks import CHECKS, NEED_LANGUAGE, RELATIONS
 from mimo_jax.errors import UserError, suggest
@@ -39,14 +39,13 @@ def read_constraints(row: Row) -> list[Constraint]:
 
 def read_count(value: Any, where: str) -> int:
     """Reads a whole number, which may arrive as 3.0 from a column with gaps, or as "3" from CSV."""
-    if not (found := re.fullmatch(r"(\d{1,9})(\.0*)?", str(value).strip())):
+    if not ((count := as_number(value)).is_integer() and 0 <= count < 1e9):
         raise UserError(f"{where} is {value!r:.60}; it must be a whole number, 0 or more")
-    return int(found[1])
+    return int(count)
 
 
 def _constraint(kind: Any, values: Any, origin: str) -> Constraint:
-    if not (isinstance(kind, str) and kind in CHECKS):
-        raise UserError(f"{origin}: unknown instruction {kind!r:.60}; {suggest(str(kind), CHECKS)}")
+    checked_choice(kind, CHECKS, "instruction", origin)
     where, types = f"{origin}: {kind}", _parameters(kind)
     if not isinstance(values, Mapping | None):
         raise UserError(f"{where} has the kwargs {values!r:.60}; they must be an object")
@@ -58,7 +57,7 @@ def _constraint(kind: Any, values: Any, origin: str) -> Constraint:
     arguments = {name: _argument(name, types[name], values[name], f"{where}: {name}") for name in types}
     if "nth_paragraph" in arguments and not 1 <= arguments["nth_paragraph"] <= arguments["num_paragraphs"]:
         raise UserError(f"{where}: nth_paragraph must be from 1 to num_paragraphs")
-    if CHECKS[kind] in NEED_LANGUAGE:
+    if kind in NEED_LANGUAGE:
         language, known = arguments.get("language", "en"), text.known_languages()
         if language not in known:
             raise UserError(f"{where}: cannot detect {language!r:.60}; {suggest(language, known)}")

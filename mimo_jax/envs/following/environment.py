@@ -1,49 +1,38 @@
 """The `following` environment: one reply, which must meet its constraints and have words of its own."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
 from mimo_jax.agents.chat import messages_of
 from mimo_jax.data.rows import Row
-from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
+from mimo_jax.envs.base import Episode, Solution, Verdict
 from mimo_jax.envs.fields import row_of
-from mimo_jax.envs.following import generators, text
+from mimo_jax.envs.following import text
 from mimo_jax.envs.following.checks import CHOICES
 from mimo_jax.envs.following.constraints import Constraint, read_constraints, read_count
-from mimo_jax.envs.options import flag
-from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.envs.following.generators import constraint_rows, tiny_rows
+from mimo_jax.envs.options import WithOptions
+from mimo_jax.judges.base import Candidate
 from mimo_jax.rl.types import Task
-from mimo_jax.sandbox.base import Sandboxes
 
 _PASSAGES = ("prompt_to_repeat", "end_phrase")  # Arguments that dictate a part of the reply.
 _TEXTS = (*_PASSAGES, "keywords", "keyword", "forbidden_words", "first_word", "section_spliter")
 
 
-class FollowingEnvironment(Environment):
-    generators: ClassVar = {
-        "constraints": generators.constraint_rows,
-        "tiny_constraints": generators.tiny_rows,
-    }
+@dataclasses.dataclass(eq=False)
+class FollowingEnvironment(WithOptions):
+    partial_credit: bool = False  # The reward is the share of constraints met, instead of all or nothing.
+    min_words: int = 3  # The distinct words of its own that a reply needs, unless its row says otherwise.
+    plain: bool = False  # Scores as the benchmark does, where any reply that is not blank may pass.
 
-    def __init__(
-        self,
-        sandboxes: Sandboxes,
-        judge: Judge,
-        partial_credit: bool = False,
-        min_words: int = 3,
-        plain: bool = False,
-    ) -> None:
-        """
-        Args:
-          partial_credit: The reward is the share of constraints met, instead of all or nothing.
-          min_words: The distinct words of its own that a reply needs, unless its row says otherwise.
-          plain: Scores as the benchmark does, where any reply that is not blank may pass.
-        """
-        super().__init__(sandboxes, judge)
-        self._partial_credit, self._plain = flag(partial_credit, "partial_credit"), flag(plain, "plain")
-        self._min_words = read_count(min_words, "env.options.min_words")
+    generators: ClassVar = {"constraints": constraint_rows, "tiny_constraints": tiny_rows}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.min_words = read_count(self.min_words, "env.options.min_words")
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
@@ -72,8 +61,8 @@ class FollowingEnvironment(Environment):
 
     def _words_needed(self, row: Row) -> int:
         own = row.get("min_words")
-        needed = self._min_words if own in (None, "") else read_count(own, f"{row.origin}: min_words")
-        return 0 if self._plain else needed
+        needed = self.min_words if own in (None, "") else read_count(own, f"{row.origin}: min_words")
+        return 0 if self.plain else needed
 
     def _grade(self, task: Task, reply: str) -> Verdict:
         constraints = read_constraints(row_of(task))
@@ -82,7 +71,7 @@ class FollowingEnvironment(Environment):
         share = 1 - len(unmet) / len(constraints)
         needed = self._words_needed(row_of(task))
         lazy = blank or _is_lazy(reply, _messages(task), constraints, needed)
-        reward = share if self._partial_credit else float(not unmet)
+        reward = share if self.partial_credit else float(not unmet)
         reasons = tuple(f"not met: {constraint}" for constraint in unmet)
         if lazy:
             too_few = f"it has under {max(needed, 1)} distinct words that are not copied from the prompt"

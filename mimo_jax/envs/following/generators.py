@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mimo_jax.data.generated import SPLITS
@@ -112,9 +112,8 @@ def _repeated(rng: random.Random, sentences: list[str]) -> _Rule:
 
 def _forbidden(rng: random.Random, sentences: list[str]) -> _Rule:
     first, second = words = rng.sample(_ADJECTIVES.split(), 2)
-    return _Rule(
-        f'Do not say "{first}" or "{second}".', "keywords:forbidden_words", {"forbidden_words": words}
-    )
+    sentence = f'Do not say "{first}" or "{second}".'
+    return _Rule(sentence, "keywords:forbidden_words", {"forbidden_words": words})
 
 
 def _no_comma(rng: random.Random, sentences: list[str]) -> _Rule:
@@ -139,60 +138,28 @@ def _capitals(rng: random.Random, sentences: list[str]) -> _Rule:
 _CONTENTS: tuple[_Content, ...] = (_keywords, _repeated, _forbidden, _no_comma, _placeholders, _capitals)
 
 
-def _layouts(rng: random.Random, place: str, sentences: list[str]) -> list[tuple[_Rule, str]]:
-    """Returns layout rules that exclude each other, each with the sentences laid out to meet it."""
+def _layouts(rng: random.Random, place: str, sentences: list[str]) -> Iterator[tuple[_Rule, str]]:
+    """Yields layout rules that exclude each other, each with the sentences laid out to meet it."""
     count, prose, ending = len(sentences), " ".join(sentences), rng.choice(_ENDINGS)
+    bullets, paragraphs = "\n".join(f"* {sentence}" for sentence in sentences), "\n***\n".join(sentences)
     limit = (len(prose.split()) // 10 + 1) * 10
-    return [
-        (
-            _Rule(
-                f"Answer in exactly {count} bullet points, each starting with *.",
-                "detectable_format:number_bullet_lists",
-                {"num_bullets": count},
-            ),
-            "\n".join(f"* {sentence}" for sentence in sentences),
-        ),
-        (
-            _Rule(
-                f"Write exactly {count} paragraphs, separated by ***.",
-                "length_constraints:number_paragraphs",
-                {"num_paragraphs": count},
-            ),
-            "\n***\n".join(sentences),
-        ),
-        (
-            _Rule(
-                f"Write exactly {count} sentences.",
-                "length_constraints:number_sentences",
-                {"relation": "exactly", "num_sentences": count},
-            ),
-            prose,
-        ),
-        (
-            _Rule(
-                f"Use fewer than {limit} words.",
-                "length_constraints:number_words",
-                {"relation": "less than", "num_words": limit},
-            ),
-            prose,
-        ),
-        (
-            _Rule(f'Finish with the exact words "{ending}"', "startend:end_checker", {"end_phrase": ending}),
-            f"{prose} {ending}",
-        ),
-        (
-            _Rule(
-                "Add a postscript marked P.S.", "detectable_content:postscript", {"postscript_marker": "P.S."}
-            ),
-            f"{prose}\nP.S. {ending}",
-        ),
-        (
-            _Rule("Give it a title in double angle brackets.", "detectable_format:title", {}),
-            f"<<At the {place}>>\n{prose}",
-        ),
-        (_Rule("Put the whole reply in double quotation marks.", "startend:quotation", {}), f'"{prose}"'),
-        (_Rule("Reply with JSON only.", "detectable_format:json_format", {}), json.dumps({place: prose})),
-    ]
+
+    asked = f"Answer in exactly {count} bullet points, each starting with *."
+    yield _Rule(asked, "detectable_format:number_bullet_lists", {"num_bullets": count}), bullets
+    asked = f"Write exactly {count} paragraphs, separated by ***."
+    yield _Rule(asked, "length_constraints:number_paragraphs", {"num_paragraphs": count}), paragraphs
+    asked, length = f"Write exactly {count} sentences.", {"relation": "exactly", "num_sentences": count}
+    yield _Rule(asked, "length_constraints:number_sentences", length), prose
+    asked, length = f"Use fewer than {limit} words.", {"relation": "less than", "num_words": limit}
+    yield _Rule(asked, "length_constraints:number_words", length), prose
+    asked = f'Finish with the exact words "{ending}"'
+    yield _Rule(asked, "startend:end_checker", {"end_phrase": ending}), f"{prose} {ending}"
+    asked, marker = "Add a postscript marked P.S.", {"postscript_marker": "P.S."}
+    yield _Rule(asked, "detectable_content:postscript", marker), f"{prose}\nP.S. {ending}"
+    asked = "Give it a title in double angle brackets."
+    yield _Rule(asked, "detectable_format:title", {}), f"<<At the {place}>>\n{prose}"
+    yield _Rule("Put the whole reply in double quotation marks.", "startend:quotation", {}), f'"{prose}"'
+    yield _Rule("Reply with JSON only.", "detectable_format:json_format", {}), json.dumps({place: prose})
 
 
 def constraint_rows(split: str) -> list[dict[str, Any]]:
@@ -204,7 +171,7 @@ def constraint_rows(split: str) -> list[dict[str, Any]]:
         request = rng.choice(_REQUESTS).format(place)
         sentences = [rng.choice(_SENTENCES[:3]).format(place), *rng.sample(_SENTENCES[3:], rng.randint(1, 2))]
         rules = [content(rng, sentences) for content in rng.sample(_CONTENTS, rng.randint(1, 2))]
-        layout, answer = rng.choice(_layouts(rng, place, sentences))
+        layout, answer = rng.choice(list(_layouts(rng, place, sentences)))
         rules.append(layout)
         tasks.setdefault(frozenset([request, *(rule.sentence for rule in rules)]), ([request], rules, answer))
     return [_row(f"constraints-{split}-{n}", *task) for n, task in enumerate([*tasks.values()][wanted])]

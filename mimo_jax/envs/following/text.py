@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mimo_jax.envs.letters import UNSPACED
-from mimo_jax.errors import UserError
+from mimo_jax.plugins import require_extra
 
 _COPIED_RUN = 4  # This many shared words in a row count as copying.
 _LANGUAGE_SAMPLE = 10_000  # Characters. The detector reads no more, but would scan them all.
@@ -88,10 +88,9 @@ def _detectors() -> Any:
 @functools.cache
 def _load_detectors() -> Any:
     """Builds our own factory, since langdetect's is unseeded and other threads can see it half loaded."""
-    try:
-        from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
-    except ImportError:
-        raise UserError("checking a language needs langdetect: pip install 'mimo-jax[following]'") from None
+    require_extra("checking a language", "following", "langdetect")
+    from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
+
     factory = DetectorFactory()
     profiles = sorted(Path(PROFILES_DIRECTORY).glob("[a-z]*"))
     factory.load_json_profile([path.read_text(encoding="utf-8") for path in profiles])

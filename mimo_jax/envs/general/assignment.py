@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,14 +12,8 @@ from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.base import Solution
 from mimo_jax.envs.fields import Fields, check_text, checked_path, from_json, without_nulls
 from mimo_jax.envs.general.changes import ALLOWANCE_KEYS, Allowance, check_allowances, read_allowance
-from mimo_jax.envs.general.programs import (
-    PROGRAM_KEYS,
-    Program,
-    blamed_on,
-    check_operations,
-    install,
-    read_program,
-)
+from mimo_jax.envs.general.database import blamed_on
+from mimo_jax.envs.general.programs import PROGRAM_KEYS, Program, check_operations, install, read_program
 from mimo_jax.envs.general.rubric import ITEM_KEYS, Item, read_item
 from mimo_jax.errors import UserError, suggest
 
@@ -104,14 +99,10 @@ def checked_assignment(row: Row, interface: str | None = None) -> Assignment:
     """Parses a row, and also refuses SQL that cannot run and names that refer to nothing."""
     check_text(_columns(row), row.origin)
     assignment, origin = read_assignment(row, interface), row.origin
-    for path in (*assignment.files, *assignment.graded_files):
-        if any(
-            f"{command}/".startswith(f"{path}/") or path.startswith(f"{command}/")
-            for command in assignment.commands
-        ):
-            raise UserError(
-                f"{origin}: the file {path!r} is in the way of the software's commands; rename it"
-            )
+    paths = *assignment.files, *assignment.graded_files
+    for path, command in itertools.product(paths, assignment.commands):
+        if f"{command}/".startswith(f"{path}/") or path.startswith(f"{command}/"):
+            raise UserError(f"{origin}: the file {path!r} is in the way of the command {command}; rename it")
     with contextlib.closing(install(assignment.programs, origin)) as database:
         check_operations(assignment.programs, database, origin)
         check_allowances(assignment.allowances, database, origin)

@@ -5,8 +5,7 @@ import fnmatch
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from mimo_jax.envs.fields import Fields
-from mimo_jax.envs.general.database import Database, SqlError
-from mimo_jax.envs.general.programs import blamed_on, checked_sql
+from mimo_jax.envs.general.database import Database, SqlError, blamed_on, checked_sql
 from mimo_jax.errors import UserError, suggest
 
 ALLOWANCE_KEYS = ("file", "table", "where", "update", "insert", "delete")

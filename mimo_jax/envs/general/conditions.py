@@ -136,10 +136,8 @@ def _csv(text: str, expected: Sequence[Mapping[str, Any]]) -> bool:
         found = [{fold(key): cell for key, cell in row.values.items()} for row in table_rows(text, "")]
     except (UserError, ValueError, OverflowError):
         return False
-    if not all(
-        isinstance(cell, str | None) for row in found for cell in row.values()
-    ):  # The reader took it for a chat.
-        return False
+    if not all(isinstance(cell, str | None) for row in found for cell in row.values()):
+        return False  # The reader took it for a chat.
 
     def same(row: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
         return row.keys() == columns and all(_same_cell(row[key], other.get(key)) for key in columns)

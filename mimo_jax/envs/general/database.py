@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from mimo_jax.errors import UserError
+
 Access = Literal["read", "write", "define"]
 Record = dict[str, Any]
 Table = dict[tuple[Any, ...], Record]  # By primary key, or else by rowid.
@@ -26,6 +28,11 @@ _DEFINE = _WRITE | {
 _ACTIONS = {"read": _READ, "write": _WRITE, "define": _DEFINE}
 _UNSAFE_FUNCTIONS = ("load_extension", "fts3_tokenizer")
 _WIDE_FIELD = re.compile(r"%[-+ #!,.\d]*(?:\*|\d{5})")
+_UNREPEATABLE = re.compile(
+    r"\brandom(?:blob)?\s*\(|\bcurrent_(?:date|time|timestamp)\b|[(,]\s*'now'\s*[,)]|"
+    r"\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)",
+    re.IGNORECASE,
+)
 _REFUSALS = {
     "read": "only SELECT is allowed here",
     "write": "only SELECT, INSERT, UPDATE and DELETE are allowed here",
@@ -35,6 +42,20 @@ _REFUSALS = {
 
 class SqlError(Exception):
     """A statement failed, and its transaction was undone."""
+
+
+@contextlib.contextmanager
+def blamed_on(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SqlError as error:
+        raise UserError(f"{where}: {error}; mend the task") from None
+
+
+def checked_sql(sql: str, where: str) -> str:
+    if found := _UNREPEATABLE.search(sql):
+        raise UserError(f"{where}: {found[0]!r} would differ from run to run; write a fixed value")
+    return sql
 
 
 def quoted(name: str) -> str:

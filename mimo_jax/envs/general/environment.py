@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from mimo_jax.agents.chat import messages_of, statement_of
 from mimo_jax.data.rows import Row
-from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
-from mimo_jax.envs.fields import row_of
+from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
+from mimo_jax.envs.fields import checked_choice, row_of
 from mimo_jax.envs.general import client, server
 from mimo_jax.envs.general.assignment import INTERFACES, Assignment, checked_assignment, read_assignment
 from mimo_jax.envs.general.changes import is_bytecode
@@ -22,13 +22,13 @@ from mimo_jax.envs.general.protocol import mcp_command_of
 from mimo_jax.envs.general.records import records_rows
 from mimo_jax.envs.general.rubric import State
 from mimo_jax.envs.general.software import Software
-from mimo_jax.envs.options import flag
-from mimo_jax.errors import UserError, suggest
-from mimo_jax.judges.base import Judge
+from mimo_jax.envs.options import WithOptions
+from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Task
-from mimo_jax.sandbox.base import Sandbox, Sandboxes, Spec
+from mimo_jax.sandbox.base import Sandbox, Spec
 
 MCP_VARIABLE = "MIMO_MCP_URL"
+_CLIENT = resources.files(__package__).joinpath("client.py").read_bytes()
 _WORKSPACE_NOTE = (
     "Work in the current folder. Change only what the task asks for; keep scratch files in /tmp."
 )
@@ -40,25 +40,19 @@ _INTERFACE_NOTES = {
 _SHORTEST_SECRET = 40  # Shorter text would be found by chance.
 
 
-class General(Environment):
-    """Tasks on files and mock software, graded by a rubric (docs/environments/general.md).
+@dataclasses.dataclass(eq=False)
+class General(WithOptions):
+    """Tasks on files and mock software, graded by a rubric (docs/environments/general.md)."""
 
-    Args:
-      interface: How the agent reaches the software: "functions", "cli" or "mcp". By default, as the row says.
-      partial_credit: Whether the reward is the share of the rubric that is met, and not all or nothing.
-    """
+    interface: str | None = None  # How the agent reaches the software. By default, as the row says.
+    partial_credit: bool = False  # The reward is the share of the rubric that is met, not all or nothing.
 
     generators: ClassVar = {"records": records_rows, "office": office_rows}
 
-    def __init__(
-        self, sandboxes: Sandboxes, judge: Judge, interface: str | None = None, partial_credit: bool = False
-    ) -> None:
-        super().__init__(sandboxes, judge)
-        if interface not in (None, *INTERFACES):
-            raise UserError(
-                f"unknown env.options.interface {interface!r}; {suggest(str(interface), INTERFACES)}"
-            )
-        self.interface, self.partial_credit = interface, flag(partial_credit, "partial_credit")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.interface is not None:
+            checked_choice(self.interface, INTERFACES, "value", "env.options.interface")
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
@@ -95,9 +89,7 @@ class General(Environment):
                 try:
                     files = workspace.files() if workspace else {}
                 except OSError as error:
-                    return Verdict(
-                        0.0, reasons=(f"the workspace cannot be read: {error.strerror}",), passed=False
-                    )
+                    return all_or_nothing([f"the workspace cannot be read: {error.strerror}"])
                 files = {
                     path: data
                     for path, data in files.items()
@@ -145,14 +137,9 @@ class General(Environment):
         spec = Spec(files=assignment.files)
         if assignment.commands:
             spec = Spec(
-                files={**assignment.files, **dict.fromkeys(assignment.commands, _client_source())},
+                files={**assignment.files, **dict.fromkeys(assignment.commands, _CLIENT)},
                 executables=frozenset(assignment.commands),
                 variables={MCP_VARIABLE: f"http://127.0.0.1:{client.PORT}/mcp"},
                 ports={client.PORT: stack.enter_context(server.on_socket(software))},
             )
         return stack.enter_context(self.sandboxes(spec))
-
-
-@functools.cache
-def _client_source() -> bytes:
-    return resources.files(__package__).joinpath("client.py").read_bytes()

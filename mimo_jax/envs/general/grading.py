@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from mimo_jax.envs.base import Verdict
+from mimo_jax.envs.base import Verdict, all_or_nothing
 from mimo_jax.envs.general.assignment import Assignment
 from mimo_jax.envs.general.changes import file_changes, row_changes
 from mimo_jax.envs.general.conditions import PROHIBITIONS, text_meets, text_of
@@ -36,7 +36,7 @@ class Grader:
         passed = [item for item in rubric if item not in failed + judged]
         scores = {"rubric": len(passed) / len(rubric), "untouched": float(not harm)}
         if harm or (reasons and not partial_credit):
-            return Verdict(0.0, scores, tuple(reasons), work, passed=False)
+            return all_or_nothing(reasons, work, **scores)
         # An item that already held at the start earns nothing, but lowers the reward if it is broken.
         earning = [item for item in passed if not (reasons and self._needs_no_work(item))]
         earned = sum(not self._held_before(item, after) for item in earning)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mimo_jax.envs.fields import Fields, checked_name
-from mimo_jax.envs.general.database import Database, Record, SqlError, quoted
+from mimo_jax.envs.general.database import Database, Record, blamed_on, checked_sql, quoted
 from mimo_jax.errors import UserError
 
 PROGRAM_KEYS = ("name", "description", "schema", "rows", "operations")
@@ -21,11 +21,6 @@ _TYPES: dict[str, Any] = {
     "boolean": bool,
     "array": list,
 }
-_UNREPEATABLE = re.compile(
-    r"\brandom(?:blob)?\s*\(|\bcurrent_(?:date|time|timestamp)\b|[(,]\s*'now'\s*[,)]|"
-    r"\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)",
-    re.IGNORECASE,
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +50,6 @@ class Program:
     schema: tuple[str, ...]
     rows: Mapping[str, Sequence[Record]]
     operations: tuple[Operation, ...]
-
-
-def checked_sql(sql: str, where: str) -> str:
-    if found := _UNREPEATABLE.search(sql):
-        raise UserError(f"{where}: {found[0]!r} would differ from run to run; write a fixed value")
-    return sql
 
 
 def read_program(fields: Fields) -> Program:
@@ -107,14 +96,6 @@ def _property(fields: Fields) -> dict[str, Any]:
         fields.get(key, wanted, None)
     items: dict[str, Any] = {"items": {}} if kind is list else {}  # OpenAI's API requires this of an array.
     return {key: value for key, value in fields.values.items() if key != "optional"} | items
-
-
-@contextlib.contextmanager
-def blamed_on(where: str) -> Iterator[None]:
-    try:
-        yield
-    except SqlError as error:
-        raise UserError(f"{where}: {error}; mend the task") from None
 
 
 def install(programs: Sequence[Program], where: str) -> Database:

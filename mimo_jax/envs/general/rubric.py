@@ -9,8 +9,7 @@ from typing import Any
 
 from mimo_jax.envs.fields import Fields, checked_path
 from mimo_jax.envs.general.conditions import CONDITIONS, read_conditions, rows_equal, text_meets, text_of
-from mimo_jax.envs.general.database import Database, SqlError
-from mimo_jax.envs.general.programs import checked_sql
+from mimo_jax.envs.general.database import Database, SqlError, checked_sql
 from mimo_jax.errors import UserError
 from mimo_jax.judges.base import Candidate, Criterion, Judge
 from mimo_jax.sandbox.base import BadFiles, Sandboxes, Spec

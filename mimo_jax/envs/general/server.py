@@ -24,29 +24,27 @@ MAX_BODY_BYTES = 1 << 20
 @contextlib.contextmanager
 def on_socket(software: Software) -> Iterator[Path]:
     """Serves on a Unix socket, for a sandbox. Any user may open it, but its folder is private."""
-    with contextlib.ExitStack() as stack:
-        try:
-            path = Path(stack.enter_context(temporary_folder()), "s")
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(str(path))
-            path.chmod(0o666)
-            stack.callback(_Server(software, listener, "").stop)
-        except OSError as error:
-            raise InfrastructureError(f"cannot serve the task's software: {error}") from error
-        yield path
+    with temporary_folder() as folder, _serving(software, socket.AF_UNIX, f"{folder}/s", "") as address:
+        Path(address).chmod(0o666)
+        yield Path(address)
 
 
 @contextlib.contextmanager
 def on_loopback(software: Software) -> Iterator[str]:
     """Serves on loopback, for an agent on the host. Yields the MCP URL, whose path is a secret."""
-    with contextlib.ExitStack() as stack:
-        prefix = f"/{secrets.token_urlsafe(24)}"
-        try:
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            stack.callback(_Server(software, listener, prefix).stop)
-        except OSError as error:
-            raise InfrastructureError(f"cannot serve the task's software: {error}") from error
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}/mcp"
+    prefix = f"/{secrets.token_urlsafe(24)}"
+    with _serving(software, socket.AF_INET, ("127.0.0.1", 0), prefix) as (host, port):
+        yield f"http://{host}:{port}{prefix}/mcp"
+
+
+@contextlib.contextmanager
+def _serving(software: Software, family: int, address: Any, prefix: str) -> Iterator[Any]:
+    try:
+        listener = socket.create_server(address, family=family, backlog=128)
+    except OSError as error:
+        raise InfrastructureError(f"cannot serve the task's software: {error}") from error
+    with listener, contextlib.closing(_Server(software, listener, prefix)):
+        yield listener.getsockname()
 
 
 class _Server:
@@ -57,7 +55,6 @@ class _Server:
         self._lock, self._stopped = threading.Lock(), False
         self._connection: socket.socket | None = None
         self._bell, self._ringer = socket.socketpair()
-        listener.listen(128)
         listener.setblocking(False)
         self._thread = threading.Thread(target=self._serve, daemon=True, name="software")
         self._thread.start()
@@ -78,7 +75,7 @@ class _Server:
                         with self._lock:
                             self._connection = None
 
-    def stop(self) -> None:
+    def close(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._stopped = True
             if self._connection:

@@ -1,15 +1,13 @@
 """Reads and checks the row of a visual task (docs/environments/visual.md)."""
 
 import base64
-import contextlib
 import dataclasses
-from typing import Any
 
 from mimo_jax.data.rows import Row, is_blank
-from mimo_jax.envs.fields import checked_path, from_json
+from mimo_jax.envs import fields
 from mimo_jax.envs.visual import pictures
 from mimo_jax.envs.visual.sources import MAX_SOURCE, clean_svg
-from mimo_jax.errors import UserError, suggest
+from mimo_jax.errors import UserError
 
 _CANVASES = {"svg": (256, 256), "html": (800, 600)}
 _SMALLEST_SIDE = 8
@@ -34,9 +32,7 @@ class Brief:
 
 def read_brief(row: Row, workspace: bool) -> Brief:
     """Parses a row. With `workspace`, a row that names no deliverable gets a default one."""
-    kind = (_text(row, "kind") or "").strip().lower()
-    if kind not in _CANVASES:
-        raise UserError(f"{row.origin}: the column 'kind' is {kind!r:.40}; {suggest(kind, _CANVASES)}")
+    kind = fields.checked_choice(_text(row, "kind").strip().lower(), _CANVASES, "kind", row.origin)
     source, png = _text(row, "target"), _png(row)
     texts, colors, criteria = (_texts(row, column) for column in _RUBRIC_COLUMNS)
     if [bool(source), bool(png), bool(texts or colors or criteria)].count(True) != 1:
@@ -57,59 +53,42 @@ def read_brief(row: Row, workspace: bool) -> Brief:
             raise UserError(f"{row.origin}: 'target' must be the source of an SVG, but {error}") from None
     if source and "<" not in source:
         raise UserError(f"{row.origin}: 'target' must be the page's source, not {source!r:.60}")
-    reference = _text(row, "reference") or source
+    reference = _text(row, "reference") or source or None
     deliverable = _deliverable(row, kind, workspace)
     rgb = tuple(_colour(color, row) for color in colors)
     return Brief(kind, width, height, deliverable, source or png, reference, texts, rgb, criteria)
 
 
-def _value(row: Row, column: str) -> Any:
-    """Returns a column, or None if it is blank or NaN."""
-    return None if is_blank(value := row.get(column)) else value
-
-
-def _text(row: Row, column: str) -> str | None:
-    value = _value(row, column)
-    if value is not None and not (isinstance(value, str) and len(value) <= MAX_SOURCE):
-        raise UserError(f"{row.origin}: {column!r} must be text of up to {MAX_SOURCE:,} characters")
-    return value
+def _text(row: Row, column: str) -> str:
+    if len(text := fields.text(row, column, required=False)) > MAX_SOURCE:
+        raise fields.mistake(row, column, f"text of up to {MAX_SOURCE:,} characters")
+    return text
 
 
 def _texts(row: Row, column: str) -> tuple[str, ...]:
-    value, where = _value(row, column), f"{row.origin}: {column!r}"
-    if isinstance(value, str):
-        value = from_json(value, where) if value.lstrip().startswith("[") else [value]
-    if value is None:
-        return ()
-    if not (isinstance(value, list) and all(isinstance(item, str) and item.strip() for item in value)):
-        raise UserError(f"{where} must be a list of texts, not {value!r:.60}")
-    if len(value) > _MAX_ITEMS:
-        raise UserError(f"{where} has over {_MAX_ITEMS} items; drop some")
-    return tuple(value)
+    if len(texts := fields.texts(row, column, required=False)) > _MAX_ITEMS:
+        raise fields.mistake(row, column, f"a list of up to {_MAX_ITEMS} texts")
+    return texts
 
 
 def _side(row: Row, column: str, default: int) -> int:
-    text = str(default if (value := _value(row, column)) is None else value).strip()
-    with contextlib.suppress(ValueError):
-        if (side := float(text)).is_integer() and _SMALLEST_SIDE <= side <= pictures.MAX_SIDE:
-            return int(side)
-    raise UserError(
-        f"{row.origin}: {column!r} is {text:.20}; give {_SMALLEST_SIDE} to {pictures.MAX_SIDE} whole pixels"
-    )
+    side = fields.as_number(default if is_blank(value := row.get(column)) else value)
+    if not (side.is_integer() and _SMALLEST_SIDE <= side <= pictures.MAX_SIDE):
+        raise fields.mistake(row, column, f"{_SMALLEST_SIDE} to {pictures.MAX_SIDE} whole pixels")
+    return int(side)
 
 
 def _png(row: Row) -> bytes | None:
-    value = _value(row, "target_png")
+    if is_blank(value := row.get("target_png")):
+        return None
     if isinstance(value, dict):  # An image column of a Hugging Face data set.
         value = value.get("bytes") or value
-    if value is None or isinstance(value, bytes):
+    if isinstance(value, bytes):
         return value
     try:
         return base64.b64decode("".join(value.rpartition(",")[2].split()), validate=True) or None
     except (ValueError, AttributeError):
-        raise UserError(
-            f"{row.origin}: 'target_png' must hold the PNG itself, as bytes or in base64"
-        ) from None
+        raise fields.mistake(row, "target_png", "the PNG itself, as bytes or in base64") from None
 
 
 def _canvas_of(png: bytes, row: Row) -> tuple[int, int]:
@@ -125,7 +104,7 @@ def _deliverable(row: Row, kind: str, workspace: bool) -> str | None:
         return f"index.{kind}" if workspace else None
     if not (path := path.strip()).endswith(f".{kind}"):
         raise UserError(f"{row.origin}: 'deliverable' is {path!r:.60}; give a name that ends in .{kind}")
-    return checked_path(path, f"{row.origin}: 'deliverable'")
+    return fields.checked_path(path, f"{row.origin}: 'deliverable'")
 
 
 def _colour(text: str, row: Row) -> Colour:

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 
-from mimo_jax.envs.base import Verdict
+from mimo_jax.envs.base import Verdict, all_or_nothing
 from mimo_jax.envs.visual.briefs import Brief
 from mimo_jax.envs.visual.looks import Design
 from mimo_jax.errors import InfrastructureError
@@ -36,7 +36,7 @@ def grade(task: str, brief: Brief, design: Design, judge: Judge) -> Verdict:
     """Returns adherence × (1 + runtime + layout + aesthetics) / 4, each the share of its criteria met."""
     scores = {"rendered": 1.0, "runtime": float(not design.errors)}
     if design.missing:
-        return Verdict(0.0, scores | {"adherence": 0.0}, design.missing, design, passed=False)
+        return all_or_nothing(design.missing, design, **scores, adherence=0.0)
     rubrics = {"adherence": (_FOLLOWS, *map(Criterion, brief.criteria))}
     rubrics |= {"layout": _LAYOUT, "aesthetics": _AESTHETICS}
     criteria = [criterion for items in rubrics.values() for criterion in items]

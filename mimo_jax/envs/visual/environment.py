@@ -15,9 +15,9 @@ from mimo_jax.data.media.files import open_media
 from mimo_jax.data.media.parts import pieces_of
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tool_calls import ToolCall
-from mimo_jax.envs.base import Environment, Episode, Solution, Verdict
+from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
 from mimo_jax.envs.fields import row_of
-from mimo_jax.envs.options import flag, number
+from mimo_jax.envs.options import WithOptions, number
 from mimo_jax.envs.visual import design, looks, pictures
 from mimo_jax.envs.visual.briefs import Brief, read_brief
 from mimo_jax.envs.visual.browser import Browser
@@ -26,10 +26,10 @@ from mimo_jax.envs.visual.pictures import NoPicture
 from mimo_jax.envs.visual.sources import MAX_SOURCE, clean_svg, markup_in
 from mimo_jax.envs.visual.svg import SvgRenderer
 from mimo_jax.errors import InfrastructureError, UserError
-from mimo_jax.judges.base import Candidate, Judge
+from mimo_jax.judges.base import Candidate
 from mimo_jax.plugins import require_extra
 from mimo_jax.rl.types import Task
-from mimo_jax.sandbox.base import Sandbox, Sandboxes, Spec
+from mimo_jax.sandbox.base import Sandbox, Spec
 
 _CACHED_TARGETS = 256
 _MAX_SITE_BYTES, _MAX_SITE_FILES = 16 << 20, 1000
@@ -38,34 +38,30 @@ _RENDER = "render"
 Site = Mapping[str, bytes]  # The deliverable, and the files in its folder.
 
 
-class VisualEnvironment(Environment):
+@dataclasses.dataclass(eq=False)
+class VisualEnvironment(WithOptions):
+    workspace: bool = False
+    groupwise: bool = True
+    show: bool = False
+    seconds: float = 20.0
+    concurrency: int | None = None
+    chromium: str | None = None
+    image: str | None = None
+
     generators = GENERATORS
 
-    def __init__(
-        self,
-        sandboxes: Sandboxes,
-        judge: Judge,
-        workspace: bool = False,
-        groupwise: bool = True,
-        show: bool = False,
-        seconds: float = 20.0,
-        concurrency: int | None = None,
-        chromium: str | None = None,
-        image: str | None = None,
-    ) -> None:
-        super().__init__(sandboxes, judge)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require_extra("a visual task", "visual", "PIL", "resvg_py")
-        self._workspace, self._groupwise = flag(workspace, "workspace"), flag(groupwise, "groupwise")
-        self._show = flag(show, "show")
-        seconds = number(seconds, "seconds", most=3600)
-        concurrency = min(os.cpu_count() or 1, 8) if concurrency is None else concurrency
+        seconds = number(self.seconds, "seconds", most=3600)
+        concurrency = min(os.cpu_count() or 1, 8) if self.concurrency is None else self.concurrency
         concurrency = math.ceil(number(concurrency, "concurrency"))
         self._svg = SvgRenderer(seconds, concurrency)
-        self._browser = Browser(sandboxes, chromium, image, seconds, concurrency)
+        self._browser = Browser(self.sandboxes, self.chromium, self.image, seconds, concurrency)
         self._drawn_target = functools.lru_cache(_CACHED_TARGETS)(self._draw_target)
 
     def task(self, row: Row) -> Task:
-        brief, task = read_brief(row, self._workspace), super().task(row)
+        brief, task = read_brief(row, self.workspace), super().task(row)
         if brief.criteria and not self.judge.reads:
             raise UserError(
                 f"{row.origin}: 'criteria' need a model to judge them;"
@@ -74,7 +70,7 @@ class VisualEnvironment(Environment):
         *earlier, last = messages_of(task)
         if brief.deliverable and brief.deliverable not in last["content"]:
             last = {**last, "content": f"{last['content']}\n\nSave your work as {brief.deliverable}."}
-        if self._show and brief.target is not None:
+        if self.show and brief.target is not None:
             target = open_media(self._drawn(brief, task), "image", f"{row.origin}: the target")
             last = with_content(last, [target, *pieces_of(last)])
         return dataclasses.replace(task, prompt=(*earlier, last), answer=brief.reference)
@@ -93,21 +89,21 @@ class VisualEnvironment(Environment):
                         return design.grade(statement_of(task), brief, made, self.judge)
                     return self._replica(site, entry, brief, target)
                 except NoPicture as error:
-                    return Verdict(0.0, {"rendered": 0.0}, (str(error),), passed=False)
+                    return all_or_nothing([str(error)], rendered=0.0)
 
-            tools = [self._renderer(workspace, brief)] if workspace and self._show else ()
+            tools = [self._renderer(workspace, brief)] if workspace and self.show else ()
             yield Episode(grade, tools, workspace)
 
     def solution(self, task: Task) -> Solution | None:
         if (brief := self._brief(task)).reference is None:
             return None
         if brief.deliverable:
-            look = (ToolCall(_RENDER, {}),) if self._show else ()
+            look = (ToolCall(_RENDER, {}),) if self.show else ()
             return Solution(f"It is in {brief.deliverable}.", look, {brief.deliverable: brief.reference})
         return Solution(brief.reference)
 
     def compare(self, task: Task, verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
-        if not self._groupwise or (brief := self._brief(task)).target is not None:
+        if not self.groupwise or (brief := self._brief(task)).target is not None:
             return verdicts
         return design.compare(statement_of(task), brief, verdicts, self.judge)
 
@@ -128,7 +124,7 @@ class VisualEnvironment(Environment):
         self._svg.close()
 
     def _brief(self, task: Task) -> Brief:
-        return read_brief(row_of(task), self._workspace)
+        return read_brief(row_of(task), self.workspace)
 
     def _renderer(self, workspace: Sandbox, brief: Brief) -> Tool:
         """Returns the `render` tool, which shows the policy the same picture that would be graded."""

@@ -78,13 +78,8 @@ def _svg_scene(rng: random.Random) -> dict[str, Any]:
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 128 128">'
         f'<rect width="128" height="128" fill="{background}"/>{"".join(elements)}</svg>'
     )
-    return {
-        "kind": "svg",
-        "width": 128,
-        "height": 128,
-        "prompt": "\n- a ".join([prompt, *words]),
-        "target": target,
-    }
+    prompt = "\n- a ".join([prompt, *words])
+    return {"kind": "svg", "width": 128, "height": 128, "prompt": prompt, "target": target}
 
 
 def _html_page(rng: random.Random) -> dict[str, Any]:

@@ -16,9 +16,8 @@ class SvgRenderer(Workers):
 
     def draw(self, source: str, width: int, height: int) -> bytes:
         """Returns the drawing as a PNG. Raises NoPicture if the SVG cannot be drawn."""
-        svg = clean_svg(source, width, height)
         try:
-            png, error = self.ask([svg, "text" in svg])
+            png, error = self.ask([clean_svg(source, width, height)])
         except Died as died:
             if -died.status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
                 raise InfrastructureError(f"the process that draws SVG got signal {-died.status}") from None

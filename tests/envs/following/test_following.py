@@ -174,7 +174,7 @@ def test_options_may_be_text_as_the_command_line_gives_them():
 
 
 def test_only_rows_about_language_need_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "langdetect.detector_factory", None)
+    monkeypatch.setitem(sys.modules, "langdetect", None)
     monkeypatch.setattr(text, "_load_detectors", text._load_detectors.__wrapped__)
     assert verdict(NO_COMMA, "It pours tea").reward == 1
     with pytest.raises(UserError, match=r"pip install 'mimo-jax\[following\]'"):

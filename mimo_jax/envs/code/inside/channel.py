@@ -38,6 +38,10 @@ def allow_cpu(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
+def _forwarding(operation: str) -> Callable[..., Any]:
+    return lambda self, /, *arguments, **named: self._channel.ask(operation, self, *arguments, **named)
+
+
 class Remote:
     """A proxy of the other side's object. It equals only itself, and has no order or arithmetic."""
 
@@ -47,37 +51,22 @@ class Remote:
     def __bool__(self) -> bool:
         return self._truth
 
-    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        return self._channel.ask("call", self, *arguments, **named)
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Through special methods, a library would hand the object control.
             raise AttributeError(name)
         return self._channel.ask("getattr", self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._channel.ask("setattr", self, name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._channel.ask("getitem", self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._channel.ask("setitem", self, key, value)
-
-    def __iter__(self) -> Any:
-        return self._channel.ask("iter", self)
-
-    def __next__(self) -> Any:
-        return self._channel.ask("next", self)
-
-    def __len__(self) -> int:
-        return self._channel.ask("len", self)
-
-    def __str__(self) -> str:
-        return self._channel.ask("str", self)
-
     def __repr__(self) -> str:
         return "<an object that is not plain data>"
+
+    __call__ = _forwarding("call")
+    __setattr__ = _forwarding("setattr")
+    __getitem__ = _forwarding("getitem")
+    __setitem__ = _forwarding("setitem")
+    __iter__ = _forwarding("iter")
+    __next__ = _forwarding("next")
+    __len__ = _forwarding("len")
+    __str__ = _forwarding("str")
 
 
 class Channel:

@@ -1,16 +1,17 @@
-"""Made-up people and goods for the office tasks."""
+"""Made-up people and software for the office tasks."""
 
 import random
+import tomllib
 from collections.abc import Iterable
+from importlib import resources
 from typing import Any
 
-from mimo_jax.envs.general.office.suite import Json
+Json = dict[str, Any]
 
+_PROGRAMS = tomllib.loads(resources.files(__package__).joinpath("programs.toml").read_text())
 _FIRST_NAMES = "Ada Bram Chen Dara Emil Farah Goran Hana Imran Jun Kofi Lena"
 _LAST_NAMES = ("Alder", "Birch", "Cedar", "Elm", "Hazel", "Larch", "Maple", "Olive", "Rowan", "Willow")
 _NAMES = [f"{first} {last}" for first in _FIRST_NAMES.split() for last in _LAST_NAMES]
-SUPPLIERS = ("Northfield Supply", "Harbour Goods", "Quarry Trading", "Meadow Wholesale", "Summit Office")
-GOODS = ("desk lamp", "keyboard", "stapler", "monitor arm", "headset", "whiteboard", "webcam", "shredder")
 MANAGERS = 3
 
 
@@ -28,6 +29,11 @@ def staff(rng: random.Random) -> list[Json]:
     return people
 
 
+def program(name: str, **rows: list[Json]) -> Json:
+    operations = [{"name": key, **operation} for key, operation in _PROGRAMS[name]["operations"].items()]
+    return {"name": name, **_PROGRAMS[name], "operations": operations} | ({"rows": rows} if rows else {})
+
+
 def shuffled(rng: random.Random, things: Iterable[Any]) -> list[Any]:
     """Returns a shuffled list, so that an item's position gives nothing away."""
     listed = list(things)
@@ -40,3 +46,7 @@ def lines(*parts: str) -> str:
 
 def call(name: str, /, **arguments: Any) -> Json:
     return {"name": name, "arguments": arguments} if arguments else {"name": name}
+
+
+def item(text: str, sql: str, equals: Any) -> Json:
+    return {"text": text, "sql": sql, "equals": equals}

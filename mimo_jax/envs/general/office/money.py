@@ -3,15 +3,16 @@
 import json
 import random
 
-from mimo_jax.envs.general.office.cast import GOODS, SUPPLIERS, call, lines, persons, shuffled
-from mimo_jax.envs.general.office.suite import Json, program
+from mimo_jax.envs.general.office.cast import Json, call, item, lines, persons, program, shuffled
 
+_SUPPLIERS = ("Northfield Supply", "Harbour Goods", "Quarry Trading", "Meadow Wholesale", "Summit Office")
+_GOODS = ("desk lamp", "keyboard", "stapler", "monitor arm", "headset", "whiteboard", "webcam", "shredder")
 _TIERS = ("basic", "silver", "gold")
 
 
 def invoice(rng: random.Random) -> Json:
     """Approve an invoice for the right amount, by matching it with its order and the delivery."""
-    suppliers = rng.sample(SUPPLIERS, 3)
+    suppliers = rng.sample(_SUPPLIERS, 3)
     senders, freight_limit = [suppliers[0], *suppliers], rng.randrange(20, 60, 5)
     keys, serials = rng.sample(range(1000, 10_000), len(senders)), rng.sample(range(100, 1000), len(senders))
     files, orders, invoices, dues = {}, [], [], []
@@ -38,6 +39,8 @@ def invoice(rng: random.Random) -> Json:
         f"Add the freight that is billed, up to ${freight_limit}.",
     )
     number, due = f"INV-{serials[0]}", dues[0]
+    where = f"number = '{number}'"
+    query = f"SELECT status, approved FROM invoices WHERE {where}"
     return {
         "prompt": f"Approve the open invoice from {suppliers[0]}, for the amount that the handbook allows.",
         "files": dict(sorted(files.items())),
@@ -45,16 +48,8 @@ def invoice(rng: random.Random) -> Json:
             program("purchasing", orders=shuffled(rng, orders)),
             program("payables", invoices=shuffled(rng, invoices)),
         ],
-        "rubric": [
-            {
-                "text": "The invoice is approved for what is due.",
-                "sql": f"SELECT status, approved FROM invoices WHERE number = '{number}'",
-                "equals": [["approved", due]],
-            }
-        ],
-        "may_change": [
-            {"table": "invoices", "where": f"number = '{number}'", "update": ["status", "approved"]}
-        ],
+        "rubric": [item("The invoice is approved for what is due.", query, [["approved", due]])],
+        "may_change": [{"table": "invoices", "where": where, "update": ["status", "approved"]}],
         "reference": {
             "calls": [
                 call("list_invoices"),
@@ -68,10 +63,10 @@ def invoice(rng: random.Random) -> Json:
 
 def reorder(rng: random.Random) -> Json:
     """Reorder the items that a stock count shows to be short, from the cheapest allowed supplier."""
-    barred, *allowed = rng.sample(SUPPLIERS, 3)
+    barred, *allowed = rng.sample(_SUPPLIERS, 3)
     skus, short = [f"SKU-{number}" for number in rng.sample(range(100, 1000), 5)], rng.randint(1, 2)
-    items, offers, counts, due, total = [], [], [], [], 0
-    for place, (sku, name) in enumerate(zip(skus, rng.sample(GOODS, len(skus)), strict=True)):
+    items, offers, counts, due, rubric, total = [], [], [], [], [], 0
+    for place, (sku, name) in enumerate(zip(skus, rng.sample(_GOODS, len(skus)), strict=True)):
         minimum, target = rng.randint(10, 30), rng.randint(50, 90)
         count = rng.randrange(minimum) if place < short else rng.randint(minimum, 45)
         prices = sorted(rng.sample(range(200, 5000), 3))
@@ -83,8 +78,12 @@ def reorder(rng: random.Random) -> Json:
         counts.append(f"{name},{count}")
         if place < short:
             due.append({"sku": sku, "supplier": sellers[1], "quantity": target - count})
+            text = f"{sku} is ordered from the right supplier, up to its target."
+            query = f"SELECT supplier, quantity FROM orders WHERE sku = '{sku}'"
+            rubric.append(item(text, query, [[sellers[1], target - count]]))
             total += prices[1] * (target - count)
     summary = {"orders": len(due), "total": total / 100}
+    rubric.append({"text": "summary.json sums up the orders.", "file": "summary.json", "json": summary})
     return {
         "prompt": "Reorder what the latest count shows to be short, as the handbook says. Then write"
         ' summary.json: an object with the number of "orders" that you placed, and their "total" in dollars.',
@@ -101,17 +100,7 @@ def reorder(rng: random.Random) -> Json:
             program("stock", items=shuffled(rng, items)),
             program("purchasing", offers=shuffled(rng, offers)),
         ],
-        "rubric": [
-            *(
-                {
-                    "text": f"{order['sku']} is ordered from the right supplier, up to its target.",
-                    "sql": f"SELECT supplier, quantity FROM orders WHERE sku = '{order['sku']}'",
-                    "equals": [[order["supplier"], order["quantity"]]],
-                }
-                for order in due
-            ),
-            {"text": "summary.json sums up the orders.", "file": "summary.json", "json": summary},
-        ],
+        "rubric": rubric,
         "may_change": [{"table": "orders", "where": f"sku = '{order['sku']}'", "insert": 1} for order in due],
         "reference": {
             "calls": [
@@ -127,7 +116,7 @@ def reorder(rng: random.Random) -> Json:
 
 def refund(rng: random.Random) -> Json:
     """Refund the customer who wrote a letter, less their tier's fee, and mail them. A judge reads that."""
-    customers, goods = persons(rng, 5, "home.example"), rng.sample(GOODS, 3)
+    customers, goods = persons(rng, 5, "home.example"), rng.sample(_GOODS, 3)
     customers[1]["name"] = customers[0]["name"]  # A namesake: only the address tells them apart.
     for customer, key in zip(customers, rng.sample(range(100, 1000), len(customers)), strict=True):
         customer |= {"id": key, "tier": rng.choice(_TIERS)}
@@ -139,6 +128,7 @@ def refund(rng: random.Random) -> Json:
     ]
     buyer, sale = customers[0], sales[0]
     due = sale["price"] * (100 - fees[buyer["tier"]]) / 100
+    refunded = [sale["id"], due]
     body = f"Dear {buyer['name']}, we have refunded ${due:.2f} for your {sale['product']}."
     letter = (
         f"I have sent back the {sale['product']}, and would like my money back. The {goods[1]} I will keep."
@@ -163,11 +153,7 @@ def refund(rng: random.Random) -> Json:
             program("mail"),
         ],
         "rubric": [
-            {
-                "text": "The sale is refunded, less the fee.",
-                "sql": "SELECT sale, amount FROM refunds",
-                "equals": [[sale["id"], due]],
-            },
+            item("The sale is refunded, less the fee.", "SELECT sale, amount FROM refunds", [refunded]),
             {
                 "text": f"The message says, in 60 words at most, that the refund is ${due:.2f}.",
                 "sql": f"SELECT body FROM sent WHERE recipient = '{buyer['email']}'",

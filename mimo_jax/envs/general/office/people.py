@@ -3,8 +3,7 @@
 import itertools
 import random
 
-from mimo_jax.envs.general.office.cast import MANAGERS, call, lines, shuffled, staff
-from mimo_jax.envs.general.office.suite import Json, program
+from mimo_jax.envs.general.office.cast import MANAGERS, Json, call, item, lines, program, shuffled, staff
 
 _PROJECTS = ("Atlas", "Beacon", "Compass", "Delta", "Ember", "Falcon", "Granite")
 _MEETINGS = ("Stand-up", "Interview", "Planning", "Customer call", "Training")
@@ -27,6 +26,7 @@ def meeting(rng: random.Random) -> Json:
     invited = [{"event": key, "email": email} for key, (_, email) in busy]
     listed = sorted(f"- {name}: led by {lead['name']}" for name, lead in zip(projects, leads, strict=True))
     booked = f"FROM events WHERE title = '{title}'"
+    its_guests = f"SELECT email FROM guests WHERE event IN (SELECT id {booked})"
     return {
         "prompt": f'Book the review of {projects[0]} on {day}, titled "{title}", as the handbook says.',
         "files": {
@@ -43,16 +43,8 @@ def meeting(rng: random.Random) -> Json:
             program("calendar", events=events, guests=invited),
         ],
         "rubric": [
-            {
-                "text": "It is at the first free hour.",
-                "sql": f"SELECT day, hour {booked}",
-                "equals": [[day, hour]],
-            },
-            {
-                "text": "The lead and their manager are its guests.",
-                "sql": f"SELECT email FROM guests WHERE event IN (SELECT id {booked})",
-                "equals": guests,
-            },
+            item("It is at the first free hour.", f"SELECT day, hour {booked}", [[day, hour]]),
+            item("The lead and their manager are its guests.", its_guests, guests),
         ],
         "may_change": [{"table": "events", "insert": 1}, {"table": "guests", "insert": 2}],
         "reference": {
@@ -84,6 +76,7 @@ def handover(rng: random.Random) -> Json:
     ]
     heirs = {ticket["id"]: rota[week, ticket["queue"]] for ticket in due}
     moves = [{"ticket": key, "email": heir["email"]} for key, heir in heirs.items()]
+    text, query = "Ticket {} is with the person on call.", "SELECT assignee FROM tickets WHERE id = {}"
     return {
         "prompt": f"{leaver['name']} has left. Give each of their open tickets to whoever is on call for"
         f" its queue in week {week}. List the moves in handover.csv, with the columns ticket and email (of"
@@ -98,14 +91,7 @@ def handover(rng: random.Random) -> Json:
             program("helpdesk", tickets=sorted(tickets, key=lambda ticket: ticket["id"])),
         ],
         "rubric": [
-            *(
-                {
-                    "text": f"Ticket {key} is with the person on call.",
-                    "sql": f"SELECT assignee FROM tickets WHERE id = {key}",
-                    "equals": heir["email"],
-                }
-                for key, heir in heirs.items()
-            ),
+            *(item(text.format(key), query.format(key), heir["email"]) for key, heir in heirs.items()),
             {"text": "handover.csv lists the moves.", "file": "handover.csv", "csv": moves},
         ],
         "may_change": [{"table": "tickets", "where": f"id IN {tuple(heirs)}", "update": ["assignee"]}],
