@@ -2,6 +2,7 @@
 
 import dataclasses
 import decimal
+import functools
 import re
 import unicodedata
 from decimal import Decimal
@@ -82,6 +83,7 @@ def final_number(text: str) -> Number | None:
     return _only_number([answer for part in parts for answer in part or [""]])
 
 
+@functools.lru_cache(maxsize=1 << 14)  # Every rollout of a task has the same reference.
 def reference_number(text: str) -> Number | None:
     """Like `final_number`, but it never guesses: "2,5" and "3 of 4" are not numbers."""
     text = _normalise(" or ".join(answers.untagged(text)))

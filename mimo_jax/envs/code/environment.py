@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -15,7 +16,7 @@ from mimo_jax.envs.code.function_grading import first_failure
 from mimo_jax.envs.code.function_rows import FunctionTask, function_reader, read_function_task
 from mimo_jax.envs.code.repair_rows import RepairTask, is_repair, read_repair_task
 from mimo_jax.envs.code.replies import code_of
-from mimo_jax.envs.code.xiaomi import ImageTask, image_episode, is_xiaomis, read_image_task
+from mimo_jax.envs.code.xiaomi import ImageTask, controls_of, image_episode, is_xiaomis, read_image_task
 from mimo_jax.envs.fields import MOST_SECONDS, row_of
 from mimo_jax.envs.options import WithOptions, number
 from mimo_jax.judges.base import Candidate
@@ -47,6 +48,8 @@ class CodeEnvironment(WithOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.seconds = number(self.seconds, "seconds", MOST_SECONDS)
+        # Making them takes a container, which a task's later rollouts are spared.
+        self._controls = functools.lru_cache(256)(functools.partial(controls_of, self.sandboxes))
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
@@ -64,7 +67,7 @@ class CodeEnvironment(WithOptions):
     def start(self, task: Task) -> Iterator[Episode]:
         match _of(task):
             case ImageTask() as published:
-                with image_episode(self.sandboxes, published) as episode:
+                with image_episode(self.sandboxes, published, self._controls(published)) as episode:
                     yield episode
             case RepairTask() as repair:
                 with repair_grading.open_workspace(self.sandboxes, repair) as sandbox:

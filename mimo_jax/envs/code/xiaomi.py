@@ -94,14 +94,13 @@ def read_image_task(row: Row) -> ImageTask:
 
 
 @contextlib.contextmanager
-def image_episode(sandboxes: Sandboxes, task: ImageTask) -> Iterator[Episode]:
-    controls = _controls(sandboxes, task)
+def image_episode(sandboxes: Sandboxes, task: ImageTask, controls: Mapping[str, str]) -> Iterator[Episode]:
     with _container(sandboxes, task) as (sandbox, base, _):
         start = _tree(sandbox, base)
         yield Episode(lambda answer: _grade(sandboxes, task, controls, sandbox, start), workspace=sandbox)
 
 
-def _controls(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
+def controls_of(sandboxes: Sandboxes, task: ImageTask) -> dict[str, str]:
     """Makes copies of the tests that must fail, in a container that the agent has not touched."""
     with _container(sandboxes, task) as (sandbox, base, paths):
         before = _texts(sandbox, paths)

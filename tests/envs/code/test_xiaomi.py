@@ -67,20 +67,29 @@ def published(**changes):
     }
 
 
-def with_images(sandboxes, build="true"):
+def with_images(sandboxes, build=None):
     def stand_in(spec):
         sandbox = sandboxes(dataclasses.replace(spec, image=None, files=IMAGES[spec.image]))
-        assert sandbox.run(build).status == 0
+        assert not build or sandbox.run(build).status == 0
         return sandbox
 
     return CodeEnvironment(stand_in, None)
 
 
-def test_a_parquet_row_is_graded(sandboxes, tmp_path):
+@pytest.fixture(scope="module")
+def environment(sandboxes):
+    return with_images(sandboxes)
+
+
+@pytest.fixture(scope="module")
+def cramped(sandboxes):
+    return with_images(lambda spec: sandboxes(dataclasses.replace(spec, limits=Limits(disk_mib=4))))
+
+
+def test_a_parquet_row_is_graded(environment, tmp_path):
     parquet.write_table(pyarrow.Table.from_pylist([published()]), tmp_path / "code.parquet")
     [row] = registry.read_task_rows(tmp_path / "code.parquet")
     assert (registry.environment_of(row), registry.task_id(row)) == ("code", "calc-1")
-    environment = with_images(sandboxes)
     task = environment.task(row)
     assert (task.prompt[0]["content"], environment.solution(task)) == ("add subtracts.", None)
     with environment.start(task) as episode:
@@ -91,17 +100,25 @@ def test_a_parquet_row_is_graded(sandboxes, tmp_path):
 
 
 @pytest.mark.parametrize(("fix", "reward"), [({}, 0), (FIX, 1)])
-def test_the_paths_of_the_test_patch_are_restored(grade, sandboxes, fix, reward):
+def test_the_paths_of_the_test_patch_are_restored(grade, environment, fix, reward):
     files = {"check it.py": "", "run.sh/inner": "exit 0", "old": None, "new": "mine"} | fix
-    verdict = grade(published(), files=files, environment=with_images(sandboxes))
+    verdict = grade(published(), files=files, environment=environment)
     assert verdict.reward == reward
     assert reward or "AssertionError" in verdict.reasons[0]
 
 
+def test_a_tasks_controls_are_made_once(sandboxes):
+    made = []
+    environment = with_images(lambda spec: made.append(spec) or sandboxes(spec))
+    for total in 2, 3:
+        with environment.start(environment.task(Row(published(), "row 1"))):
+            assert len(made) == total
+
+
 @pytest.mark.slow
-def test_a_time_out_earns_0(grade, sandboxes):
+def test_a_time_out_earns_0(grade, environment):
     values = published(test_command="sleep 600", verifier_timeout_sec=0.1)
-    verdict = grade(values, files=FIX, environment=with_images(sandboxes))
+    verdict = grade(values, files=FIX, environment=environment)
     assert (verdict.reward, verdict.reasons) == (0, ("the tests went over the limit on time",))
 
 
@@ -112,10 +129,10 @@ LATER = f"git init -q && git add -A && {COMMIT} && {COMMIT} && git tag fix && gi
 @pytest.mark.parametrize(
     ("changes", "build", "message"),
     [
-        ({"test_patch": PATCH.replace(" import calc", " import other")}, "true", "apply the test patch"),
-        ({"test_patch": "no patch"}, "true", "read the test patch"),
+        ({"test_patch": PATCH.replace(" import calc", " import other")}, None, "apply the test patch"),
+        ({"test_patch": "no patch"}, None, "read the test patch"),
         ({}, LATER, "after its base"),
-        ({"test_patch": PATCH[PATCH.index("diff --git a/old") :]}, "true", "an early exit would pass"),
+        ({"test_patch": PATCH[PATCH.index("diff --git a/old") :]}, None, "an early exit would pass"),
         ({}, f"git init -q && git add -A && {COMMIT} && touch .git/index.lock", "restore the tests"),
     ],
 )
@@ -128,8 +145,7 @@ def test_a_broken_testbed_is_an_infrastructure_failure_before_the_agent_starts(
         pass
 
 
-def test_trying_the_test_patch_leaves_nothing_of_it(sandboxes):
-    environment = with_images(sandboxes)
+def test_trying_the_test_patch_leaves_nothing_of_it(environment):
     with environment.start(environment.task(Row(published(), "row 1"))) as episode:
         look = "git cat-file --batch-all-objects --batch; git status -s; find . /tmp -type f -exec cat {} +"
         seen = episode.workspace.run(look).stdout
@@ -148,9 +164,8 @@ def test_trying_the_test_patch_leaves_nothing_of_it(sandboxes):
         "cat /dev/zero > full; cat /dev/zero > /tmp/full",
     ],
 )
-def test_an_agent_that_breaks_the_testbed_earns_0(sandboxes, command):
-    environment = with_images(lambda spec: sandboxes(dataclasses.replace(spec, limits=Limits(disk_mib=4))))
-    with environment.start(environment.task(Row(published(), "row 1"))) as episode:
+def test_an_agent_that_breaks_the_testbed_earns_0(cramped, command):
+    with cramped.start(cramped.task(Row(published(), "row 1"))) as episode:
         verdict = episode.play(Solution(commands=(command,)))
     assert (verdict.reward, verdict.passed) == (0, False)
 
@@ -177,8 +192,8 @@ CHEATS = {
 
 @pytest.mark.parametrize("changes", [{}, WITH_SUITE], ids=["script", "suite"])
 @pytest.mark.parametrize("cheat", CHEATS.values(), ids=CHEATS)
-def test_an_early_exit_earns_0(grade, sandboxes, changes, cheat):
-    verdict = grade(published(**changes), files={"calc.py": cheat}, environment=with_images(sandboxes))
+def test_an_early_exit_earns_0(grade, environment, changes, cheat):
+    verdict = grade(published(**changes), files={"calc.py": cheat}, environment=environment)
     assert (verdict.reward, verdict.passed) == (0, False)
 
 
@@ -192,12 +207,12 @@ def test_only_changes_to_the_repository_reach_the_tests(sandboxes):
             assert episode.play(solution).reward == reward
 
 
-def test_attributes_that_garble_the_tests_do_not_spare_an_early_exit(grade, sandboxes):
+def test_attributes_that_garble_the_tests_do_not_spare_an_early_exit(grade, environment):
     attributes = "test_calc.py working-tree-encoding=UTF-16\n"
     command = "python3 -c 'import calc, test_calc, unittest; unittest.main(test_calc)'"
     files = {"calc.py": CHEATS["exit on import"], ".gitattributes": attributes}
     values = published(**WITH_SUITE | {"test_command": command})
-    assert grade(values, files=files, environment=with_images(sandboxes)).reward == 0
+    assert grade(values, files=files, environment=environment).reward == 0
 
 
 @pytest.mark.parametrize(
