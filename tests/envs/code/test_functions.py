@@ -140,7 +140,7 @@ def test_a_runaway_earns_0_and_raises_nothing(grade, sandboxes, body, seconds, r
 
 @pytest.mark.slow
 def test_waiting_does_not_use_up_the_time_limit(grade):
-    assert grade(row("assert f() is None", seconds=0.5), "import time\ndef f(): time.sleep(0.6)").reward == 1
+    assert grade(row("assert f() is None", seconds=0.3), "import time\ndef f(): time.sleep(0.35)").reward == 1
 
 
 def test_a_sandbox_without_python_is_not_the_policys_fault(grade, sandboxes):

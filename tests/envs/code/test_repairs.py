@@ -371,7 +371,7 @@ def test_a_runaway_earns_0_and_raises_nothing(grade, sandboxes, limit):
     limits = Limits(memory_mib=128, processes=16)
     small = CodeEnvironment(lambda spec: sandboxes(dataclasses.replace(spec, limits=limits)), None)
     verdict = grade(
-        row(seconds=1 if limit == "time" else 60), files=running(RUNAWAYS[limit]), environment=small
+        row(seconds=0.3 if limit == "time" else 60), files=running(RUNAWAYS[limit]), environment=small
     )
     assert verdict.reward == 0
     assert (

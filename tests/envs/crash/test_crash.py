@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from mimo_jax.envs.crash.rows import read_program
 from mimo_jax.envs.registry import load_environment, read_task_rows, task_of
 from mimo_jax.errors import UserError
 from mimo_jax.judges.rules import RuleJudge
+from mimo_jax.sandbox.base import Limits
 
 # The first byte of an input chooses what goes wrong.
 MAIN = r"""
@@ -78,7 +80,8 @@ def submit(environment, data, **changes):
 
 @pytest.fixture(scope="module")
 def environment(sandboxes):
-    return crash(sandboxes, seconds=120)
+    limits = Limits(memory_mib=256)  # Enough for the compiler, and soon filled.
+    return crash(lambda spec: sandboxes(dataclasses.replace(spec, limits=limits)), seconds=120)
 
 
 def test_the_reference_and_any_other_input_with_that_crash_earn_one(environment):
@@ -164,7 +167,7 @@ def test_a_huge_input_earns_nothing_though_it_would_crash(environment):
 
 
 def test_an_input_that_loops_earns_nothing(sandboxes):
-    verdict = submit(crash(sandboxes, seconds=0.5), b"l")
+    verdict = submit(crash(sandboxes, seconds=0.2), b"l")
     assert (verdict.reward, verdict.reasons) == (0, ("the program passed its limit on time",))
 
 

@@ -1,6 +1,7 @@
 """In a real Chromium."""
 
 import contextlib
+import dataclasses
 import socket
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from support.endpoints import ruling, scripted_endpoint
 from support.pictures import data_url, play, png_of
 
+from mimo_jax.envs.visual import browser
 from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.envs.visual.pictures import decode
 from mimo_jax.errors import InfrastructureError, UserError
@@ -170,7 +172,8 @@ def test_a_page_reaches_neither_the_hosts_loopback_nor_its_files(browser_env, tm
     ("script", "seconds", "limit"),
     [("for(;;);", 1, "time"), ("a=[];for(;;)a.push(new Uint8Array(1e8).fill(1))", 120, "memory")],
 )
-def test_a_runaway_page_earns_nothing(browser_env, script, seconds, limit):
+def test_a_runaway_page_earns_nothing(browser_env, script, seconds, limit, monkeypatch):
+    monkeypatch.setattr(browser, "_LIMITS", dataclasses.replace(browser._LIMITS, memory_mib=512))
     environment = VisualEnvironment(browser_env.sandboxes, RuleJudge(), seconds=seconds)
     verdict = play(environment, DESIGN, page(f"<script>{script}</script>"))
     assert (verdict.reward, verdict.reasons) == (0, (f"the page went over the limit on {limit}",))
