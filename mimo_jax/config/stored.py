@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 from mimo_jax import storage
 from mimo_jax.checkpoint.store import Checkpoint
 from mimo_jax.config.root import Config
-from mimo_jax.data.documents import stream_rows
+from mimo_jax.data.readers import file_rows
 from mimo_jax.data.row_options import RowOptions, checked_variables
 from mimo_jax.data.tasks import tasks_of
 from mimo_jax.errors import UserError, suggest
@@ -104,6 +104,6 @@ def _raw_in_rows(data: DataConfig) -> set[bool]:
     if not os.path.isfile(file := os.path.expanduser(data.train or "")):
         return set()
     with contextlib.suppress(UserError):
-        rows = [*itertools.islice(stream_rows(file, epath.Path(file)), _LINES_READ)]
+        rows = [*itertools.islice(file_rows(file, epath.Path(file)), _LINES_READ)]
         return {isinstance(task.prompt, str) for task in tasks_of(rows, data.row_options)}
     return set()

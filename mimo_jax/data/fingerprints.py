@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mimo_jax.data.columns import Columns
-from mimo_jax.data.readers import suffix_of
+from mimo_jax.data.data_files import suffix_of
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.rows import Row, fold
 from mimo_jax.rl.types import Task

@@ -5,20 +5,22 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from mimo_jax.data import rows, unpacking
+from mimo_jax.data import rows
+from mimo_jax.data.data_files import check_unpacked
 from mimo_jax.data.rows import Row
 from mimo_jax.errors import UserError
 
+_ROWS_AT_ONCE = 256
 _BYTES_PER_VALUE = 8  # A pointer in a Python list. A run of equal values takes no room in the file.
 
 
-def parquet_rows(file: Any, name: str, at_once: int = 65_536) -> Iterator[Row]:
+def parquet_rows(file: Any, name: str) -> Iterator[Row]:
     import pyarrow
 
     try:
         size = file.seek(0, io.SEEK_END)
         _check_size(file, opened := _opened(file), name, size)
-        batches = opened.iter_batches(at_once, use_threads=False)
+        batches = opened.iter_batches(_ROWS_AT_ONCE, use_threads=False)
         for number, record in enumerate((each for batch in batches for each in batch.to_pylist()), 1):
             yield rows.checked_row(record, f"{name} row {number}", padded=True)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
@@ -47,11 +49,11 @@ def _check_size(file: Any, opened: Any, name: str, packed: int) -> None:
             if chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY":
                 repeating.setdefault(chunk.path_in_schema, []).append(number)
         rows_before += group.num_rows
-    unpacking.check_unpacked(name, size, metadata.num_rows, packed)
+    check_unpacked(name, size, metadata.num_rows, packed)
     as_indices = _opened(file, metadata=metadata, read_dictionary=[*repeating])
     for column, groups in repeating.items():
         for repeated in _repeated_bytes(as_indices, column, groups):
-            unpacking.check_unpacked(name, size := size + repeated, 0, packed)
+            check_unpacked(name, size := size + repeated, 0, packed)
 
 
 def _repeated_bytes(opened: Any, column: str, groups: list[int]) -> Iterator[int]:

@@ -7,7 +7,6 @@
 import collections
 import contextlib
 import difflib
-import functools
 import io
 import json
 import os
@@ -17,14 +16,13 @@ from typing import Any
 
 from etils import epath
 
-from mimo_jax.data import generated, hub, model_files, unpacking
+from mimo_jax.data import generated, hub
+from mimo_jax.data.data_files import DataFile
 from mimo_jax.data.parquet import parquet_rows
-from mimo_jax.data.rows import Row, checked_row, too_deep
+from mimo_jax.data.rows import MAX_SIZE, Row, checked_row, too_deep, too_large
 from mimo_jax.data.tables import table_rows
 from mimo_jax.errors import UserError
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Joined files leave byte-order marks in the middle.
 
 
@@ -37,11 +35,7 @@ def read_rows(source: str | os.PathLike[str], *, split: str = "train") -> list[R
     else:
         path = epath.Path(os.path.expanduser(source))
         files = {path.name: path}
-    rows = []
-    for name, path in files.items():
-        with reading(path):
-            rows += [row.beside(path) for row in whole_rows(_opener(path), name)]
-    if not rows:
+    if not (rows := [row for name, path in files.items() for row in file_rows(name, path, whole=True)]):
         raise UserError(f"{source} has no rows")
     return rows
 
@@ -50,7 +44,7 @@ def read_each_line(file: str | os.PathLike[str]) -> Iterator[tuple[str, Row | Us
     """The origin of each line of a JSONL file, with its row or else what is wrong with it."""
     path = epath.Path(os.path.expanduser(file))
     with reading(path):
-        text = _decode(_content(_opener(path), path.name), path.name)
+        text = DataFile(path, path.name, whole=True).text()
     for number, line in enumerate(text.split("\n"), 1):
         origin = f"{path.name} line {number}"
         try:
@@ -72,50 +66,30 @@ def reading(path: epath.Path) -> Iterator[None]:
         raise UserError(f"cannot read {path}: {' '.join(str(error).split())}") from error
 
 
-def _opener(path: epath.Path) -> unpacking.Opener:
-    if os.path.isfile(path):
-        return functools.partial(path.open, "rb")
-    if path.is_dir():
-        raise UserError(f"{path} is a folder: name a JSONL, JSON, Parquet or CSV file")
-    return functools.partial(io.BytesIO, path.read_bytes())  # A pipe or a bucket is read only once.
+def file_rows(name: str, path: epath.Path, whole: bool = False) -> Iterator[Row]:
+    """One file's rows. JSONL and Parquet are streamed, unless they are wanted `whole`."""
+    with reading(path):
+        yield from rows_in(DataFile(path, name, whole=whole))
 
 
-def suffix_of(name: str) -> str:
-    return os.path.splitext(re.sub(r"\.(gz|zst|zstd)$", "", name.lower()))[1]
+def rows_in(file: DataFile) -> Iterator[Row]:
+    folder = os.fspath(file.path.parent)
+    return (Row(row.values, row.origin, folder, row.padded) for row in _parsed(file))
 
 
-def refuse_other_files(head: bytes, name: str) -> None:
-    model_files.refuse_lfs_pointer(head, name)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{name} is a spreadsheet or a zip archive: save it as CSV, or unpack it")
-
-
-def whole_rows(open_file: unpacking.Opener, name: str) -> Iterator[Row]:
-    """Reads the whole file into memory. The content decides the format, since files are often misnamed."""
-    data, suffix = _content(open_file, name), suffix_of(name)
-    if data.startswith(b"PAR1") or (data and suffix == ".parquet"):
-        return parquet_rows(io.BytesIO(data), name)
-    text = _decode(data, name)
-    if suffix in JSON_SUFFIXES or JSON_START.match(text):
-        return json_rows(text, name)
-    return iter(table_rows(text, name, default_delimiter="\t" if suffix == ".tsv" else ","))
-
-
-def _content(open_file: unpacking.Opener, name: str) -> bytes:
-    unpacking.check_sizes(open_file, name)
-    with open_file() as raw, unpacking.unpacked(raw, name) as file:
-        refuse_other_files(unpacking.head_of(file), name)
-        return file.read()
-
-
-def _decode(data: bytes, name: str) -> str:
-    try:
-        # This also turns each kind of line ending into "\n". U+2028 and its kin stay, as data.
-        text = io.TextIOWrapper(io.BytesIO(data), unpacking.encoding_of(data)).read()
-    except UnicodeDecodeError as error:
-        line, encoding = error.object.count(b"\n", 0, error.start) + 1, error.encoding.upper()
-        raise UserError(f"{name} line {line} is not {encoding} text: save the file as UTF-8") from None
-    return text.rstrip("\x1a")  # The mark with which DOS ends a file.
+def _parsed(file: DataFile) -> Iterator[Row]:
+    if file.format == "parquet":
+        with file.opened() as (raw, content):
+            yield from parquet_rows(io.BytesIO(content.read()) if file.is_packed else raw, file.name)
+    elif file.format == "lines":
+        for number, line in file.texts(lambda text: text.readline(MAX_SIZE + 1)):
+            if len(line) > MAX_SIZE:
+                raise too_large(f"{file.name} line {number}")
+            yield from json_rows(line, file.name, number)
+    elif file.format == "json":
+        yield from json_rows(file.text(), file.name)
+    else:
+        yield from table_rows(file.text(), file.name, "\t" if file.suffix == ".tsv" else ",")
 
 
 def json_rows(text: str, name: str, first_line: int = 1) -> Iterator[Row]:

@@ -5,13 +5,10 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
-
-from etils import epath
 
 from mimo_jax.errors import UserError
 
@@ -25,9 +22,6 @@ class Row:
     origin: str  # Such as "train.jsonl line 7", for messages.
     folder: str | None = dataclasses.field(default=None, compare=False)  # Relative paths start here.
     padded: bool = dataclasses.field(default=False, compare=False)  # Whether it is from a Parquet file.
-
-    def beside(self, file: epath.Path) -> "Row":
-        return Row(self.values, self.origin, _folder_of(file), self.padded)
 
     def unpadded(self, value: Any) -> Any:
         """Drops the nulls with which Parquet pads objects, or each call would have every tool's arguments."""
@@ -48,11 +42,6 @@ class Row:
     def has(self, column: str) -> bool:
         """Whether the column exists, even if its value is None."""
         return contains(self.values, column)
-
-
-@functools.lru_cache(maxsize=1)  # It is asked for each row of a file in turn.
-def _folder_of(file: epath.Path) -> str:
-    return os.fspath(file.parent)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ from typing import Any
 from mimo_jax.data import documents
 from mimo_jax.data.media.files import SUFFIXES, open_media
 from mimo_jax.data.media.parts import Supply
+from mimo_jax.data.readers import file_rows
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import has_prompt, task_from_row
 from mimo_jax.data.transcripts import is_transcript, transcript_of
@@ -19,7 +20,7 @@ def read_sounds(source: str) -> Iterator[Media]:
         yield from (open_media(path, "audio", name) for name, path in sounds.items())
         return
     for name, path in documents.find_files(source).items():
-        for row in documents.stream_rows(name, path):
+        for row in file_rows(name, path):
             yield from (media for media in _media_of(row) if media.kind == "audio")
 
 

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 from pyarrow import parquet
 
-from mimo_jax.data import documents, model_files, readers, rows, unpacking
+from mimo_jax.data import data_files, documents, model_files, readers, rows
 from mimo_jax.data.inputs import read_inputs
 from mimo_jax.data.tasks import fingerprint, load_tasks
 from mimo_jax.envs.fields import from_json
@@ -29,9 +29,9 @@ READERS = {
 @pytest.fixture(params=READERS)
 def read(request, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "MAX_SIZE", 2 * MIB)
-    monkeypatch.setattr(documents, "MAX_SIZE", 2 * MIB)
-    monkeypatch.setattr(unpacking, "MAX_UNPACKED", 8 * MIB)
-    monkeypatch.setattr(unpacking, "MAX_EXTRA_LINES", 10_000)
+    monkeypatch.setattr(readers, "MAX_SIZE", 2 * MIB)
+    monkeypatch.setattr(data_files, "MAX_UNPACKED", 8 * MIB)
+    monkeypatch.setattr(data_files, "MAX_EXTRA_LINES", 10_000)
 
     def read(name, content):
         (path := tmp_path / name).write_bytes(content)

@@ -20,6 +20,7 @@ from mimo_jax.data.media.generated import mp4
 from mimo_jax.data.media.items import items_of, tokens_of, values_of
 from mimo_jax.data.media.parts import marked, pieces_of
 from mimo_jax.data.prompts import encode_tasks
+from mimo_jax.data.readers import file_rows
 from mimo_jax.data.rows import Row
 from mimo_jax.data.sounds import read_sounds
 from mimo_jax.data.tasks import fingerprint, load_tasks, task_from_row
@@ -110,7 +111,7 @@ def test_a_turn_reads_alike_in_tasks_transcripts_corpora_and_sounds(name, folder
     media = [piece for piece in expected if isinstance(piece, Media)]
     source = written(folder, {"messages": [*user(content), {"role": "assistant", "content": "y"}], **columns})
     assert said(load_tasks(source)[0].prompt[0]) == expected
-    (row,) = documents.stream_rows(*documents.find_files("data").popitem())
+    (row,) = file_rows(*documents.find_files("data").popitem())
     assert said((transcript := transcript_of(row)).messages[0]) == expected
     assert transcript_of(Row(json.loads(json.dumps(transcript.row())), row.origin)) == transcript
     assert list(read_sounds(source)) == [each for each in media if each.kind == "audio"]

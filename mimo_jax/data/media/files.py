@@ -14,6 +14,7 @@ from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.data import readers
+from mimo_jax.data.data_files import refuse_other_files
 from mimo_jax.data.media import containers, pictures, streams
 from mimo_jax.data.media.recent import Recent
 from mimo_jax.errors import UserError, about
@@ -48,7 +49,7 @@ def format_of(content: bytes, kind: Kind) -> str:
     """Detects the format from the first bytes, since files are often misnamed."""
     if not content:
         raise UserError("it is empty")
-    readers.refuse_other_files(content[:64], "it")
+    refuse_other_files(content[:64], "it")
     if _STILLS.match(content):
         raise UserError("it is a HEIC or AVIF picture, which cannot be read; save it as JPEG or PNG")
     start = containers.after_tag(content)
