@@ -62,9 +62,6 @@ class Conversation:
         """The total length of its texts, so that an overlong chat can be refused before it is rendered."""
         return _characters([self.messages, self.tools, self.variables])
 
-    def then(self, reply: Message) -> "Conversation":
-        return Conversation([*self.messages, reply], self.tools, self.force, self.variables, self.begun)
-
     @classmethod
     def of(cls, task: Task) -> "Conversation":
         """A task's chat. If that ends in an assistant's message, the model goes on with it."""
@@ -210,7 +207,8 @@ class ChatFormat:
         return None if self.markup.reasons and _apart(reply)[0] not in rest.replace(CUT, "") else rest
 
     def _finished(self, conversation: Conversation, reply: Message) -> str:
-        return self._render(conversation.then(reply), add_generation_prompt=False)
+        whole = dataclasses.replace(conversation, messages=[*conversation.messages, reply])
+        return self._render(whole, add_generation_prompt=False)
 
     def _continued(self, conversation: Conversation) -> str:
         """As transformers' `continue_final_message`: a template that trims a turn trims this one too."""
@@ -229,16 +227,15 @@ class ChatFormat:
         if conversation.force:
             variables.setdefault("enable_thinking", False)
         messages, tools, traits = _whole_turns(conversation), conversation.tools, self.traits
-        if self.has_tools or not (self._reads_calls or (tools and not traits.lists_tools)):
-            variables |= {"tools": list(tools)} if tools else {}
-            if not (self.has_tools or traits.writes_calls):
-                messages = [*map(_with_calls_as_text, messages)]
-            if not (self.has_tools or traits.writes_results):
-                messages = _with_results_as_text(messages)
-        else:
-            messages = _with_tools_as_text(
-                _with_results_as_text([*map(_with_calls_as_text, messages)]), tools
-            )
+        all_as_text = not self.has_tools and (self._reads_calls or (tools and not traits.lists_tools))
+        if all_as_text or not (self.has_tools or traits.writes_calls):
+            messages = [*map(_with_calls_as_text, messages)]
+        if all_as_text or not (self.has_tools or traits.writes_results):
+            messages = _with_results_as_text(messages)
+        if tools and all_as_text:
+            messages = _with_tools_as_text(messages, tools)
+        elif tools:
+            variables["tools"] = list(tools)
         return CUT.join(self._tokenizer.render_pieces(messages, **variables))
 
 
@@ -256,16 +253,16 @@ def _characters(value: Any) -> int:
     return 0
 
 
+def joined(start: Message, rest: Message) -> Message:
+    """The one turn that a prefill makes with the message that completes it."""
+    text, reasoning = ((start.get(x) or "") + (rest.get(x) or "") for x in ("content", "reasoning_content"))
+    return {**start, **rest, "content": text, "reasoning_content": reasoning or None}
+
+
 def _whole_turns(conversation: Conversation) -> list[Message]:
-    """The messages, with each prefill joined to the message that completes it."""
     turns: list[Message] = []
     for at, message in enumerate(map(keyed, conversation.messages)):
-        if at - 1 in conversation.begun:
-            start, texts = turns.pop(), {}
-            for name in ("content", "reasoning_content"):
-                texts[name] = (start.get(name) or "") + (message.get(name) or "")
-            message = {**start, **message, **texts, "reasoning_content": texts["reasoning_content"] or None}
-        turns.append(message)
+        turns.append(joined(turns.pop(), message) if at - 1 in conversation.begun else message)
     return turns
 
 
@@ -279,8 +276,6 @@ def _apart(reply: Message) -> tuple[str, Message]:
 
 
 def _with_tools_as_text(turns: list[Message], tools: Sequence[Tool]) -> list[Message]:
-    if not tools:
-        return turns
     listing = _PLAIN_TOOLS.format("\n".join(_json(tool["function"]) for tool in tools))
     own = [turns[0]["content"]] if turns and turns[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, listing])}, *turns[len(own) :]]

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,27 +10,21 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 
-from mimo_jax.data.template_limits import LimitedEnvironment, Overrun, concatenated
+from mimo_jax.data.template_limits import LimitedEnvironment, TemplateOverrun, concatenated, render
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Message
 
 _MAX_INDENT = 64
 
 
-class TemplateOverrun(UserError):
-    """The template takes too much time or memory."""
-
-
 def render_chat(template: str, messages: Sequence[Message], /, **variables: Any) -> str:
     """The text of a chat, by default ending in the header of the assistant's next turn."""
     if not messages:
         raise UserError("a chat prompt needs at least one message")
-    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return LimitedEnvironment.render(
-            _compile(template), variables | {"messages": [*map(_plain, messages)]}
-        )
-    except Overrun as error:
+        return render(_compile(template), {**defaults, **variables, "messages": [*map(_plain, messages)]})
+    except TemplateOverrun as error:
         raise TemplateOverrun(
             f"the model's chat template {error}: mend its chat_template.jinja, or use another model's"
         ) from error
@@ -67,10 +61,7 @@ class _GenerationTag(jinja2.ext.Extension):
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("_body"), [], [], body, lineno=line)
-
-    def _body(self, caller: Callable[[], str]) -> str:
-        return caller()
+        return jinja2.nodes.Scope(body, lineno=line)
 
 
 def _to_json(
@@ -83,7 +74,7 @@ def _to_json(
     """Jinja's own filter sorts keys and escapes HTML; models were trained on neither."""
     widths = [indent if isinstance(indent, int) else len(indent or ""), *map(len, separators or ())]
     if max(widths) > _MAX_INDENT:
-        raise Overrun(f"pads JSON with more than {_MAX_INDENT} characters")
+        raise TemplateOverrun(f"pads JSON with more than {_MAX_INDENT} characters")
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

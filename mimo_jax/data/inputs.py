@@ -1,8 +1,6 @@
 """The rows that `sample` and `score` take: each holds `tokens`, or a prompt to tokenize."""
 
-import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +8,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from mimo_jax.data.chat_format import ChatFormat, Conversation
+from mimo_jax.data.chat_format import ChatFormat, Conversation, joined
 from mimo_jax.data.media.parts import Supply
 from mimo_jax.data.prompt_template import columns_in, filled
 from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions
-from mimo_jax.data.rows import Row, check_value
+from mimo_jax.data.rows import Row, check_value, parsed
 from mimo_jax.data.tasks import tasks_of
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError, about
@@ -38,11 +36,10 @@ def read_inputs(
 
     Prompts are read as in training, except that all text is raw for a model without a chat template.
     """
-    file = inputs if isinstance(inputs, str | os.PathLike) else None
     if isinstance(inputs, str | os.PathLike):
-        rows = read_rows(inputs)
+        file, rows = inputs, read_rows(inputs)
     else:
-        rows = [_row(values, f"input {number}") for number, values in enumerate(inputs, 1)]
+        file, rows = None, [_row(values, f"input {number}") for number, values in enumerate(inputs, 1)]
     if not rows:
         raise UserError("there are no inputs")
     encoded = {}
@@ -103,14 +100,13 @@ def _before_reply(task: Task, format: ChatFormat) -> tuple[Task, Message | None]
     if not turns and isinstance(text := Row(dict(task.columns), "").get("completion"), str):
         turns = [{"role": "assistant", "content": text}]
     if isinstance(task.prompt, str):
-        return dataclasses.replace(
-            task, prompt=task.prompt + "".join(turn["content"] for turn in turns)
-        ), None
+        whole = task.prompt + "".join(turn["content"] for turn in turns)
+        return dataclasses.replace(task, prompt=whole), None
     reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
     variables = format.variables_for([reply] if reply else [], task.template_kwargs)
     *earlier, last = task.prompt
     if turns and last["role"] == turns[0]["role"] == "assistant":
-        last = {**last, **turns[0], "content": last["content"] + turns.pop(0)["content"]}
+        last = joined(last, turns.pop(0))
     return dataclasses.replace(task, prompt=(*earlier, last, *turns), template_kwargs=variables), reply
 
 
@@ -137,10 +133,7 @@ def _row(values: Any, origin: str) -> Row:
 
 
 def _token_ids(row: Row, vocab_size: int, limit: int) -> Int[np.ndarray, "length"]:
-    ids = row.get("tokens")
-    if isinstance(ids, str):  # A CSV cell.
-        with contextlib.suppress(ValueError, RecursionError):
-            ids = check_value(json.loads(ids), row.origin)
+    ids = parsed(row.get("tokens"), f"{row.origin}: the list of `tokens`")
     if not isinstance(ids, list | tuple) or not ids:
         raise UserError(f"{row.origin}: `tokens` must be a list of one or more token ids")
     _check_length(len(ids), row.origin, limit)

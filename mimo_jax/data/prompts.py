@@ -36,15 +36,10 @@ def _pieces(task: Task, format: ChatFormat) -> list[str]:
     return format.prompt(Conversation.of(task)).pieces
 
 
-def _characters(task: Task) -> int:
-    if isinstance(task.prompt, str):
-        return len(task.prompt)
-    return Conversation.of(task).characters
-
-
 def _far_over(task: Task, tokenizer: Tokenizer, limit: int) -> str | None:
     """Describes the task's size if it is clearly over the limit even before it is tokenized."""
-    if (characters := _characters(task)) > limit * _MAX_CHARACTERS_PER_TOKEN:
+    characters = len(task.prompt) if isinstance(task.prompt, str) else Conversation.of(task).characters
+    if characters > limit * _MAX_CHARACTERS_PER_TOKEN:
         return f"{characters} characters"
     tokens = 0 if isinstance(task.prompt, str) else media_tokens(task.prompt, tokenizer.encoders)
     return f"{tokens} tokens of media" if tokens > limit else None
@@ -61,9 +56,7 @@ def _encode(tasks: Sequence[Task], tokenizer: Tokenizer) -> list[Prompt]:
 
     format = ChatFormat(tokenizer, reads_calls=False)
     try:
-        texts = iter(
-            tokenizer.encode_prompts([task.prompt for task in tasks if isinstance(task.prompt, str)])
-        )
+        texts = iter(tokenizer.encode_prompts([x.prompt for x in tasks if isinstance(x.prompt, str)]))
         plain = (task for task in tasks if not (isinstance(task.prompt, str) or task.media))
         chats = iter(tokenizer.encode_cut([_pieces(task, format) for task in plain]))
         return [*map(prompt, tasks)]

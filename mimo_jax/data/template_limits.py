@@ -5,9 +5,9 @@ at the clock, and every operation that can make a value larger is paid for out o
 """
 
 import contextlib
+import contextvars
 import functools
 import re
-import threading
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
@@ -19,6 +19,8 @@ import jinja2.sandbox
 import jinja2.utils
 import jinja2.visitor
 from jinja2 import nodes
+
+from mimo_jax.errors import UserError
 
 MAX_SOURCE = 1 << 18  # Characters. The longest real templates have a tenth of that.
 SECONDS = 2.0  # Of the thread's own CPU time, so that a busy machine refuses nothing.
@@ -43,8 +45,8 @@ _PADDING = frozenset({"batch", "center", "expandtabs", "ljust", "rjust", "slice"
 _QUADRATIC = frozenset({"pprint", "striptags", "urlize", "wordwrap"})
 
 
-class Overrun(Exception):
-    """A template has passed a limit."""
+class TemplateOverrun(UserError):
+    """A template takes too much time or memory."""
 
 
 class _Meter:
@@ -65,7 +67,7 @@ class _Meter:
             self._began = self._began or time.thread_time()
             allowed = SECONDS + self.input_size * _SECONDS_PER_CHARACTER
             if (left := allowed - (time.thread_time() - self._began)) < 0:
-                raise Overrun(f"runs for more than {allowed:.0f} seconds")
+                raise TemplateOverrun(f"runs for more than {allowed:.0f} seconds")
             self._next_look = time.monotonic() + left
 
     def require(self, size: int) -> None:
@@ -73,7 +75,7 @@ class _Meter:
             self._left += self.input_size * (_COPIES + len(self._variables.get("messages", ())))
             self._measured = True
         if size > self._left:
-            raise Overrun(_TOO_MUCH)
+            raise TemplateOverrun(_TOO_MUCH)
 
     def spend(self, size: int) -> None:
         if size > self._left:
@@ -86,7 +88,7 @@ class _Meter:
             return len(value)
         if isinstance(value, int):
             if value.bit_length() > _MAX_BITS:
-                raise Overrun(f"makes a number of more than {_MAX_BITS} bits")
+                raise TemplateOverrun(f"makes a number of more than {_MAX_BITS} bits")
             return value.bit_length() // 3
         if isinstance(value, range):
             return _ITEM * len(value)
@@ -101,23 +103,17 @@ class _Meter:
         self._weights[id(value)] = value, weight
 
 
-class _Local(threading.local):
-    meter: _Meter
-
-
-_local = _Local()
+_METER = contextvars.ContextVar[_Meter]("meter")  # Of the rendering that this thread is doing.
 
 
 def _metered(meter: _Meter, work: Callable[..., _Result], argument: Any) -> _Result:
-    _local.meter = meter
-    try:
-        return work(argument)
-    finally:
-        del _local.meter
+    context = contextvars.Context()
+    context.run(_METER.set, meter)
+    return context.run(work, argument)
 
 
 def _paid(value: Any) -> Any:
-    meter = _local.meter
+    meter = _METER.get()
     meter.tick()
     meter.spend(len(value) if type(value) is str else meter.weigh(value))
     return value
@@ -128,13 +124,13 @@ def _printed(value: Any) -> Any:
 
 
 def _ticked(value: Any) -> Any:
-    _local.meter.tick()
+    _METER.get().tick()
     return value
 
 
 def concatenated(pieces: Iterable[str]) -> str:
-    """Joins the pieces, raising `Overrun` as soon as they exceed the budget."""
-    kept, size, meter = [], 0, _local.meter
+    """Joins the pieces, raising `TemplateOverrun` as soon as they exceed the budget."""
+    kept, size, meter = [], 0, _METER.get()
     for piece in pieces:
         kept.append(piece)
         if (size := size + len(piece) + 1) > CHARACTERS:
@@ -149,7 +145,7 @@ def _joined(values: Sequence[Any]) -> str:
 
 def _cost(name: str, subject: Any, arguments: Sequence[Any]) -> int:
     """An upper bound on the size of this filter's or method's result, or on the steps that it takes."""
-    weigh = _local.meter.weigh
+    weigh = _METER.get().weigh
     size, given = weigh(subject), sum(map(weigh, arguments))
     numbers = sum(abs(x) for x in arguments if isinstance(x, int))
     if name in ("format", "format_map"):
@@ -185,14 +181,14 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             args = (*args[:at], subject, *args[at + 1 :])
         if len(args) > at + 1 or kwargs or name in _QUADRATIC or type(subject) is not str:
             old = [kwargs["old"]] if "old" in kwargs else []  # What `replace` looks for comes first.
-            _local.meter.require(_cost(name, subject, [*args[at + 1 :], *old, *kwargs.values()]))
+            _METER.get().require(_cost(name, subject, [*args[at + 1 :], *old, *kwargs.values()]))
         return _paid(function(*args, **kwargs))
 
     return limited
 
 
 def _add(left: Any, right: Any) -> Any:
-    meter = _local.meter
+    meter = _METER.get()
     if type(left) is str is type(right):
         meter.spend(len(left) + len(right))
         return left + right
@@ -224,26 +220,20 @@ class _Instrumented(jinja2.visitor.NodeTransformer):
             return nodes.Filter(node.left, "_add", [node.right], [], None, None, lineno=node.lineno)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             return through("_sliced", node)
-        elif (
-            isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
-        ):
-            items = (
-                getattr(item, "value", item) if isinstance(item, nodes.Pair) else item for item in node.items
-            )
-            keys = (item.key for item in node.items if isinstance(item, nodes.Pair))
-            return (
-                node if all(isinstance(x, nodes.Const) for x in (*items, *keys)) else through("_paid", node)
-            )
+        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple):
+            is_literal = all(isinstance(x, nodes.Const | nodes.Pair) for x in node.find_all(nodes.Node))
+            if not is_literal and getattr(node, "ctx", "load") == "load":
+                return through("_paid", node)
         return node
 
 
 def _sliced(value: Any) -> Any:
-    _local.meter.spend(len(value) * (1 if isinstance(value, str) else _ITEM))
+    _METER.get().spend(len(value) * (1 if isinstance(value, str) else _ITEM))
     return value
 
 
 class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Its templates come from `load`, and run in `render`. Both raise `Overrun`."""
+    """Its templates come from `load`, and run in `render` below. Both raise `TemplateOverrun`."""
 
     intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(concatenated)  # type: ignore[assignment]
@@ -257,18 +247,11 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     def load(self, source: str) -> jinja2.Template:
         if len(source) > MAX_SOURCE:
-            raise Overrun(f"has more than {MAX_SOURCE:,} characters")
+            raise TemplateOverrun(f"has more than {MAX_SOURCE:,} characters")
         tree = _Instrumented().visit(self.parse(source)).set_environment(self)
         template = _metered(_Meter({}), self.from_string, tree)  # Jinja works out constants as it compiles.
         template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
         return template
-
-    @staticmethod
-    def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
-        text = _metered(meter := _Meter(variables), template.render, variables)
-        if len(text) > CHARACTERS and len(text) > CHARACTERS + _OUTPUT_COPIES * meter.input_size:
-            raise Overrun(_TOO_MUCH)
-        return text
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` is most of a template's work. This short cut wins back the time that metering takes.
@@ -284,7 +267,7 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return _ticked(super().call_test(*args, **kwargs))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        meter = _local.meter
+        meter = _METER.get()
         if operator == "%" and isinstance(left, str | bytes):
             meter.require(_cost("format", left, [right]))
         elif operator == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
@@ -296,12 +279,11 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return _paid(self.binop_table[operator](left, right))
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        meter = _local.meter
+        meter = _METER.get()
         meter.tick()
         is_macro = isinstance(function, jinja2.runtime.Macro)
-        if function is jinja2.utils.Cycler or (
-            is_macro and (function.catch_varargs or function.catch_kwargs)
-        ):
+        gathers = is_macro and (function.catch_varargs or function.catch_kwargs)
+        if gathers or function is jinja2.utils.Cycler:
             _paid([args, kwargs])  # These make one value of their arguments.
         if is_macro:
             return super().call(context, function, *args, **kwargs)
@@ -318,3 +300,10 @@ class LimitedEnvironment(jinja2.sandbox.ImmutableSandboxedEnvironment):
                 meter.require(_cost(name, subject, [*args, *own]))
         result = super().call(context, function, *args, **kwargs)
         return result if isinstance(result, range) else _paid(result)
+
+
+def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+    text = _metered(meter := _Meter(variables), template.render, variables)
+    if len(text) > CHARACTERS and len(text) > CHARACTERS + _OUTPUT_COPIES * meter.input_size:
+        raise TemplateOverrun(_TOO_MUCH)
+    return text

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mimo_jax.data.chat_template import TemplateOverrun
 from mimo_jax.data.replies import END_THINK, THINK, Markup
 from mimo_jax.data.reserved import is_tag
+from mimo_jax.data.template_limits import TemplateOverrun
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.tool_calls import OPEN
 from mimo_jax.errors import UserError

@@ -21,8 +21,6 @@ from mimo_jax.errors import UserError
 from mimo_jax.rl.media import Inset, Kind
 from mimo_jax.rl.types import Message, Segment
 
-Prompt = str | Sequence[Message]
-
 _OLDER_FORMS = ("tokenizer.model", "vocab.json", "merges.txt")  # Unused here, but kept for other tools.
 _TEMPLATE_FOLDER = "additional_chat_templates"
 TOKENIZER_FILES = (
@@ -89,12 +87,9 @@ class Tokenizer:
         self._added = {id: token.content for id, token in added.items()}
         self.added_tokens: dict[str, int] = {token: id for id, token in self._added.items()}
         self.hidden_tokens = frozenset(id for id, token in self.special_tokens.items() if not is_tag(token))
-        flagged, templates = (
-            {*self.special_tokens.values(), *self.named_tokens.values()},
-            self._templates.values(),
-        )
+        flagged = {*self.special_tokens.values(), *self.named_tokens.values()}
         self.reserved = ReservedTokens(
-            t for t in self.added_tokens if t in flagged or marks_turns(t, templates)
+            t for t in self.added_tokens if t in flagged or marks_turns(t, self._templates.values())
         )
         decoder = spec.get("decoder") or {}
         self._decoders = {part.get("type") for part in decoder.get("decoders", [decoder])}
@@ -159,17 +154,8 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return "default" in self._templates
 
-    def render(self, prompt: Prompt, /, **variables: Any) -> str:
-        """The text that the model continues: raw text as it is, a chat through the template.
-
-        `variables`, such as `enable_thinking` or `tools`, go to the template.
-        """
-        return placeholders.shown(self.render_keyed(prompt, **variables))
-
-    def render_keyed(self, prompt: Prompt, /, **variables: Any) -> str:
-        """Like `render`, but each media file appears as its key; see `placeholders`."""
-        if isinstance(prompt, str):
-            return prompt
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """A chat as the template writes it with these `variables`. Media are keys; see `placeholders`."""
         if not self.has_chat_template:
             raise UserError(
                 "the prompt is a chat, but this model has no chat template: "
@@ -179,28 +165,32 @@ class Tokenizer:
         template = self._templates["tool_use" if with_tools else "default"]
         clock = {"strftime_now": lambda form: self.date.strftime(form[:256])}  # A field may be padded a lot.
         return render_chat(
-            template, [*map(placeholders.keyed, prompt)], **(self.named_tokens | clock | variables)
+            template, [*map(placeholders.keyed, messages)], **(self.named_tokens | clock | variables)
         )
 
     def render_pieces(self, messages: Sequence[Message], /, **variables: Any) -> list[str]:
         """Renders for `encode_turn`, split inside each reserved token that the arguments spell out."""
-        return self.reserved.pieces(self.render_keyed, messages, variables)
-
-    def encode_prompts(self, prompts: Sequence[Prompt], /, **variables: Any) -> list[list[int]]:
-        """Each prompt's ids. Raw text gets the tokenizer's own BOS, if any; a template writes its own."""
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        chats = [self.render_pieces(chat, **variables) for chat in prompts if not isinstance(chat, str)]
-        text_ids = iter(self._encode(texts, add_special_tokens=True))
-        chat_ids = iter(self.encode_cut([[*map(placeholders.shown, pieces)] for pieces in chats]))
-        return [next(text_ids if isinstance(prompt, str) else chat_ids) for prompt in prompts]
+        return self.reserved.pieces(self.render, messages, variables)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone, with no BOS or EOS added."""
-        return self._encode([text], add_special_tokens=False)[0]
+        return self.encode_texts([text])[0]
 
-    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """`encode` for many at once."""
-        return self._encode(list(texts), add_special_tokens=False)
+    def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of raw prompts, which get the tokenizer's own BOS, if any. A template writes its own."""
+        return self.encode_texts(texts, add_special_tokens=True)
+
+    def encode_texts(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair.
+            around = error.object[max(error.start - 20, 0) : error.end]
+            raise UserError(f"the text {around!a} ends in a broken Unicode character: remove it") from error
+        if sum(map(len, texts)) < _FEW_CHARACTERS:
+            return [self._backend.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def encode_cut(self, texts: Sequence[Sequence[str]]) -> list[list[int]]:
         """`encode_pieces` for many at once."""
@@ -236,21 +226,17 @@ class Tokenizer:
         if not (media := placeholders.by_key(messages)):
             return Segment(np.array(self.encode_pieces(pieces, after), np.int32))
         texts, items = placeholders.around_items(pieces, media, self.encoders)
-        parts, insets, length = [np.array(self.encode_pieces(texts[0], after), np.int32)], [], 0
+        ids, insets = self.encode_pieces(texts[0], after), []
         for item, text in zip(items, texts[1:], strict=True):
-            length += len(parts[-1])
-            insets.append(Inset(length, item))
-            parts.append(np.full(item.tokens, self._placeholder(item.media.kind), np.int32))
-            parts.append(np.array(self.encode_pieces(text), np.int32))
-            length += item.tokens
-        return Segment(np.concatenate(parts), media=tuple(insets))
+            insets.append(Inset(len(ids), item))
+            ids += [self._placeholder(item.media.kind)] * item.tokens + self.encode_pieces(text)
+        return Segment(np.array(ids, np.int32), media=tuple(insets))
 
     def _placeholder(self, kind: Kind) -> int:
-        ids = [self._backend.token_to_id(token) for token in placeholders.tokens_for(kind)]
-        if None in ids:
-            missing = placeholders.tokens_for(kind)[ids.index(None)]
-            raise UserError(f"the tokenizer has no {missing} to mark {kind} with; use the model's own")
-        return ids[1]
+        for token in (tokens := placeholders.tokens_for(kind)):
+            if self._backend.token_to_id(token) is None:
+                raise UserError(f"the tokenizer has no {token} to mark {kind} with; use the model's own")
+        return self._backend.token_to_id(tokens[1])
 
     def token_bytes(self, id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. Special tokens are spelt out."""
@@ -277,18 +263,6 @@ class Tokenizer:
         """The text, without `hidden_tokens` and the embedding's spare rows, which have none."""
         shown = [id for id in map(int, ids) if 0 <= id < self.vocab_size and id not in self.hidden_tokens]
         return self._backend.decode(shown, skip_special_tokens=False)
-
-    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        try:
-            for text in texts:
-                text.encode()
-        except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair.
-            around = error.object[max(error.start - 20, 0) : error.end]
-            raise UserError(f"the text {around!a} ends in a broken Unicode character: remove it") from error
-        if sum(map(len, texts)) < _FEW_CHARACTERS:
-            return [self._backend.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self._files == other._files

@@ -225,7 +225,7 @@ def test_tokens_are_counted_without_items_and_far_too_many_are_never_spelt(monke
     with pytest.raises(UserError, match="row 3: the prompt has 112500000 tokens of media, over the limit"):
         encode_tasks([task], TOKENIZER, 4096, "shorten it")
     with pytest.raises(UserError, match="its media take 112,500,000 tokens"):
-        TOKENIZER.encode_turn([TOKENIZER.render_keyed([message])], [message])
+        TOKENIZER.encode_turn([TOKENIZER.render([message])], [message])
 
 
 @pytest.mark.parametrize("length", [1, 4, 7, 30])

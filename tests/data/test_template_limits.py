@@ -10,7 +10,8 @@ import pytest
 from support.chats import chat_tokenizer, tool
 
 from mimo_jax.data import template_limits
-from mimo_jax.data.chat_template import TemplateOverrun, render_chat
+from mimo_jax.data.chat_template import render_chat
+from mimo_jax.data.template_limits import TemplateOverrun
 from mimo_jax.data.template_traits import Traits, traits_of
 from mimo_jax.errors import UserError
 

@@ -6,9 +6,12 @@ import random
 import numpy as np
 import pytest
 import tokenizers
+from support.chats import chat_ids
 
+from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
+from mimo_jax.rl.types import Task
 
 ALPHABET = "abc 123\né<|>"
 USER = [{"role": "user", "content": "ab 1"}]
@@ -77,17 +80,8 @@ def test_characters_spend_one_token_a_character_and_one_a_turn():
     chat = [*USER, {"role": "assistant", "content": "b"}]
     assert tokenizer.vocab_size == 5 + 4
     assert tokenizer.render(USER) == "<|user|>ab 1<|assistant|>"
-    assert tokenizer.encode_prompts([USER])[0] == [3, 5, 6, 7, 8, 4]
-    assert tokenizer.encode_prompts([chat], add_generation_prompt=False)[0] == [
-        3,
-        5,
-        6,
-        7,
-        8,
-        4,
-        6,
-        tokenizer.eos_id,
-    ]
+    assert chat_ids(tokenizer, USER) == [3, 5, 6, 7, 8, 4]
+    assert chat_ids(tokenizer, chat, add_generation_prompt=False) == [3, 5, 6, 7, 8, 4, 6, tokenizer.eos_id]
     assert tokenizer.encode("a??b") == [5, 0, 0, 6]
 
 
@@ -131,12 +125,9 @@ def test_only_raw_prompts_get_a_bos_and_nothing_is_cut_or_padded(folder):
     tokenizer = Tokenizer.load(folder)
     assert tokenizer.encode("abc") == [5, 6, 7]
     assert tokenizer.encode_prompts(["abc"])[0] == [2, 5, 6, 7]
-    assert tokenizer.encode_prompts([USER, "abc", USER, "a"]) == [
-        [3, 5, 6, 8, 9, 4],
-        [2, 5, 6, 7],
-        [3, 5, 6, 8, 9, 4],
-        [2, 5],
-    ]
+    tasks = [Task(prompt, None, {}, "") for prompt in (USER, "abc", USER, "a")]
+    found = [prompt.tokens.tolist() for prompt in encode_tasks(tasks, tokenizer, 99, None)]
+    assert found == [[3, 5, 6, 8, 9, 4], [2, 5, 6, 7], [3, 5, 6, 8, 9, 4], [2, 5]]
 
 
 def test_save_writes_the_same_files_back(folder, tmp_path_factory):
@@ -150,10 +141,10 @@ def test_save_writes_the_same_files_back(folder, tmp_path_factory):
 
 
 def test_files_saved_on_windows_read_like_clean_ones(folder):
-    clean = Tokenizer.load(folder).encode_prompts([CHAT])[0]
+    clean = chat_ids(Tokenizer.load(folder), CHAT)
     for path in folder.iterdir():
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert Tokenizer.load(folder).encode_prompts([CHAT])[0] == clean
+    assert chat_ids(Tokenizer.load(folder), CHAT) == clean
 
 
 def test_a_folder_without_tokenizer_files_has_none(tmp_path):
@@ -182,7 +173,7 @@ def test_a_chat_needs_a_template(folder):
     assert not tokenizer.has_chat_template
     assert tokenizer.encode_prompts(["a"])[0] == [5]
     with pytest.raises(UserError, match=r"no chat template: set data\.prompt_format=text"):
-        tokenizer.encode_prompts([USER])[0]
+        chat_ids(tokenizer, USER)
 
 
 @pytest.mark.parametrize(
@@ -195,8 +186,9 @@ def test_a_chat_needs_a_template(folder):
     ],
 )
 def test_bad_prompts_get_a_message(prompt, message):
+    tokenizer = Tokenizer.characters(ALPHABET)
     with pytest.raises(UserError, match=message):
-        Tokenizer.characters(ALPHABET).encode_prompts([prompt])[0]
+        tokenizer.encode_prompts([prompt]) if isinstance(prompt, str) else chat_ids(tokenizer, prompt)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +212,7 @@ def assert_same_as_transformers(source, tokenizer, loader="AutoTokenizer", chats
         expected = theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **variables)
         assert tokenizer.render(chat, **variables) == expected
         ids = theirs.apply_chat_template(chat, add_generation_prompt=True, **variables)["input_ids"]
-        assert tokenizer.encode_prompts([chat], **variables)[0] == ids
+        assert chat_ids(tokenizer, chat, **variables) == ids
         assert tokenizer.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     for text in ["", " a  b\n\n<think>", *(message["content"] for message in CHAT)]:
         assert tokenizer.encode_prompts([text])[0] == theirs(text)["input_ids"]

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from support.chats import chat_ids
 
 from mimo_jax.checkpoint import huggingface as hf
 from mimo_jax.data.tokenizer import Tokenizer
@@ -192,7 +193,7 @@ def test_a_model_from_scratch_runs_in_transformers(torch, transformers, tmp_path
     chat = [{"role": "user", "content": "3 1 4 1 5 9 2 6"}]
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokens = np.array([theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]])
-    assert tokens[0].tolist() == tokenizer.encode_prompts([chat])[0]
+    assert tokens[0].tolist() == chat_ids(tokenizer, chat)
     model = load(transformers, tmp_path)
     assert model.generation_config.eos_token_id == tokenizer.eos_id
     assert_close(our_logprobs(config, params, tokens), their_logprobs(torch, model, tokens))
@@ -204,7 +205,7 @@ def test_smollm2(torch, transformers, tmp_path):
     card = hf.read_card(folder)
     params = hf.read_params(folder, card.config)
     question = "A baker fills 12 trays with 8 rolls each, and sells all but 5. How many rolls were sold?"
-    tokens = np.array([card.tokenizer.encode_prompts([[{"role": "user", "content": question}]])[0]])
+    tokens = np.array([chat_ids(card.tokenizer, [{"role": "user", "content": question}])])
     expected = their_logprobs(torch, load(transformers, source), tokens)
     assert card.stop_tokens == (2,)
     assert_close(our_logprobs(card.config, params, tokens), expected, 1e-3)

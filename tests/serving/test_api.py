@@ -9,7 +9,7 @@ from openai.types import completion_create_params
 from openai.types.chat import ChatCompletion
 from openai.types.chat import completion_create_params as chat_create_params
 from support import servers
-from support.chats import tool
+from support.chats import chat_ids, tool
 from support.models import logits, random_params
 
 from mimo_jax.data.tokenizer import Tokenizer
@@ -68,7 +68,7 @@ def test_logprobs_are_those_of_the_plain_forward_pass(client, random_model):
     answer = whole(client, temperature=0, logprobs=True, top_logprobs=3)
     (choice,), tokenizer, params = answer.choices, Tokenizer.load(random_model), random_params(servers.MODEL)
     params["head"][:5] = params["head"][tokenizer.vocab_size :] = 0
-    prompt, reply = tokenizer.encode_prompts([HELLO])[0], tokenizer.encode(choice.message.content)
+    prompt, reply = chat_ids(tokenizer, HELLO), tokenizer.encode(choice.message.content)
     scores = np.asarray(logits(servers.MODEL, params, np.array([prompt + reply])))[0, len(prompt) - 1 : -1]
     expected = np.sort(scores - np.log(np.exp(scores).sum(-1, keepdims=True)))[:, :-4:-1]
     entries = choice.logprobs.content

@@ -6,7 +6,7 @@ import types
 from concurrent import futures
 
 import numpy as np
-from support.chats import chat_tokenizer
+from support.chats import chat_ids, chat_tokenizer
 
 from mimo_jax.agents.config import AgentConfig
 from mimo_jax.data.prompts import Prompt
@@ -89,7 +89,7 @@ def roll_out(source, script, rows, n=1, tokenizer=None, limit=100_000, new=100_0
             Task(({"role": "user", "content": r.get("prompt")},), r.get("answer"), r.values, r.origin)
             for r in rows
         )
-    tokens = lambda task: None if source.agents else np.array(tokenizer.encode_prompts([task.prompt])[0])  # noqa: E731
+    tokens = lambda task: None if source.agents else np.array(chat_ids(tokenizer, task.prompt))  # noqa: E731
     prompts = [(index, Prompt(task, tokens(task))) for index, task in enumerate(tasks)]
     with contextlib.closing(GroupSampler(engine, tokenizer, {ONLY_SOURCE: source})) as sampler:
         return sampler([Lot(ONLY_SOURCE, prompts, n, Sampling(new), (0,), purpose)]), engine

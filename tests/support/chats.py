@@ -34,3 +34,7 @@ def chat_tokenizer(template=MIMO_TEMPLATE, words=(), specials=()):
     settings = json.loads(plain._files["tokenizer_config.json"]) | {"added_tokens_decoder": added}
     files = {"tokenizer_config.json": json.dumps(settings), "chat_template.jinja": template}
     return Tokenizer(plain._files | {name: text.encode() for name, text in files.items()})
+
+
+def chat_ids(tokenizer, chat, **variables):
+    return tokenizer.encode_pieces(tokenizer.render_pieces(chat, **variables))

@@ -113,7 +113,7 @@ def test_a_long_transcript_is_rendered_in_pieces_where_that_gives_the_same(
     turns = [CHAT[0], *([CHAT[1], CHAT[2] | {"content": str(n)}][side] for n in range(30) for side in (0, 1))]
     template, lengths = MIMO_TEMPLATE.replace("m.reasoning_content", f"m.reasoning_content{change}"), []
 
-    def render(self, prompt, original=Tokenizer.render_keyed, **variables):
+    def render(self, prompt, original=Tokenizer.render, **variables):
         lengths.append(len(prompt))
         return original(self, prompt, **variables)
 
@@ -121,7 +121,7 @@ def test_a_long_transcript_is_rendered_in_pieces_where_that_gives_the_same(
         ((_, found),), _ = shown([of(messages=turns, tools=TOOLS)], template, 9999)
         return [[(s.generated, s.tokens.tolist()) for s in context.segments] for context in found]
 
-    monkeypatch.setattr(Tokenizer, "render_keyed", render)
+    monkeypatch.setattr(Tokenizer, "render", render)
     found = segments()
     assert (sum(length > 4 for length in lengths) == 1) == linear and len(found) == contexts
     monkeypatch.setattr("mimo_jax.stages.demonstrations._FEW_TURNS", 99)

@@ -35,7 +35,7 @@ LENGTH = 96
 
 def turn(*pieces):
     chat = [{"role": "user", **marked(pieces)}]
-    return TOKENIZER.encode_turn([TOKENIZER.render_keyed(chat)], chat)
+    return TOKENIZER.encode_turn([TOKENIZER.render(chat)], chat)
 
 
 def answered(prompt, *tokens):

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from support.chats import chat_ids
 from support.runs import PLAIN, assert_same_run, files, rewound, run, train, write_jsonl
 
 import mimo_jax
@@ -61,7 +62,7 @@ def test_sft_on_transcripts_alone_learns_the_models_turns(project):
 
     tokenizer, learnt = open_model("plain").card.tokenizer, []
     for chat in CHATS:
-        tokens = tokenizer.encode_prompts([chat["messages"]], add_generation_prompt=False)[0]
+        tokens = chat_ids(tokenizer, chat["messages"], add_generation_prompt=False)
         (scored,), speaker = mimo_jax.score("plain", [{"tokens": tokens}]), None
         for before, logprob in zip(tokens, scored["logprobs"], strict=False):
             speaker = tokenizer.special_tokens.get(before, speaker)
