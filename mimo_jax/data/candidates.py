@@ -36,13 +36,6 @@ class Candidates(NamedTuple):
     members: UInt32[AnyArray, "B P blocks n words"]  # Each visitor's bitmap over the chunk, lowest bit first.
 
 
-class Pairs(NamedTuple):
-    """Each candidate of a piece, and the target whose set it is in."""
-
-    targets: Int[np.ndarray, "pairs"]
-    ids: Int[np.ndarray, "pairs"]
-
-
 @dataclasses.dataclass(frozen=True)
 class CandidateShape:
     rows: int
@@ -94,20 +87,22 @@ def join_pieces(pieces: Mapping[tuple[int, int], Candidates], shape: CandidateSh
     return packed
 
 
-def pack_piece(pairs: Pairs, shape: CandidateShape) -> Candidates:
-    """Packs one piece's sets. The result has no B and P axes, and only as many blocks as it fills."""
-    counts = np.bincount(pairs.ids)
+def pack_piece(
+    candidates: Int[np.ndarray, "pairs"], targets: Int[np.ndarray, "pairs"], shape: CandidateShape
+) -> Candidates:
+    """Packs each candidate into its target's set. The result has no B and P axes, and no empty blocks."""
+    counts = np.bincount(candidates)
     occurring = np.flatnonzero(counts)
     ids = shape.vocab_size + np.arange(shape.chunks * shape.chunk)
     ids[: len(occurring)] = occurring[np.argsort(-counts[occurring], kind="stable")]
     ids = np.sort(ids.reshape(shape.chunks, shape.chunk))
     slots = np.empty(len(counts), np.int32)
     slots[ids.ravel()[: len(occurring)]] = np.arange(len(occurring))
-    chunks, bits = np.divmod(slots[pairs.ids], shape.chunk)
+    chunks, bits = np.divmod(slots[candidates], shape.chunk)
 
     # Tables over chunks × targets, since sorting the pairs is slow when sets are large.
     visited = np.zeros((shape.chunks, shape.targets), bool)
-    keys = chunks * np.int64(shape.targets) + pairs.targets
+    keys = chunks * np.int64(shape.targets) + targets
     visited.ravel()[keys] = True
     visits = np.count_nonzero(visited, axis=1)
     starts = np.concatenate([[0], np.cumsum(-(-visits // shape.block))])

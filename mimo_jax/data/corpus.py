@@ -21,6 +21,7 @@ from mimo_jax.data.chat_format import ChatFormat, conversation_before
 from mimo_jax.data.documents import Piece
 from mimo_jax.data.media.index import MediaIndex, index_writer
 from mimo_jax.data.media.placeholders import by_key, keyed
+from mimo_jax.data.stream import shuffled
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.transcripts import Transcript
 from mimo_jax.errors import UserError, about
@@ -75,12 +76,11 @@ def mixture(corpora: Sequence[Corpus], weights: Sequence[float], length: int, se
     """An endless Grain data set of (corpus index, window) pairs, with random access."""
     import grain  # Here, because importing Grain imports JAX.
 
-    def shuffled(place: int, corpus: Corpus) -> Any:
-        own = int(np.random.SeedSequence([*seed, place]).generate_state(1)[0])
-        numbers = grain.MapDataset.range(corpus.windows(length)).shuffle(own).repeat()
+    def windows(place: int, corpus: Corpus) -> Any:
+        numbers = shuffled(corpus.windows(length), [*seed, place])
         return numbers.map(lambda number: (place, corpus.window(length, int(number))))
 
-    return grain.MapDataset.mix([shuffled(*pair) for pair in enumerate(corpora)], list(weights))
+    return grain.MapDataset.mix([windows(*pair) for pair in enumerate(corpora)], list(weights))
 
 
 def read_pieces(files: Mapping[str, epath.Path], column: str | None) -> Iterator[Piece]:

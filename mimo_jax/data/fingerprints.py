@@ -18,23 +18,24 @@ _RELEASED_COLUMNS = {
 }
 
 
-def digest_of(rows: Iterable[list[Any]]) -> str:
+def digest_of(rows: Iterable[list[Any]], prints_bytes: bool = False) -> str:
+    """With `prints_bytes`, bytes count as Python prints them, which is how the first release hashed them."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):  # Parquet spells an absent field as null.
+            return {str(key): plain(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, bytes) and not prints_bytes:
+            return hashlib.sha256(value).hexdigest()
+        if isinstance(value, set):
+            return sorted(map(repr, value))
+        return value.tolist() if hasattr(value, "tolist") else value
+
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(json.dumps(_plain(row), sort_keys=True, default=str).encode() + b"\n")
+        digest.update(json.dumps(plain(row), sort_keys=True, default=str).encode() + b"\n")
     return digest.hexdigest()
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):  # Parquet spells an absent field as null.
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes):
-        return hashlib.sha256(value).hexdigest()
-    if isinstance(value, set):
-        return sorted(map(repr, value))
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def released_fingerprint(tasks: Iterable[Task], options: RowOptions) -> str | None:
@@ -44,7 +45,7 @@ def released_fingerprint(tasks: Iterable[Task], options: RowOptions) -> str | No
     a prompt now joins several columns.
     """
     try:
-        return digest_of(_as_released(task, options) for task in tasks)
+        return digest_of((_as_released(task, options) for task in tasks), prints_bytes=True)
     except (AttributeError, LookupError, TypeError):
         return None
 
@@ -76,7 +77,7 @@ def _as_released(task: Task, options: RowOptions) -> list[Any]:
     if options.system_prompt and not isinstance(prompt, str):
         has_own = prompt[0]["role"] == "system" and len(prompt) > 1
         prompt = [{"role": "system", "content": options.system_prompt}, *prompt[has_own:]]
-    return [prompt, answer, _released_value(values)]
+    return [prompt, answer, values]
 
 
 def _released_message(item: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,12 +85,3 @@ def _released_message(item: Mapping[str, Any]) -> dict[str, Any]:
     content = message.get("content", "")
     text = content if isinstance(content, str) else "".join(part["text"] for part in content)
     return message | {"role": message["role"].strip().lower(), "content": text}
-
-
-def _released_value(value: Any) -> Any:
-    """Bytes were hashed as Python prints them."""
-    if isinstance(value, Mapping):
-        return {key: _released_value(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(_released_value, value)]
-    return str(value) if isinstance(value, bytes) else value

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from mimo_jax.data.candidates import Candidates, CandidateShape, Pairs, join_pieces, pack_piece
+from mimo_jax.data.candidates import Candidates, CandidateShape, join_pieces, pack_piece
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.media.rounds import Run, rounds_of
 from mimo_jax.data.placement import Outline, Placed, place_in_rows
@@ -264,6 +264,6 @@ def _pieces(parts: list[Example], columns: np.ndarray, shape: BatchShape) -> lis
     bounds = np.searchsorted(columns, length * np.arange(shape.pieces // shape.windows + 1))
     for start, end in itertools.pairwise(bounds):
         targets = np.repeat(columns[start:end] % length, np.diff(sets.offsets[start : end + 1]))
-        pairs = Pairs(targets, sets.ids[sets.offsets[start] : sets.offsets[end]])
-        pieces.append(pack_piece(pairs, shape.candidates))
+        ids = sets.ids[sets.offsets[start] : sets.offsets[end]]
+        pieces.append(pack_piece(ids, targets, shape.candidates))
     return pieces

@@ -1,15 +1,16 @@
 """Puts a row's prompt together from all the columns that it needs: for tasks and transcripts alike."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mimo_jax.data import choices, prompt_template
 from mimo_jax.data.column_names import CHAT_COLUMNS, USUAL
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.files import SUFFIXES
-from mimo_jax.data.media.parts import Supply, marked, pieces_of, read_content, text_only, with_rest
+from mimo_jax.data.media.parts import Supply, marked, pieces_of, read_content, text_only
 from mimo_jax.data.messages import checked_text, is_chat, message_of, read_history, read_messages, read_tools
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions, checked_variables
 from mimo_jax.data.rows import Row, as_text, fold, is_blank, parsed
@@ -37,8 +38,9 @@ def read_prompt(columns: Columns, options: RowOptions, labelling: choices.Labell
         column, value = "prompt_template", from_template(columns, options.prompt_template, labelling)
     else:
         column, value = _main_column(columns, options, has_media=bool(supply.columns))
-    where, tools, variables = columns.where(column), _tools(columns), template_kwargs_of(row, options)
-    system, history = system_of(columns), _history(columns, supply)
+    where, tools = columns.where(column), _listed(columns, "tools", _is_tools, read_tools)
+    variables, system = template_kwargs_of(row, options), system_of(columns)
+    history = _listed(columns, "history", _is_list, functools.partial(read_history, supply=supply))
     if not isinstance(value, str):
         if options.prompt_format == "text":
             raise UserError(f'{where} does not hold text, which prompt_format "text" needs; use "auto"')
@@ -59,8 +61,10 @@ def read_prompt(columns: Columns, options: RowOptions, labelling: choices.Labell
         chat = [message_of({"role": "user", "content": text}, where, supply)]
     elif joined:
         _surround(chat, before, after, where)
+    if unplaced := supply.rest(row.origin):  # As in TRL, they open the user's first turn.
+        first = next((message for message in chat if message["role"] == "user"), chat[0])
+        first |= marked([*unplaced, *pieces_of(first)])
     opening = int(chat[0]["role"] == "system")
-    chat = [*map(dict, with_rest(chat, supply, row.origin))]
     chat[opening:opening] = history
     if system:
         chat = opened_with(chat, system)
@@ -250,27 +254,20 @@ def _is_list(value: Any) -> bool:
     )
 
 
-def _history(columns: Columns, supply: Supply) -> Chat:
-    column, value = columns.find("history")
-    if value is None or not (_is_list(value) or "history" in columns.named):
-        return []
-    columns.mark_read(column)
-    try:
-        return read_history(columns.row.unpadded(value), columns.where(column), supply)
-    except UserError as error:
-        raise UserError(f"{error} (if it is not for the model, set columns.history={NO_COLUMN})") from error
+def _is_tools(value: Any) -> bool:
+    return bool(isinstance(value, str | Mapping) and _ONE_TOOL.match(as_text(value))) or _is_list(value)
 
 
-def _tools(columns: Columns) -> tuple[Mapping[str, Any], ...]:
-    column, value = columns.find("tools")
-    is_one = isinstance(value, str | Mapping) and _ONE_TOOL.match(as_text(value))
-    if value is None or not (is_one or _is_list(value) or "tools" in columns.named):
+def _listed(columns: Columns, role: str, fits: Callable[[Any], bool], read: Callable[[Any, str], Any]) -> Any:
+    """The history or the tools, from the column that the user names, or else from a usual one that `fits`."""
+    column, value = columns.find(role)
+    if value is None or not (role in columns.named or fits(value)):
         return ()
     columns.mark_read(column)
     try:
-        return read_tools(columns.row.unpadded(value), columns.where(column))
+        return read(columns.row.unpadded(value), columns.where(column))
     except UserError as error:
-        raise UserError(f"{error} (if it is not for the model, set columns.tools={NO_COLUMN})") from error
+        raise UserError(f"{error} (if it is not for the model, set columns.{role}={NO_COLUMN})") from error
 
 
 def template_kwargs_of(row: Row, options: RowOptions) -> Mapping[str, Any]:

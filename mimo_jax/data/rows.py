@@ -14,6 +14,7 @@ from mimo_jax.errors import UserError
 
 MAX_DEPTH = 100  # The deepest nesting of lists and objects.
 MAX_SIZE = 1 << 27  # Of one row: its bytes in a file of lines, or else its characters and list entries.
+_ABSENT = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +30,7 @@ class Row:
 
     def get(self, column: str) -> Any:
         """The value of a column, dotted if nested, in whatever case it is spelled; None if absent."""
-        try:
-            return lookup(self.values, column)
-        except KeyError:
-            return None
+        return None if (value := _lookup(self.values, column)) is _ABSENT else value
 
     @property
     def names(self) -> str:
@@ -50,27 +48,22 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
-def lookup(values: Any, column: str) -> Any:
-    """`values[column]`; else the key that folds to the same; else a dotted path. Raises KeyError."""
+def _lookup(values: Any, column: str) -> Any:
+    """`values[column]`; else the key that folds to the same; else a dotted path; else `_ABSENT`."""
     if not isinstance(values, Mapping):
-        raise KeyError(column)
+        return _ABSENT
     if column in values:
         return values[column]
+    folded = fold(column)
     for key, value in values.items():
-        if fold(key) == fold(column):
+        if fold(key) == folded:
             return value
     outer, dot, inner = column.partition(".")
-    if not dot:
-        raise KeyError(column)
-    return lookup(lookup(values, outer), inner)
+    return _lookup(_lookup(values, outer), inner) if dot else _ABSENT
 
 
 def contains(values: Any, column: str) -> bool:
-    try:
-        lookup(values, column)
-    except KeyError:
-        return False
-    return True
+    return _lookup(values, column) is not _ABSENT
 
 
 def parsed(value: Any, where: str) -> Any:

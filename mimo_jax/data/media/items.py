@@ -1,9 +1,8 @@
 """Splits a media file into items (an image, a video slice, an audio segment), and decodes each to values."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -93,29 +92,15 @@ def mel_frames(sound: Media, config: AudioTokenizerConfig) -> int:
 _DECODED = Recent(_DECODED_BYTES)  # An item is decoded for the sampler, and again for the trainer.
 
 
-def _remembered(decode: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    @functools.wraps(decode)
-    def remembering(subject: Item | Media, config: Hashable) -> np.ndarray:
-        key = (without_content(subject), config)
-        if (value := _DECODED.get(key)) is None:
-            _DECODED.put(key, value := decode(subject, config))
-        return value
-
-    return remembering
-
-
-def without_content(subject: Item | Media) -> Hashable:
+def without_content(item: Item) -> Hashable:
     """A key that keeps no file in memory."""
-    return (
-        subject.digest if isinstance(subject, Media) else (subject.media.digest, subject.part, subject.shape)
-    )
+    return item.media.digest, item.part, item.shape
 
 
 def _run_length(item: Item, config: VisionConfig) -> int:
     return max(_RUN_BYTES // (4 * math.prod(item.shape) * config.patch_values), 1)
 
 
-@_remembered
 def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices patches values"]:
     (rows, columns), patch, merge = item.shape, config.patch, config.merge
     with files.reopened(item.media) as (content, form):
@@ -134,14 +119,17 @@ def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices pat
 def patches_of(item: Item, config: VisionConfig) -> Float[np.ndarray, "patches values"]:
     """The normalised patches, token by token in row-major order. An image fills every frame of its slice."""
     place = item.part % _run_length(item, config)
-    return _run_from(dataclasses.replace(item, part=item.part - place), config)[place]
+    first = dataclasses.replace(item, part=item.part - place)
+    return _DECODED.get_or_make((without_content(first), config), lambda: _run_from(first, config))[place]
 
 
-@_remembered
 def mel_of(sound: Media, config: AudioTokenizerConfig) -> Float[np.ndarray, "frames bands"]:
-    with files.reopened(sound) as (content, form):
-        samples = streams.read_sound(content, form, config.sample_rate, _samples(sound, config))
-    return log_mel(samples, config)
+    def decoded() -> np.ndarray:
+        with files.reopened(sound) as (content, form):
+            samples = streams.read_sound(content, form, config.sample_rate, _samples(sound, config))
+        return log_mel(samples, config)
+
+    return _DECODED.get_or_make((sound.digest, config), decoded)
 
 
 def values_of(item: Item, encoders: Encoders) -> Float[np.ndarray, "length values"]:

@@ -206,15 +206,6 @@ def text_only() -> Supply:
     return Supply(refuse)
 
 
-def with_rest(messages: Iterable[Message], supply: Supply, where: str) -> list[Message]:
-    """As in TRL, the media of a row that have no place of their own open the user's first turn."""
-    messages = list(messages)
-    if (rest := supply.rest(where)) and messages:
-        at = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
-        messages[at] = {**messages[at], **marked([*rest, *pieces_of(messages[at])])}
-    return messages
-
-
 def in_parts(message: Message) -> Message:
     """The message with its media as OpenAI's content parts, fit for JSON. `read_content` reads it back."""
     if not media_in(message):

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from mimo_jax.data.media.items import Encoders, frame_times, items_of, tokens_of
+from mimo_jax.data.media.parts import pieces_of
 from mimo_jax.errors import UserError
-from mimo_jax.rl.media import MARK, Item, Kind, Media, media_in
+from mimo_jax.rl.media import Item, Kind, Media, media_in
 from mimo_jax.rl.types import Message
 
 KEY = re.compile("\ud801((image|video|audio):[0-9a-f]{64})\ud801")
@@ -47,10 +48,9 @@ def tokens_for(kind: Kind) -> tuple[str, ...]:
 
 def keyed(message: Message) -> Message:
     """The message with a key in place of each media mark. Media whose marks were cut off are left out."""
-    if not (media := media_in(message)):
+    if not media_in(message):
         return message
-    first, *rest = message["content"].split(MARK, len(media))
-    content = first + "".join(f"\ud801{_key(m)}\ud801{text}" for m, text in zip(media, rest, strict=False))
+    content = "".join(x if isinstance(x, str) else f"\ud801{_key(x)}\ud801" for x in pieces_of(message))
     return {name: x for name, x in message.items() if name != "media"} | {"content": content}
 
 

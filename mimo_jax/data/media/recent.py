@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -26,3 +26,8 @@ class Recent:
             self._held[key] = value
             while self._bytes > self._limit and len(self._held) > 1:
                 self._bytes -= self._held.popitem(last=False)[1].nbytes
+
+    def get_or_make(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
+        if (value := self.get(key)) is None:
+            self.put(key, value := make())
+        return value
