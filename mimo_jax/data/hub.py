@@ -169,15 +169,16 @@ def _declared_splits(declared: Any, files: Sequence[str]) -> dict[str, list[str]
 
 
 def _splits_from_names(files: Sequence[str]) -> dict[str, list[str]]:
-    """As on the hub, a split's shards replace its other files, and a folder's name overrules a file's."""
-    named: dict[str, list[str]] = {}
-    shards: dict[str, list[str]] = {}
+    """As on the hub, a split is its shards, or else its folders, or else the files named after it."""
+    shards, in_folders, named = (dict[str, list[str]]() for _ in range(3))
     for file in files:
         if shard := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", file):
             shards.setdefault(shard[1], []).append(file)
-        elif split := _split_of(file.rpartition("/")[0]) or _split_of(file):
+        elif split := _split_of(file.rpartition("/")[0]):
+            in_folders.setdefault(split, []).append(file)
+        elif split := _split_of(file):
             named.setdefault(split, []).append(file)
-    return named | shards or {"train": list(files)}
+    return named | in_folders | shards or {"train": list(files)}
 
 
 def _split_of(path: str) -> str | None:

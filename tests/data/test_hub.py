@@ -49,6 +49,7 @@ REPOS = {
     ),
     "me/nested": ([], ["train/a.jsonl", "train/test_cases.jsonl", "test/a.jsonl"]),
     "me/leftovers": ([], ["data/train-00000-of-00001.parquet", "data/train_old.parquet"]),
+    "me/copied": ([], ["train/a.jsonl", "train.jsonl"]),
     "me/stars": ([config("all", train="a**")], ["a.jsonl"]),
     "me/script": ([], ["script.py"]),
 }
@@ -68,6 +69,10 @@ FOUND = {
     "me/nested": ["train/a.jsonl", "train/test_cases.jsonl"],
     "me/nested:test": ["test/a.jsonl"],
     "me/leftovers": ["data/train-00000-of-00001.parquet"],
+    "me/copied": ["train/a.jsonl"],
+    # A file that its split leaves out is read by its own name.
+    "hf://datasets/me/leftovers/data/train_old.parquet": ["data/train_old.parquet"],
+    "hf://datasets/me/nested/train/test_cases.jsonl": ["train/test_cases.jsonl"],
 }
 REFUSED = {
     "openai/gsm8k:tset": "no split 'tset'; did you mean 'test'",
@@ -172,21 +177,40 @@ def test_finds_the_files_of_a_split(hub, source):
     assert hub[0][source] == FOUND[source]
 
 
+def assert_splits_follow_datasets(configs, files, folder):
+    library, files = pytest.importorskip("datasets.data_files"), sorted(files)
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).touch()
+    patterns = configs[0]["data_files"] if configs else library.get_data_patterns(str(folder))
+    splits = library.DataFilesDict.from_patterns(library.sanitize_patterns(patterns), str(folder))
+    assert splits
+    for split, paths in splits.items():
+        ours = _split_files("me/rows", {"files": files, "configs": configs}, None, str(split))
+        assert ours == sorted({os.path.relpath(path, folder) for path in paths})
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize("repo", ["plain", "shards", "globs", "deep", "nested", "leftovers"])
 def test_splits_are_those_that_datasets_finds(repo, tmp_path):
-    library = pytest.importorskip("datasets.data_files")
     configs, files = REPOS[f"me/{repo}"]
-    files = sorted(set(files) - {"dataset_infos.json"})
-    for file in files:
-        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / file).touch()
-    patterns = configs[0]["data_files"] if configs else library.get_data_patterns(str(tmp_path))
-    splits = library.DataFilesDict.from_patterns(library.sanitize_patterns(patterns), str(tmp_path))
-    assert splits
-    for split, paths in splits.items():
-        ours = _split_files(repo, {"files": files, "configs": configs}, None, str(split))
-        assert ours == sorted(os.path.relpath(path, tmp_path) for path in paths)
+    assert_splits_follow_datasets(configs, set(files) - {"dataset_infos.json"}, tmp_path)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "files",
+    [
+        "train/test.jsonl test/train.jsonl",
+        "train/a.jsonl train.jsonl test/a.jsonl extra_test.jsonl",
+        "data/dev/train.jsonl data/training/eval.jsonl data/train.jsonl",
+        "train_2024/test.jsonl old-test/a.jsonl",
+        "data/train-00000-of-00002.jsonl data/train-00001-of-00002.jsonl train/a.jsonl train.jsonl",
+        "data/test-00000-of-00001.jsonl data/train-00000-of-00001.jsonl test/train.jsonl",
+    ],
+)
+def test_where_folders_and_file_names_suggest_different_splits_datasets_decides(files, tmp_path):
+    assert_splits_follow_datasets([], files.split(), tmp_path)
 
 
 @pytest.mark.parametrize("source", REFUSED)
