@@ -94,12 +94,11 @@ def _parsed(file: DataFile) -> Iterator[Row]:
 
 def json_rows(text: str, name: str, first_line: int = 1) -> Iterator[Row]:
     """A run of JSON values, one a line or not, each an object or an array of objects."""
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
     line, start, end, count = first_line, 0, 0, 0
     while (gap := _BETWEEN_ROWS.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # An unfinished line of JSONL is noticed only on the next one, so blame the row's own.
             noticed = error.lineno + first_line - 1
@@ -125,3 +124,6 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(repeated, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {repeated!r} occurs twice")
     return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)

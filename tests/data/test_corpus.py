@@ -135,7 +135,7 @@ def test_memory_follows_the_piece_and_not_the_file(tmp_path, monkeypatch):
 
 def save(texts, path):
     if path.suffix == ".parquet":
-        return parquet.write_table(pyarrow.table({"text": texts}), path, row_group_size=256)
+        return parquet.write_table(pyarrow.table({"text": texts}), path, row_group_size=32)
     with pyarrow.output_stream(path) as file:  # Compresses as the suffix says.
         file.write("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())
 
@@ -143,9 +143,10 @@ def save(texts, path):
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet"])
 def test_no_streamed_format_keeps_what_it_has_read(name, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "PIECE", 1 << 16)
+    monkeypatch.setattr("mimo_jax.data.parquet._ROWS_AT_ONCE", 32)
     rng, peaks = np.random.default_rng(0), []
-    for rows in (1024, 8192):
-        save([rng.bytes(250).hex() for _ in range(rows)], path := tmp_path / f"{rows}{name}")
+    for rows in (128, 1024):
+        save([rng.bytes(2000).hex() for _ in range(rows)], path := tmp_path / f"{rows}{name}")
         characters, in_arrow, before = 0, 0, pyarrow.total_allocated_bytes()
         tracemalloc.start()
         for piece in documents.read_documents(name, epath.Path(path)):
@@ -153,7 +154,7 @@ def test_no_streamed_format_keeps_what_it_has_read(name, tmp_path, monkeypatch):
             in_arrow = max(in_arrow, pyarrow.total_allocated_bytes() - before)
         peaks.append(tracemalloc.get_traced_memory()[1] + in_arrow)
         tracemalloc.stop()
-        assert characters >= 500 * rows
+        assert characters >= 4000 * rows
     assert peaks[1] < 1.5 * peaks[0]
 
 

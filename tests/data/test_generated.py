@@ -1,6 +1,7 @@
 import collections
 import re
 
+from mimo_jax.data.readers import read_rows
 from mimo_jax.data.tasks import load_tasks
 from mimo_jax.envs.verifiers import VERIFIERS
 
@@ -34,8 +35,9 @@ def test_a_stock_answers_words_cannot_be_told_from_their_positions():
 
 
 def test_the_working_is_a_merge_sorts_and_only_the_result_is_rewarded():
-    train, test = (load_tasks("generated:working", split=split) for split in ("train", "test"))
-    assert len({task.prompt[-1]["content"] for task in train + test}) == len(train) + 256
+    train = [row.values["question"] for row in read_rows("generated:working")]
+    test = load_tasks("generated:working", split="test")
+    assert len({*train, *(task.prompt[-1]["content"] for task in test)}) == len(train) + 256
     shown = set()
     for task in test:
         question, (working, result) = task.prompt[-1]["content"], task.answer.split("=")

@@ -34,10 +34,12 @@ def sets_of(batch):
         for block in range(*starts[chunk : chunk + 2]):
             # The loss promises this to its scatters.
             assert (np.diff(ids[chunk]) > 0).all() and (np.diff(visitors[block]) > 0).all()
-            bits = np.unpackbits(members[block].view(np.uint8), axis=-1, bitorder="little")
-            for visitor, slot in np.argwhere(bits):
-                column = piece * batch.mask.shape[1] // pieces + visitors[block, visitor]
-                sets[row, column].append(ids[chunk, slot])
+            visitor, word = np.nonzero(members[block])
+            filled = members[block][visitor, word, None]
+            at, bit = np.nonzero(np.unpackbits(filled.view(np.uint8), axis=-1, bitorder="little"))
+            columns = piece * batch.mask.shape[1] // pieces + visitors[block, visitor[at]]
+            for column, id in zip(columns.tolist(), ids[chunk, 32 * word[at] + bit].tolist(), strict=True):
+                sets[row, column].append(id)
     return sets
 
 
@@ -73,11 +75,11 @@ def test_every_target_comes_once_with_its_own_context_routes_and_set(seed, share
             number, target = batch.values["names"][row, place]
             example, seen = examples[number], seen_by(batch, row, batch.index[row, place])
             length = example.index[target] + 1
-            np.testing.assert_array_equal(batch.tokens[row, seen], example.tokens[:length])
-            np.testing.assert_array_equal(batch.routes[row, seen], example.routes[:length])
-            np.testing.assert_array_equal(batch.layout.positions[row, seen], np.arange(length))
+            assert batch.tokens[row, seen].tolist() == example.tokens[:length].tolist()
+            assert batch.routes[row, seen].tolist() == example.routes[:length].tolist()
+            assert batch.layout.positions[row, seen].tolist() == [*range(length)]
             start, end = example.candidates.offsets[target : target + 2]
-            assert sorted(sets[row, place]) == sorted(example.candidates.ids[start:end])
+            assert sorted(sets[row, place]) == sorted(example.candidates.ids[start:end].tolist())
             found.append((number, target))
     assert sorted(found) == [(n, t) for n, example in enumerate(examples) for t in range(len(example.index))]
 
@@ -89,7 +91,7 @@ def test_without_sharing_reach_is_a_segment_id(seed):
         for row, reach in enumerate(batch.layout.reach):
             for query in range(20):
                 same = np.flatnonzero(reach[: query + 1] == reach[query])
-                np.testing.assert_array_equal(seen_by(batch, row, query), same)
+                assert seen_by(batch, row, query).tolist() == same.tolist()
                 assert (batch.layout.real[row, same] == batch.layout.real[row, query]).all()
 
 

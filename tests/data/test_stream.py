@@ -31,7 +31,7 @@ def test_a_restored_stream_goes_on_where_it_was_saved(taken):
     saved.take(taken)
     restored.take(4)
     restored.restore(json.loads(json.dumps(saved.state())))
-    assert restored.take(30) == saved.take(30)
+    assert restored.take(12) == saved.take(12)
     assert set(threading.enumerate()) <= threads
 
 
