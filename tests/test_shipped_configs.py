@@ -5,11 +5,14 @@ import wave
 
 import numpy as np
 import pytest
+from support import trainers
+from support.runs import leave_plots_blank
 from support.sandboxes import sandboxes  # noqa: F401
 from support.shipped import cut_down, few_layers, shipped
 
 import mimo_jax
 from mimo_jax.data import corpus
+from mimo_jax.training import vocabulary
 
 pytestmark = pytest.mark.usefixtures("sandboxes")
 
@@ -40,8 +43,13 @@ def cases():
 @pytest.mark.parametrize("spec", [*cases()])
 def test_it_trains(spec, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "cache_folder", lambda: tmp_path / "corpora")
+    trainers.share(monkeypatch)
+    if spec != "nano":  # It has each kind of plot.
+        leave_plots_blank(monkeypatch)
     whole = mimo_jax.load_config(spec)
     keys = cut_down(whole) | users_files(spec, tmp_path)
+    if "model.merges" in keys:  # A stand-in's tokenizer learns from demonstrations, each in a sandbox.
+        monkeypatch.setattr(vocabulary, "_STUDIED_TASKS", 8)
     for name, later in whole.later_runs.items():
         own = {key: x for key, x in cut_down(later).items() if key.endswith(("steps", "batch"))}
         own["teacher.tasks"] = 256  # An untrained teacher ends few of its turns.
