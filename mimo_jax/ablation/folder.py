@@ -53,6 +53,7 @@ class Folder:
         self._ablation, self.path = ablation, path
         self._ended: dict[Cell, list[Row]] = {}  # With their metrics.
         self._diverged: dict[Cell, Cell] = {}  # In which run: its own or an origin. These have no metrics.
+        self._configs: dict[Cell, Config] = {}
 
     def rows(self, cell: Cell) -> list[Row] | None:
         """The cell's metrics, or None until it has ended."""
@@ -152,7 +153,9 @@ class Folder:
         return keys
 
     def config(self, cell: Cell) -> Config:
-        return load_config(self._ablation.base, self.keys(cell))
+        if cell not in self._configs:
+            self._configs[cell] = load_config(self._ablation.base, self.keys(cell))
+        return self._configs[cell]
 
     def origin(self, cell: Cell) -> str | None:
         """Its `--from`. A run that began elsewhere, when the arms shared other stages, resumes with none."""

@@ -32,12 +32,18 @@ def abstract_params(init: Callable[[Any], Params], mesh: Mesh) -> Params:
     return laid_out(shapes, parameter_shardings(shapes, mesh))
 
 
-def random_params(init: Callable[[Any], Params], mesh: Mesh, seed: int) -> Params:
+def random_params(init: functools.partial[Params], mesh: Mesh, seed: int) -> Params:
     """Each device makes only its own shard. The values do not depend on the mesh."""
+    return _initialiser(mesh, init.func, *init.args)(jax.random.key(seed))
+
+
+@functools.cache  # An ablation starts many runs from one architecture.
+def _initialiser(mesh: Mesh, function: Callable[..., Params], *configs: Any) -> Callable[[Any], Params]:
+    init = functools.partial(function, *configs)
     layouts = parameter_shardings(jax.eval_shape(init, jax.random.key(0)), mesh)
-    # It runs once. Optimising a generator for each parameter would take a CPU half a minute.
+    # It seldom runs. Optimising a generator for each parameter would take a CPU half a minute.
     options = {"xla_backend_optimization_level": 0} if Execution(mesh).tuning.slow_init_compile else None
-    return jax.jit(init, out_shardings=layouts, compiler_options=options)(jax.random.key(seed))
+    return jax.jit(init, out_shardings=layouts, compiler_options=options)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """report.html: a run, or several side by side, in one page that needs no network and no scripts."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -64,6 +65,14 @@ def may_replace(path: epath.Path) -> bool:
 
 
 def write_page(template: str, path: epath.Path, **values: Any) -> epath.Path:
+    styles = [plots.line_style(index) for index in range(max(MAX_RUNS, charts.MAX_LINES))]
+    page = _environment().get_template(template).render(styles=styles, **values)
+    storage.write_whole(path, _UNPRINTABLE.sub("\ufffd", page))
+    return path
+
+
+@functools.cache  # It keeps the compiled templates.
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mimo_jax.report", "."),
         autoescape=True,
@@ -73,10 +82,7 @@ def write_page(template: str, path: epath.Path, **values: Any) -> epath.Path:
     )
     environment.filters |= {"number": _number, "signed": _signed, "percent": _percent, "duration": _duration}
     environment.filters["clip"] = groups.clip
-    styles = [plots.line_style(index) for index in range(max(MAX_RUNS, charts.MAX_LINES))]
-    page = environment.get_template(template).render(styles=styles, **values)
-    storage.write_whole(path, _UNPRINTABLE.sub("\ufffd", page))
-    return path
+    return environment
 
 
 def _names(paths: Sequence[epath.Path]) -> list[str]:
