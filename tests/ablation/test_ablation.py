@@ -9,12 +9,13 @@ from support.runs import files, run, state_bits, write_jsonl
 
 import mimo_jax
 
+SAVE_AT_THE_END = {"checkpoint.every": 0}
 FILE = """
 from mimo_jax import Ablation, Claim, Tuned
 
 def get_config():
     arms = {"long": {"steps": 2}, "short": {"steps": 1}}
-    keys = {"sft.steps": 1, "sft.batch": 4, "sft.optimizer.name": "adamw"}
+    keys = {"sft.steps": 1, "sft.batch": 4, "sft.optimizer.name": "adamw", "checkpoint.every": 0}
     claim = Claim("long", "short", "reward", mechanism="loss", text="<b>Longer</b>")
     return Ablation("tiny.py", arms, keys, seeds=(0, 1), claims=[claim])
 """
@@ -78,7 +79,7 @@ def test_more_steps_let_no_other_key_change_and_an_edit_between_seeds_is_told(pr
 @pytest.mark.parametrize("alone", [False, True], ids=["it shared SFT", "it shared nothing"])
 def test_a_run_goes_on_after_an_arm_is_put_before_it(project, alone):
     def ablate(**arms):
-        keys = {"sft.steps": 1, "sft.batch": 4, "sft.optimizer.name": "adamw"}
+        keys = {"sft.steps": 1, "sft.batch": 4, "sft.optimizer.name": "adamw", **SAVE_AT_THE_END}
         claims = [mimo_jax.Claim("a", "b", "reward")]
         mimo_jax.ablate(
             mimo_jax.Ablation("tiny.py", arms, keys, seeds=[0], claims=claims), "my runs", cell="a/seed0"
@@ -135,6 +136,7 @@ def test_a_run_without_a_figure_loses_its_trial_or_withholds_its_verdict(project
 )
 def test_a_trial_that_diverges_loses_and_is_not_run_again(project, key, wild, cell, cause):
     keys = {"sft.steps": 4, "sft.batch": 4, "sft.optimizer.name": "adamw", "rollout.patience": 2}
+    keys |= SAVE_AT_THE_END
 
     def ablate(*rates, **options):
         tuned = {key: mimo_jax.Tuned(*rates), "steps": mimo_jax.Tuned(2, 3)}
@@ -184,7 +186,7 @@ def test_when_all_trials_lose_by_their_origin_its_removal_is_the_remedy(project)
 
 @pytest.mark.slow
 def test_an_arm_that_diverges_outside_tuning_stops_the_command(project):
-    arms = {"sound": {}, "wild": {"optimizer.learning_rate": 1e39}}
+    arms = {"sound": {"steps": 1}, "wild": {"optimizer.learning_rate": 1e39}}
     claims = [mimo_jax.Claim("sound", "wild", "reward")]
     with pytest.raises(mimo_jax.UserError, match=r"wild/seed0: .*logits are not finite"):
         mimo_jax.ablate(mimo_jax.Ablation("tiny.py", arms, seeds=[0], claims=claims), "runs")
@@ -203,7 +205,7 @@ def test_a_mistyped_metric_costs_one_run_however_often_it_is_tried(project):
 def test_the_best_trial_is_used_and_an_arm_may_start_from_another(project, lower, best):
     arms = {"tuned": {"steps": mimo_jax.Tuned(2, 3, 1)}, "later": {"steps": 1, "model.source": "run:tuned"}}
     claim = mimo_jax.Claim("tuned", "later", "step", lower_is_better=lower)
-    ablation = mimo_jax.Ablation("tiny.py", arms, seeds=[0], claims=[claim])
+    ablation = mimo_jax.Ablation("tiny.py", arms, SAVE_AT_THE_END, seeds=[0], claims=[claim])
     planned = mimo_jax.ablate(ablation, "runs", dry_run=True)["cells"]
     assert [cell["name"] for cell in planned if not cell["command"]] == ["tuned/seed0"]
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
+from support import trainers
 from support.runs import leave_plots_blank
 from support.shipped import CONFIGS, cut_down, shipped
 
@@ -28,16 +29,34 @@ def by_chance(completions, **_):
     return [float(sum(str(completion).encode()) % 2) for completion in completions]
 
 
+def cheapest(name, config):
+    """Keys for what is quickest to compile, wherever the ablation is about something else.
+
+    tests/test_shipped_configs.py runs each base with its own optimizers and with experts.
+    """
+    keys = {f"{stage}.optimizer.name": "adamw" for stage in ("sft", "draft", "online_draft", "mopd")}
+    keys |= {"draft.model.layers": 1, "draft.model.taps": 1, "teacher.tasks": 4}
+    if name != "optimizers":
+        keys["optimizer.name"] = "adamw"
+    if name not in ("consistency", "mxfp4", "router"):
+        keys |= {"model.architecture.layers": ("global_dense",), "model.mxfp4": False}
+    if name == "mixer":
+        for source, own in config.sources.items():
+            keys[f"sources.{source}.env.options.median_seconds"] = own.env.options["median_seconds"] / 20
+    return keys
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ablations.SHIPPED)
 def test_every_arm_takes_a_step_or_two_and_has_its_metrics(name, tmp_path, monkeypatch):
     leave_plots_blank(monkeypatch)
+    trainers.share(monkeypatch)
     ablation = read_ablation(name)
 
     def quick(own):
         own = own | {key: each.values[0] for key, each in tuned_keys(own).items()}
         config = mimo_jax.load_config(ablation.base, {**ablation.keys, **own})
-        keys = cut_down(config) | {"teacher.tasks": 4}
+        keys = cut_down(config) | cheapest(name, config)
         if name == "optimizers":
             keys["rollout.prompts"] = len(str(own["steps"]))
         elif name == "grading":  # Only passes are graded.
@@ -123,10 +142,9 @@ def test_the_prose_on_replay_follows_the_figures():
 
 
 @pytest.mark.slow
-def test_one_command_redraws_the_page_and_its_plots(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "experiments.reproductions", f"--out={tmp_path}"], cwd=harness.ROOT, check=True
-    )
+def test_one_command_redraws_the_page_and_its_plots(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["reproductions", f"--out={tmp_path}"])
+    runpy.run_path(reproductions.__file__, run_name="__main__")
     for name, kept in reproductions.read_kept().items():
         assert (tmp_path / f"plots/{name}.svg").read_text("utf-8").count("each seed") == len(
             kept["results"]["claims"]

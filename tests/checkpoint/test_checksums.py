@@ -28,9 +28,11 @@ def placed(fsdp):
 
 
 def flip(file, bit):
-    content = bytearray(file.read_bytes())
-    content[bit // 8] ^= 1 << bit % 8
-    file.write_bytes(content)
+    with file.open("r+b", buffering=0) as opened:  # In place, since some disks flush a file that is replaced.
+        opened.seek(bit // 8)
+        (byte,) = opened.read(1)
+        opened.seek(bit // 8)
+        opened.write(bytes([byte ^ 1 << bit % 8]))
 
 
 def saved(folder):
@@ -73,11 +75,11 @@ def test_no_flipped_bit_in_any_file_changes_what_is_read(tmp_path, name, read):
 
 
 def test_every_bit_of_the_state_counts(tmp_path):
-    state = saved(tmp_path) / "state.json"
+    state, workdir = saved(tmp_path) / "state.json", store.absolute(tmp_path)
     for bit in range(8 * state.stat().st_size):
         flip(state, bit)
         with pytest.raises(UserError, match=r"checkpoints/rl/7/state\.json"):
-            _ = store.Checkpoint(store.absolute(tmp_path), "rl", 7).state
+            _ = store.Checkpoint(workdir, "rl", 7).state
         flip(state, bit)
 
 

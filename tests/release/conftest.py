@@ -3,7 +3,7 @@ import pathlib
 import tarfile
 
 import pytest
-from support import runs
+from support import runs, trainers
 
 
 @pytest.fixture
@@ -13,4 +13,5 @@ def release(tmp_path, monkeypatch):
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     runs.leave_plots_blank(monkeypatch)
+    trainers.share(monkeypatch)
     return json.loads((tmp_path / "expected.json").read_text())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import workdirs
 from support.chats import chat_tokenizer
+from support.runs import leave_plots_blank
 
 from mimo_jax.errors import UserError
 from mimo_jax.report import groups, plots
@@ -168,7 +169,8 @@ def test_the_table_of_sources_has_only_the_columns_of_its_stage(tmp_path):
 
 @pytest.mark.parametrize("stage", ["rl", "sft", "a new one"])
 @pytest.mark.parametrize("signals", [[], ["reward"], ["reward", "reverse_kl"]])
-def test_a_section_follows_from_its_metrics_whatever_its_stage_is_called(tmp_path, stage, signals):
+def test_a_section_follows_from_its_metrics_and_not_from_its_name(tmp_path, monkeypatch, stage, signals):
+    leave_plots_blank(monkeypatch)
     names = ["step", "loss", "experts/load_cv", *signals]
     rows = [{"stage": stage} | dict.fromkeys(names, step) for step in (1, 2)]
     text = Page(write_report([workdirs.make_workdir(tmp_path, rows)])).text
