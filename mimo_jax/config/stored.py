@@ -42,8 +42,9 @@ def changed_keys(
     unknown, known, new = (flatten_dict(tree, sep=".") for tree in trees)
     inherited = {key: known[top] for key in new if (top := unsourced(key)) in known}  # For a new source.
     old = inherited | unknown | known
-    bound = (key for key in old | new if not any(f"{unsourced(key)}.".startswith(f"{x}.") for x in free))
-    return {key: (old.get(key), new.get(key)) for key in bound if old.get(key) != new.get(key)}
+    changed = (key for key in old | new if old.get(key) != new.get(key))
+    bound = (key for key in changed if not any(f"{unsourced(key)}.".startswith(f"{x}.") for x in free))
+    return {key: (old.get(key), new.get(key)) for key in bound}
 
 
 def as_trained(checkpoint: Checkpoint | None, source: str | None = None) -> RowOptions:
