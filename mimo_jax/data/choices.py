@@ -52,9 +52,8 @@ def _label_themselves(texts: Sequence[str]) -> bool:
 def choices_in(value: Any, column: str) -> Choices | None:
     """A list, an object by label, ARC's two lists, or text that lists them. None for anything else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        # NumPy prints a list without commas, which Python would read as one long string.
         with contextlib.suppress(UserError):
-            value = value if re.search(r"""['"]\s+['"]""", value) else parsed(value, column)
+            value = parsed(value, column)
     if isinstance(value, Mapping) and all(isinstance(value.get(key), list) for key in ("text", "label")):
         return Choices(value["text"], [column], value["label"])
     if isinstance(value, Mapping):

@@ -1,6 +1,5 @@
 """A row of a user's file, and how its columns are found by name."""
 
-import ast
 import dataclasses
 import functools
 import json
@@ -10,6 +9,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from mimo_jax.data.python_text import python_literal
 from mimo_jax.errors import UserError
 
 MAX_DEPTH = 100  # The deepest nesting of lists and objects.
@@ -70,12 +70,12 @@ def parsed(value: Any, where: str) -> Any:
     """Decodes a string that holds JSON, or a Python literal as pandas writes one. Other values are kept."""
     if not isinstance(value, str):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, python_literal):
         try:
             return check_value(parse(value.strip()), where)
         except RecursionError:
             raise too_deep(where) from None
-        except (ValueError, TypeError, SyntaxError, MemoryError):
+        except (ValueError, TypeError, SyntaxError):
             continue
     raise UserError(f"{where} is {value!r:.60}, which is not valid JSON; mend it")
 

@@ -1,17 +1,12 @@
 """Reads and validates a row's columns and nested objects, from JSON, Parquet or CSV alike."""
 
-import ast
-import contextlib
 import json
 import math
 import re
-import threading
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mimo_jax.data.rows import Row, check_value, is_blank
-from mimo_jax.data.rows import without_nulls as without_nulls
+from mimo_jax.data.rows import Row, is_blank, parsed
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
 
@@ -21,7 +16,6 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _NESTED = re.compile(r"""\s*+(?:\[|\{\s*+["'}])""")  # The start of a list or an object, unlike "{name}".
 _REQUIRED: Any = object()
 MOST_SECONDS = 86_400
-_parsing = threading.Lock()  # Warning filters are global to the process.
 
 
 def row_of(task: Task) -> Row:
@@ -118,36 +112,11 @@ class Fields:
         return [Fields(item, f"{self.where}: {key}[{index}]", known) for index, item in items]
 
 
-def parse_python(source: str) -> ast.Module:
-    """Parses without running or warning. Raises SyntaxError for any source that cannot be parsed."""
-    with _parsing, warnings.catch_warnings(action="ignore"):
-        try:
-            return ast.parse(source)
-        except (ValueError, RecursionError, MemoryError) as error:
-            raise SyntaxError(str(error) or "it is nested too deeply") from None
-
-
-def from_json(value: Any, where: str) -> Any:
-    """Parses a list or an object that CSV gives as text, in JSON or as a Python literal."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return check_value(json.loads(value), where)
-    except (ValueError, RecursionError) as error:
-        problem = error
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, IndexError, RecursionError):
-        tree = parse_python(value.strip()).body[0]
-        # NumPy prints a list without commas, which Python would read as one long string.
-        if isinstance(tree, ast.Expr) and ast.unparse(tree) == value.strip():
-            return check_value(ast.literal_eval(tree.value), where)
-    raise UserError(f"{where} is text but not JSON ({problem}); mend it")
-
-
 def structure(row: Row, column: str) -> Any:
-    """Returns a column, parsed by `from_json` if its text begins like a list or an object."""
+    """Returns a column, parsed by `parsed` if its text begins like a list or an object."""
     value = row.get(column)
     is_nested = isinstance(value, str) and _NESTED.match(value)
-    return from_json(value, f"{row.origin}: {column!r}") if is_nested else value
+    return parsed(value, f"{row.origin}: {column!r}") if is_nested else value
 
 
 def mistake(row: Row, column: str, wanted: str) -> UserError:

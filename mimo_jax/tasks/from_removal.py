@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mimo_jax.data.python_text import parse_python
 from mimo_jax.envs.code.changes import is_setting, is_test, is_test_module
 from mimo_jax.envs.code.repair_rows import RepairTask
-from mimo_jax.envs.fields import parse_python
 from mimo_jax.errors import UserError
 from mimo_jax.tasks.projects import read_folder
 from mimo_jax.tasks.reasons import LeftOut, Results

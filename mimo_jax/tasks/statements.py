@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mimo_jax.agents.client import ChatClient
+from mimo_jax.data.python_text import parse_python
 from mimo_jax.envs.code.changes import diff
 from mimo_jax.envs.code.repair_rows import Changes, Tree
-from mimo_jax.envs.fields import parse_python
 from mimo_jax.tasks.reasons import LeftOut
 
 _TRAILER = re.compile(

@@ -19,6 +19,7 @@ _PACKAGES = (
     "numpy",
     "tokenizers",
 )
+_SOURCE_SUFFIXES = (".py", ".cc", ".h", ".js", ".sh", ".toml")
 
 
 def versions() -> dict[str, str]:
@@ -37,7 +38,7 @@ def installed(packages: Iterable[str]) -> dict[str, str]:
 def _code_hash() -> str:
     """Hashes the source, since the package's version stays the same while a checkout changes."""
     digest, root = hashlib.sha256(), pathlib.Path(__file__).parents[2]
-    for file in sorted([*root.glob("mimo_jax/**/*.py"), *root.glob("pallas_kernels/**/*.py")]):
-        if "configs" not in file.relative_to(root).parts:
+    for file in sorted([*root.glob("mimo_jax/**/*.*"), *root.glob("pallas_kernels/**/*.*")]):
+        if file.suffix in _SOURCE_SUFFIXES and "configs" not in file.relative_to(root).parts:
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

@@ -12,7 +12,6 @@ from pyarrow import parquet
 from mimo_jax.data import data_files, documents, model_files, readers, rows
 from mimo_jax.data.inputs import read_inputs
 from mimo_jax.data.tasks import fingerprint, load_tasks
-from mimo_jax.envs.fields import from_json
 from mimo_jax.envs.registry import read_task_rows
 from mimo_jax.errors import UserError
 
@@ -109,7 +108,7 @@ def test_deep_values_are_refused_wherever_they_hide(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"question": "Q", "chat_template_kwargs": nested(900)}))
     for attempt in (
         lambda: read_inputs([{"prompt": "Q", "deep": deep}], None, 9, 9),
-        lambda: from_json(nested(900), "here"),
+        lambda: rows.parsed(nested(900), "here"),
         lambda: model_files.read_json(epath.Path(tmp_path / "config.json")),
         lambda: load_tasks(tmp_path / "a.jsonl"),
     ):

@@ -165,6 +165,8 @@ def test_origins_count_the_lines_of_the_file(read):
         ("a.csv", 'q,a\n"x,1\ny,2\n"z",3\n', "a.csv line 2 has a stray or unclosed quote"),
         ("a.csv", "q,Q\n1,2\n", "names the column 'Q' twice"),
         ("a.csv", 'q\n"[{""role"": oops"', "line 2: column 'q' .* not valid JSON"),
+        ("a.csv", "q,images\nx,\"['a.png'\n 'b.png']\"", "column 'images' .* not valid JSON"),
+        ("a.csv", "q,reward_model\nx,{'ground_truth': ['1' '2']}", "column 'reward_model' .* not valid JSON"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
@@ -172,6 +174,11 @@ def test_origins_count_the_lines_of_the_file(read):
 def test_broken_files_name_the_place(read, name, content, message):
     with pytest.raises(UserError, match=message):
         read(name, content)
+
+
+def test_a_python_literal_may_hold_quotes_and_spaces_inside_a_string(read):
+    (row,) = read("a.tsv", "q\treward_model\nx\t{'ground_truth':[\"'1' '2'\", '3']}")
+    assert row.get("reward_model") == {"ground_truth": ["'1' '2'", "3"]}
 
 
 def test_deep_nesting_is_refused(read):

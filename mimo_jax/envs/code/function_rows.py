@@ -8,6 +8,7 @@ import keyword
 import sys
 from collections.abc import Callable, Mapping
 
+from mimo_jax.data.python_text import parse_python
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import fields
 from mimo_jax.errors import UserError
@@ -125,14 +126,14 @@ def _fenced(code: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _syntax_error(source: str) -> str | None:
     try:
-        fields.parse_python(source)
+        parse_python(source)
     except SyntaxError as error:
         return f"{error.msg}, on line {error.lineno or 1}"
     return None
 
 
 def _lacks_assert(test: str) -> bool:
-    body = [] if "assert" in test else fields.parse_python(test).body
+    body = [] if "assert" in test else parse_python(test).body
     return any(isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare) for node in body)
 
 
@@ -141,7 +142,7 @@ def _free_names(tests: tuple[str, ...], reference: str) -> tuple[tuple[str, ...]
     """Returns the names that the tests need from the solution, and the modules they use unimported."""
 
     def parse(source: str) -> ast.Module:
-        return fields.parse_python("" if _syntax_error(source) else source)
+        return parse_python("" if _syntax_error(source) else source)
 
     nodes = [node for test in tests for node in ast.walk(parse(test))]
     used = {node.id for node in nodes if isinstance(node, ast.Name)} - set(map(_bound_name, nodes))

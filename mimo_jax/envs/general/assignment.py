@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from mimo_jax.data.rows import Row
+from mimo_jax.data.rows import Row, parsed, without_nulls
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.base import Solution
-from mimo_jax.envs.fields import Fields, check_text, checked_path, from_json, without_nulls
+from mimo_jax.envs.fields import Fields, check_text, checked_path
 from mimo_jax.envs.general.changes import ALLOWANCE_KEYS, Allowance, check_allowances, read_allowance
 from mimo_jax.envs.general.database import blamed_on
 from mimo_jax.envs.general.programs import PROGRAM_KEYS, Program, check_operations, install, read_program
@@ -50,7 +50,7 @@ class Assignment:
 
 
 def _columns(row: Row) -> dict[str, Any]:
-    return {key: from_json(row.get(key), f"{row.origin}: column {key!r}") for key in _NESTED_COLUMNS}
+    return {key: parsed(row.get(key), f"{row.origin}: column {key!r}") for key in _NESTED_COLUMNS}
 
 
 def read_assignment(row: Row, interface: str | None = None) -> Assignment:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from mimo_jax.data.rows import fold
+from mimo_jax.data.rows import fold, without_nulls
 from mimo_jax.data.tables import table_rows
 from mimo_jax.envs import numbers
-from mimo_jax.envs.fields import Fields, without_nulls
+from mimo_jax.envs.fields import Fields
 from mimo_jax.envs.general.software import as_text
 from mimo_jax.envs.letters import UNSPACED, normalized
 from mimo_jax.errors import UserError

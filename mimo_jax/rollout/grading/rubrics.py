@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from mimo_jax import storage
-from mimo_jax.envs.fields import Fields, from_json, row_of, without_nulls
+from mimo_jax.data.rows import parsed, without_nulls
+from mimo_jax.envs.fields import Fields, row_of
 from mimo_jax.errors import UserError
 from mimo_jax.judges.base import Criterion
 from mimo_jax.rl.types import Task
@@ -77,7 +78,7 @@ def rubrics_of(task: Task, default: Rubrics | None = None) -> Rubrics:
             f"{task.origin} has no {COLUMN!r}, which grading.method=grs needs;"
             " train on the rows that `mimo-jax tasks rubrics WORKDIR` writes, or set grading.rubrics"
         )
-    return read_rubrics(from_json(stored, where), where)
+    return read_rubrics(parsed(stored, where), where)
 
 
 def read_rubrics(stored: Any, where: str) -> Rubrics:

@@ -8,7 +8,8 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from mimo_jax.agents.client import ChatClient
-from mimo_jax.envs.fields import Fields, check_text, checked_name, without_nulls
+from mimo_jax.data.rows import without_nulls
+from mimo_jax.envs.fields import Fields, check_text, checked_name
 from mimo_jax.envs.general.assignment import read_files
 from mimo_jax.envs.general.programs import PROGRAM_KEYS, check_operations, install, read_program
 from mimo_jax.errors import InfrastructureError, UserError, suggest

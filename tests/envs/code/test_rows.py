@@ -66,7 +66,7 @@ def test_rows_read_alike_from_any_file(tmp_path, write):
     [
         (FUNCTION | {"tests": []}, "'tests' .* one at least"),
         (FUNCTION | {"tests": ["assert f("]}, "test 1 is not Python"),
-        (FUNCTION | {"tests": "['assert f(1)' 'assert f(2)']"}, "not JSON"),
+        (FUNCTION | {"tests": "['assert f(1)' 'assert f(2)']"}, "not valid JSON"),
         (FUNCTION | {"tests": ["double(2) == 4"]}, "test 1 compares without assert"),
         (FUNCTION | {"entry_point": None}, "has no 'entry_point'"),
         (FUNCTION | {"entry_point": "f()"}, "not a Python name"),

@@ -25,7 +25,7 @@ def bank(**changes):
     ("changes", "message"),
     [
         ({"rubric": []}, "has no rubric"),
-        ({"rubric": "[{"}, "column 'rubric' is text but not JSON"),
+        ({"rubric": "[{"}, "column 'rubric' is '.*', which is not valid JSON"),
         (
             {"rubric": [PAID | {"equal": 1}]},
             r"rubric\[0\] has the unknown key 'equal'; did you mean 'equals'",

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from mimo_jax.envs.fields import parse_python
+from mimo_jax.data.python_text import parse_python
 
 _MAX_CHARACTERS = 200_000
 _EXITS = ("sys.exit", "os._exit", "exit", "quit", "SystemExit")
