@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from mimo_jax.data.candidates import Candidates, vocabulary_chunk
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.matmul import matmul, matmul_gradients
+from mimo_jax.model.tracing import traced_once
 from mimo_jax.shapes import ceil_div
 from pallas_kernels.fused_loss import EXCLUDED, WORD, Softmax, unpack_members
 
@@ -121,6 +122,7 @@ def _merge(a: Softmax, b: Softmax) -> Softmax:
     return Softmax(jnp.maximum(a.logits, b.logits), normalizer, entropy)
 
 
+@traced_once("walk")
 def _piece_softmax(walk: Walk, head: Array, piece: Piece) -> Softmax:
     chunks, length = _Chunks(head, piece), len(piece.ids)
 
@@ -132,6 +134,7 @@ def _piece_softmax(walk: Walk, head: Array, piece: Piece) -> Softmax:
     return jax.lax.fori_loop(0, chunks.count, lambda chunk, sums: chunks.fold(chunk, visit, sums), empty)
 
 
+@traced_once("walk")
 def _piece_gradients(walk: Walk, head: Array, d_head: Array, inputs: Any) -> tuple[Array, Array]:
     """Adds to `d_head`. A chunk's gradient is summed in float32 first, so the whole head's need not be."""
     piece, per_target = inputs

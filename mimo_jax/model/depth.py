@@ -18,6 +18,7 @@ from jaxtyping import Array, Int
 
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.layers import PROJECTION
+from mimo_jax.model.tracing import traced_once
 from mimo_jax.native.attending import ATTENDED
 
 # (kind, the layer's parameters, carry, its index in its stack, shared inputs) → (carry, outputs)
@@ -84,7 +85,7 @@ def _rounds(pattern: tuple[str, ...]) -> tuple[list[str], Int[np.ndarray, "round
     return kinds, np.stack([*marks, done])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), static_argnames="reverse", inline=True)
+@traced_once("layer", "pattern", "execution", "reverse")
 def _loop(
     layer: Layer,
     pattern: tuple[str, ...],

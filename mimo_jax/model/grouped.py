@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.matmul import matmul, matmul_gradients
+from mimo_jax.model.tracing import traced_once
 from mimo_jax.native.products import Strips
 from mimo_jax.shapes import ceil_div
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
@@ -115,6 +116,7 @@ def _written(x: Float[Array, "tiles tile D"], tiles: Int[Array, "N"], new: Array
     return new if len(x) == len(tiles) else x.at[tiles].set(new, mode="drop", unique_indices=True)
 
 
+@traced_once("tile")
 def _tiled(x: Array, w: Stack, sizes: Array, tile: int) -> Array:
     tiled, outputs = x.reshape(-1, tile, x.shape[1]), jax.tree.leaves(w.matrices)[0].shape[-1]
 
@@ -126,6 +128,7 @@ def _tiled(x: Array, w: Stack, sizes: Array, tile: int) -> Array:
     return _over_tiles(visit, y, sizes, len(x), tile, at_once).reshape(len(x), outputs)
 
 
+@traced_once("tile")
 def _tiled_gradients(x: Array, w: Array, sizes: Array, tile: int, cotangent: Array) -> tuple[Array, Array]:
     tiled, cotangent = (array.reshape(-1, tile, array.shape[1]) for array in (x, cotangent))
 

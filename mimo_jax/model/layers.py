@@ -15,6 +15,7 @@ from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.grouped import Stack, grouped_matmul
 from mimo_jax.model.matmul import matmul
+from mimo_jax.model.tracing import traced_once
 
 PROJECTION = "projection"  # The name under which remat="matmuls" keeps an activation.
 
@@ -65,6 +66,7 @@ def _rms_norm_forward(x: Array, scale: Array, eps: float) -> tuple[Array, tuple[
     return x * inverse[..., None] * scale, (x, scale, inverse)
 
 
+@traced_once("eps")
 def _rms_norm_backward(
     eps: float, saved: tuple[Array, Array, Array], cotangent: Array
 ) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mimo_jax.model.execution import Execution
+from mimo_jax.model.tracing import traced_once
 
 _XLA = Execution(kernels="xla")
 
@@ -29,6 +30,7 @@ def precision_for(dtype: jax.typing.DTypeLike) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
+@traced_once("transpose")
 def _product(a: Array, b: Array, transpose: bool) -> Array:
     spec = "...mk,...nk->...mn" if transpose else "...mk,...kn->...mn"
     return jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=jnp.float32)
@@ -52,6 +54,7 @@ def _forward(a: Array, b: Array, transpose: bool, execution: Execution) -> tuple
     return (execution.backend(b.dtype).matmul or _product)(a, b, transpose), (a, b)
 
 
+@traced_once("transpose", "execution")
 def matmul_gradients(
     a: Array, b: Array, cotangent: Array, transpose: bool, execution: Execution = _XLA
 ) -> tuple[Array, Array]:

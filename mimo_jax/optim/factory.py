@@ -59,6 +59,8 @@ class OptimizerConfig:
 # Takes (config, learning rate, axes). The updates of its result are added to the parameters unscaled.
 OptimizerBuilder = Callable[[OptimizerConfig, optax.Schedule, PyTree], optax.GradientTransformation]
 
+_orthogonalize = jax.jit(newton_schulz, static_argnums=(1, 2), inline=True)  # Equal shapes share a trace.
+
 
 def _build_orthogonal(
     optimizer: Callable[..., optax.GradientTransformation],
@@ -75,9 +77,7 @@ def _build_orthogonal(
         b2=config.b2,
         eps=config.eps,
         weight_decay=config.weight_decay,
-        orthogonalize=functools.partial(
-            newton_schulz, steps=config.newton_schulz_steps, dtype=config.newton_schulz_dtype
-        ),
+        orthogonalize=lambda x: _orthogonalize(x, config.newton_schulz_steps, config.newton_schulz_dtype),
     )
 
 
@@ -100,14 +100,16 @@ def learning_rate_schedule(config: OptimizerConfig, steps: int) -> optax.Schedul
 
     Update number `warmup` (from 1) is the first at the peak. A decay reaches zero just after the last.
     """
+    return functools.partial(_learning_rate, config, steps)
 
-    def schedule(count: ArrayLike) -> Array:
-        position = jnp.asarray(count, jnp.float32)
-        ramp = jnp.minimum((position + 1) / max(config.warmup, 1), 1)
-        done = jnp.clip((position - config.warmup) / max(steps - config.warmup, 1), 0, 1)
-        return config.learning_rate * ramp * _SCHEDULES[config.schedule](done)
 
-    return schedule
+# An update that goes one parameter at a time asks for the rate dozens of times. They share one trace.
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _learning_rate(config: OptimizerConfig, steps: int, count: ArrayLike) -> Array:
+    position = jnp.asarray(count, jnp.float32)
+    ramp = jnp.minimum((position + 1) / max(config.warmup, 1), 1)
+    done = jnp.clip((position - config.warmup) / max(steps - config.warmup, 1), 0, 1)
+    return config.learning_rate * ramp * _SCHEDULES[config.schedule](done)
 
 
 def build_optimizer(

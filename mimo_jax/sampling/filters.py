@@ -3,7 +3,6 @@
 Nothing here sorts the vocabulary, which costs more than a small model's whole decode step.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from mimo_jax.model.backends import XLA, Backend
+from mimo_jax.model.tracing import traced_once
 from mimo_jax.shapes import AnyArray, padded
 
 _BITS_OF_ONE = 0x3F800000  # Non-negative floats are ordered as their bits are.
@@ -63,7 +63,7 @@ def _threshold(
     return jnp.where(active, low.view(jnp.float32), 0)[..., None]
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)  # A decode step's three calls share one trace.
+@traced_once("backend")
 def filtered(logits: Float[Array, "*B V"], filters: Filters, backend: Backend = XLA) -> Distribution:
     """Keeps the top k tokens, then the fewest of those whose share of the mass reaches p.
 

@@ -96,12 +96,17 @@ LOADS = {
 def test_experts_equal_a_dense_loop_under_any_load(path, load, monkeypatch):
     if path == "a_few_tiles_at_a_time":
         monkeypatch.setattr(grouped, "_COPIED_WEIGHTS", 3 * WIDTH * HIDDEN)
+        for name in ("_tiled", "_tiled_gradients"):  # Their shared traces have the usual limit.
+            monkeypatch.setattr(grouped, name, getattr(grouped, name).__wrapped__)
     rng, experts = np.random.default_rng(0), LOADS[load]
     x, cotangent = rng.standard_normal((2, TOKENS, WIDTH), np.float32)
     weights = {name: 0.1 * rng.standard_normal(shape, np.float32) for name, shape in weight_shapes(4).items()}
     inputs = (x, experts, rng.random((TOKENS, 2), np.float32), weights, cotangent)
     ours, expected = (jax.device_get(output_and_gradients(name, *inputs)) for name in (path, "dense"))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-5), ours, expected)
+    if "tile" in path:
+        program = equations(output_and_gradients.trace(path, *inputs).jaxpr.jaxpr)
+        assert any(e.primitive.name == "while" for e in program) == (path != "tiled")
     idle = np.setdiff1d(np.arange(4), experts)
     assert not any(grad[idle].any() for grad in ours[1][2].values())
 

@@ -96,7 +96,7 @@ def test_every_key_reaches_the_optimizer(name):
 )
 def test_schedules_over_five_steps(schedule, warmup, expected):
     config = OptimizerConfig(learning_rate=2.0, schedule=schedule, warmup=warmup)
-    rates = jax.jit(optim.learning_rate_schedule(config, 5))(np.arange(6))
+    rates = optim.learning_rate_schedule(config, 5)(np.arange(6))
     assert_allclose(np.asarray(rates) / 2, expected, atol=1e-6)
 
 
