@@ -59,3 +59,15 @@ def test_new_tokens_see_the_cached_ones_within_their_window(length):
     windows = [range(max(length + step - 4, 0), length) for step in range(3)]
     assert listed(ring) == [sorted(position % 6 for position in window) for window in windows]
     assert listed(in_pages(np.array([length]), np.arange(32)[None])) == [list(range(length))]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_padding_has_an_empty_span_so_that_long_rows_skip_its_keys(shared):
+    layout = Layout(np.array([[0, 1, -1, -1]]), np.array([[2, 2, 4, 4]]), shared)
+    assert listed(in_spans(row_spans(layout), 0, 4)) == [[0], [0, 1], [], []]
+
+
+def test_an_encoders_local_layer_sees_the_keys_of_its_item_within_the_radius():
+    items = visibility.Spans(np.array([[0, 0, 0, 0, 4]]), np.array([[3, 3, 3, 3, 4]]))
+    near = jax.jit(visibility.near)(items, 1)
+    assert listed(in_spans(near, 0, 5)) == [[0, 1], [0, 1, 2], [1, 2, 3], [2, 3], [4]]
