@@ -58,11 +58,12 @@ def test_the_kernel_equals_its_twin(tokens, vocabulary, labels, sets, dtype):
     members, rng = bitmaps(allowed) if sets else None, np.random.default_rng(0)
     cotangents = [rng.normal(size=shape).astype(np.float32) for shape in (ids.shape, tokens, tokens)]
 
-    def results(function):
+    def results(function, hidden, head, ids, members, cotangents):
         out, pullback = jax.vjp(lambda *x: function(*x, ids, members, temperature=0.7), hidden, head)
         return *out, *pullback(type(out)(*cotangents))
 
-    found, expected = jax.device_get(jax.jit(lambda: (results(kernel), results(fused_loss_reference)))())
+    both = jax.jit(lambda *inputs: (results(kernel, *inputs), results(fused_loss_reference, *inputs)))
+    found, expected = jax.device_get(both(hidden, head, ids, members, cotangents))
     for x, y in zip(found, expected, strict=True):
         assert x.dtype == y.dtype
         tolerance = 1e-2 if x.dtype == jnp.bfloat16 else 1e-5

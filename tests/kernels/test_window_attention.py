@@ -12,8 +12,6 @@ from jax.sharding import PartitionSpec
 
 from pallas_kernels.window_attention import window_attention, window_attention_reference
 
-# These programs run once, so compiling them is the whole cost.
-jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 kernel = functools.partial(window_attention, block=8, interpret=True)
 both = pytest.mark.parametrize("attention", [kernel, window_attention_reference], ids=["kernel", "twin"])
 
@@ -51,11 +49,11 @@ def output_and_gradients(attention, window, arrays, ids):
     return {"out": out, **pullback(np.random.default_rng(0).normal(size=out.shape).astype(out.dtype))[0]}
 
 
+run = jax.jit(output_and_gradients, static_argnums=(0, 1))
+
+
 def assert_matches_twin(attention, window, arrays, ids, tolerance=1e-5):
-    actual, expected = (
-        jit(functools.partial(output_and_gradients, f, window))(arrays, ids)
-        for f in (attention, window_attention_reference)
-    )
+    actual, expected = (run(f, window, arrays, ids) for f in (attention, window_attention_reference))
     for name in expected:
         assert actual[name].dtype == expected[name].dtype
         a, b = np.float32(actual[name]), np.float32(expected[name])
@@ -91,9 +89,9 @@ def test_kernel_stays_in_bounds_and_initialises_its_memory():
 
 
 def test_large_logits_and_sinks_do_not_overflow():
-    arrays, ids = problem(12, heads=(2, 2))
-    arrays |= {"q": 40 * arrays["q"], "sinks": np.float32([200, -200])}
-    assert_matches_twin(kernel, 10, arrays, ids, 1e-3)
+    window, (arrays, ids) = CASES["window of several blocks, long prefix"]
+    large = {"q": 40 * arrays["q"], "sinks": np.float32([200, -200])}
+    assert_matches_twin(kernel, window, arrays | large, ids, 1e-3)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -108,21 +106,22 @@ def test_twin_matches_a_loop(case):
         weights = np.exp(k[b, seen, kv_head] @ q[b, t, h] / math.sqrt(q.shape[3]))
         sink = math.exp(arrays["sinks"][h]) if "sinks" in arrays else 0
         expected[b, t, h] = weights @ v[b, seen, kv_head] / (sink + weights.sum())
-    actual = jit(functools.partial(call, window_attention_reference, window))(arrays, ids)
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    np.testing.assert_allclose(
+        run(window_attention_reference, window, arrays, ids)["out"], expected, atol=1e-5
+    )
 
 
 def test_twin_matches_jax_attention():
     arrays, _ = problem(21, widths=(16, 16), sinks=False)
-    expected = jit(lambda q, k, v: jax.nn.dot_product_attention(q, k, v, local_window_size=(4, 0)))
-    actual = jit(functools.partial(window_attention_reference, window=5))
+    expected = jax.jit(lambda q, k, v: jax.nn.dot_product_attention(q, k, v, local_window_size=(4, 0)))
+    actual = jax.jit(functools.partial(window_attention_reference, window=5))
     np.testing.assert_allclose(actual(**arrays), expected(**arrays), atol=1e-5)
 
 
 @both
 def test_window_of_four_shows_query_five_the_keys_two_to_five(attention):
     zeros, one_hot = np.zeros((1, 10, 1, 4), np.float32), np.eye(10, dtype=np.float32)[None, :, None]
-    probs = jit(functools.partial(attention, window=4))(zeros, zeros, one_hot)[0, :, 0]
+    probs = np.asarray(jax.jit(functools.partial(attention, window=4))(zeros, zeros, one_hot))[0, :, 0]
     np.testing.assert_allclose(probs[5], [0, 0, 0.25, 0.25, 0.25, 0.25, 0, 0, 0, 0])
     np.testing.assert_allclose(probs[9], [0, 0, 0, 0, 0, 0, 0.25, 0.25, 0.25, 0.25])  # Across two blocks.
 
@@ -130,17 +129,17 @@ def test_window_of_four_shows_query_five_the_keys_two_to_five(attention):
 @both
 def test_sink_is_an_extra_slot_not_a_bias_on_the_first_key(attention):
     zeros, v = np.zeros((1, 2, 1, 1), np.float32), np.float32([1, 0]).reshape(1, 2, 1, 1)
-    out = jit(functools.partial(attention, window=4))(zeros, zeros, v, sinks=np.log(np.float32([2])))
-    np.testing.assert_allclose(out.ravel(), [1 / 3, 1 / 4], rtol=1e-6)
+    out = jax.jit(functools.partial(attention, window=4))(zeros, zeros, v, sinks=np.log(np.float32([2])))
+    np.testing.assert_allclose(np.ravel(out), [1 / 3, 1 / 4], rtol=1e-6)
 
 
 @both
 def test_a_left_padded_row_equals_its_solo_run(attention):
     arrays, _ = problem(9, heads=(1, 1), sinks=False)
-    attention = jit(functools.partial(attention, window=4))
+    attention = jax.jit(functools.partial(attention, window=4))
     solo = attention(**{name: x[:1, 7:] for name, x in arrays.items()})
     for pad_id in (0, -1):
-        out = attention(**arrays, segment_ids=np.int32([[pad_id] * 7 + [1] * 2, [1] * 9]))
+        out = np.asarray(attention(**arrays, segment_ids=np.int32([[pad_id] * 7 + [1] * 2, [1] * 9])))
         assert np.isfinite(out).all()
         np.testing.assert_allclose(out[:1, 7:], solo, atol=1e-6)
 
@@ -207,7 +206,7 @@ def test_grids_are_linear_in_length_and_fetch_only_the_window(window, lags):
     for grid in (forward, dq, dkv):
         steps = np.int32(list(itertools.product(*map(range, grid.grid)))).T
         i, j = (
-            jit(jax.vmap(jax.extend.core.jaxpr_as_fun(mapping.index_map_jaxpr)))(*steps)[-1].tolist()
+            jax.jit(jax.vmap(jax.extend.core.jaxpr_as_fun(mapping.index_map_jaxpr)))(*steps)[-1].tolist()
             for mapping in grid.block_mappings[2:4]
         )
         # The first lags − 1 blocks of keys are padding.

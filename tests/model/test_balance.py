@@ -41,12 +41,12 @@ def test_the_biases_gradient_counts_the_routes_and_the_loss_trains_the_router():
     (batch,) = pack(supervised_examples(contexts), BatchShape(1, 24, 24, model.vocab_size, False))
 
     @jax.jit
-    def router_gradient(weight):
+    def router_gradient(weight, params, batch):
         grads, _ = jax.grad(SupervisedLoss(Backbone(model), weight), has_aux=True)(params, None, batch)
         routes = Backbone(model).apply({"params": params}, batch.tokens, batch.layout).routes
         return grads["layers"]["window_moe"]["ffn"]["router"], routes[0, :18]
 
-    (plain, routes), (balanced, _) = jax.device_get((router_gradient(0.0), router_gradient(1.0)))
+    (plain, routes), (balanced, _) = jax.device_get([router_gradient(x, params, batch) for x in (0.0, 1.0)])
     counts = [np.bincount(np.ravel(routes[:, layer]), minlength=model.moe.experts) for layer in range(2)]
     np.testing.assert_array_equal(balanced["bias"], counts)
     assert np.abs(balanced["kernel"] - plain["kernel"]).max() > 1e-3

@@ -89,14 +89,15 @@ def gradient_of(config, execution):
 
 def test_packed_contexts_in_several_spans_equal_each_alone(monkeypatch):
     """Contexts begin within a chunk, on its edge and just before a span's; two are shorter than the taps."""
+    config = dataclasses.replace(QWEN3_5, layers=(DELTA, DELTA))
     lengths, row = np.array([5, 1, 2, 56, 63, 140]), 300
-    rng, params, ends = np.random.default_rng(0), random_params(QWEN3_5), np.cumsum(lengths)
-    tokens = rng.integers(QWEN3_5.vocab_size, size=(len(lengths), lengths.max()))
+    rng, params, ends = np.random.default_rng(0), random_params(config), np.cumsum(lengths)
+    tokens = rng.integers(config.vocab_size, size=(len(lengths), lengths.max()))
     real = np.arange(lengths.max()) < lengths[:, None]
-    weights = (rng.normal(size=(*real.shape, QWEN3_5.vocab_size)) * real[..., None]).astype(np.float32)
+    weights = (rng.normal(size=(*real.shape, config.vocab_size)) * real[..., None]).astype(np.float32)
     alone = Layout(np.indices(tokens.shape)[1], np.full(tokens.shape, tokens.shape[1]))
     expected_grads, expected = jax.device_get(
-        gradient_of(QWEN3_5, Execution())(params, tokens, alone, weights)
+        gradient_of(config, Execution())(params, tokens, alone, weights)
     )
 
     def packed(x, fill=0):
@@ -105,7 +106,7 @@ def test_packed_contexts_in_several_spans_equal_each_alone(monkeypatch):
 
     monkeypatch.setattr(delta_net, "SPAN", 128)
     layout = Layout(packed(np.arange(lengths.max()), -1), packed(ends[:, None], row))
-    in_spans = gradient_of(QWEN3_5, Execution(remat="full"))
+    in_spans = gradient_of(config, Execution(remat="full"))
     grads, found = jax.device_get(in_spans(params, packed(tokens), layout, packed(weights)))
     np.testing.assert_allclose(found[0, : ends[-1]], expected[real], atol=1e-4)
     for grad, wanted in zip(*map(jax.tree.leaves, (grads, expected_grads)), strict=True):

@@ -41,10 +41,11 @@ def test_the_passed_on_gradient_is_that_of_the_sum():
         return Backbone(MODEL).apply({"params": weights}, tokens, Layout.causal((1, 9))).hidden[..., 0].sum()
 
     @jax.jit
-    def gradients(adapter):
+    def gradients(adapter, params, weights):
         ours = jax.grad(lambda adapter: loss(lora.attached(weights, adapter, 3.0)))(adapter)
         return ours, jax.grad(lambda adapter: loss(lora.merged(params, adapter, 3.0)))(adapter)
 
-    for ours, expected in zip(*map(jax.tree.leaves, jax.device_get(gradients(adapter))), strict=True):
+    both = jax.device_get(gradients(adapter, params, weights))
+    for ours, expected in zip(*map(jax.tree.leaves, both), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5 * np.abs(expected).max())
         assert np.abs(expected).max() > 0

@@ -1,13 +1,18 @@
 """How the kernels are built and kept, and what happens when they cannot be."""
 
+import functools
 import os
 import pathlib
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
-from mimo_jax import compile_cache
+from mimo_jax import compile_cache, native
+from mimo_jax.model.execution import Execution
+from mimo_jax.model.matmul import matmul
 from mimo_jax.native import library
 
 _SCRIPT = """
@@ -32,10 +37,14 @@ def test_a_second_process_loads_what_the_first_compiled_whatever_flags_other_bui
 @pytest.mark.parametrize(
     ("compiler", "cause"), [("no-such-compiler", "was not found"), ("false", "false failed")]
 )
-def test_without_a_compiler_that_works_the_twins_run_and_say_why(compiler, cause):
-    done = in_a_process("-c", _SCRIPT, CXX=compiler)
-    assert done.stdout == "16.0\n"
-    assert done.stderr.count("The CPU kernels are off") == 1 and cause in done.stderr
+def test_without_a_compiler_that_works_the_twins_run_and_say_why(compiler, cause, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(native, "available", functools.cache(native.available.__wrapped__))
+    cubed = jax.jit(lambda x: matmul(matmul(x, x, False, Execution()), x, False, Execution()).sum())
+    x = np.ones((2, 2), "bfloat16")
+    assert cubed(x) == 16 and library.TARGET not in cubed.lower(x).as_text()
+    said = capsys.readouterr().err
+    assert said.count("The CPU kernels are off") == 1 and cause in said
 
 
 @pytest.mark.slow

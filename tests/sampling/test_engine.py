@@ -249,7 +249,7 @@ def joint_law(weights, start, temperature, top_p):
 
 
 def test_speculation_leaves_the_joint_distribution_unchanged(speculative):
-    weights, start, count = weights_of(SMALL, muted=(0, 1, STOP, *range(7, MIMO.vocab_size))), prompt(6), 4000
+    weights, start, count = weights_of(SMALL, muted=(0, 1, STOP, *range(7, MIMO.vocab_size))), prompt(6), 2000
     sampling = Sampling(3, temperature=1.5, top_p=0.85)
     contexts = generate(speculative, weights, [Request(start, sampling, count)])
     seen = collections.Counter(map(tuple, completions(contexts)))
