@@ -21,9 +21,8 @@ from mimo_jax.serving import http
 from mimo_jax.serving.attachments import Attachments, TooManyTokens
 from mimo_jax.serving.bodies import ChatBody
 from mimo_jax.serving.errors import ApiError, invalid, invalid_messages
-from mimo_jax.serving.jobs import Job
 from mimo_jax.serving.server import http_server, listen
-from mimo_jax.serving.wire import ChatWire
+from mimo_jax.serving.wire import ChatJob
 
 _MODEL = "policy"  # Any name will do.
 _MAX_BODY_BYTES = 32 << 20
@@ -104,7 +103,7 @@ class RolloutEndpoint:
 
         return answer
 
-    async def _turn(self, request: Request, raw: bytes) -> tuple[ChatWire, http.Deltas]:
+    async def _turn(self, request: Request, raw: bytes) -> tuple[ChatJob, http.Deltas]:
         tenant = self._tenant(request)
         tenant.requests.add(work := asyncio.ensure_future(_answered(tenant.session, raw)))
         try:
@@ -116,7 +115,7 @@ class RolloutEndpoint:
             tenant.requests.discard(work)
 
 
-async def _answered(session: Session, raw: bytes) -> tuple[ChatWire, http.Deltas]:
+async def _answered(session: Session, raw: bytes) -> tuple[ChatJob, http.Deltas]:
     body = await asyncio.to_thread(ChatBody.parse, raw)
     if body.n != 1:
         raise invalid("n", "a rollout's turn has one reply; send a request for each")
@@ -137,8 +136,7 @@ async def _answered(session: Session, raw: bytes) -> tuple[ChatWire, http.Deltas
     async def deltas() -> http.Deltas:
         yield 0, answer.whole
 
-    job = Job(body, [answer.request], [answer.choice], body.logprobs)
-    return ChatWire(body.model or _MODEL, job), deltas()
+    return ChatJob(body.model or _MODEL, body, [answer.request], [answer.choice], body.logprobs), deltas()
 
 
 @contextlib.asynccontextmanager

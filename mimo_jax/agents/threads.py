@@ -157,13 +157,16 @@ class Aside:
         self._thread.start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
-        async def tracked() -> T:
-            task: Any = asyncio.current_task()
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-            return await work
+        async def spawned() -> T:
+            return await self.spawn(work)
 
-        return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
+        return asyncio.run_coroutine_threadsafe(spawned(), self._loop)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """As `start`, for a caller that runs on the loop itself."""
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def cancel(self) -> None:
         """Cancels all that was started, and returns once it has cleaned up."""

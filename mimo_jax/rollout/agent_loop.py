@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,17 +21,16 @@ from mimo_jax.data.replies import final_answer
 from mimo_jax.envs.base import Episode, Verdict
 from mimo_jax.envs.registry import EnvConfig, load_environment
 from mimo_jax.errors import InfrastructureError, UserError
-from mimo_jax.judges.load import JudgeConfig, load_judge
+from mimo_jax.judges.base import Judge
 from mimo_jax.plugins import blaming, cause_of, describe_error, require_extra
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.external import AgentCrashed, CommandAgent, FunctionAgent, Report
-from mimo_jax.sandbox.base import BadFiles, Sandbox, Spec
-from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
+from mimo_jax.sandbox.base import BadFiles, Sandbox, Sandboxes, Spec
 
 if TYPE_CHECKING:
     from mimo_jax.agents.endpoint import RolloutEndpoint
 
-Grading = Callable[[], contextlib.AbstractAsyncContextManager]  # Entered for the time of any grading.
+Grading = Callable[..., Awaitable[Any]]  # Takes what `on_thread` does, but for the time limit.
 # Set while a command agent's episode is being set up, so that verifiers' sandboxes get no way out.
 _PORTS = contextvars.ContextVar[Mapping[int, Path]]("ports")
 _NO_EPISODE = Episode(lambda answer: 0.0)  # For an agent that brings its own environment. It is never graded.
@@ -63,14 +62,11 @@ class Assignment:
 class AgentLoop:
     """Runs one source's agent rollouts. Without an environment, the user's agent brings its own."""
 
-    def __init__(
-        self, config: AgentConfig, env: EnvConfig, sandbox: SandboxConfig, judge: JudgeConfig
-    ) -> None:
-        self.config, self._make_sandbox = config, load_sandboxes(sandbox)
-        self.judge = load_judge(judge, self._make_sandbox)
+    def __init__(self, config: AgentConfig, env: EnvConfig, sandboxes: Sandboxes, judge: Judge) -> None:
+        self.config, self._make_sandbox = config, sandboxes
         self.environment = None
         if env.name is not None:
-            self.environment = load_environment(env.name, self._sandbox, self.judge, env.options)
+            self.environment = load_environment(env.name, self._sandbox, judge, env.options)
         names = (*config.harnesses, *(config.eval_harnesses or ()))
         self.harnesses = {name: load_harness(name) for name in names}
         self._told_of: set[str] = set()
@@ -81,11 +77,6 @@ class AgentLoop:
             self.external = CommandAgent(config.command, config.seconds)
         elif config.function:
             self.external = FunctionAgent(config.function)
-
-    def close(self) -> None:
-        with contextlib.closing(self.judge):
-            if self.environment:
-                self.environment.close()
 
     def try_task(self, task: Task) -> tuple[str, Verdict | None]:
         """Grades the reference solution, or an empty answer, to find a broken set-up before compiling."""
@@ -141,9 +132,7 @@ class AgentLoop:
             return endings
         with blaming(f"{task.origin}: the environment's compare:"):
             try:
-                async with grading():
-                    arguments = self.environment.compare, task, list(graded.values())
-                    compared = await on_thread(self.config.stall_seconds, "grading", *arguments)
+                compared = await grading("grading", self.environment.compare, task, list(graded.values()))
                 verdicts = {
                     place: dataclasses.replace(verdict, passed=graded[place].passed)
                     for place, verdict in zip(graded, compared, strict=True)
@@ -206,8 +195,7 @@ class AgentLoop:
                 return Ending(answer, _FORFEIT, forfeited=True)
             return Ending(answer, None if report.reward is None else Verdict(report.reward))
         try:
-            async with grading():
-                verdict = await on_thread(self.config.stall_seconds, "grading", episode.verdict, answer)
+            verdict = await grading("grading", episode.verdict, answer)
         except Exception as error:
             cause = work.faults["grading_failed"] = _blame(error, "grading")
             stall = cause if isinstance(error, Stalled) else None

@@ -7,15 +7,13 @@ starting and ending while the trainer works.
 import asyncio
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mimo_jax.agents.threads import cancel
 from mimo_jax.data.prompts import Prompt
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import EXPIRED, Sample
-from mimo_jax.rollout.host import Lot
+from mimo_jax.rollout.host import Lot, Stopwatch
 from mimo_jax.rollout.ledger import Ledger
 from mimo_jax.rollout.mixer import Mixer, Outcome, Ticket
 from mimo_jax.rollout.sampler import GroupSampler
@@ -32,12 +30,6 @@ class Collected(NamedTuple):
     state: dict[str, Any]  # What a checkpoint of this step stores, to resume from.
 
 
-@dataclasses.dataclass
-class _Group:
-    sample: Sample  # Without sequences until it has ended.
-    work: asyncio.Task | None = None
-
-
 class Collector:
     def __init__(
         self,
@@ -52,14 +44,12 @@ class Collector:
         """`accept` sets a group's advantages or rejects it. With `apart`, sampling goes on during updates."""
         self._sampler, self._pool, self._mixer, self._prompts = sampler, sampler.pool, mixer, prompts
         self._ledgers, self._make_lot, self._accept, self._apart = ledgers, make_lot, accept, apart
-        self._groups: dict[Ticket, _Group] = {}
-        self._works: set[asyncio.Task] = set()
+        self._groups: dict[Ticket, Sample] = {}  # A group has no sequences until it has ended.
+        self._works: dict[Ticket, asyncio.Task] = {}  # Of the groups that have not.
         self._changed = asyncio.Event()
         self._error: BaseException | None = None
         self._ended = False
-        self._paused: float | None = time.perf_counter()
-        self._idle = self._paused  # Subtracted from the clock to get the active time.
-        sampler.start(self._own_works())
+        self._active = Stopwatch()  # It stands still while the sampler is paused.
 
     def collect(self, last: bool = False) -> Collected:
         """Drives the engine until the batch is full. After the `last` batch, no more groups start."""
@@ -74,32 +64,19 @@ class Collector:
                 sample = self._accept(dataclasses.replace(sample, rejection=None))
                 if ticket := self._mixer.adopt(sample.source, sample.version, sample.rejection is None):
                     ledger.claim(sample.index)
-                    self._groups[ticket] = _Group(sample)
+                    self._groups[ticket] = sample
         return len(self._groups)
 
     def held(self) -> list[Sample]:
         """Returns the finished groups that no step has taken yet."""
 
         async def ended() -> list[Sample]:
-            return [group.sample for group in self._groups.values() if group.sample.sequences]
+            return [sample for sample in self._groups.values() if sample.sequences]
 
         return self._sampler.call(ended())
 
-    @property
-    def _now(self) -> float:
-        """The active time in seconds: a clock that stops while the sampler is paused."""
-        return (time.perf_counter() if self._paused is None else self._paused) - self._idle
-
-    async def _own_works(self) -> None:
-        try:
-            await asyncio.Future()
-        finally:
-            self._ended = True
-            await cancel(self._works)
-
     async def _fill(self) -> None:
-        if self._paused is not None:
-            self._idle, self._paused = self._idle + time.perf_counter() - self._paused, None
+        self._active.start()
         self._mixer.open()
         self._dispatch()
         while not (self._error or self._mixer.ready):
@@ -110,23 +87,23 @@ class Collector:
 
     async def _take(self, last: bool) -> Collected:
         try:
-            taken, samples = self._mixer.take(self._now), []
+            taken, samples = self._mixer.take(self._active.seconds), []
         except UserError as error:  # A source is short, and the config says to stop.
-            if cause := commonest_failure(group.sample for group in self._groups.values()):
+            if cause := commonest_failure(self._groups.values()):
                 raise UserError(f"{error}. Rollouts have failed, most often with: {cause}") from None
             raise
         expired = set(taken.expired)
-        for ticket in sorted([*taken.trained, *taken.rejected, *expired], key=lambda ticket: ticket.number):
-            group = self._groups.pop(ticket)
-            self._ledgers[ticket.source].close(group.sample.index)
-            if ticket in expired:
-                group.sample = dataclasses.replace(group.sample, rejection=EXPIRED)
-                if group.work:
-                    group.work.cancel()
-            samples.append(group.sample)
+        for ticket in sorted([*taken.trained, *taken.rejected, *expired]):
+            sample = self._groups.pop(ticket)
+            self._ledgers[ticket.source].close(sample.index)
+            samples.append(dataclasses.replace(sample, rejection=EXPIRED) if ticket in expired else sample)
+            if work := self._works.pop(ticket, None):  # It has expired in flight.
+                work.cancel()
         ledgers = {name: ledger.state() for name, ledger in self._ledgers.items()}
         state = {"ledgers": ledgers, "mixer": self._mixer.state()}
-        self._paused, self._ended = None if self._apart else time.perf_counter(), last
+        if not self._apart:
+            self._active.stop()
+        self._ended = last
         self._dispatch()
         return Collected(samples, taken.short, dict(taken.metrics), state)
 
@@ -134,7 +111,8 @@ class Collector:
         if self._ended:
             return
         version = self._sampler.engine.version if self._apart else self._mixer.version
-        tickets = sorted(self._mixer.dispatch(self._now, version), key=lambda ticket: ticket.source)
+        due = self._mixer.dispatch(self._active.seconds, version)
+        tickets = sorted(due, key=lambda ticket: ticket.source)
         for name, own in itertools.groupby(tickets, lambda ticket: ticket.source):
             alone, together = self._sampler.sources[name].config.groups_run_alone, list(own)
             for lot in ([ticket] for ticket in together) if alone else [together]:
@@ -144,20 +122,19 @@ class Collector:
         places = [self._ledgers[name].take() for _ in tickets]
         prompts = [(position, self._prompts[name][row]) for position, row in places]
         lot = dataclasses.replace(self._make_lot(name, prompts, tickets[0].version), lane=tickets[0].rank)
-        self._works.add(work := asyncio.ensure_future(self._roll_out(lot, tickets)))
-        work.add_done_callback(self._works.discard)
+        self._works |= dict.fromkeys(tickets, self._sampler.aside.spawn(self._roll_out(lot, tickets)))
         for ticket, (position, prompt) in zip(tickets, prompts, strict=True):
-            sample = Sample(position, prompt.task, "", (), source=name, version=ticket.version)
-            self._groups[ticket] = _Group(sample, work)
+            self._groups[ticket] = Sample(position, prompt.task, "", (), source=name, version=ticket.version)
 
     async def _roll_out(self, lot: Lot, tickets: list[Ticket]) -> None:
         try:
             for ticket, sample in zip(tickets, await self._pool.run(lot, lambda: None), strict=True):
                 sample = self._accept(dataclasses.replace(sample, version=ticket.version))
-                self._groups[ticket] = _Group(sample)
+                self._groups[ticket] = sample
+                self._works.pop(ticket, None)
                 tokens = sum(sequence.tokens for sequence in sample.sequences) / lot.n
                 outcome = Outcome(sample.rejection is None, tokens, sample.environment_share)
-                self._mixer.finish(ticket, outcome, self._now)
+                self._mixer.finish(ticket, outcome, self._active.seconds)
             self._dispatch()
         except Exception as error:
             self._error, self._ended = self._error or error, True

@@ -1,11 +1,12 @@
 """Samples, rewards and grades many groups at once on one event loop (report, section 6.2)."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -80,7 +81,7 @@ class Host:
         self._graders = {name: asyncio.Semaphore(a.graders or 2 * cores()) for name, a in agents.items()}
         self._stack, self._opening = contextlib.AsyncExitStack(), asyncio.Lock()
         self._endpoint: RolloutEndpoint | None = None
-        self._grading = _Stopwatch()
+        self._grading = Stopwatch()
 
     async def run(self, lot: Lot, on_group: Callable[[], None] = lambda: None) -> list[types.Sample]:
         source, policy = self._sources[lot.source], Policy(self._orders, lot.lane)
@@ -99,11 +100,10 @@ class Host:
         return [dataclasses.replace(s, source=lot.source, environment_share=max(share, 0)) for s in samples]
 
     async def usage(self) -> dict[str, float]:
-        totals = {"time/reward": self._grading.seconds}
+        judges = collections.Counter[str]()
         for source in self._sources.values():
-            for name, value in source.judge.usage().items():
-                totals[f"judge/{name}"] = totals.get(f"judge/{name}", 0) + value
-        return totals
+            judges.update(source.judge.usage())
+        return {"time/reward": self._grading.seconds} | {f"judge/{name}": x for name, x in judges.items()}
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -142,14 +142,14 @@ class Host:
         endpoint = await self._open_endpoint() if agents.external else None
         new_session = source.detector.session if lot.purpose == "training" else Session
         sessions = [new_session(terms, seed, member) for member in range(lot.n)]
-        grading = functools.partial(self._grader, source)
+        grading = functools.partial(self._grade_in_turn, source)
 
         async def rollout(session: Session) -> Ending:
             async with self._places[lot.source]:
                 return await agents.play(Assignment(task, harness, session, endpoint), grading)
 
         endings = await together(map(rollout, sessions))
-        endings = await agents.compared(task, endings, self._grading.running)
+        endings = await agents.compared(task, endings, functools.partial(self._grade, source))
         on_group()
         pairs = zip((tuple(session.dialogues.contexts) for session in sessions), endings, strict=True)
         sequences = tuple(rewards.apply_verdict(*pair, source.pass_reward) for pair in pairs)
@@ -169,10 +169,13 @@ class Host:
             self._endpoint = self._endpoint or await self._stack.enter_async_context(serve_rollouts())
         return self._endpoint
 
-    @contextlib.asynccontextmanager
-    async def _grader(self, source: Source) -> AsyncIterator[None]:
-        async with self._graders[source.name], self._grading.running():
-            yield
+    async def _grade(self, source: Source, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._grading:
+            return await on_thread(source.config.agent.stall_seconds, what, function, *arguments)
+
+    async def _grade_in_turn(self, source: Source, *call: Any) -> Any:
+        async with self._graders[source.name]:
+            return await self._grade(source, *call)
 
     async def _rewarded(self, source: Source, lot: Lot, samples: list[types.Sample]) -> list[types.Sample]:
         """Calls the reward functions on the rollouts that no environment or agent has rewarded."""
@@ -181,34 +184,31 @@ class Host:
         arguments = (samples, source.reward, lot.progress, bool(source.agents))
         score = functools.partial(rewards.apply_reward_functions, *arguments)
         if self._lend and not source.config.groups_run_alone:
-            async with self._grading.running():  # Many functions time themselves out with signals.
+            with self._grading:  # Many functions time themselves out with signals.
                 return await asyncio.wrap_future(self._lend(score))
         try:
-            async with self._grader(source):
-                return await on_thread(source.config.agent.stall_seconds, "the reward function", score)
+            return await self._grade_in_turn(source, "the reward function", score)
         except InfrastructureError as error:
             return [rewards.failed(sample, str(error), rewards.needs_reward) for sample in samples]
 
     async def _graded(self, source: Source, sample: types.Sample, group: _Played) -> types.Sample:
-        seconds, detector, grader = source.config.agent.stall_seconds, source.detector, source.grader
+        detector, grader, tokenizer = source.detector, source.grader, self._model.tokenizer
         if detector.active:
-            mark = functools.partial(detector.mark, sample, group.sessions, self._model.tokenizer)
+            mark = functools.partial(detector.mark, sample, group.sessions, tokenizer)
             try:
-                async with self._grading.running():
-                    sample = await on_thread(seconds, "a penalty's rule", mark)
+                sample = await self._grade(source, "a penalty's rule", mark)
             except InfrastructureError as error:
                 sample = rewards.failed(sample, str(error))
         if not grader.active:
             return sample
-        try:
-            async with self._grading.running():  # A judge has its own limit on concurrency.
-                return await on_thread(seconds, "grading", grader.grade, sample, group.verdicts)
+        try:  # It waits for no turn, since a judge has its own limit on concurrency.
+            return await self._grade(source, "grading", grader.grade, sample, group.verdicts)
         except InfrastructureError as error:
             return grader.ungraded(sample, str(error))
 
 
-class _Stopwatch:
-    """Measures the time during which at least one `running` block is open."""
+class Stopwatch:
+    """Measures the time during which it has been started more often than stopped."""
 
     def __init__(self) -> None:
         self._count, self._since, self._seconds = 0, 0.0, 0.0
@@ -217,13 +217,13 @@ class _Stopwatch:
     def seconds(self) -> float:
         return self._seconds + (time.perf_counter() - self._since if self._count else 0)
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    def start(self) -> None:
         self._change(1)
-        try:
-            yield
-        finally:
-            self._change(-1)
+
+    def stop(self, *_: object) -> None:
+        self._change(-1)
+
+    __enter__, __exit__ = start, stop
 
     def _change(self, by: int) -> None:
         self._seconds, self._since, self._count = self.seconds, time.perf_counter(), self._count + by

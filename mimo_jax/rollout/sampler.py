@@ -39,8 +39,8 @@ class GroupSampler:
     ) -> None:
         self.engine, self.sources, self.driver = engine, sources, Driver(engine, sys.maxsize, TICK_STEPS)
         self._model = Model(tokenizer, engine.spec.stop_tokens, engine.capacity.max_tokens)
-        self._pool_config, self._aside, self._stack = pool or PoolConfig(), Aside(), contextlib.ExitStack()
-        self._stack.callback(self._aside.close)
+        self._pool_config, self.aside, self._stack = pool or PoolConfig(), Aside(), contextlib.ExitStack()
+        self._stack.callback(self.aside.close)
         self._has_worked = False  # Whether any rollout has ended without a failure.
 
     @functools.cached_property
@@ -69,17 +69,13 @@ class GroupSampler:
 
     def drive(self, work: Coroutine[Any, Any, T]) -> T:
         """Drives the engine on this thread until `work` has ended."""
-        done = self._aside.start(work)
+        done = self.aside.start(work)
         self._drive(done, preemption.interruptible)
         return done.result()
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work` on the event loop and waits for it. It must not need the engine."""
-        return self._aside.start(work).result()
-
-    def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
-        """Starts `work` on the event loop, where it runs until it ends or the sampler is closed."""
-        return self._aside.start(work)
+        return self.aside.start(work).result()
 
     @contextlib.contextmanager
     def meanwhile(self) -> Iterator[None]:
@@ -97,7 +93,7 @@ class GroupSampler:
         """Cancels the running rollouts, and waits until they have cleaned up."""
         self.driver.stop(ApiError(503, "The rollouts have ended"))
         with self._stack:
-            self._aside.cancel()
+            self.aside.cancel()
 
     def report_failures(self, samples: Sequence[types.Sample]) -> None:
         outcomes = [(sample.task.origin, s.failure) for sample in samples for s in sample.sequences]

@@ -1,5 +1,7 @@
 """A source of tasks: what plays, scores and grades its rollouts."""
 
+import contextlib
+
 from mimo_jax.envs import Reward, load_reward
 from mimo_jax.judges.load import load_judge
 from mimo_jax.rl.types import PASS_REWARD
@@ -21,12 +23,13 @@ class Source:
             if config.has_reward
             else Reward((), ())
         )
+        sandboxes = load_sandboxes(config.sandbox)
+        self.judge = load_judge(config.judge, sandboxes)
         self.agents = None  # If it stays None, each rollout is a single turn.
         if config.has_agents:
-            self.agents = AgentLoop(config.agent, config.env, config.sandbox, config.judge)
-        agents = self.agents
-        self.judge = agents.judge if agents else load_judge(config.judge, load_sandboxes(config.sandbox))
-        self.grader = Grader(config.grading, self.judge, agents.environment if agents else None)
+            self.agents = AgentLoop(config.agent, config.env, sandboxes, self.judge)
+        self._environment = self.agents.environment if self.agents else None
+        self.grader = Grader(config.grading, self.judge, self._environment)
         self.detector = Detector(config.penalties, self.judge, config.agent.stall_seconds)
 
     @property
@@ -37,4 +40,6 @@ class Source:
         return [*specs, *self.detector.specs, *agent.harnesses, *(agent.eval_harnesses or ())]
 
     def close(self) -> None:
-        (self.agents or self.judge).close()
+        with contextlib.closing(self.judge):
+            if self._environment:
+                self._environment.close()

@@ -15,8 +15,8 @@ from mimo_jax.serving import http
 from mimo_jax.serving.bodies import ChatBody, CompletionBody
 from mimo_jax.serving.driver import Driver, Event, Order
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.jobs import Job, ServedModel
-from mimo_jax.serving.wire import ChatWire, CompletionWire
+from mimo_jax.serving.jobs import ServedModel
+from mimo_jax.serving.wire import Job
 
 _READERS = 4  # Requests whose media are read at once. That bounds their memory, and leaves threads for text.
 _HELD_BYTES = 1 << 30  # The total size of the bodies of all requests under way.
@@ -60,23 +60,22 @@ class Endpoint:
             raise ApiError(503, str(refusal), code=refusal.code)
         return http.json_response({"sequences": self._driver.sequences, **self._driver.usage._asdict()})
 
-    async def _chat(self, raw: bytes) -> CompletionWire:
+    async def _chat(self, raw: bytes) -> Job:
         body = await asyncio.to_thread(ChatBody.parse, raw)
         async with self._readers if body.has_media else contextlib.nullcontext():
-            return ChatWire(self._model.name, await asyncio.to_thread(self._model.chat, body))
+            return await asyncio.to_thread(self._model.chat, body)
 
-    async def _completion(self, raw: bytes) -> CompletionWire:
-        body = await asyncio.to_thread(CompletionBody.parse, raw)
-        return CompletionWire(self._model.name, await asyncio.to_thread(self._model.completion, body))
+    async def _completion(self, raw: bytes) -> Job:
+        return await asyncio.to_thread(lambda: self._model.completion(CompletionBody.parse(raw)))
 
-    async def _answer(self, read: Callable[[bytes], Awaitable[CompletionWire]], request: Request) -> ASGIApp:
+    async def _answer(self, read: Callable[[bytes], Awaitable[Job]], request: Request) -> ASGIApp:
         http.check_key(request, self._api_key)
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             async with self._intake.body(request) as raw:
-                wire = await read(raw)
-                with self._running(wire.job) as deltas:
-                    await http.unless_abandoned(http.respond(wire, deltas, scope, receive, send), receive)
+                job = await read(raw)
+                with self._running(job) as deltas:
+                    await http.unless_abandoned(http.respond(job, deltas, scope, receive, send), receive)
 
         return answer
 

@@ -11,7 +11,7 @@ from typing import Any
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.http import LEAST_BYTES_A_SECOND, refusal
+from mimo_jax.serving.http import LEAST_BYTES_A_SECOND, json_response
 
 IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is reused.
 _GRACE_SECONDS = 2  # For a client to send its request, even when the server is full.
@@ -43,7 +43,8 @@ class Connection(H11Protocol):
             return self._drop()
         if len(self.connections) > self._limit and not self._displace():
             message = f"The server has all its {self._limit} connections in use; try again shortly"
-            self.app = refusal(ApiError(503, message, code="too_many_connections"))
+            error = ApiError(503, message, code="too_many_connections")
+            self.app = json_response(error.body, 503, {"Connection": "close", "Retry-After": "1"})
             self._patience = _GRACE_SECONDS
         self._watch()
 

@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from mimo_jax.serving.choices import Delta
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.wire import CompletionWire, Json
+from mimo_jax.serving.wire import Job, Json
 
 LEAST_BYTES_A_SECOND = 8192  # The slowest rate at which a client may send a body or read an answer.
 _BODY_SECONDS = 60  # The longest silence in the middle of a body.
@@ -100,21 +100,16 @@ def _busy(cause: str) -> ApiError:
     return ApiError(429, f"{cause}; wait for an answer, and try again", code="too_many_requests")
 
 
-def refusal(error: ApiError) -> Response:
-    """Returns an ASGI app that answers any request with this error, and closes the connection."""
-    return json_response(error.body, error.status, {"Connection": "close", "Retry-After": "1"})
-
-
-async def respond(wire: CompletionWire, deltas: Deltas, scope: Scope, receive: Receive, send: Send) -> None:
+async def respond(job: Job, deltas: Deltas, scope: Scope, receive: Receive, send: Send) -> None:
     """Sends the answer, whole or as a stream."""
-    if wire.job.body.stream:
+    if job.body.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        stream = StreamingResponse(_events(wire, deltas), headers=headers, media_type="text/event-stream")
+        stream = StreamingResponse(_events(job, deltas), headers=headers, media_type="text/event-stream")
         return await stream.stream_response(send)
-    wholes = [Delta() for _ in wire.job.choices]
+    wholes = [Delta() for _ in job.choices]
     async for index, delta in deltas:
         wholes[index].extend(delta)
-    await json_response(wire.whole(wholes))(scope, receive, send)
+    await json_response(job.whole(wholes))(scope, receive, send)
 
 
 async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
@@ -132,20 +127,20 @@ async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
         leaving.cancel()
 
 
-async def _events(wire: CompletionWire, deltas: Deltas) -> AsyncIterator[str]:
-    logprobs, usage = wire.job.logprobs, wire.job.body.stream_options.include_usage
+async def _events(job: Job, deltas: Deltas) -> AsyncIterator[str]:
+    logprobs, usage = job.logprobs, job.body.stream_options.include_usage
 
     def event(chunk: Json) -> str:
         return f"data: {_dumps({'usage': None} | chunk if usage else chunk)}\n\n"
 
     try:
-        for chunk in wire.opening_chunks():
+        for chunk in job.opening_chunks():
             yield event(chunk)
         async for index, delta in deltas:
             if (delta if logprobs else dataclasses.replace(delta, tokens=[])) != Delta():
-                yield event(wire.chunk(index, delta))
+                yield event(job.chunk(index, delta))
         if usage:
-            yield event(wire.usage_chunk())
+            yield event(job.usage_chunk())
     except ApiError as error:  # The status has been sent. Clients raise on this event.
         yield f"data: {_dumps(error.body)}\n\n"
     else:

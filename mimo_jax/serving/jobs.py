@@ -16,19 +16,10 @@ from mimo_jax.serving.bodies import Body, ChatBody, CompletionBody
 from mimo_jax.serving.choices import Choice, Reading
 from mimo_jax.serving.decoding import prepare
 from mimo_jax.serving.errors import ApiError, invalid, invalid_messages
+from mimo_jax.serving.wire import ChatJob, Job
 
 _COMPLETION_TOKENS = 16  # The API's default.
 _GREEDY_BELOW = 1e-6
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """The work for one HTTP request. Sample m of the engine's request r is choice r × n + m."""
-
-    body: Body
-    requests: list[Request]
-    choices: list[Choice]
-    logprobs: bool
 
 
 @dataclasses.dataclass
@@ -58,7 +49,7 @@ class ServedModel:
         requests = self._requests(body, prompts, "prompt", body.max_tokens, _COMPLETION_TOKENS, body.logprobs)
         reading = self._reading(body)
         choices = [Choice(reading) for _ in range(len(requests) * body.n)]
-        return Job(body, requests, choices, body.logprobs is not None)
+        return Job(self.name, body, requests, choices, body.logprobs is not None)
 
     def chat(self, body: ChatBody) -> Job:
         self._check(body, 1)
@@ -85,7 +76,8 @@ class ServedModel:
         reading = self._reading(body, shows_all=bool(prompt.schemas))
         opens_text = not (prompt.opening or conversation.continues)
         reading = dataclasses.replace(reading, opens_text=opens_text, one_call=body.one_call)
-        return Job(body, requests, [Choice(reading, prompt.parser()) for _ in range(body.n)], body.logprobs)
+        choices = [Choice(reading, prompt.parser()) for _ in range(body.n)]
+        return ChatJob(self.name, body, requests, choices, body.logprobs)
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):

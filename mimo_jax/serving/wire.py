@@ -1,6 +1,7 @@
-"""Formats responses as JSON, whole or as stream chunks, for completions and for chats."""
+"""A job writes its response as JSON, whole or as stream chunks, for completions and for chats."""
 
 import collections
+import dataclasses
 import json
 import time
 import uuid
@@ -8,22 +9,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from mimo_jax.data.tool_calls import ToolCall
-from mimo_jax.serving.choices import Delta, Token
-from mimo_jax.serving.jobs import Job
+from mimo_jax.sampling.requests import Request
+from mimo_jax.serving.bodies import Body
+from mimo_jax.serving.choices import Choice, Delta, Token
 
 Json = dict[str, Any]
 
 
-class CompletionWire:
+@dataclasses.dataclass
+class Job:
+    """The work for one HTTP request. Sample m of the engine's request r is choice r × n + m."""
+
+    model: str
+    body: Body
+    requests: list[Request]
+    choices: list[Choice]
+    logprobs: bool
+
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, job: Job) -> None:
-        self.job = job
-        self._header = {
-            "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+    def __post_init__(self) -> None:
+        id = f"{self._PREFIX}-{uuid.uuid4().hex}"
+        self._header = {"id": id, "created": int(time.time()), "model": self.model}
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         """Returns the complete response. `deltas` has one entry for each choice, with all of its text."""
@@ -43,11 +50,11 @@ class CompletionWire:
         return self._header | {"object": self._CHUNK, "choices": choices}
 
     def _choice(self, index: int, delta: Delta, text: Json) -> Json:
-        logprobs = self._logprobs(delta.tokens) if self.job.logprobs else None
+        logprobs = self._logprobs(delta.tokens) if self.logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _usage(self) -> Json:
-        requests, choices = self.job.requests, self.job.choices
+        requests, choices = self.requests, self.choices
         prompt, completion = sum(len(r.tokens) for r in requests), sum(c.generated for c in choices)
         details = collections.Counter(cached_tokens=sum(c.cached for c in choices[:: requests[0].n]))
         for _, item in (inset for request in requests for inset in request.insets):
@@ -77,19 +84,19 @@ class CompletionWire:
         }
 
 
-class ChatWire(CompletionWire):
+class ChatJob(Job):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": index, **opening}]) for index in range(len(self.job.choices))]
+        return [self._chunk([{"index": index, **opening}]) for index in range(len(self.choices))]
 
     def _message(self, delta: Delta) -> Json:
         message = {"role": "assistant", "content": None if delta.calls else "", "refusal": None}
         return {"message": message | _parts(delta, [_call(call) for call in delta.calls])}
 
     def _increment(self, index: int, delta: Delta) -> Json:
-        earlier = self.job.choices[index].calls - len(delta.calls)
+        earlier = self.choices[index].calls - len(delta.calls)
         calls = [{"index": place, **_call(call)} for place, call in enumerate(delta.calls, earlier)]
         return {"delta": _parts(delta, calls)}
 

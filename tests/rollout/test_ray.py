@@ -225,7 +225,7 @@ def test_cancelled_rollouts_are_cleaned_up_and_mistakes_are_raised_as_they_were(
     with sampler_of(RAY, a=world) as sampler:
 
         def started(name):
-            work = sampler.start(sampler.pool.run(lot("a", {"name": name, "delay": 600}), lambda: None))
+            work = sampler.aside.start(sampler.pool.run(lot("a", {"name": name, "delay": 600}), lambda: None))
             sampler.drive(asyncio.to_thread(processes.wait_for, lambda: pids(name)))
             return work
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mimo_jax import storage
 from mimo_jax.errors import UserError
 from mimo_jax.rl import mixing
 from mimo_jax.rollout.mixer.config import MixerConfig
@@ -131,11 +132,7 @@ class Mixer:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Call it before `adopt`. A new source starts from its priors, and new shares from no remainders."""
-        if state.get("format_version") != _STATE_VERSION:
-            raise UserError(
-                f"the mixer's state has format {state.get('format_version')}, and this release reads"
-                f" {_STATE_VERSION}; resume with the release that wrote it"
-            )
+        storage.check_format_version(state.get("format_version"), _STATE_VERSION, "the mixer's state")
         if state["targets"] == self.state()["targets"]:
             self._remainders = [state["remainders"][name] for name in self._lanes]
         for lane in self._ahead:

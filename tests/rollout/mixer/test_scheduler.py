@@ -289,7 +289,7 @@ def test_a_fork_may_change_the_sources():
 
     assert fork.state()["estimates"]["a"] == driver.mixer.state()["estimates"]["a"]
     assert counts(Driver(fork).step().trained) == {"a": 2, "b": 2, "new": 4}
-    with pytest.raises(UserError, match="has format 99"):
+    with pytest.raises(UserError, match="has format_version 99"):
         fork.restore({"format_version": 99})
 
 

@@ -5,7 +5,7 @@ import collections
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -77,11 +77,9 @@ class RayPool(Pool):
         return [dataclasses.replace(s, task=p.task) for s, (_, p) in zip(samples, lot.prompts, strict=True)]
 
     async def usage(self) -> dict[str, float]:
-        totals = collections.defaultdict[str, float](float)
-        for seat in self._seats:
-            totals["pool/restarts"] += seat.restarts
-            for name, total in (pair for usage in seat.usage.values() for pair in usage.items()):
-                totals[name] += total
+        totals: Any = collections.Counter({"pool/restarts": sum(seat.restarts for seat in self._seats)})
+        for usage in (usage for seat in self._seats for usage in seat.usage.values()):
+            totals.update(usage)
         totals["time/reward"] /= len(self._seats)
         return dict(totals)
 
