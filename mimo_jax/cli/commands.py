@@ -3,33 +3,17 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from absl import flags
-
 import mimo_jax
 from mimo_jax.cli.ablation_text import describe_cells, describe_results
+from mimo_jax.cli.flag_kinds import DRAFT, LIST, MAPPING, NUMBER, REPEATED, SWITCH, TEXT, WHOLE, WHOLES, Flags
 from mimo_jax.cli.plan_text import describe_plan
 from mimo_jax.errors import UserError
-
-
-class _DraftFlag(flags.BooleanFlag):
-    """`--draft` alone, `--draft=BLOCK` or `--draft=auto`."""
-
-    def _parse(self, argument: Any) -> Any:
-        if argument == "auto":
-            return argument
-        return int(argument) if str(argument).isdecimal() and int(argument) > 1 else super()._parse(argument)
-
-
-def _define_draft(name: str, default: None, help: str, flag_values: flags.FlagValues) -> None:
-    flags.DEFINE_flag(_DraftFlag(name, default, help), flag_values)
-
 
 _RESULTS = (
     ("eval/loss", "loss", ".4g"),
@@ -37,69 +21,62 @@ _RESULTS = (
     ("eval/pass_rate", "pass rate", ".1%"),
 )
 _MEDIA = ("image", "video", "audio")
-_TEXT, _WHOLE, _NUMBER = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
 # Every default is the library's: a flag that is not given is not passed.
-FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
+FLAGS: Flags = {
     "config": (
-        _TEXT,
+        TEXT,
         "A shipped config or file.py, with an optional :variant. Set keys with --config.a.b=value.",
     ),
-    "source": (_TEXT, "Of a mixture, the source whose prompts, environment or reward to use."),
-    "workdir": (_TEXT, "Where the run is kept. If it holds one, that run resumes."),
-    "from": (_TEXT, "DIR@STEP of another run, whose full state this one starts from."),
-    "dry_run": (flags.DEFINE_boolean, "Check everything; show the config, a rendered prompt and its reward."),
-    "topology": (_TEXT, "A TPU slice, as its generation and its shape in chips: v5p:4x8x8."),
-    "only": (_TEXT, "train leaves out the sampler; decode gives it the whole slice."),
-    "json": (flags.DEFINE_boolean, "Print one JSON object."),
-    "model": (_TEXT, "A hub id, a Hugging Face folder, a workdir or DIR@STEP."),
-    "prompt": (_TEXT, "One prompt: a user's turn, or raw text for a model that knows only that."),
-    "image": (flags.DEFINE_multi_string, "A picture to put before --prompt. It may be repeated,"),
-    "video": (flags.DEFINE_multi_string, "as may a video,"),
-    "audio": (flags.DEFINE_multi_string, "and a sound."),
-    "input": (_TEXT, "A file whose rows hold `tokens` or `prompt`."),
-    "data": (_TEXT, "A file or a hub data set of tasks."),
-    "out": (_TEXT, "Where to write."),
-    "n": (_WHOLE, "Completions of each prompt (1)."),
-    "temperature": (_NUMBER, "0 is greedy (1)."),
-    "top_p": (_NUMBER, "1 is off (1)."),
-    "top_k": (_WHOLE, "0 is off (0)."),
-    "max_new_tokens": (_WHOLE, "The longest completion (256)."),
-    "seed": (_WHOLE, "The same seed gives the same completions (0)."),
-    "draft": (_define_draft, "Speculate with the model's drafter; =N sets the block, =auto times them."),
-    "draft_fp8": (flags.DEFINE_boolean, "With --draft, hold the drafter's matrices in FP8."),
-    "dtype": (_TEXT, "float32 or bfloat16 (float32; bfloat16 in a quantised export)."),
+    "source": (TEXT, "Of a mixture, the source whose prompts, environment or reward to use."),
+    "workdir": (TEXT, "Where the run is kept. If it holds one, that run resumes."),
+    "from": (TEXT, "DIR@STEP of another run, whose full state this one starts from."),
+    "dry_run": (SWITCH, "Check everything; show the config, a rendered prompt and its reward."),
+    "topology": (TEXT, "A TPU slice, as its generation and its shape in chips: v5p:4x8x8."),
+    "only": (TEXT, "train leaves out the sampler; decode gives it the whole slice."),
+    "json": (SWITCH, "Print one JSON object."),
+    "model": (TEXT, "A hub id, a Hugging Face folder, a workdir or DIR@STEP."),
+    "prompt": (TEXT, "One prompt: a user's turn, or raw text for a model that knows only that."),
+    "image": (REPEATED, "A picture to put before --prompt. It may be repeated,"),
+    "video": (REPEATED, "as may a video,"),
+    "audio": (REPEATED, "and a sound."),
+    "input": (TEXT, "A file whose rows hold `tokens` or `prompt`."),
+    "data": (TEXT, "A file or a hub data set of tasks."),
+    "out": (TEXT, "Where to write."),
+    "n": (WHOLE, "Completions of each prompt (1)."),
+    "temperature": (NUMBER, "0 is greedy (1)."),
+    "top_p": (NUMBER, "1 is off (1)."),
+    "top_k": (WHOLE, "0 is off (0)."),
+    "max_new_tokens": (WHOLE, "The longest completion (256)."),
+    "seed": (WHOLE, "The same seed gives the same completions (0)."),
+    "draft": (DRAFT, "Speculate with the model's drafter; =N sets the block, =auto times them."),
+    "draft_fp8": (SWITCH, "With --draft, hold the drafter's matrices in FP8."),
+    "dtype": (TEXT, "float32 or bfloat16 (float32; bfloat16 in a quantised export)."),
     "layout": (
-        _TEXT,
+        TEXT,
         "plain, or Xiaomi's v2-flash, v2.5, v2.6 or unquantised (the source's; no FP8 for a run).",
     ),
-    "carry": (_TEXT, "Where the source's unmodelled parts now are; none leaves them out."),
-    "prompt_format": (_TEXT, "auto, chat or text (auto)."),
-    "reward": (_TEXT, "number, exact, math or file.py:name (number)."),
-    "check": (_TEXT, "The function of --reward that decides a pass (the built-in one, or the only one)."),
-    "pass_reward": (_NUMBER, "The least value of your own check that is a pass (0.5)."),
-    "columns": (_TEXT, "Such as prompt=question,answer=solution."),
-    "system_prompt": (_TEXT, "Opens each chat."),
-    "prompt_template": (_TEXT, "The prompt, in which {name} stands for a column."),
-    "chat_template_kwargs": (
-        _TEXT,
-        "For the chat template, such as enable_thinking=false, or a JSON object.",
-    ),
-    "limit": (_WHOLE, "Use only the first rows."),
-    "host": (_TEXT, "The address to listen on (127.0.0.1: this machine only)."),
-    "port": (_WHOLE, "0 takes any free one (8000)."),
-    "name": (_TEXT, "What clients call the model (--model, as given)."),
-    "api_key": (_TEXT, "The key that clients must send (MIMO_JAX_API_KEY, which ps does not show)."),
-    "slots": (_WHOLE, "Completions that decode together (32)."),
-    "max_queue": (_WHOLE, "Completions that may wait for a slot (256)."),
-    "max_body_bytes": (_WHOLE, "The largest request (4 MiB; 32 for a model that sees or hears)."),
-    "max_media": (_WHOLE, "The images, sounds and videos of one request (64)."),
-    "media_folder": (_TEXT, "A folder whose files requests may name (none)."),
-    "media_hosts": (
-        flags.DEFINE_list,
-        "HOST or HOST:PORT, with commas, whose URLs requests may name (none).",
-    ),
-    "context_tokens": (_WHOLE, "The longest prompt with its completion (4096, or the model's limit)."),
-    "cache_tokens": (_WHOLE, "The tokens whose KV the device holds (4 contexts, and 16384 at least)."),
+    "carry": (TEXT, "Where the source's unmodelled parts now are; none leaves them out."),
+    "prompt_format": (TEXT, "auto, chat or text (auto)."),
+    "reward": (TEXT, "number, exact, math or file.py:name (number)."),
+    "check": (TEXT, "The function of --reward that decides a pass (the built-in one, or the only one)."),
+    "pass_reward": (NUMBER, "The least value of your own check that is a pass (0.5)."),
+    "columns": (MAPPING, "Such as prompt=question,answer=solution."),
+    "system_prompt": (TEXT, "Opens each chat."),
+    "prompt_template": (TEXT, "The prompt, in which {name} stands for a column."),
+    "chat_template_kwargs": (MAPPING, "For the chat template: enable_thinking=false, or a JSON object."),
+    "limit": (WHOLE, "Use only the first rows."),
+    "host": (TEXT, "The address to listen on (127.0.0.1: this machine only)."),
+    "port": (WHOLE, "0 takes any free one (8000)."),
+    "name": (TEXT, "What clients call the model (--model, as given)."),
+    "api_key": (TEXT, "The key that clients must send (MIMO_JAX_API_KEY, which ps does not show)."),
+    "slots": (WHOLE, "Completions that decode together (32)."),
+    "max_queue": (WHOLE, "Completions that may wait for a slot (256)."),
+    "max_body_bytes": (WHOLE, "The largest request (4 MiB; 32 for a model that sees or hears)."),
+    "max_media": (WHOLE, "The images, sounds and videos of one request (64)."),
+    "media_folder": (TEXT, "A folder whose files requests may name (none)."),
+    "media_hosts": (LIST, "HOST or HOST:PORT, with commas, whose URLs requests may name (none)."),
+    "context_tokens": (WHOLE, "The longest prompt with its completion (4096, or the model's limit)."),
+    "cache_tokens": (WHOLE, "The tokens whose KV the device holds (4 contexts, and 16384 at least)."),
 }
 
 
@@ -117,22 +94,14 @@ class Command:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     operands: str = ""
-    flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its own, in place of those in FLAGS.
+    flags: Flags = dataclasses.field(default_factory=dict)  # Its own, in place of those in FLAGS.
     workbench: bool = False  # Whether it takes the flags of workbench_flags.py too.
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN and no infinity: they become null."""
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _print_rows(rows: Iterable[Mapping[str, Any]], indent: int | None = None) -> None:
     for row in rows:
-        print(json.dumps(_strict(row), indent=indent), flush=True)
+        strict = json.loads(json.dumps(row), parse_constant=lambda _: None)  # JSON has no NaN or infinity.
+        print(json.dumps(strict, indent=indent), flush=True)
 
 
 def _aside(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -168,12 +137,8 @@ def _print_results(prefix: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _ablate(call: Invocation) -> None:
-    given = call.flags
-    if not all(seed.isdecimal() for seed in given.get("seeds", ())):
-        raise UserError(f"--seeds is {','.join(given['seeds'])}; give whole numbers, as in 0,1,2")
-    options = given | ({"seeds": [*map(int, given["seeds"])]} if "seeds" in given else {})
-    results = _aside(mimo_jax.ablate, overrides=call.overrides, **options)
-    for line in (describe_cells if given.get("dry_run") else describe_results)(results):
+    results = _aside(mimo_jax.ablate, overrides=call.overrides, **call.flags)
+    for line in (describe_cells if call.flags.get("dry_run") else describe_results)(results):
         print(line)
 
 
@@ -188,23 +153,8 @@ def _plan(call: Invocation) -> None:
         print(describe_plan(plan))
 
 
-def _with_mappings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads the flags that hold names and values."""
-
-    def mapping(flag: str, text: str) -> Any:
-        pairs = [item.partition("=") for item in text.split(",") if item]
-        with contextlib.suppress(ValueError, RecursionError):
-            if text.lstrip().startswith("{"):
-                return json.loads(text)
-            if all(equals for _, equals, _ in pairs):
-                return {name.strip(): value.strip() for name, _, value in pairs}
-        raise UserError(f"--{flag} is {text!r:.60}; write it as a=b,c=d, or as a JSON object")
-
-    return {k: mapping(k, x) if k in ("columns", "chat_template_kwargs") else x for k, x in given.items()}
-
-
 def _sample(call: Invocation) -> None:
-    given = _with_mappings(call.flags)
+    given = call.flags
     prompt, file = given.pop("prompt", None), given.pop("input", None)
     media = [{"type": kind, "path": path} for kind in _MEDIA for path in given.pop(kind, ())]
     if media and file is not None:
@@ -220,12 +170,11 @@ def _sample(call: Invocation) -> None:
 
 
 def _score(call: Invocation) -> None:
-    given = _with_mappings(call.flags)
-    _print_rows(mimo_jax.score(inputs=given.pop("input"), **given))
+    _print_rows(mimo_jax.score(inputs=call.flags.pop("input"), **call.flags))
 
 
 def _eval(call: Invocation) -> None:
-    given = _with_mappings(call.flags)
+    given = call.flags
     if "config" in given:
         given["config"] = _aside(mimo_jax.load_config, given["config"], call.overrides)
     elif call.overrides:
@@ -253,18 +202,9 @@ def _report(call: Invocation) -> None:
 
 
 _PROMPTING = ("source", "system_prompt", "prompt_format", "prompt_template", "chat_template_kwargs")
-_SAMPLING = (
-    "n",
-    "temperature",
-    "top_p",
-    "top_k",
-    "max_new_tokens",
-    "seed",
-    "draft",
-    "draft_fp8",
-    "dtype",
-    *_PROMPTING,
-)
+_SAMPLING = ("n", "temperature", "top_p", "top_k", "max_new_tokens", "seed")
+_LOADING = ("draft", "draft_fp8", "dtype")
+_GENERATING = (*_SAMPLING, *_LOADING, *_PROMPTING)
 _LIMITS = ("slots", "max_queue", "max_body_bytes", "max_media", "context_tokens", "cache_tokens")
 COMMANDS = {
     "train": Command(
@@ -276,11 +216,11 @@ COMMANDS = {
         ("config", "workdir"),
         ("seeds", "cell", "dry_run"),
         flags={
-            "config": (_TEXT, "A shipped ablation or file.py. --config.a.b=value sets a key in every arm."),
-            "workdir": (_TEXT, "Where its runs and their comparison are kept."),
-            "seeds": (flags.DEFINE_list, "With commas (the ablation's own)."),
-            "cell": (_TEXT, "Run only this one: ARM/seedN, or its number, as in a job array."),
-            "dry_run": (flags.DEFINE_boolean, "List the cells and their commands."),
+            "config": (TEXT, "A shipped ablation or file.py. --config.a.b=value sets a key in every arm."),
+            "workdir": (TEXT, "Where its runs and their comparison are kept."),
+            "seeds": (WHOLES, "With commas (the ablation's own)."),
+            "cell": (TEXT, "Run only this one: ARM/seedN, or its number, as in a job array."),
+            "dry_run": (SWITCH, "List the cells and their commands."),
         },
     ),
     "plan": Command(
@@ -289,7 +229,7 @@ COMMANDS = {
         ("config", "topology"),
         ("only", "json"),
     ),
-    "sample": Command(_sample, "Sample completions.", ("model",), ("prompt", *_MEDIA, "input", *_SAMPLING)),
+    "sample": Command(_sample, "Sample completions.", ("model",), ("prompt", *_MEDIA, "input", *_GENERATING)),
     "score": Command(
         _score, "Print the log-probabilities of given tokens.", ("model", "input"), ("dtype", *_PROMPTING)
     ),
@@ -297,24 +237,13 @@ COMMANDS = {
         _eval,
         "Measure the pass rate. A workdir or --config supplies limits, filters and the way of reading rows.",
         ("model", "data"),
-        (*_SAMPLING, "reward", "check", "pass_reward", "columns", "limit", "config"),
+        (*_GENERATING, "reward", "check", "pass_reward", "columns", "limit", "config"),
     ),
     "serve": Command(
         _serve,
         "Serve an OpenAI-compatible endpoint, and print its URL.",
         ("model",),
-        (
-            "host",
-            "port",
-            "name",
-            "api_key",
-            *_LIMITS,
-            "media_folder",
-            "media_hosts",
-            "draft",
-            "draft_fp8",
-            "dtype",
-        ),
+        ("host", "port", "name", "api_key", *_LIMITS, "media_folder", "media_hosts", *_LOADING),
     ),
     "export": Command(
         _export, "Write a Hugging Face folder.", ("model", "out"), ("dtype", "layout", "carry")

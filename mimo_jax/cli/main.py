@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
@@ -11,6 +11,7 @@ from absl import flags
 import mimo_jax
 from mimo_jax.cli import tasks, workbench_flags
 from mimo_jax.cli.commands import COMMANDS, FLAGS, Command, Invocation
+from mimo_jax.cli.flag_kinds import SWITCH, TEXT, WHOLE, Flags
 from mimo_jax.cluster.preemption import Terminated
 from mimo_jax.device_memory import naming_remedies
 from mimo_jax.errors import InfrastructureError, UserError, suggest
@@ -18,16 +19,16 @@ from mimo_jax.errors import InfrastructureError, UserError, suggest
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 _OVERRIDE = "config."
 # These act before a command does: JAX must learn of the other processes first.
-_HOST_FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
-    "distributed": (flags.DEFINE_boolean, "Join the other hosts of a TPU slice or a Slurm job."),
-    "coordinator": (flags.DEFINE_string, "Or join by hand: HOST:PORT of process 0,"),
-    "processes": (flags.DEFINE_integer, "how many processes there are,"),
-    "process_id": (flags.DEFINE_integer, "and which this one is, from 0."),
+_HOST_FLAGS: Flags = {
+    "distributed": (SWITCH, "Join the other hosts of a TPU slice or a Slurm job."),
+    "coordinator": (TEXT, "Or join by hand: HOST:PORT of process 0,"),
+    "processes": (WHOLE, "how many processes there are,"),
+    "process_id": (WHOLE, "and which this one is, from 0."),
 }
 _COMMANDS = COMMANDS | tasks.COMMANDS
 
 
-def _flags_of(name: str) -> workbench_flags.Flags:
+def _flags_of(name: str) -> Flags:
     """The flags that the command's help lists one by one."""
     command = _COMMANDS[name]
     described = {**FLAGS, **command.flags}
@@ -63,16 +64,9 @@ def _connect(given: dict[str, Any]) -> None:
 def _usage(name: str) -> str:
     if name not in _COMMANDS:
         start, width = f"mimo-jax {name}".rstrip(), max(map(len, _under(name))) + 2
-        lines = [f"  {word:<{width}}{summary}" for word, summary in _under(name).items()]
-        return "\n".join(
-            [
-                f"Usage: {start} COMMAND [--flag=value…]",
-                "",
-                *lines,
-                "",
-                f"{start} COMMAND --help lists its flags.",
-            ]
-        )
+        listed = "\n".join(f"  {word:<{width}}{summary}" for word, summary in _under(name).items())
+        more = f"{start} COMMAND --help lists its flags."
+        return f"Usage: {start} COMMAND [--flag=value…]\n\n{listed}\n\n{more}"
     command = _COMMANDS[name]
     words = ["Usage: mimo-jax", name, *(f"--{flag}=…" for flag in command.required), command.operands]
     lines = [f"  --{flag:<15} {help}" for flag, (_, help) in _flags_of(name).items()]
@@ -146,10 +140,8 @@ def main(arguments: Sequence[str]) -> int:
     except Terminated:
         return 0
     except KeyboardInterrupt:
-        print(
-            "Interrupted." + (" The same command resumes." if name in ("train", "ablate") else ""),
-            file=sys.stderr,
-        )
+        resumes = " The same command resumes." if name in ("train", "ablate") else ""
+        print(f"Interrupted.{resumes}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # Such as `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

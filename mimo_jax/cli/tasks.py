@@ -6,33 +6,31 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from absl import flags
-
 import mimo_jax
 from mimo_jax.cli import task_output, workbench_flags
 from mimo_jax.cli.commands import FLAGS, Command, Invocation
+from mimo_jax.cli.flag_kinds import LIST, NUMBER, SWITCH, TEXT, WHOLE, WHOLES, Flags
 from mimo_jax.cli.task_output import Emit, counted, kept_rows, say, show_audit
 from mimo_jax.errors import UserError
 
-_TEXT, _WHOLE, _SWITCH = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_boolean
-_FLAGS: workbench_flags.Flags = {
-    "json": (_SWITCH, "Print a JSON line for each result."),
-    "out": (_TEXT, "The JSONL file to write (standard output)."),
-    "overwrite": (_SWITCH, "Replace --out if it exists."),
-    "split": (_TEXT, "train or test (train)."),
-    "reruns": (_WHOLE, "Gradings of the reference, and of the untouched task (8)."),
-    "rollouts": (_WHOLE, "With a model, its attempts at each task, which a judge reviews (4)."),
-    "harness": (_TEXT, "The mini-harness that the model works in (bash)."),
-    "max_turns": (_WHOLE, "Of each of the model's attempts (20)."),
-    "revisions": (flags.DEFINE_list, "As for git log, such as v1..v2 (HEAD and all before it)."),
-    "runner": (_TEXT, "pytest or unittest (pytest)."),
-    "image": (_TEXT, "The container image that the tests need, if any."),
-    "project": (_TEXT, "The folder of code that it is about. Without one, it makes a function task."),
-    "rounds": (_WHOLE, "The most drafts of each task (3)."),
-    "count": (_WHOLE, "The tasks to write, up to four on each workspace (1)."),
-    "base": (_TEXT, "Of a repository, the commit that the task starts from (HEAD)."),
-    "steps": (flags.DEFINE_list, "Such as 10,20 (all that are stored)."),
-    "min_pass_rate": (flags.DEFINE_float, "Leave out the tasks whose stored rollouts pass less often (0)."),
+_FLAGS: Flags = {
+    "json": (SWITCH, "Print a JSON line for each result."),
+    "out": (TEXT, "The JSONL file to write (standard output)."),
+    "overwrite": (SWITCH, "Replace --out if it exists."),
+    "split": (TEXT, "train or test (train)."),
+    "reruns": (WHOLE, "Gradings of the reference, and of the untouched task (8)."),
+    "rollouts": (WHOLE, "With a model, its attempts at each task, which a judge reviews (4)."),
+    "harness": (TEXT, "The mini-harness that the model works in (bash)."),
+    "max_turns": (WHOLE, "Of each of the model's attempts (20)."),
+    "revisions": (LIST, "As for git log, such as v1..v2 (HEAD and all before it)."),
+    "runner": (TEXT, "pytest or unittest (pytest)."),
+    "image": (TEXT, "The container image that the tests need, if any."),
+    "project": (TEXT, "The folder of code that it is about. Without one, it makes a function task."),
+    "rounds": (WHOLE, "The most drafts of each task (3)."),
+    "count": (WHOLE, "The tasks to write, up to four on each workspace (1)."),
+    "base": (TEXT, "Of a repository, the commit that the task starts from (HEAD)."),
+    "steps": (WHOLES, "Such as 10,20 (all that are stored)."),
+    "min_pass_rate": (NUMBER, "Leave out the tasks whose stored rollouts pass less often (0)."),
 }
 
 _FILE_ENDINGS = (".md", ".txt", ".rst", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz")
@@ -125,19 +123,14 @@ def _command(
     def run(call: Invocation) -> int:
         if len(call.operands) != 1:
             raise UserError(f"give one {operand}; got {len(call.operands)}. --help shows the usage")
-        given = dict(call.flags)
-        if "steps" in given:
-            if not given["steps"] or not all(step.isdecimal() for step in given["steps"]):
-                raise UserError("--steps takes whole numbers, such as --steps=10,20")
-            given["steps"] = [int(step) for step in given["steps"]]
         with contextlib.ExitStack() as stack:
             # `kill` and `timeout` clean up as Ctrl-C does.
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, before)
             emit, bench = stack.enter_context(task_output.results()), None
             if workbench:
-                bench = stack.enter_context(workbench_flags.open_workbench(given, call.overrides))
-            return work(bench, call.operands[0], given, emit)
+                bench = stack.enter_context(workbench_flags.open_workbench(call.flags, call.overrides))
+            return work(bench, call.operands[0], call.flags, emit)
 
     known = FLAGS | workbench_flags.FLAGS | _FLAGS
     own = _FLAGS | {flag: (known[flag][0], help) for flag, help in helps.items()}

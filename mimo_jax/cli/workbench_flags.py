@@ -9,31 +9,22 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from absl import flags
-
 import mimo_jax
+from mimo_jax.cli.flag_kinds import LIST, NUMBER, SWITCH, TEXT, WHOLE, Flags
 from mimo_jax.errors import UserError
 from mimo_jax.limits import check_sizes
 
-Flags = dict[str, tuple[Callable[..., Any], str]]
-
 FLAGS: Flags = {
-    "env": (flags.DEFINE_string, "An environment, or file.py:name (each row's own built-in one)."),
-    "sandbox": (flags.DEFINE_string, "bubblewrap, docker, podman, unsafe_host or file.py:name (bubblewrap)."),
-    "judge": (flags.DEFINE_string, "rules, endpoint, local or file.py:name (rules)."),
-    "endpoint": (flags.DEFINE_string, "An OpenAI-compatible base URL, for the steps that can use a model."),
-    "model": (flags.DEFINE_string, "Its name there. Without --endpoint, a model to load and serve locally."),
-    "workers": (flags.DEFINE_integer, "Tasks that are worked on at once (one a core)."),
+    "env": (TEXT, "An environment, or file.py:name (each row's own built-in one)."),
+    "sandbox": (TEXT, "bubblewrap, docker, podman, unsafe_host or file.py:name (bubblewrap)."),
+    "judge": (TEXT, "rules, endpoint, local or file.py:name (rules)."),
+    "endpoint": (TEXT, "An OpenAI-compatible base URL, for the steps that can use a model."),
+    "model": (TEXT, "Its name there. Without --endpoint, a model to load and serve locally."),
+    "workers": (WHOLE, "Tasks that are worked on at once (one a core)."),
 }
 # Their keys are the user's own: `--env.options.KEY=VALUE`.
 OPEN_SECTIONS = ("env.options.", "sandbox.variables.", "judge.options.")
-_DEFINE: dict[type, Callable[..., Any]] = {
-    str: flags.DEFINE_string,
-    int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    bool: flags.DEFINE_boolean,
-    tuple: flags.DEFINE_list,
-}
+_KINDS: dict[type, Callable[..., Any]] = {str: TEXT, int: WHOLE, float: NUMBER, bool: SWITCH, tuple: LIST}
 # Each section's config, by its public name, which is loaded only when it is needed.
 _SECTIONS = {
     "sandbox": "SandboxConfig",
@@ -52,7 +43,7 @@ def section_flags() -> Flags:
     for section, config in _SECTIONS.items():
         for name, hint in typing.get_type_hints(getattr(mimo_jax, config)).items():
             kind = typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
-            if define := _DEFINE.get(typing.get_origin(kind) or kind):
+            if define := _KINDS.get(typing.get_origin(kind) or kind):
                 found[f"{section}.{name}"] = (define, "")
     return found
 
