@@ -9,7 +9,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from etils import epath
@@ -63,19 +63,21 @@ def raise_if_unwritable(error: Exception, folder: epath.PathLike) -> None:
             raise error
 
 
-def write_whole(path: epath.PathLike, data: bytes | str) -> None:
-    """Replaces a file durably, making its folders. A reader sees all the old content or all the new."""
+@contextlib.contextmanager
+def streamed(path: epath.PathLike) -> Iterator[Callable[[bytes], Any]]:
+    """Yields `write(data)`, whose pieces replace the file when the block ends, as in `write_whole`."""
     path = epath.Path(path)
-    content = data.encode() if isinstance(data, str) else data
+    file: Any
     with explained("write", path):
         if not is_local(path):
-            path.write_bytes(content)  # An object appears only once its upload is complete.
+            with path.open("wb") as file:  # An object appears only once its upload is complete.
+                yield file.write
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.parent / f"{_PARTIAL_PREFIX}{uuid.uuid4().hex}"
         try:
             with open(partial, "wb") as file:
-                file.write(content)
+                yield file.write
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, path)
@@ -84,6 +86,13 @@ def write_whole(path: epath.PathLike, data: bytes | str) -> None:
                 partial.unlink()
             raise
         _sync_folder(path.parent)
+
+
+def write_whole(path: epath.PathLike, data: bytes | str) -> None:
+    """Replaces a file durably, making its folders. A reader sees all the old content or all the new."""
+    content = data.encode() if isinstance(data, str) else data
+    with streamed(path) as write:
+        write(content)
 
 
 def _sync_folder(folder: epath.Path) -> None:

@@ -24,6 +24,17 @@ def test_write_whole_makes_folders_and_replaces(tmp_path):
     assert os.listdir(path.parent) == ["file"]
 
 
+def test_a_streamed_file_appears_only_when_it_is_whole(tmp_path):
+    with storage.streamed(path := tmp_path / "file") as write:
+        write(b"a")
+        write(b"b")
+        assert not path.exists()
+    with pytest.raises(ZeroDivisionError), storage.streamed(path) as write:
+        write(b"c")
+        raise ZeroDivisionError
+    assert path.read_bytes() == b"ab" and os.listdir(tmp_path) == ["file"]
+
+
 def test_a_full_disk_is_explained_and_keeps_the_old_file(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

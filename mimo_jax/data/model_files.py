@@ -1,9 +1,6 @@
 """The small files of a model folder, and the usual ways in which they arrive broken."""
 
-import contextlib
 import json
-import os
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from etils import epath
@@ -50,17 +47,3 @@ def json_bytes(value: Any) -> bytes:
 
 def write_json(path: epath.Path, value: Any) -> None:
     storage.write_whole(path, json_bytes(value))
-
-
-@contextlib.contextmanager
-def streamed(path: epath.Path) -> Iterator[Callable[[bytes], Any]]:
-    """A function that appends to a new file, which is durable at the end. A kill leaves it cut off."""
-    file: Any
-    with storage.explained("write", path):
-        if storage.is_local(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            yield file.write
-            if storage.is_local(path):
-                file.flush()
-                os.fsync(file.fileno())

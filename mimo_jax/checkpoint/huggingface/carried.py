@@ -80,7 +80,7 @@ def leads_out(folder: epath.Path, name: str) -> bool:
 
 def copy_file(source: epath.Path, target: epath.Path) -> None:
     file: Any
-    with storage.explained("read", source), source.open("rb") as file, model_files.streamed(target) as write:
+    with storage.explained("read", source), source.open("rb") as file, storage.streamed(target) as write:
         while chunk := file.read(_CHUNK_BYTES):
             model_files.refuse_lfs_pointer(chunk, source)
             write(chunk)

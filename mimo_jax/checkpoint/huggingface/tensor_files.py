@@ -106,7 +106,7 @@ def write_file(path: epath.Path, headers: Mapping[str, Header], contents: Iterab
         end += tensor.size
     text = json.dumps(listed, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with model_files.streamed(path) as write:
+    with storage.streamed(path) as write:
         write(len(text).to_bytes(8, "little") + text)
         for content in contents:
             data = content if isinstance(content, bytes) else content.tobytes()
