@@ -6,7 +6,6 @@ import json
 import os
 import pathlib
 import socket
-import sys
 import tempfile
 import threading
 import time
@@ -17,7 +16,7 @@ from typing import Self
 import filelock
 from etils import epath
 
-from mimo_jax import storage
+from mimo_jax import progress, storage
 from mimo_jax.errors import UserError
 
 _FORMAT_VERSION = 1
@@ -29,14 +28,12 @@ _SHARED_SECONDS = 70.0  # NFS may show a host a stale folder for a minute.
 
 @dataclasses.dataclass(frozen=True)
 class _Holder:
-    host: str
-    pid: int
-    token: str
-    beat: int = 0
+    """By default, this process under a new token."""
 
-    @classmethod
-    def this_process(cls) -> Self:
-        return cls(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
+    host: str = dataclasses.field(default_factory=socket.gethostname)
+    pid: int = dataclasses.field(default_factory=os.getpid)
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    beat: int = 0
 
     @classmethod
     def read(cls, path: epath.Path) -> Self | None:
@@ -50,6 +47,9 @@ class _Holder:
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged; delete it if no run is using the workdir") from error
 
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
     def write(self, path: epath.Path) -> None:
         storage.write_whole(path, json.dumps({"format_version": _FORMAT_VERSION, **dataclasses.asdict(self)}))
 
@@ -60,7 +60,7 @@ class _Holder:
 
 
 def _in_use(workdir: epath.Path, holder: _Holder | None) -> UserError:
-    who = f"process {holder.pid} on {holder.host}" if holder else "another run"
+    who = holder or "another run"
     return UserError(f"{workdir} is in use by {who}; stop that run or choose another --workdir")
 
 
@@ -87,16 +87,13 @@ def check_shared(workdir: epath.PathLike, held: str | None) -> None:
         time.sleep(0.5)
 
 
-@contextlib.contextmanager
-def exclusive(workdir: epath.PathLike) -> Iterator[None]:
+def exclusive(workdir: epath.PathLike) -> contextlib.AbstractContextManager[None]:
     """Holds the workdir, making it if need be. Raises `UserError` if a live run holds it.
 
     In a bucket, a holder that finds its lease taken ends its process at once, with status 1.
     """
-    workdir = epath.Path(workdir)
     hold = _os_lock if storage.is_local(workdir) else _lease
-    with hold(workdir, _record(workdir)):
-        yield
+    return hold(epath.Path(workdir), _record(workdir))
 
 
 @contextlib.contextmanager
@@ -110,7 +107,7 @@ def _os_lock(workdir: epath.Path, record: epath.Path) -> Iterator[None]:
             raise _in_use(workdir, _Holder.read(record)) from None
     try:
         storage.remove_partial_files(record.parent)
-        _Holder.this_process().write(record)
+        _Holder().write(record)
         yield
     finally:
         with contextlib.suppress(UserError):
@@ -122,7 +119,7 @@ def _os_lock(workdir: epath.Path, record: epath.Path) -> Iterator[None]:
 def _lease(workdir: epath.Path, record: epath.Path) -> Iterator[None]:
     # filelock has a lease too, but it works through the OS's file calls, which cannot reach a bucket.
     _wait_until_free(workdir, record)
-    me = _Holder.this_process()
+    me = _Holder()
     with contextlib.ExitStack() as stack:
         stack.callback(me.witness.unlink, missing_ok=True)
         stack.enter_context(filelock.FileLock(me.witness))
@@ -155,11 +152,7 @@ def _wait_until_free(workdir: epath.Path, record: epath.Path) -> None:
         return
 
     # Watching for a beat, unlike reading a time stamp, needs no agreement between clocks.
-    print(
-        f"Waiting up to {_EXPIRY_SECONDS:g} s to see whether process {holder.pid} on {holder.host} "
-        f"still uses {workdir}",
-        file=sys.stderr,
-    )
+    progress.say(f"Waiting up to {_EXPIRY_SECONDS:g} s to see whether {holder} still uses {workdir}")
     deadline = time.monotonic() + _EXPIRY_SECONDS
     while time.monotonic() < deadline:
         time.sleep(_HEARTBEAT_SECONDS / 5)
@@ -176,7 +169,7 @@ def _beat(workdir: epath.Path, record: epath.Path, me: _Holder, done: threading.
         with contextlib.suppress(Exception):
             holder = _Holder.read(record)
             if holder is not None and holder.token != me.token:
-                _end_process(f"{workdir} was taken over by process {holder.pid} on {holder.host}; stopping")
+                _end_process(f"{workdir} was taken over by {holder}; stopping")
             me = dataclasses.replace(me, beat=me.beat + 1)
             me.write(record)
 
@@ -184,7 +177,7 @@ def _beat(workdir: epath.Path, record: epath.Path, me: _Holder, done: threading.
 def _end_process(message: str) -> None:
     # Unwinding would flush logs and finish saves over the new holder's files. A kill is always safe.
     try:
-        print(message, file=sys.stderr, flush=True)
+        progress.say(message)
     finally:
         os._exit(1)
 

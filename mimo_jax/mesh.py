@@ -47,7 +47,12 @@ class MeshConfig:
     tensor: int = 1
 
     def __post_init__(self) -> None:
-        _check_sizes(dataclasses.asdict(self))
+        sizes = dataclasses.asdict(self)
+        for axis, size in sizes.items():
+            if size < 1 and size != -1:
+                raise UserError(f"{axis} must be at least 1, or -1 for the remaining devices; got {size}")
+        if len(open_axes := [axis for axis, size in sizes.items() if size == -1]) > 1:
+            raise UserError(f"{open_axes[0]} and {open_axes[1]} cannot both be -1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,23 +66,12 @@ class SamplerMeshConfig:
     tensor: int | None = None
 
     def __post_init__(self) -> None:
-        _check_sizes(self._given)
-
-    @property
-    def _given(self) -> dict[str, int]:
-        return {axis: size for axis, size in dataclasses.asdict(self).items() if size is not None}
+        _ = self.own  # Making it checks the sizes.
 
     @property
     def own(self) -> MeshConfig | None:
-        return MeshConfig(**self._given) if self._given else None
-
-
-def _check_sizes(sizes: dict[str, int]) -> None:
-    for axis, size in sizes.items():
-        if size < 1 and size != -1:
-            raise UserError(f"{axis} must be at least 1, or -1 for the remaining devices; got {size}")
-    if len(open_axes := [axis for axis, size in sizes.items() if size == -1]) > 1:
-        raise UserError(f"{open_axes[0]} and {open_axes[1]} cannot both be -1")
+        given = {axis: size for axis, size in dataclasses.asdict(self).items() if size is not None}
+        return MeshConfig(**given) if given else None
 
 
 def _sizes(config: MeshConfig, devices: Sequence[Any], key: str) -> list[int]:

@@ -23,10 +23,7 @@ _VARIABLES = {"PATH": view.PATH, "HOME": "/tmp", "LANG": "C.UTF-8"}
 
 class Bubblewrap(specs.BuiltInSandbox):
     def _create(self) -> None:
-        try:
-            self._channel, bwrap = launch.launch(self.spec, self._limits)
-        except OSError as error:
-            raise InfrastructureError(f"cannot start bwrap: {error}") from error
+        self._channel, bwrap = launch.launch(self.spec, self._limits)
         self._end = weakref.finalize(self, launch.end, self._channel, bwrap, os.getpid())
 
     def _furnish(self, files: specs.FirstFiles) -> None:

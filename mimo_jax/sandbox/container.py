@@ -48,18 +48,15 @@ class Container(specs.BuiltInSandbox):
         keeper = Path(relay.__file__).with_name("keeper.sh").read_text()
         words = [self._program, "run", f"--name={self._name}", *options, "--entrypoint=/bin/sh"]
         with tempfile.TemporaryFile() as complaints:
-            try:
-                self._guard = Guard('exec "$1" rm --force --volumes "$2"', self._program, self._name)
-                self._client = subprocess.Popen(
-                    [*words, str(self.spec.image), "-c", keeper],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=complaints,
-                    bufsize=0,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise InfrastructureError(f"cannot start {self._program}: {error}") from error
+            self._guard = Guard('exec "$1" rm --force --volumes "$2"', self._program, self._name)
+            self._client = subprocess.Popen(
+                [*words, str(self.spec.image), "-c", keeper],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=complaints,
+                bufsize=0,
+                start_new_session=True,
+            )
             try:
                 if (counts := self._hear()) is None:
                     said = last_words(os.pread(complaints.fileno(), 4096, 0))

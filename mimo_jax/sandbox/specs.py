@@ -49,7 +49,10 @@ class BuiltInSandbox(Sandbox):
 
     def _open(self) -> None:
         files = first_files(self.spec)
-        self._create()
+        try:
+            self._create()
+        except OSError as error:
+            raise InfrastructureError(f"cannot start a sandbox: {error}") from error
         self._closed = False
         try:
             self._furnish(files)

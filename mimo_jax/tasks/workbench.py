@@ -49,18 +49,14 @@ def rows_of(
 class _Client(ChatClient):
     """An endpoint that has never answered is a mistake in the set-up, not one task's bad luck."""
 
-    answered = False
-
     def choice(self, messages: Sequence[Message], **parameters: Any) -> dict[str, Any]:
         try:
             with fatal():
-                choice = super().choice(messages, **parameters)
+                return super().choice(messages, **parameters)
         except InfrastructureError as error:
-            if self.answered or isinstance(error, TooLong):
+            if self._has_answered or isinstance(error, TooLong):
                 raise
             raise Unusable(f"{error}; check --endpoint and --model") from error
-        self.answered = True
-        return choice
 
 
 class Workbench:

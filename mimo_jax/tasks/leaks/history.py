@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from mimo_jax.errors import UserError
+from mimo_jax.errors import about
 from mimo_jax.tasks.projects import git
 
 # These override the user's own Git settings.
@@ -19,10 +19,8 @@ def is_repository(folder: Path) -> bool:
 
 
 def commit_of(source: Path, revision: str) -> str:
-    try:
+    with about(f"cannot find the base commit {revision!r}"):
         return _text(source, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
-    except UserError as error:
-        raise UserError(f"cannot find the base commit {revision!r}: {error}") from None
 
 
 def copy_history(source: Path, out: Path, commit: str) -> tuple[int, list[str]]:
