@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
-from mimo_jax.errors import UserError, at_least
+from mimo_jax.errors import UserError, at_least, require
 from mimo_jax.model.backbone import init_params
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.matmul import precision_for
@@ -32,8 +32,7 @@ class LoraConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "targets", tuple(self.targets))  # JSON gives lists.
         at_least(self, 0, "rank")
-        if not 0 < self.alpha < math.inf:
-            raise UserError(f"alpha must be above 0; got {self.alpha}")
+        require(self, "alpha", 0 < self.alpha < math.inf, "above 0")
 
     @property
     def scale(self) -> float:

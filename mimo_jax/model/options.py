@@ -5,7 +5,7 @@ from typing import Literal
 
 from jax.sharding import Mesh
 
-from mimo_jax.errors import UserError, at_least
+from mimo_jax.errors import at_least, require
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import MAX_EXPERT_CAPACITY, Execution, Kernels, Remat
 from mimo_jax.model.lora import LoraConfig
@@ -30,11 +30,8 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         at_least(self, 0, "mxfp4_exponent_span", "merges")
-        if not 0 < self.expert_capacity <= MAX_EXPERT_CAPACITY:
-            raise UserError(
-                f"expert_capacity must be above 0 and at most {MAX_EXPERT_CAPACITY};"
-                f" got {self.expert_capacity}"
-            )
+        most = MAX_EXPERT_CAPACITY
+        require(self, "expert_capacity", 0 < self.expert_capacity <= most, f"above 0 and at most {most}")
 
     def execution(self, mesh: Mesh) -> Execution:
         return Execution(mesh, self.kernels, self.remat, self.unroll, self.expert_capacity)

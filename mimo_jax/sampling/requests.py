@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
-from mimo_jax.errors import UserError, at_least
+from mimo_jax.errors import at_least, require
 from mimo_jax.limits import MOST, require_at_most
 from mimo_jax.rl.media import Insets, shifted
 from mimo_jax.rl.types import Context
@@ -26,12 +26,10 @@ class Sampling:
 
     def __post_init__(self) -> None:
         at_least(self, 1, "max_new_tokens")
-        if not (self.temperature == 0 or 1e-6 <= self.temperature < math.inf):
-            raise UserError(f"temperature must be 0 (greedy) or at least 1e-6; got {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise UserError(f"top_p must be above 0 and at most 1; got {self.top_p}")
-        if self.top_k < 0:
-            raise UserError(f"top_k must be 0 (off) or more; got {self.top_k}")
+        usable = self.temperature == 0 or 1e-6 <= self.temperature < math.inf
+        require(self, "temperature", usable, "0 (greedy) or at least 1e-6")
+        require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        require(self, "top_k", self.top_k >= 0, "0 (off) or more")
         require_at_most(MOST["top_k"], "top_k", self.top_k)
 
     @property

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from mimo_jax.errors import UserError, at_least
+from mimo_jax.errors import UserError, at_least, require
 from mimo_jax.model.config import AttentionConfig, ModelConfig
 
 _MAX_DEPTHS = 3
@@ -43,16 +43,12 @@ class DrafterConfig:
         if list(self.tap_layers) != sorted(set(self.tap_layers)) or min(self.tap_layers, default=0) < 0:
             raise UserError(f"the tapped layers must rise from 0 or more; got {list(self.tap_layers)}")
         for name in ("value_scale", "rope_theta", "norm_eps"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise UserError(f"{name} must be above 0; got {value}")
+            require(self, name, (value := getattr(self, name)) is None or 0 < value < math.inf, "above 0")
         at_least(self, 1, "layers", "taps")
         at_least(self, 2, "block", "window", "vocabulary")
-        if not 0 <= self.temperature < math.inf:
-            raise UserError(f"temperature must be 0 or more; got {self.temperature}")
-        if self.kind == "mtp" and self.block > _MAX_DEPTHS + 1:
-            raise UserError(
-                f"block must be 2 to {_MAX_DEPTHS + 1} for MTP, which has block − 1 depths; got {self.block}"
-            )
+        require(self, "temperature", 0 <= self.temperature < math.inf, "0 or more")
+        wanted = f"2 to {_MAX_DEPTHS + 1} for MTP, which has block − 1 depths"
+        require(self, "block", self.kind != "mtp" or self.block <= _MAX_DEPTHS + 1, wanted)
 
     @property
     def cached_layers(self) -> int:
