@@ -1,6 +1,7 @@
 """The versions of the code that a run's exact results depend on."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import pathlib
@@ -22,6 +23,7 @@ _PACKAGES = (
 _SOURCE_SUFFIXES = (".py", ".cc", ".h", ".js", ".sh", ".toml")
 
 
+@functools.cache  # What this process runs does not change with the files.
 def versions() -> dict[str, str]:
     return installed(_PACKAGES) | {"code": _code_hash()}
 
