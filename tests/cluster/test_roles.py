@@ -99,6 +99,20 @@ def test_followers_repeat_calls_in_order_and_get_only_their_own_rows(team):
     assert team.aborts.empty()
 
 
+class Whole:
+    def __init__(self):
+        self.parts = roles.Parts(unused=None, own=Target())
+
+
+def test_followers_repeat_the_calls_of_an_objects_parts(team):
+    runs = team.follow()
+    with team.leader.run():
+        part = team.leader.create(Whole).parts["own"]
+        assert (part.name, part.note("first")) == ("a target", 1)
+    assert [run.result() for run in runs] == [None, None]
+    assert [*SEEN.values()] == [["first"]] * 3
+
+
 def test_an_error_ends_the_run_on_all_and_another_run_can_follow(team):
     runs = team.follow()
     with pytest.raises(ZeroDivisionError), team.leader.run():

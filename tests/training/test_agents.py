@@ -152,6 +152,7 @@ def test_the_guides_environment_trains_resumes_and_evaluates(tmp_path, monkeypat
     quick = ["--config.sft.steps=2", "--config.eval.limit=4", "--config.rollout.filter=none"]
     quick += ["--config.rollout.prompts=2", "--config.draft.steps=1", "--config.draft.batch=2"]
     quick += ["--config.model.architecture.layers=window_moe", "--config.draft.model.layers=1"]
+    quick += [f"--config.{stage}optimizer.name=adamw" for stage in ("sft.", "draft.", "")]
     for arguments in (
         check,
         *([*train, *quick, f"--config.steps={n}"] for n in (1, 2)),

@@ -168,20 +168,25 @@ def plain_gradient():
     return jax.tree.map(lambda *parts: np.sum(parts, axis=0), *jax.device_get(terms))
 
 
+@functools.cache
+def trainer_on(mesh):
+    adamw = optim.OPTIMIZERS["adamw"], optim.OptimizerConfig()
+    return Trainer(policy_loss(Execution(mesh)), stale_rollouts()[0], *adamw, 1, mesh)
+
+
 @pytest.mark.parametrize(
     ("mesh", "split"),
     [
-        (MeshConfig(), {"rows": 1, "tokens": 24, "share": False}),
+        (MeshConfig(), {"rows": 2, "tokens": 64, "share": False}),
         (MeshConfig(), {"rows": 2, "tokens": 64, "share": True}),
         (MeshConfig(data=2, fsdp=4), {"rows": 8, "tokens": 24, "share": True}),
     ],
-    ids=["many unshared rows", "few shared rows", "eight devices"],
+    ids=["unshared rows", "shared rows", "short rows on eight devices"],
 )
 def test_the_gradient_is_that_of_equation_1_however_it_is_split(mesh, split):
     (weights, samples), mesh = stale_rollouts(), make_mesh(mesh)
     weights = jax.device_put(weights, parameter_shardings(weights, mesh))
-    adamw = optim.OPTIMIZERS["adamw"], optim.OptimizerConfig()
-    trainer = Trainer(policy_loss(Execution(mesh)), weights, *adamw, 1, mesh)
+    trainer = trainer_on(mesh)
     grads, stats = trainer.gradient(weights, BOUNDS, batches(samples, **split))
 
     loss, expected = plain_gradient()

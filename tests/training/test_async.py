@@ -27,6 +27,10 @@ WORLD = '''
 import contextlib, os, pathlib, time
 import mimo_jax
 
+if "MARK" in os.environ:  # The run to be killed. On SIGTERM it waits so long for a grader that hangs.
+    from mimo_jax.agents import threads
+    threads._GRACE_SECONDS = 1.0
+
 class Boxed(mimo_jax.Environment):
     """Once "hang" exists, each episode starts a process that outlasts the test."""
 
@@ -294,7 +298,8 @@ def test_two_processes_train_a_task_of_several_turns_through_one_endpoint(projec
 @pytest.mark.usefixtures("sandboxes")
 @pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
 def test_the_mixed_config_runs_its_five_domains_with_grading_and_penalties(project):
-    runs.train("run", "--config.model.architecture.layers=window_moe", config="--config=mixed:smoke")
+    quick = ["model.architecture.layers=window_moe", "sft.optimizer.name=adamw", "optimizer.name=adamw"]
+    runs.train("run", *(f"--config.{key}" for key in quick), config="--config=mixed:smoke")
     rows = [row for row in mimo_jax.read_metrics("run") if row["stage"] == "rl"]
     steps, evaluation = [row for row in rows if "seconds" in row], rows[-1]
     assert len({key for key in evaluation if key.startswith("eval/source/") and "pass_rate" in key}) == 5
@@ -328,7 +333,7 @@ def test_a_source_starts_from_the_top_level_keys_and_flags_reach_both():
 )
 def test_mistakes_name_their_source(keys, message):
     with pytest.raises(UserError, match=message):
-        mimo_jax.dry_run(mimo_jax.load_config("nano", keys))
+        mimo_jax.dry_run(mimo_jax.load_config("nano", {"data.train": "generated:sort:test"} | keys))
 
 
 def test_expert_loads():

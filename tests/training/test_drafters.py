@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from mimo_jax.model.drafter import DrafterConfig, make_drafter
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import Context, Segment
 from mimo_jax.sampling.state import Weights
+from mimo_jax.stages import answers
 from mimo_jax.training.setup import prepare
 
 
@@ -77,6 +79,11 @@ def test_every_stage_trains_the_drafter_but_not_its_vocabulary(project):
     np.testing.assert_equal(*(runs.arrays(f"{workdir}@{stage}", "policy") for stage in ("sft", "draft")))
     rows = [row for row in mimo_jax.read_metrics(workdir) if row["stage"] == "rl"]
     assert all(row["logprob_gap"] < 1e-4 < row["draft/grad_norm"] for row in rows)
+
+
+def test_the_rows_answers_are_encoded_once_for_all_stages(project):
+    with mock.patch.object(answers, "transcript_for", wraps=answers.transcript_for) as encode:
+        assert mimo_jax.dry_run("tiny.py:drafting")["rows"]["train"] == encode.call_count == 7
 
 
 def test_a_vocabulary_has_the_stop_token_and_the_most_frequent_others(project):

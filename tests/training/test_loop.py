@@ -117,7 +117,7 @@ def test_rl_samples_from_the_rounded_experts_of_the_latest_masters(project):
     experts = source.masters(mimo_jax.mesh.make_mesh())["layers"]["window_moe"]["ffn"]["experts"]
     for name, rounded in experts.items():
         master = masters[f"layers.window_moe.ffn.experts.{name}"]
-        np.testing.assert_array_equal(rounded, mxfp4_qdq_reference(master))
+        np.testing.assert_array_equal(rounded, jax.jit(mxfp4_qdq_reference)(master))
         assert not np.array_equal(rounded, master)
 
     context = mimo_jax.read_rollouts(workdir, 3)[0].sequences[0].contexts[0]

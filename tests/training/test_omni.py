@@ -45,7 +45,7 @@ def get_config():
     config.data.train, config.reward, config.steps = "rows/tasks.jsonl", "omni.py:lengths", 2
     config.rollout.update(prompts=3, group_size=4, max_new_tokens=6)
     for section in (config.audio_tokenizer, config.omni, config):
-        section.optimizer.update(name="adamw", learning_rate=1e-2, warmup=0)
+        section.optimizer.update(name="adamw", learning_rate=1e-2, warmup=0, b1=0.9, weight_decay=0)
     config.micro_batch.tokens = 64
     config.checkpoint.update(every=0, keep=9)
     return config

@@ -149,7 +149,7 @@ def test_a_replaced_folder_is_another_teacher(project):
 
 
 def test_a_workdir_that_was_trained_anew_is_another_teacher(project):
-    train("anew", "--config.optimizer.learning_rate=0.1")
+    train("anew", "--config.seed=1")
     anew, first, copy = (identity(open_model(name)) for name in ("anew", project.plain(), project.plain("b")))
     assert anew != first == copy
 
