@@ -30,7 +30,7 @@ class Delayed(Environment):
 
     def __init__(self, sandboxes: Sandboxes, judge: Judge, median_seconds: float, sigma: float) -> None:
         super().__init__(sandboxes, judge)
-        self._median, self._sigma = median_seconds, sigma
+        self._median, self._sigma = float(median_seconds), float(sigma)  # A flag gives text.
         self._counts = collections.defaultdict[str, Iterator[int]](itertools.count)
 
     @contextlib.contextmanager

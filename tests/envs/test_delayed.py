@@ -7,8 +7,8 @@ from mimo_jax.envs.delayed import Delayed
 from mimo_jax.envs.registry import read_task_rows
 
 
-def sleeps(split, monkeypatch):
-    environment, slept = Delayed(None, None, median_seconds=3, sigma=0.5), []
+def sleeps(split, monkeypatch, kind=float):
+    environment, slept = Delayed(None, None, median_seconds=kind(3), sigma=kind(0.5)), []
     monkeypatch.setattr(time, "sleep", slept.append)
     for row in read_task_rows(f"generated:sort:{split}", kind=Delayed)[:250] * 2:
         with environment.start(task := environment.task(row)) as episode:
@@ -20,6 +20,6 @@ def sleeps(split, monkeypatch):
 
 def test_training_rollouts_sleep_log_normally_and_alike_in_every_run(monkeypatch):
     slept = sleeps("train", monkeypatch)
-    assert slept == sleeps("train", monkeypatch) and len(set(slept)) == len(slept)
+    assert slept == sleeps("train", monkeypatch, str) and len(set(slept)) == len(slept)
     assert (np.median(slept), np.log(slept).std()) == pytest.approx((3, 0.5), rel=0.1)
     assert not any(sleeps("test", monkeypatch))
