@@ -18,7 +18,7 @@ _JSON_TYPES: dict[Any, str] = {
     list: "array",
     dict: "object",
 }
-_PYTHON_TYPES = {name: (kind,) for kind, name in _JSON_TYPES.items()} | {"number": (int, float)}
+PYTHON_TYPES = {name: (kind,) for kind, name in _JSON_TYPES.items()} | {"number": (int, float)}
 
 
 class ToolError(Exception):
@@ -66,7 +66,7 @@ def check_arguments(tool: str, parameters: Any, arguments: Mapping[str, Any]) ->
         if name not in properties and parameters.get("additionalProperties", False) is False:
             raise ToolError(f"{tool} has no argument {name:.60}")
         kind = _mapping(properties.get(name)).get("type")
-        if isinstance(kind, str) and type(value) not in _PYTHON_TYPES.get(kind, (type(value),)):
+        if isinstance(kind, str) and type(value) not in PYTHON_TYPES.get(kind, (type(value),)):
             raise ToolError(f"{name} must be of type {kind}")
 
 

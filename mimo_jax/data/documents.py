@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from etils import epath
@@ -69,7 +69,7 @@ def read_documents(name: str, path: epath.Path, column: str | None = None) -> It
     """A text file is one document. So is each row of any other, with text or with a chat."""
     with readers.reading(path):
         if (file := DataFile(path, name, prose=True)).format == "prose":
-            yield from _text_pieces(file)
+            yield from _pieces(_blocks(file))
         else:
             yield from (piece for row in readers.rows_in(file) for piece in row_pieces(row, column))
 
@@ -79,27 +79,25 @@ def read_transcripts(source: str, split: str, options: RowOptions | None = None)
         yield from (transcript_of(row, options) for row in readers.file_rows(name, path))
 
 
-def _text_pieces(file: DataFile) -> Iterator[Piece]:
-    rest, begun = "", False
+def _blocks(file: DataFile) -> Iterator[str]:
     for line, block in file.texts(lambda text: text.read(PIECE)):
         if "\0" in block:
             raise file.not_text(line + block.count("\n", 0, block.index("\0")))
-        *pieces, rest = _cut(rest + block.replace("\ufeff", ""))
-        yield from (Piece(piece, False) for piece in pieces)
-        begun |= bool(pieces)
-    if begun or rest.strip():
-        yield Piece(rest, True)
+        yield block.replace("\ufeff", "")
 
 
-def _cut(text: str) -> list[str]:
-    """Splits text into pieces of up to `PIECE` characters, at places where a token is likely to begin."""
-    pieces, start = [], 0
-    while len(text) - start > PIECE:
-        low, high = start + PIECE // 2, start + PIECE
-        stop = text.rfind("\n", low, high) + 1 or max(text.rfind(" ", low, high), 0) or high
-        pieces.append(text[start:stop])
-        start = stop
-    return [*pieces, text[start:]]
+def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+    """Cuts one document into pieces of up to `PIECE` characters, where a token is likely to begin."""
+    text, start, begun = "", 0, False
+    for block in blocks:
+        text, start = text[start:] + block, 0
+        while len(text) - start > PIECE:
+            low, high = start + PIECE // 2, start + PIECE
+            stop = text.rfind("\n", low, high) + 1 or max(text.rfind(" ", low, high), 0) or high
+            yield Piece(text[start:stop], False)
+            start, begun = stop, True
+    if begun or text.strip():
+        yield Piece(text[start:], True)
 
 
 def row_pieces(row: Row, column: str | None) -> Iterator[Piece]:
@@ -117,10 +115,7 @@ def row_pieces(row: Row, column: str | None) -> Iterator[Piece]:
         whole = marked([*supply.rest(row.origin), *parts])
         yield Piece(whole["content"], True, whole.get("media", ()))
     elif isinstance(text, str):
-        *pieces, last = _cut(checked_text(text, row.origin))
-        yield from (Piece(piece, False) for piece in pieces)
-        if pieces or last.strip():
-            yield Piece(last, True)
+        yield from _pieces([checked_text(text, row.origin)])
     elif text is not None:
         raise UserError(f"{row.origin} holds {text!r:.60} where its text should be")
     elif not any(map(row.has, names)):  # Otherwise the document is only empty.

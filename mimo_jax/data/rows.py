@@ -9,6 +9,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from mimo_jax import storage
 from mimo_jax.data.python_text import python_literal
 from mimo_jax.errors import UserError
 
@@ -109,10 +110,18 @@ def checked_row(value: Any, origin: str, padded: bool = False) -> Row:
     return Row(stripped if len(stripped) == len(value) else value, origin, padded=padded)
 
 
-def check_value(value: Any, where: str) -> Any:
+def check_version(row: Row, known: int) -> None:
+    """A row without a `format_version` has version 1. CSV gives it as text, and pandas perhaps as 1.0."""
+    version = 1 if is_blank(given := row.get("format_version")) else given
+    if not (whole := re.fullmatch(r"([1-9]\d{0,8})(\.0+)?", str(version).strip())):
+        raise UserError(f"{row.origin} has the format_version {version!r:.40}; write {known}")
+    storage.check_format_version(int(whole[1]), known, row.origin)
+
+
+def check_value(value: Any, where: str, depth: int = MAX_DEPTH) -> Any:
     """Returns the value. Raises if it is too large, or too deep for the recursive code that will read it."""
     level, size = [value], 0
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(depth + 1):
         below: list[Any] = []
         for item in level:
             if isinstance(item, str | bytes):

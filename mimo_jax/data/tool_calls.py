@@ -10,6 +10,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mimo_jax.data.rows import check_value
+from mimo_jax.errors import UserError
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 Schemas = Mapping[str, Mapping[str, Any]]  # The JSON Schema of each function's parameters, by its name.
 
@@ -17,7 +20,7 @@ _FUNCTION = re.compile(r"\s*<function=([^<>\s]+)>(\s*)")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
 # Only what follows tells the tag from the same letters in a value.
 _VALUE_END = re.compile(r"</parameter>\s*(?=<parameter=[^<>\n]+>|</function>\s*\Z)")
-_MAX_DEPTH = 64  # Of arguments. Clients, templates and the stored rollouts all recurse through them.
+_MAX_DEPTH = 63  # Of arguments. Clients, templates and the stored rollouts all recurse through them.
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
@@ -82,15 +85,9 @@ def _loads(text: str) -> Any:
     try:
         value = json.loads(text, strict=False)  # Models write real newlines in strings.
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Refuses half a surrogate pair too.
-    except RecursionError as error:
+        return check_value(value, "a call", _MAX_DEPTH)
+    except (RecursionError, UserError) as error:
         raise ValueError("nested too deeply") from error
-    level = [value]
-    for _ in range(_MAX_DEPTH):
-        parts = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-        level = [item for part in parts for item in part]
-    if level:
-        raise ValueError("nested too deeply")
-    return value
 
 
 def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:

@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from mimo_jax import storage
 from mimo_jax.data.column_names import CHAT_COLUMNS, REPLY_COLUMNS
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.media.parts import in_parts
 from mimo_jax.data.messages import is_chat, message_of, read_messages
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions
 from mimo_jax.data.row_prompts import VARIABLES, read_prompt
-from mimo_jax.data.rows import Row, parsed
+from mimo_jax.data.rows import Row, check_version, parsed
 from mimo_jax.errors import UserError
 from mimo_jax.rl.types import Message
 
@@ -70,7 +69,7 @@ def transcript_of(row: Row, options: RowOptions | None = None) -> Transcript:
 
     The names of columns and the template in `options` are those of the tasks' rows, and do not apply.
     """
-    storage.check_format_version(_version(row), FORMAT_VERSION, row.origin)
+    check_version(row, FORMAT_VERSION)
     column = next((column for column in CHAT_COLUMNS if row.get(column) is not None), "prompt")
     if column == "prompt" and None in (row.get("prompt"), row.get("completion")):
         raise UserError(f'{row.origin} is no transcript: give it "messages", or "prompt" and "completion"')
@@ -101,11 +100,6 @@ def transcript_of(row: Row, options: RowOptions | None = None) -> Transcript:
         messages += read_messages(row.unpadded(completion), f"{row.origin}: completion")
     learnt = _learnt(messages, first, row.origin)
     return Transcript(tuple(messages), learnt, row.origin, read.tools, template_kwargs=read.template_kwargs)
-
-
-def _version(row: Row) -> Any:
-    version = row.get("format_version") or FORMAT_VERSION
-    return int(version) if isinstance(version, str) and version.isdecimal() else version  # CSV gives text.
 
 
 def _learnt(messages: list[dict[str, Any]], first: int, origin: str) -> tuple[int, ...]:

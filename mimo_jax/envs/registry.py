@@ -7,12 +7,10 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from mimo_jax import storage
 from mimo_jax.data import generated
 from mimo_jax.data.readers import read_rows
-from mimo_jax.data.rows import Row
+from mimo_jax.data.rows import Row, check_version
 from mimo_jax.envs.base import Environment
-from mimo_jax.envs.fields import as_number
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.judges.base import Judge
 from mimo_jax.plugins import blaming, load_plugin
@@ -84,10 +82,7 @@ def read_task_rows(
 
 
 def task_of(environment: Environment, row: Row) -> Task:
-    if (version := row.get("format_version")) not in (None, ""):
-        if not (number := as_number(version)).is_integer() or number < 1:
-            raise UserError(f"{row.origin} has the format_version {version!r:.40}; write {FORMAT_VERSION}")
-        storage.check_format_version(int(number), FORMAT_VERSION, row.origin)
+    check_version(row, FORMAT_VERSION)
     with blaming(f"{row.origin}: the environment raised"):
         return environment.task(row)
 

@@ -170,6 +170,7 @@ def test_k_model_turns_give_k_prefixes():
         ),
         ({"messages": CHAT, "tools": [3]}, ": column 'tools' has the tool 3"),
         ({"messages": CHAT, "format_version": 2}, " has format_version 2"),
+        ({"messages": CHAT, "format_version": 2.0}, " has format_version 2, but"),
     ],
 )
 def test_a_bad_row_is_named(values, message):

@@ -5,6 +5,8 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 
+from mimo_jax.data.python_text import parse_python
+
 _SCRIPT = (r"(?:it|test)\(.*\{", "throw new Error();")
 _NATIVE = (r"TEST(?:_[FP])?\(.*\{", "FAIL();")
 # By file extension: the line that opens a test, and a statement that fails it.
@@ -36,8 +38,8 @@ def failing_copies(before: Mapping[str, str], after: Mapping[str, str]) -> dict[
 def _failing_python(text: str, old: str) -> str:
     """Appends a failure to each changed test. A script that ends in an assertion counts as one."""
     try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
+        tree = parse_python(text)
+    except SyntaxError:
         return text
     lines = text.split("\n")
     bodies = [tree.body] if tree.body and isinstance(tree.body[-1], ast.Assert) and text != old else []

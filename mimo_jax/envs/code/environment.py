@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from mimo_jax.data.rows import Row
-from mimo_jax.data.tasks import task_from_row
 from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
 from mimo_jax.envs.code import generators, repair_grading
 from mimo_jax.envs.code.changes import changes_between, diff, is_product
@@ -60,7 +59,7 @@ class CodeEnvironment(WithOptions):
         prompt = read.prompt if isinstance(read, FunctionTask) else read.statement
         if isinstance(read, FunctionTask) and self.workspace:
             prompt += f"\n\nPut your code in {SOLUTION_FILE}."
-        chat = task_from_row(Row({"prompt": prompt}, row.origin), prompt_format="chat").prompt
+        chat = super().task(Row({"prompt": prompt}, row.origin)).prompt
         return Task(prompt=chat, answer=None, columns=row.values, origin=row.origin)
 
     @contextlib.contextmanager

@@ -5,7 +5,7 @@ from importlib import resources
 
 from mimo_jax.envs.code.inside.channel import READY
 from mimo_jax.errors import InfrastructureError
-from mimo_jax.sandbox.base import Outcome, Process
+from mimo_jax.sandbox.base import Outcome, Process, last_words
 
 START_SECONDS = 120.0  # For Python to start, on a busy machine.
 FOLDER = ".grader"  # In the working folder.
@@ -17,10 +17,8 @@ class FailedToStart(InfrastructureError):
     """A program ended before it had run any of the policy's code."""
 
     def __init__(self, outcome: Outcome) -> None:
-        said = outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        cause = (
-            f"it passed the {outcome.limit} limit" if outcome.limit else said or f"status {outcome.status}"
-        )
+        said = last_words(outcome.stderr) or f"status {outcome.status}"
+        cause = f"it passed the {outcome.limit} limit" if outcome.limit else said
         super().__init__(f"the verifier did not start in the sandbox, which needs python3: {cause}")
 
 

@@ -1,8 +1,8 @@
 """Builds a program with sanitizers and runs it on an input, each time in a fresh sandbox."""
 
-import collections
 import contextlib
 import dataclasses
+import functools
 import secrets
 import threading
 import weakref
@@ -68,8 +68,8 @@ class _Build:
 class Toolchain:
     def __init__(self, sandboxes: Sandboxes, compiler: str, image: str | None, seconds: float) -> None:
         self._sandboxes, self._compiler, self._image, self._seconds = sandboxes, compiler, image, seconds
-        self._builds = weakref.WeakValueDictionary[Program, _Build]()
-        self._latest = collections.deque[_Build](maxlen=_KEPT_BUILDS)
+        in_use = weakref.WeakValueDictionary[Program, _Build]()
+        self._build_of = functools.lru_cache(_KEPT_BUILDS)(lambda x: in_use.setdefault(x, _Build()))
         self._lock, self._probing = threading.Lock(), threading.Lock()
         self._works = False
 
@@ -98,10 +98,7 @@ class Toolchain:
         if program is not _PROBE:
             self._probe()
         with self._lock:
-            build = self._builds.setdefault(program, _Build())
-            if build in self._latest:
-                self._latest.remove(build)
-            self._latest.append(build)
+            build = self._build_of(program)
         with build.lock:  # The rollouts of a group start together: one builds, and the others wait.
             if build.binary is None:
                 build.binary = self._compile(program, origin)

@@ -1,6 +1,5 @@
 """Reads and validates a row of the `general` environment."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from mimo_jax.envs.base import Solution
 from mimo_jax.envs.fields import Fields, check_text, checked_path
 from mimo_jax.envs.general.changes import ALLOWANCE_KEYS, Allowance, check_allowances, read_allowance
 from mimo_jax.envs.general.database import blamed_on
-from mimo_jax.envs.general.programs import PROGRAM_KEYS, Program, check_operations, install, read_program
+from mimo_jax.envs.general.programs import PROGRAM_KEYS, Program, check_operations, installed, read_program
 from mimo_jax.envs.general.rubric import ITEM_KEYS, Item, read_item
 from mimo_jax.errors import UserError, suggest
 
@@ -103,7 +102,7 @@ def checked_assignment(row: Row, interface: str | None = None) -> Assignment:
     for path, command in itertools.product(paths, assignment.commands):
         if f"{command}/".startswith(f"{path}/") or path.startswith(f"{command}/"):
             raise UserError(f"{origin}: the file {path!r} is in the way of the command {command}; rename it")
-    with contextlib.closing(install(assignment.programs, origin)) as database:
+    with installed(assignment.programs, origin) as database:
         check_operations(assignment.programs, database, origin)
         check_allowances(assignment.allowances, database, origin)
         for item in (*assignment.rubric, *assignment.invariants):

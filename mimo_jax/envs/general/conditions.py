@@ -15,7 +15,6 @@ from mimo_jax.envs.general.software import as_text
 from mimo_jax.envs.letters import UNSPACED, normalized
 from mimo_jax.errors import UserError
 
-CONDITIONS = ("equals", "contains", "lacks", "number", "json", "csv", "max_words")
 PROHIBITIONS = {"lacks", "max_words"}  # An empty text meets these.
 _SCALARS = (str, int, float, bool)
 # In a script without spaces, each character counts as a word.
@@ -38,7 +37,7 @@ def read_conditions(fields: Fields, of_query: bool) -> dict[str, Any]:
 
 
 def text_meets(text: str, conditions: Mapping[str, Any]) -> bool:
-    return all(_TESTS[name](text, expected) for name, expected in conditions.items())
+    return all(CONDITIONS[name](text, expected) for name, expected in conditions.items())
 
 
 def text_of(rows: Sequence[Sequence[Any]]) -> str:
@@ -145,7 +144,7 @@ def _csv(text: str, expected: Sequence[Mapping[str, Any]]) -> bool:
     return _same_in_any_order(found, wanted, same)
 
 
-_TESTS: dict[str, Callable[[str, Any], bool]] = {
+CONDITIONS: dict[str, Callable[[str, Any], bool]] = {
     "equals": _equals,
     "contains": lambda text, phrases: all(_has_phrase(text, phrase) for phrase in phrases),
     "lacks": lambda text, phrases: not any(_has_phrase(text, phrase) for phrase in phrases),

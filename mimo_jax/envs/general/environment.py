@@ -17,7 +17,7 @@ from mimo_jax.envs.general.changes import is_bytecode
 from mimo_jax.envs.general.command_line import command_of
 from mimo_jax.envs.general.grading import Grader
 from mimo_jax.envs.general.office import office_rows
-from mimo_jax.envs.general.programs import install
+from mimo_jax.envs.general.programs import installed
 from mimo_jax.envs.general.protocol import mcp_command_of
 from mimo_jax.envs.general.records import records_rows
 from mimo_jax.envs.general.rubric import State
@@ -129,7 +129,7 @@ class General(WithOptions):
 
     @contextlib.contextmanager
     def _grader(self, task: Task, assignment: Assignment) -> Iterator[Grader]:
-        with contextlib.closing(install(assignment.programs, task.origin)) as database:
+        with installed(assignment.programs, task.origin) as database:
             before = State(database, assignment.files)
             yield Grader(assignment, statement_of(task), before, self.sandboxes, self.judge)
 

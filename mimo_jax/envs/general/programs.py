@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from mimo_jax.agents.tools import PYTHON_TYPES
 from mimo_jax.envs.fields import Fields, checked_name
 from mimo_jax.envs.general.database import Database, Record, blamed_on, checked_sql, quoted
 from mimo_jax.errors import UserError
@@ -14,13 +15,7 @@ from mimo_jax.errors import UserError
 PROGRAM_KEYS = ("name", "description", "schema", "rows", "operations")
 _OPERATION_KEYS = ("name", "description", "parameters", "errors", "sql", "result", "reply")
 _PARAMETER_KEYS = ("type", "description", "enum", "default", "optional")
-_TYPES: dict[str, Any] = {
-    "string": str,
-    "integer": int,
-    "number": (int, float),
-    "boolean": bool,
-    "array": list,
-}
+_TYPES = ("string", "integer", "number", "boolean", "array")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,18 +86,17 @@ def _operation(fields: Fields) -> Operation:
 
 
 def _property(fields: Fields) -> dict[str, Any]:
-    kind = _TYPES[fields.choice("type", _TYPES)]
-    for key, wanted in (("description", str), ("enum", list), ("default", kind)):
+    kind = fields.choice("type", _TYPES)
+    for key, wanted in (("description", str), ("enum", list), ("default", PYTHON_TYPES[kind])):
         fields.get(key, wanted, None)
-    items: dict[str, Any] = {"items": {}} if kind is list else {}  # OpenAI's API requires this of an array.
+    items: dict[str, Any] = {"items": {}} if kind == "array" else {}  # OpenAI's API requires it.
     return {key: value for key, value in fields.values.items() if key != "optional"} | items
 
 
-def install(programs: Sequence[Program], where: str) -> Database:
-    """Creates one database with the tables and rows of all the programs."""
-    database = Database()
-    with contextlib.ExitStack() as on_error:
-        on_error.callback(database.close)
+@contextlib.contextmanager
+def installed(programs: Sequence[Program], where: str) -> Iterator[Database]:
+    """Yields one database with the tables and rows of all the programs."""
+    with contextlib.closing(Database()) as database:
         with blamed_on(f"{where}: software"), database.transaction("define") as cursor:
             for program in programs:
                 for statement in (part for script in program.schema for part in _statements(script)):
@@ -113,8 +107,7 @@ def install(programs: Sequence[Program], where: str) -> Database:
                         columns, marks = ", ".join(map(quoted, row)), ", ".join("?" * len(row))
                         insert = f"INSERT INTO {quoted(table)} ({columns}) VALUES ({marks})"
                         _execute(cursor, insert, list(row.values()), f"row {number} of {table}")
-        on_error.pop_all()
-    return database
+        yield database
 
 
 def _execute(cursor: sqlite3.Cursor, sql: str, values: Sequence[Any], what: str) -> None:

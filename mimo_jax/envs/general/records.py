@@ -5,6 +5,7 @@ import random
 from typing import Any
 
 from mimo_jax.data.generated import SPLITS
+from mimo_jax.envs.general.office.cast import call, item
 from mimo_jax.envs.registry import row_head
 
 _IDS, _CODES, _RECORDS = range(10, 100), range(1000, 10_000), 4
@@ -46,15 +47,12 @@ def _row(source: int, target: int, rng: random.Random) -> dict[str, Any]:
         "operations": _OPERATIONS,
     }
     query = f"SELECT code FROM records WHERE id = {target}"
-    calls = [
-        {"name": "get", "arguments": {"id": source}},
-        {"name": "set", "arguments": {"id": target, "code": codes[source]}},
-    ]
+    calls = [call("get", id=source), call("set", id=target, code=codes[source])]
     return {
         **row_head("general", f"records-{source}-{target}"),
         "prompt": f"Copy the code of {source} to {target}.",
         "software": [store],
-        "rubric": [{"text": "The code is copied.", "sql": query, "equals": codes[source]}],
+        "rubric": [item("The code is copied.", query, codes[source])],
         "may_change": [{"table": "records", "where": f"id = {target}", "update": ["code"]}],
         "reference": {"calls": calls, "answer": "Done."},
     }

@@ -1,7 +1,6 @@
 """Atomic, binary rubric items (report, section 4.2.2), each decided by code or by a judge."""
 
 import dataclasses
-import functools
 import json
 import secrets
 from collections.abc import Mapping, Sequence
@@ -124,8 +123,6 @@ def rulings(items: Sequence[Item], prompt: str, state: State, judge: Judge) -> l
 
 
 def _criterion(item: Item) -> Criterion:
-    return Criterion(item.text, functools.partial(_rule, item.conditions) if item.conditions else None)
-
-
-def _rule(conditions: Mapping[str, Any], candidate: Candidate) -> float:
-    return float(text_meets(candidate.text, conditions))
+    if not item.conditions:
+        return Criterion(item.text)
+    return Criterion(item.text, lambda work: float(text_meets(work.text, item.conditions)))

@@ -1,6 +1,5 @@
 """Plans a workspace, fills its parts in parallel, and has it reviewed and repaired."""
 
-import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,7 @@ from mimo_jax.agents.client import ChatClient
 from mimo_jax.data.rows import without_nulls
 from mimo_jax.envs.fields import Fields, check_text, checked_name
 from mimo_jax.envs.general.assignment import read_files
-from mimo_jax.envs.general.programs import PROGRAM_KEYS, check_operations, install, read_program
+from mimo_jax.envs.general.programs import PROGRAM_KEYS, check_operations, installed, read_program
 from mimo_jax.errors import InfrastructureError, UserError, suggest
 from mimo_jax.tasks.reasons import LeftOut, as_feedback
 from mimo_jax.tasks.workspaces import prompts
@@ -108,7 +107,7 @@ def _check_file(reply: Any) -> None:
 def _check_program(reply: Any, name: str, tables: Sequence[str]) -> None:
     values = Fields(reply, name, PROGRAM_KEYS).values | {"name": name}
     program = read_program(Fields(values, name, None))
-    with contextlib.closing(install([program], name)) as database:
+    with installed([program], name) as database:
         check_operations([program], database, name)
         if {table.lower() for table in database.columns()} != {table.lower() for table in tables}:
             raise ValueError(f"create exactly these tables: {', '.join(tables)}")
@@ -122,7 +121,7 @@ def _clashes(workspace: Workspace) -> dict[str, list[str]]:
     for values in workspace.columns["software"]:
         together.append(read_program(Fields(values, values["name"], None)))
         try:
-            with contextlib.closing(install(together, "the workspace")) as database:
+            with installed(together, "the workspace") as database:
                 check_operations(together, database, "the workspace")
         except UserError as error:
             return {values["name"]: [str(error)]}

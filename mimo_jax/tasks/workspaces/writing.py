@@ -1,6 +1,5 @@
 """Has a model write tasks for its workspaces, and keeps those whose rewards pass an audit."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from mimo_jax.envs import registry
 from mimo_jax.envs.base import Environment, Solution
 from mimo_jax.envs.fields import Fields
 from mimo_jax.envs.general.assignment import read_assignment
-from mimo_jax.envs.general.programs import install
+from mimo_jax.envs.general.programs import installed
 from mimo_jax.envs.general.software import Software
 from mimo_jax.errors import UserError
 from mimo_jax.limits import require_counts
@@ -77,7 +76,7 @@ def _validate(row: Row, environment: Environment) -> None:
     task = registry.task_of(environment, row)
     assignment = read_assignment(row)
     assert assignment.reference is not None
-    with contextlib.closing(install(assignment.programs, row.origin)) as database:
+    with installed(assignment.programs, row.origin) as database:
         software = Software(assignment.programs, database)
         for call in assignment.reference.calls:
             try:

@@ -17,7 +17,7 @@ from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.general import server
 from mimo_jax.envs.general.assignment import read_assignment
 from mimo_jax.envs.general.command_line import command_of, run_command
-from mimo_jax.envs.general.programs import install
+from mimo_jax.envs.general.programs import installed
 from mimo_jax.envs.general.software import Software
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
 
@@ -41,7 +41,8 @@ SEEN = (
 @pytest.fixture
 def software():
     programs = read_assignment(Row(bank_row(), "row")).programs
-    return Software(programs, install(programs, "row"))
+    with installed(programs, "row") as database:
+        yield Software(programs, database)
 
 
 def post(url, body, method="POST", **headers):
