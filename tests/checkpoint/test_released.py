@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
+from flax import traverse_util
 from support import released as xiaomi
 from support.drafters import random_drafter
 from support.models import MIMO, random_params
@@ -42,6 +43,7 @@ from pallas_kernels.mxfp4 import mxfp4_qdq_reference
 
 QKV, EXPERT = "model.layers.0.self_attn.qkv_proj.weight", "model.layers.1.mlp.experts.1.up_proj.weight"
 SHARD = "model_pp0_ep1_shard0.safetensors"
+rounded = jax.jit(mxfp4_qdq_reference, static_argnames="max_exponent_span")
 
 
 @pytest.fixture
@@ -161,13 +163,12 @@ def test_loaded_weights_are_encoded_again_in_the_same_layout(make, release, tmp_
 
 
 def test_compute_weights_are_read_without_masters_and_equal_published_ones(make, monkeypatch):
-    monkeypatch.setattr(placement, "_HOST_BYTES", 30_000)  # So that some leaves take each way to a device.
     source, execution = open_model(make()[0]), Execution(make_mesh())
     precision = source.precision("bfloat16")
     assert precision.mxfp4 and not open_model(make("v2.5")[0]).precision("bfloat16").mxfp4
-    assert_same(
-        source.weights(precision, execution), publish(source.masters(execution.mesh), precision, execution)
-    )
+    published = publish(source.masters(execution.mesh), precision, execution)
+    monkeypatch.setattr(placement, "_HOST_BYTES", 30_000)  # So that some leaves take each way to a device.
+    assert_same(source.weights(precision, execution), published)
 
 
 def test_a_plain_re_export_is_read_once_its_order_is_named(make):
@@ -328,8 +329,8 @@ def test_experts_go_out_rounded_as_they_were_trained(tmp_path, layout):
     job = hf.prepare_export(hf.ModelCard(MIMO), tmp_path / "out", layout=layout)
     hf.write_export(job, params, trained=Precision(mxfp4=True, mxfp4_exponent_span=3))
     found = read(tmp_path / "out")["layers"]["window_moe"]["ffn"]["experts"]["up"]
-    assert_same(found, np.asarray(mxfp4_qdq_reference(up, max_exponent_span=3)))
-    assert not np.array_equal(found, mxfp4_qdq_reference(up))
+    assert_same(found, np.asarray(rounded(up, max_exponent_span=3)))
+    assert not np.array_equal(found, rounded(up))
 
 
 @pytest.mark.parametrize(
@@ -350,8 +351,10 @@ def test_experts_go_out_rounded_as_they_were_trained(tmp_path, layout):
 )
 def test_a_model_that_a_layout_cannot_hold_is_refused(tmp_path, changes, layout, message):
     config = dataclasses.replace(MIMO, **changes)
+    leaves = {tensor.path: np.ones(tensor.leaf_shape, np.float32) for tensor in tensor_names.tensors(config)}
+    params = traverse_util.unflatten_dict(leaves, sep="/")
     with pytest.raises(UserError, match=message):
-        hf.export(hf.ModelCard(config), random_params(config), tmp_path / "out", layout=layout)
+        hf.export(hf.ModelCard(config), params, tmp_path / "out", layout=layout)
     assert not (tmp_path / "out").exists()
 
 

@@ -31,7 +31,7 @@ CONFIG = ModelConfig(
 @pytest.mark.parametrize("streamed", [False, True])
 def test_each_device_gets_its_piece_of_a_folders_weights(tmp_path, monkeypatch, sizes, streamed):
     if streamed:  # As large leaves are: straight into the devices' buffers, some rows at a time.
-        monkeypatch.setattr(placement, "_HOST_BYTES", 2000)
+        monkeypatch.setattr(placement, "_HOST_BYTES", 4000)  # The experts, and the stacked Q and O.
         monkeypatch.setattr(bundles, "_SLAB_ELEMENTS", 64)
     rng, devices = np.random.default_rng(0), mesh.make_mesh(mesh.MeshConfig(**sizes))
     leaves = {t.path: rng.standard_normal(t.leaf_shape, np.float32) for t in tensor_names.tensors(CONFIG)}
