@@ -446,6 +446,7 @@ def test_a_release_keeps_its_other_fields_on_the_way_through_the_plain_layout(ma
     [
         ({"block": 2.5}, "block is 2.5; give a whole number"),
         ({"tap_layers": [0.5]}, "tap_layers is 0.5"),
+        ({"rope_theta": float("inf")}, "rope_theta must be finite"),
         ({"kind": "mtp"}, "these are the files of dflash"),
         ({"kind": "eagle"}, "kind is 'eagle'; choose from"),
         ({"blok": 3}, "did you mean 'block'"),
