@@ -473,10 +473,9 @@ from mimo_jax.data.media import pictures
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
-pictures._STRIP_PIXELS //= 4
 content, before = sys.stdin.buffer.read(), peak()
 pictures.picture_size(content)
-pictures.resized(pictures.read_picture(content), 1440, 1440)
+pictures.resized(pictures.read_picture(content), 2880, 2880)
 print(peak() - before)
 """
 
@@ -492,11 +491,9 @@ print(peak() - before)
     ],
 )
 def test_the_largest_pictures_are_decoded_within_the_limit(form, mode, side, options):
-    """At half of each side, and so with a quarter of the strip and of the limit."""
-    side //= 2
     content = saved(Image.new(mode, (side, side)), form, **options) + bytes(70_000)
     done = subprocess.run([sys.executable, "-c", PEAK], input=content, capture_output=True, check=True)
-    assert side**2 * 3 < int(done.stdout) <= pictures.MAX_DECODING_BYTES // 4
+    assert side**2 * 3 < int(done.stdout) <= pictures.MAX_DECODING_BYTES
 
 
 def test_what_is_no_plain_file_or_too_large_is_never_read(tmp_path):
