@@ -32,7 +32,7 @@ from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.tasks import load_tasks
 from mimo_jax.errors import UserError
 from mimo_jax.loaded.stored import Draft, load_for_sampling
-from mimo_jax.sampling.engine import Engine
+from mimo_jax.sampling.engine import Counts, Engine
 from mimo_jax.sampling.requests import Request
 from mimo_jax.sampling.slots import Slots
 from mimo_jax.shapes import round_up
@@ -150,22 +150,22 @@ def race(
     size, names = round_size(batch), list(engines)
     for engine in engines.values():
         list(engine.generate(requests[-size:]))
-        engine.steps = engine.emitted = 0
+        engine.counts = Counts()
     speeds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         in_order = {name: engines[name] for name in np.roll(names, turn).tolist()}
         move(in_order, load, requests[-batch:])
-        before, seconds = {name: engines[name].emitted for name in names}, collections.Counter[str]()
+        before, seconds = {name: engines[name].counts.emitted for name in names}, collections.Counter[str]()
         for first in range(turn * size, (turn + 1) * size, batch):  # So that no more run at once.
             seconds.update(abreast(in_order, requests[first : first + batch]))
         for name in names:
-            speeds[name].append((engines[name].emitted - before[name]) / seconds[name])
+            speeds[name].append((engines[name].counts.emitted - before[name]) / seconds[name])
     return {
         name: {
             "tokens_per_second": harness.spread(speeds[name]),
             "speed_up": harness.spread(a / b for a, b in zip(speeds[name], speeds["plain"], strict=True)),
-            "accepted_length": engine.emitted / engine.steps,
-            "mean_length": engine.emitted / (rounds * size),
+            "accepted_length": engine.counts.emitted / engine.counts.steps,
+            "mean_length": engine.counts.emitted / (rounds * size),
         }
         for name, engine in engines.items()
     }

@@ -27,50 +27,28 @@ def token_logprobs(
 
     A position may have K targets, such as a teacher's most likely tokens.
     """
-    softmax = _softmax(Walk(temperature, execution), hidden, head, targets, candidates)
+    softmax = softmax_at(Walk(temperature, execution), hidden, head, targets, candidates)
     return softmax.logprobs.reshape(targets.shape)
 
 
-def logprobs_and_entropy(
-    hidden: Float[Array, "B N D"],
-    head: Float[Array, "V D"],
-    targets: Int[Array, "B N"],
-    temperature: float = 1.0,
-    candidates: Candidates | None = None,
-    execution: Execution = _DEFAULT,
-) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
-    """`token_logprobs`, and the entropy over the same set. Both pass a gradient."""
-    softmax = _softmax(Walk(temperature, execution, True), hidden, head, targets, candidates)
-    return softmax.logprobs[..., 0], softmax.entropy
-
-
 def head_statistics(
-    hidden: Float[Array, "B N D"],
-    head: Float[Array, "V D"],
-    targets: Int[Array, "B N"],
-    temperature: float = 1.0,
-    candidates: Candidates | None = None,
-    execution: Execution = _DEFAULT,
+    walk: Walk, hidden: Array, head: Array, targets: Array, candidates: Candidates | None
 ) -> dict[str, Float[Array, "B N"]]:
     """Statistics of the softmax over the whole vocabulary, from extra forward passes without a gradient.
 
     They are its entropy, the target's logit before the temperature, and the probability of the candidate set.
     """
-    inputs = (Walk(temperature, execution), *jax.lax.stop_gradient((hidden, head)), targets)
-    whole = _softmax(*inputs, None)
-    statistics = {"entropy": whole.entropy, "label_logit": whole.logits[..., 0] * temperature}
+    inputs = (walk, *jax.lax.stop_gradient((hidden, head)), targets)
+    whole = softmax_at(*inputs, None)
+    statistics = {"entropy": whole.entropy, "label_logit": whole.logits[..., 0] * walk.temperature}
     if candidates is not None:
-        statistics["top_p_mass"] = jnp.exp(_softmax(*inputs, candidates).normalizer - whole.normalizer)
+        statistics["top_p_mass"] = jnp.exp(softmax_at(*inputs, candidates).normalizer - whole.normalizer)
     return statistics
 
 
 @jax.named_scope("loss")
-def _softmax(
-    walk: Walk,
-    hidden: Array,
-    head: Array,
-    targets: Array,
-    candidates: Candidates | None,
+def softmax_at(
+    walk: Walk, hidden: Array, head: Array, targets: Array, candidates: Candidates | None
 ) -> Softmax:
     """The softmax at each target, with leading axes [B N], by the fused kernel or by chunks of the head."""
     rows, length, width = hidden.shape

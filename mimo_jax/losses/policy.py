@@ -12,7 +12,8 @@ from jaxtyping import Array
 from mimo_jax.data.packing import Batch, Example
 from mimo_jax.errors import UserError
 from mimo_jax.losses.forward import at_targets, rerouted
-from mimo_jax.losses.logprobs import head_statistics, logprobs_and_entropy, token_logprobs
+from mimo_jax.losses.head_walk import Walk
+from mimo_jax.losses.logprobs import head_statistics, softmax_at
 from mimo_jax.losses.supervised import before_generated
 from mimo_jax.losses.targets import Stats
 from mimo_jax.model.backbone import Backbone, Params
@@ -104,12 +105,12 @@ class PolicyLoss:
         return loss, stats | _sums(reported, batch)
 
     def _read(self, hidden: Array, head: Array, batch: Batch) -> tuple[Array, Array | None, dict[str, Array]]:
-        targets, execution = batch.values["targets"], self.model.execution
-        inputs = (hidden, head, targets, self.temperature, batch.candidates, execution)
+        walk = Walk(self.temperature, self.model.execution, entropy_gradient=self.entropy_bonus is not None)
+        inputs = (walk, hidden, head, batch.values["targets"], batch.candidates)
         statistics = head_statistics(*inputs) if self.head_statistics else {}
-        if self.entropy_bonus is None:
-            return token_logprobs(*inputs), None, statistics
-        return *logprobs_and_entropy(*inputs), statistics
+        softmax = softmax_at(*inputs)
+        entropy = softmax.entropy if walk.entropy_gradient else None
+        return softmax.logprobs.reshape(batch.mask.shape), entropy, statistics
 
     @jax.named_scope("loss")
     def _total(self, logprobs: Array, entropy: Any, bounds: ClipBounds, batch: Batch) -> tuple[Array, Stats]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mimo_jax.model.attention import Attention, Mix
 from mimo_jax.model.backends import XLA
 from mimo_jax.model.cache import KV, Writes
-from mimo_jax.model.config import AttentionConfig, DeltaConfig, ModelConfig, MoEConfig
+from mimo_jax.model.config import AttentionConfig, DeltaConfig, LayerOwner, MoEConfig
 from mimo_jax.model.delta_net import DeltaNet, Recurrence
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import FeedForward, RMSNorm, Rotation
@@ -21,7 +21,7 @@ Heads = TypeVar("Heads", bound=AttentionConfig | DeltaConfig)
 class Block(nn.Module, Generic[Heads]):
     """x += Attention(RMSNorm(x)), then x += FFN(RMSNorm(x)). DeltaNet may replace attention."""
 
-    config: ModelConfig
+    config: LayerOwner
     heads: Heads
     ffn_config: MoEConfig | int  # Experts, or the width of a dense layer.
     execution: Execution
@@ -70,5 +70,5 @@ class Block(nn.Module, Generic[Heads]):
             return x + execution.scatter_sum(y, "width", -1), kv, routes
 
 
-def norm_of(config: ModelConfig, name: str | None = None) -> RMSNorm:
+def norm_of(config: LayerOwner, name: str | None = None) -> RMSNorm:
     return RMSNorm(config.norm_eps, config.centered_norms, name=name)

@@ -116,6 +116,7 @@ class VisionConfig:
     max_frames: int = 3600
     mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
     std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
+    norm_eps, centered_norms = 1e-6, False  # Fixed, and so not fields.
 
     def __post_init__(self) -> None:
         sizes = ("width", "ffn_width", "window", "patch", "frames", "merge", "fps", "max_frames")
@@ -198,6 +199,7 @@ class AudioConfig:
     group: int = 4
     vocab_size: int = 1280  # The rows of each codebook's table.
     init_std: float = 0.02
+    norm_eps, centered_norms = 1e-6, False  # Fixed, and so not fields.
 
     def __post_init__(self) -> None:
         above_zero(self, "width", "ffn_width", "layers", "heads", "group")
@@ -304,3 +306,6 @@ class ModelConfig:
     def mixer(self, kind: str) -> AttentionConfig | DeltaConfig:
         """The config of the part that mixes tokens in this kind of layer: attention or DeltaNet."""
         return self.delta if self.delta and kind == DELTA else self.attention(kind)
+
+
+LayerOwner = ModelConfig | VisionConfig | AudioConfig  # Each gives its layers their width and their norms.

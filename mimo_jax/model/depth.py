@@ -93,7 +93,8 @@ def _loop(
     stacks: Stacks,
     carry: Any,
     shared: Any,
-    reverse: bool = False,
+    *,
+    reverse: bool,
 ) -> tuple[Any, Stacks]:
     kinds, marks = _rounds(pattern)
     stored = execution.to_storage(stacks)
@@ -170,7 +171,7 @@ def _pull_back(kind: str, saved: Any, cotangent: Any, index: Array, shared: Any)
 def _forward(
     layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
 ) -> tuple[tuple[Any, Stacks], Any]:
-    carry, recorded = _loop(_Recording(layer), pattern, execution, stacks, carry, shared)
+    carry, recorded = _loop(_Recording(layer), pattern, execution, stacks, carry, shared, reverse=False)
     outputs = {kind: output for kind, (output, _) in recorded.items()}
     return (carry, outputs), ({kind: (stacks[kind], recorded[kind][1]) for kind in stacks}, shared)
 
@@ -183,11 +184,5 @@ def _backward(
     return grad_stacks, grad_carry, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _rolled(
-    layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
-) -> tuple[Any, Stacks]:
-    return _loop(layer, pattern, execution, stacks, carry, shared)
-
-
+_rolled = jax.custom_vjp(lambda *inputs: _loop(*inputs, reverse=False), nondiff_argnums=(0, 1, 2))
 _rolled.defvjp(_forward, _backward)

@@ -159,12 +159,6 @@ def check_fits(config: ModelConfig, precision: Precision, mesh: Mesh, key: str =
             )
 
 
-def _laid_out(params: Params, execution: Execution) -> Params:
-    if execution.mesh is None or execution.mesh.size == 1:
-        return params
-    return jax.lax.with_sharding_constraint(params, parameter_shardings(params, execution.mesh))
-
-
 def _in_whole_blocks(parameter: Parameter, stack: jax.Array, execution: Execution) -> bool:
     """Whether each device's shard of the experts holds whole MXFP4 blocks, which run along the input."""
     return stack.shape[-2] % (BLOCK_SIZE * execution.shards(parameter.axes[-2] or "")) == 0
@@ -187,7 +181,9 @@ def publish(masters: Params, precision: Precision, execution: Execution) -> Para
 
     if precision.fp8:
         masters = fp8.quantized(masters, precision.dtype)
-    weights = _laid_out(map_parameters(convert, masters), execution)
+    weights = map_parameters(convert, masters)
+    if execution.mesh is not None and execution.mesh.size > 1:
+        weights = jax.lax.with_sharding_constraint(weights, parameter_shardings(weights, execution.mesh))
     if "layers" in weights:  # As the loop over layers reads them, so that no call has to copy them.
         weights["layers"] = execution.to_storage(weights["layers"])
     return weights

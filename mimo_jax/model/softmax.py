@@ -57,11 +57,6 @@ def merge(a: Piece, b: Piece) -> Piece:
     return Piece(peak, a.mass * scale_a + b.mass * scale_b, values)
 
 
-def only_if(condition: Bool[Array, ""], piece: Piece) -> Piece:
-    """`piece` if the condition holds, and otherwise an empty piece that adds nothing to a merge."""
-    return piece._replace(mass=piece.mass * condition, values=piece.values * condition)
-
-
 def merge_devices(piece: Piece, execution: Execution, logical: str) -> Piece:
     """Merges the pieces that the devices along a logical axis hold."""
     if execution.shards(logical) == 1:

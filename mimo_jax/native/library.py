@@ -20,16 +20,12 @@ _SOURCES = pathlib.Path(__file__).parent / "src"
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
 
 
-class _Unavailable(Exception):
-    pass
-
-
 @functools.cache
 def available() -> bool:
     """Whether the kernels can be called. If they cannot, says why, once."""
     try:
         library = _load(_binary(_compiler()))
-    except (_Unavailable, OSError, ValueError) as error:
+    except (OSError, ValueError) as error:
         progress.say(f"The CPU kernels are off, so bfloat16 runs more slowly: {error}")
         return False
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.MimoKernel), platform="cpu")
@@ -40,7 +36,7 @@ def _compiler() -> list[str]:
     """The compiler and its flags. `CXXFLAGS` is ignored, since conda's targets a processor from 2004."""
     command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if os.name != "posix" or shutil.which(command[0]) is None:
-        raise _Unavailable(f"{command[0]} was not found; install GCC or Clang, or name one in CXX")
+        raise FileNotFoundError(f"{command[0]} was not found; install GCC or Clang, or name one in CXX")
     return [*command, *_FLAGS, *_processor_flags(), *shlex.split(os.environ.get("MIMO_JAX_CXXFLAGS", ""))]
 
 
@@ -75,7 +71,7 @@ def _compile(compiler: list[str]) -> bytes:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
-            raise _Unavailable(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+            raise OSError(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
         return output.read_bytes()
 
 

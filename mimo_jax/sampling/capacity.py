@@ -1,7 +1,6 @@
 """A replica's sizes, from which its programs take their shapes."""
 
 import dataclasses
-import math
 from typing import Any, Self
 
 import jax
@@ -92,4 +91,4 @@ class Capacity:
 
 
 def _bytes(tree: Any) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -50,7 +50,7 @@ class ContextCache:
 
     @property
     def bytes(self) -> int:
-        pages = sum(pool.kept for pool in self._pools)
+        pages = sum(len(pool.kept) for pool in self._pools)
         return pages * self._capacity.page_bytes + len(self) * self._capacity.ring_bytes
 
     def put(self, job: Job, lane: int, rings: Cache, row: int) -> None:

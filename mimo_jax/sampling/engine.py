@@ -6,6 +6,7 @@ decides everything between them; it touches no device. One thread drives it.
 """
 
 import collections
+import operator
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -34,12 +35,12 @@ _CHUNKS_A_TURN, _STEPS_A_TURN = 2, 4
 class Counts(NamedTuple):
     """What an engine has decoded. The difference of two readings is what it decoded in between."""
 
-    steps: int  # Decode steps, counted for each live slot. `emitted / steps` is the accepted length.
-    emitted: int  # Tokens.
-    proposed: int  # Drafts, whether accepted or not.
+    steps: int = 0  # Decode steps, counted for each live slot. `emitted / steps` is the accepted length.
+    emitted: int = 0  # Tokens.
+    proposed: int = 0  # Drafts, whether accepted or not.
 
     def __sub__(self, earlier: "Counts") -> "Counts":
-        return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
+        return Counts(*map(operator.sub, self, earlier))
 
 
 class Engine:
@@ -51,9 +52,7 @@ class Engine:
     def __init__(self, replica: Replica, tune: bool = False) -> None:
         self.replica, self.spec, self.capacity = replica, replica.spec, replica.capacity
         self.version = 0  # The policy version of the weights, which is recorded with each token.
-        self.steps = 0  # Decode steps, summed over live slots. `emitted / steps` is the accepted length.
-        self.emitted = 0
-        self.proposed = 0  # Drafts, whether accepted or not.
+        self.counts = Counts()
         self.prefilled = 0  # Tokens.
         self._tuner = Tuner(self.spec.block) if tune and self.spec.block > 1 else None
         self._warm: set[tuple[int, int]] = set()
@@ -79,10 +78,6 @@ class Engine:
         for job in jobs:
             job.pages, job.cached = [], 0
             self._waiting.append(job)
-
-    @property
-    def counts(self) -> Counts:
-        return Counts(self.steps, self.emitted, self.proposed)
 
     @property
     def busy(self) -> bool:
@@ -113,12 +108,10 @@ class Engine:
         self._waiting = collections.deque(job for job in self._waiting if not meant(job))
         for lane in self._lanes:
             lane.waiting = [job for job in lane.waiting if not meant(job)]
-            for row, job in occupied(lane.prompts):
-                if meant(job):
-                    lane.vacate("prompts", row, keep=False)
-            for slot, job in occupied(lane.running):
-                if meant(job):
-                    lane.vacate("slots", slot, keep=False)
+            for rings, places in lane.places.items():
+                for row, job in occupied(places):
+                    if meant(job):
+                        lane.vacate(rings, row, keep=False)
 
     def tick(self, steps: int = TICK_STEPS) -> list[Update]:
         """Fills free slots, and decodes for up to `steps` steps."""
@@ -243,7 +236,7 @@ class Engine:
             replayed[place] = sum(map(len, pieces))
             if pieces and chunk.replay is not None:
                 chunk.replay[place, : replayed[place]] = np.concatenate(pieces)
-            media[place] = within(job.insets, job.cached, job.cached + len(tokens))
+            media[place] = within(job.request.insets, job.cached, job.cached + len(tokens))
         devices = self._devices
         embedded = self._embeddings.of_chunk(media, chunk.counts, self.capacity.chunk, devices.encode)
         routes = devices.prefill(chunk._replace(media=embedded))
@@ -319,6 +312,6 @@ class Engine:
                 "the model's logits are not finite: its weights are damaged, or training has diverged"
                 " (lower optimizer.learning_rate)"
             )
-        self.steps += int(np.count_nonzero(emitted.counts))
-        self.emitted += int(emitted.counts.sum())
-        self.proposed += int(np.count_nonzero(emitted.counts)) * (emitted.tokens.shape[2] - 1)
+        steps, drafts = int(np.count_nonzero(emitted.counts)), emitted.tokens.shape[2] - 1
+        gained = Counts(steps, int(emitted.counts.sum()), steps * drafts)
+        self.counts = Counts(*map(operator.add, self.counts, gained))

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
 from mimo_jax.model.moe import NO_ROUTE
-from mimo_jax.rl.media import Insets, identities
+from mimo_jax.rl.media import identities
 from mimo_jax.rl.types import CandidateSets, Context, Segment
 from mimo_jax.sampling.pool import Page
 from mimo_jax.sampling.requests import Request, Update
@@ -35,15 +35,6 @@ def from_bitmaps(bitmaps: UInt8[np.ndarray, "tokens bytes"]) -> CandidateSets:
     return CandidateSets(ids, bits.searchsorted(8 * used.searchsorted(width * np.arange(tokens + 1))))
 
 
-class _Records(NamedTuple):
-    """The records of the tokens that a job generated in one tick."""
-
-    tokens: np.ndarray
-    logprobs: np.ndarray
-    entropy: np.ndarray
-    versions: np.ndarray
-
-
 @dataclasses.dataclass(eq=False)
 class Job:
     """Members of a request that have the same tokens so far: several during prefill, and then just one."""
@@ -53,8 +44,7 @@ class Job:
     members: range
     given: Int[np.ndarray, "tokens"]  # The history and the prompt.
     routes: list[np.ndarray]  # The expert routes of the tokens fed so far, in pieces.
-    ticks: list[_Records] = dataclasses.field(default_factory=list)
-    candidates: list[CandidateSets] = dataclasses.field(default_factory=list)
+    ticks: list[Segment] = dataclasses.field(default_factory=list)  # What each tick generated.
     generated: int = 0
     pages: list[Page] = dataclasses.field(default_factory=list)
     cached: int = 0  # Tokens whose KV is in `pages`.
@@ -92,10 +82,6 @@ class Job:
             np.concatenate([self.given, *(tick.tokens for tick in self.ticks)]) if self.ticks else self.given
         )
 
-    @functools.cached_property
-    def insets(self) -> Insets:
-        return self.request.insets
-
     @property
     def identities(self) -> Int[np.ndarray, "tokens"]:
         """The key in the Context Cache: the tokens, with media placeholders told apart by their content."""
@@ -106,7 +92,7 @@ class Job:
     @functools.cached_property
     def _given_identities(self) -> Int[np.ndarray, "tokens"]:
         """Cached, because a job that waits for room is looked up at every tick."""
-        return identities(self.given, self.insets).astype(np.int64)
+        return identities(self.given, self.request.insets).astype(np.int64)
 
     @property
     def known_routes(self) -> np.ndarray | None:
@@ -120,11 +106,8 @@ class Job:
 
     def split(self) -> Self:
         """Removes the first of several members, and returns it as a job of its own."""
-        first = dataclasses.replace(
-            self, members=self.members[:1], routes=list(self.routes), ticks=[], candidates=[], pages=[]
-        )
-        self.members = self.members[1:]
-        return first
+        first, self.members = self.members[:1], self.members[1:]
+        return dataclasses.replace(self, members=first, routes=list(self.routes), ticks=[], pages=[])
 
     def replayed(self, start: int, stop: int) -> list[np.ndarray]:
         """The recorded routes of these tokens, as far as there are any, in pieces."""
@@ -151,16 +134,15 @@ class Job:
         """Appends what the slot at `place` emitted in a tick, and returns the update for the caller."""
         request, real = self.request, np.arange(emitted.tokens.shape[2]) < emitted.counts[:, place, None]
 
-        def own(x: np.ndarray) -> np.ndarray:
+        def own(x: Any) -> Any:
             return x[:, place][real]
 
-        tokens, logprobs, entropy = jax.tree.map(own, (emitted.tokens, emitted.logprobs, emitted.entropy))
-        self.ticks.append(_Records(tokens, logprobs, entropy, np.full_like(tokens, version)))
+        tokens, logprobs, entropy = own(emitted.tokens), own(emitted.logprobs), own(emitted.entropy)
+        sets = from_bitmaps(own(emitted.candidates)) if request.replay and request.sampling.filtered else None
+        self.ticks.append(Segment(tokens, True, logprobs, entropy, np.full_like(tokens, version), sets))
         self.generated, self.cached = self.generated + len(tokens), self.cached + len(tokens)
-        if request.replay and request.sampling.filtered:
-            self.candidates.append(from_bitmaps(jax.tree.map(own, emitted.candidates)))
         if request.replay and emitted.routes is not None:
-            self.routes.append(jax.tree.map(own, emitted.routes))
+            self.routes.append(own(emitted.routes))
         alternatives: Alternatives | None = None
         if request.alternatives:
             alternatives = jax.tree.map(lambda x: own(x)[:, : request.alternatives], emitted.alternatives)
@@ -169,13 +151,15 @@ class Job:
         return Update(self.ticket, self.members[0], tokens, logprobs, alternatives, self.reused, context)
 
     def _context(self, finish: Literal["stop", "length"]) -> Context:
-        tokens, logprobs, entropy, versions = map(np.concatenate, zip(*self.ticks, strict=True))
-        candidates = CandidateSets.join(self.candidates) if self.candidates else None
+        records = [(tick.tokens, tick.logprobs, tick.entropy, tick.versions) for tick in self.ticks]
+        tokens, logprobs, entropy, versions = map(np.concatenate, zip(*records, strict=True))
+        sets = [tick.candidates for tick in self.ticks if tick.candidates]
         routes = None
         if self.routes:
             routes = np.concatenate([*self.routes, np.full_like(self.routes[-1][:1], NO_ROUTE)])
         history = self.request.history.segments if self.request.history else ()
         given = Segment(np.asarray(self.request.prompt, np.int32), media=self.request.media)
         prompt = (given,) if len(given.tokens) else ()
+        candidates = CandidateSets.join(sets) if sets else None
         completion = Segment(tokens, True, logprobs, entropy, versions, candidates, finish)
         return Context((*history, *prompt, completion), routes)

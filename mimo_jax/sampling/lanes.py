@@ -47,6 +47,7 @@ class Lane:
         self.waiting: list[Job] = []
         self.prompts: list[Job | None] = [None] * capacity.prompt_rows
         self.running: list[Job | None] = [None] * capacity.slots
+        self.places: dict[Cache, list[Job | None]] = {"prompts": self.prompts, "slots": self.running}
         self.arriving: set[Job] = set()
 
     @property
@@ -130,8 +131,7 @@ class Lane:
             job.pages += self.pool.take(self._lacking(job, tokens))
 
     def vacate(self, rings: Cache, row: int, keep: bool) -> None:
-        places = self.prompts if rings == "prompts" else self.running
-        job, places[row] = places[row], None
+        job, self.places[rings][row] = self.places[rings][row], None
         assert job is not None
         if keep:
             self._cache.put(job, self.number, rings, row)

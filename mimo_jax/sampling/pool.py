@@ -1,5 +1,6 @@
 """One lane's page allocator: each page's reference counts, and whether it is on the device, host or both."""
 
+import collections
 import dataclasses
 import heapq
 from collections.abc import Iterable
@@ -14,7 +15,6 @@ class Page:
     row: int | None  # Its index in the device's pool, or None if it is offloaded.
     key: int | None = None  # The key of its copy on the host, if it has one.
     users: int = 0  # How many running requests hold it.
-    keepers: int = 0  # How many idle contexts hold it.
 
 
 class PagePool:
@@ -24,7 +24,7 @@ class PagePool:
         self._lane, self._size, self._mover = lane, size, mover
         self._free = list(range(size))  # A heap.
         self._idle: dict[Page, None] = {}  # An ordered set.
-        self.kept = 0  # Pages of idle contexts, wherever they lie.
+        self.kept = collections.Counter[Page]()  # How many idle contexts hold each page, wherever it lies.
 
     @property
     def available(self) -> int:
@@ -55,16 +55,13 @@ class PagePool:
             self._let_go(page)
 
     def keep(self, pages: Iterable[Page]) -> None:
-        for page in pages:
-            page.keepers += 1
-            if page.keepers == 1:
-                self.kept += 1
+        self.kept.update(pages)
 
     def forget(self, pages: Iterable[Page]) -> None:
         for page in pages:
-            page.keepers -= 1
-            if page.keepers == 0:
-                self.kept -= 1
+            self.kept[page] -= 1
+            if not self.kept[page]:
+                del self.kept[page]
             self._let_go(page)
 
     def will_change(self, page: Page) -> None:
@@ -75,7 +72,7 @@ class PagePool:
     def _let_go(self, page: Page) -> None:
         if page.users:
             return
-        if not page.keepers:
+        if page not in self.kept:
             self._idle.pop(page, None)
             self._mover.discard(page.key)
             if page.row is not None:

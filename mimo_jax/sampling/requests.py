@@ -1,6 +1,7 @@
 """What the engine is asked, and what it answers. Tokens in, tokens out."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,7 +60,7 @@ class Request:
         prompt = np.asarray(self.prompt, np.int64)
         return prompt if self.history is None else np.concatenate([self.history.tokens, prompt])
 
-    @property
+    @functools.cached_property
     def insets(self) -> Insets:
         """The media among `tokens`."""
         if self.history is None:

@@ -51,32 +51,24 @@ class State(NamedTuple):
     rings: dict[str, Any]  # Whatever has a fixed size for each row: a Ring, a Memory or the Tail.
 
 
-def _empty_rings(spec: Spec, rows: int, max_tokens: int) -> dict[str, Any]:
+def _empty(spec: Spec, rows: int, pages: int, max_tokens: int) -> State:
     model, dtype, execution = spec.model, jnp.dtype(spec.precision.dtype), spec.execution
     kinds = {kind: (model.attention(kind), len(model.depths(kind))) for kind in model.attention_kinds}
     if spec.drafter is not None:
         kinds[DRAFT] = (spec.drafter.attention(model), spec.drafter.cached_layers)
-    rings: dict[str, Any] = {
-        kind: Ring.empty(local_heads(attention, execution), layers, rows, max_tokens, dtype, execution)
-        for kind, (attention, layers) in kinds.items()
-        if attention.window is not None
-    }
+    state = State({}, {})
+    for kind, (attention, layers) in kinds.items():
+        heads = local_heads(attention, execution)
+        if heads.window is None:
+            state.pages[kind] = Pages.empty(heads, layers, pages, dtype, execution)
+        else:
+            state.rings[kind] = Ring.empty(heads, layers, rows, max_tokens, dtype, execution)
     if model.delta and model.recurrent:
-        rings[DELTA] = Memory.empty(local_delta(model.delta, execution), len(model.depths(DELTA)), rows)
+        state.rings[DELTA] = Memory.empty(local_delta(model.delta, execution), len(model.depths(DELTA)), rows)
     if spec.drafter is not None and spec.drafter.kind == "mtp":
         width = model.width // execution.shards("width")
-        rings[TAIL] = Tail(jnp.zeros((spec.drafter.cached_layers, rows, width)))
-    return rings
-
-
-def _empty_pages(spec: Spec, pages: int) -> dict[str, Pages]:
-    model, dtype, execution = spec.model, jnp.dtype(spec.precision.dtype), spec.execution
-    kinds = {kind: local_heads(model.attention(kind), execution) for kind in model.attention_kinds}
-    return {
-        kind: Pages.empty(attention, len(model.depths(kind)), pages, dtype, execution)
-        for kind, attention in kinds.items()
-        if attention.window is None
-    }
+        state.rings[TAIL] = Tail(jnp.zeros((spec.drafter.cached_layers, rows, width)))
+    return state
 
 
 # Prefixes of the trees, for `per_device`.
@@ -95,7 +87,6 @@ def allocate(
     """The slots' empty caches, and the prompts' rings. The sizes are those of one lane."""
 
     def empty() -> tuple[State, dict[str, Ring]]:
-        rings, prompts = (_empty_rings(spec, rows, max_tokens) for rows in (slots, prompt_rows))
-        return State(_empty_pages(spec, pages), rings), prompts
+        return _empty(spec, slots, pages, max_tokens), _empty(spec, prompt_rows, 0, max_tokens).rings
 
     return spec.execution.per_device(empty, (), (STATE_SPECS, STATE_SPECS.rings))()

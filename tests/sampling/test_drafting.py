@@ -24,7 +24,7 @@ from mimo_jax.model.fp8 import widened
 from mimo_jax.model.parameters import Precision, publish
 from mimo_jax.rl.types import Context, Segment
 from mimo_jax.sampling.drafting import propose
-from mimo_jax.sampling.engine import Engine
+from mimo_jax.sampling.engine import Counts, Engine
 from mimo_jax.sampling.feeding import commit, feed
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.slots import Slots
@@ -54,9 +54,9 @@ def in_fp8(drafter):
 def generate(drafter, weights, request, dtype="float32"):
     engine = engine_of(drafter, dtype)
     engine.replica.load(weights)
-    engine.steps = engine.emitted = 0
+    engine.counts = Counts()
     (group,) = engine.generate([request])
-    return [tuple(context.segments[1].tokens.tolist()) for context in group], engine.steps
+    return [tuple(context.segments[1].tokens.tolist()) for context in group], engine.counts.steps
 
 
 def test_mtps_drafts_have_the_references_probabilities():

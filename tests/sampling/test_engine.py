@@ -17,6 +17,7 @@ from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
+from mimo_jax.sampling.engine import Counts
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.state import Spec, Weights
 
@@ -52,7 +53,7 @@ def prompt(length, seed=0):
 def generate(engine, weights, requests, version=0):
     engine.replica.load(weights)
     engine.restart(version)
-    engine.steps = engine.emitted = engine.proposed = 0
+    engine.counts = Counts()
     contexts = [context for group in engine.generate(requests) for context in group]
     assert engine.usage[:3] == (0, 0, 0) and len(contexts) == sum(request.n for request in requests)
     return contexts
@@ -230,8 +231,8 @@ def test_greedy_decoding_survives_a_drafter_that_is_always_wrong(speculative):
     weights, requests = weights_of(SMALL), [Request(prompt(6), GREEDY)]
     weights.drafter["final_norm"]["scale"][:] = 0  # It drafts token 0, which the backbone never says.
     contexts = generate(speculative, weights, requests)
-    assert speculative.steps == speculative.emitted == 24
-    assert speculative.proposed == 24 * (SPECULATIVE.block - 1)
+    assert speculative.counts.steps == speculative.counts.emitted == 24
+    assert speculative.counts.proposed == 24 * (SPECULATIVE.block - 1)
     assert_records_equal_a_full_pass(SMALL, weights, requests, contexts)
 
 
@@ -254,7 +255,7 @@ def test_speculation_leaves_the_joint_distribution_unchanged(speculative):
     contexts = generate(speculative, weights, [Request(start, sampling, count)])
     seen = collections.Counter(map(tuple, completions(contexts)))
     # One step a completion would mean that no draft was rejected, and three that none was accepted.
-    assert 1.4 < speculative.steps / count < 2.6
+    assert 1.4 < speculative.counts.steps / count < 2.6
 
     law = joint_law(weights, start, sampling.temperature, sampling.top_p)
     assert set(seen) <= set(law) and 8 < len(law) < 4**3

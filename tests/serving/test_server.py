@@ -146,7 +146,8 @@ def test_a_workdir_is_served_with_its_drafter(project):  # noqa: F811
     with servers.serving(project.drafting(), draft=True, draft_fp8=True) as (server, client):
         choices = client.completions.create(model="tiny", **settings).choices
         servers.wait_until_idle(client)
-        assert server._driver._engine.emitted > server._driver._engine.steps  # Drafts were accepted.
+        counts = server._driver._engine.counts
+        assert counts.emitted > counts.steps  # Drafts were accepted.
     tokenizer = open_model("drafting").card.tokenizer
     ids = {tokenizer.token_bytes(id).decode(): id for id in range(16)}  # The last row has no text.
     rows = [{"tokens": [ids[token] for token in ["1", "2", *c.logprobs.tokens]]} for c in choices]

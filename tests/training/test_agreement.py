@@ -44,7 +44,7 @@ def rollouts(dtype):
     # Prompts may hold the stop tokens and the padding's id.
     prompts = [[0, 2, 3], *(rng.integers(0, MODEL.vocab_size, length) for length in (1, 6, 9))]
     groups = list(engine.generate(Request(prompt, SAMPLING, 4, (0, i)) for i, prompt in enumerate(prompts)))
-    assert engine.emitted > 1.1 * engine.steps, "drafts must be accepted"
+    assert engine.counts.emitted > 1.1 * engine.counts.steps, "drafts must be accepted"
     turns = [context.segments[-1] for group in groups for context in group]
     assert {turn.finish for turn in turns} == {"stop", "length"}
     assert max(len(turn.tokens) for turn in turns) > 2 * models.WINDOW

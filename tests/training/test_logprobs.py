@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mimo_jax.data.packing import BatchShape, Example, pack
-from mimo_jax.losses.logprobs import head_statistics, logprobs_and_entropy, token_logprobs
+from mimo_jax.losses.head_walk import Walk
+from mimo_jax.losses.logprobs import head_statistics, softmax_at, token_logprobs
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import CandidateSets
 
@@ -91,8 +92,9 @@ def test_values_gradients_and_statistics_equal_a_masked_softmax(
     cotangent = np.float32(rng.normal(size=(2, *real.shape)) * real)
 
     def ours(hidden, head):
-        inputs = (hidden, head, targets, 0.7, candidates, Execution(kernels=kernels))
-        return jnp.stack(logprobs_and_entropy(*inputs)), head_statistics(*inputs)
+        inputs = (Walk(0.7, Execution(kernels=kernels), True), hidden, head, targets, candidates)
+        softmax = softmax_at(*inputs)
+        return jnp.stack([softmax.logprobs[..., 0], softmax.entropy]), head_statistics(*inputs)
 
     def plain(hidden, head):
         def at_targets(x):

@@ -72,7 +72,8 @@ class Pages:
         assert window is None
         cursor = cursor._replace(lengths=_own_tokens(cursor.lengths, execution))
         if execution.shards("cached_tokens") > 1:
-            own = softmax.only_if(execution.index("cached_tokens") == 0, own)
+            first = execution.index("cached_tokens") == 0  # The others' copies must add nothing.
+            own = own._replace(mass=own.mass * first, values=own.values * first)
         if kernel := execution.backend(q.dtype).paged_attention:
             piece = softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1]))
         else:

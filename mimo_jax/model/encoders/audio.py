@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mimo_jax.model.attention import Mix, two_sided_attention
+from mimo_jax.model.block import Block, norm_of
 from mimo_jax.model.config import AudioConfig
-from mimo_jax.model.encoders.stack import GLOBAL, NORM_EPS, Projector, block_of, run_stack
+from mimo_jax.model.encoders.stack import GLOBAL, Projector, run_stack
 from mimo_jax.model.execution import Execution
-from mimo_jax.model.layers import RMSNorm, rotation
+from mimo_jax.model.layers import rotation
 from mimo_jax.model.matmul import take_rows
 from mimo_jax.model.visibility import Spans
 
@@ -43,10 +44,8 @@ class AudioPatches(nn.Module):
             )
 
         first = jnp.broadcast_to(own - own % config.group, real.shape)
-        blocks = {GLOBAL: functools.partial(block_of, config, config.attention, execution)}
+        blocks = {GLOBAL: Block(config, config.attention, config.ffn_width, execution, parent=None)}
         layout = (rotation(config.attention, own - first), Spans(first, first + config.group - 1))
         x = run_stack(self, blocks, (GLOBAL,) * config.layers, mixer, x, *layout, execution)
         sizes = (config.group, _EXPANSION * config.group * config.width, self.width)
-        return Projector(*sizes, config.init_std, execution, name="projector")(
-            RMSNorm(NORM_EPS, name="norm")(x)
-        )
+        return Projector(*sizes, config.init_std, execution, name="projector")(norm_of(config, "norm")(x))

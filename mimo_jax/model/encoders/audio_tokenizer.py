@@ -84,7 +84,7 @@ class AudioTokenizer(nn.Module):
         x = gelu(linear(config.width, name="conv2")(_neighbours(x, positions)[:, ::2]))
 
         layout = Layout(positions[:, ::2] // 2, frames.layout.reach[:, ::2] // 2)
-        blocks = dict.fromkeys((LOCAL, GLOBAL), lambda: _Layer(config, execution, parent=None))
+        blocks = dict.fromkeys((LOCAL, GLOBAL), _Layer(config, execution, parent=None))
         pattern = ((LOCAL, GLOBAL) * config.layers)[: config.layers]
 
         def mixer(kind: str, depth: Array, layout: Layout) -> Mix:

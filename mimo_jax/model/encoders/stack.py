@@ -11,14 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mimo_jax.model.attention import Mix
-from mimo_jax.model.block import Block
-from mimo_jax.model.config import AttentionConfig, AudioConfig, ModelConfig, VisionConfig
 from mimo_jax.model.depth import init_stacks, rematerialized, run_layers
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, Rotation
 
 GLOBAL, LOCAL = "global", "local"  # The kinds of layer.
-NORM_EPS = 1e-6
 
 # (a layer's kind, its depth, the layout of its tokens) → its attention function
 Mixer = Callable[[str, Array, Any], Mix]
@@ -28,25 +25,9 @@ def gelu(x: Array) -> Array:
     return jax.nn.gelu(x.astype(jnp.float32), approximate=False)
 
 
-def block_of(
-    config: VisionConfig | AudioConfig, heads: AttentionConfig, execution: Execution, ffn_bias: bool = False
-) -> Block:
-    """The backbone's own layer, at an encoder's sizes."""
-    model = ModelConfig(
-        vocab_size=1,
-        width=config.width,
-        ffn_width=config.ffn_width,
-        layers=("global_dense",),
-        global_attention=heads,
-        norm_eps=NORM_EPS,
-        init_std=config.init_std,
-    )
-    return Block(model, heads, config.ffn_width, execution, ffn_bias, parent=None)
-
-
 def run_stack(
     owner: nn.Module,
-    blocks: Mapping[str, Callable[[], nn.Module]],
+    blocks: Mapping[str, nn.Module],  # By kind. They have no parent.
     pattern: tuple[str, ...],
     mixer: Mixer,
     x: Float[Array, "B T D"],
@@ -59,13 +40,13 @@ def run_stack(
     depths = {kind: np.flatnonzero(np.array(pattern) == kind) for kind in dict.fromkeys(pattern)}
 
     def init(kind: str, key: Array) -> Any:
-        return blocks[kind]().init(key, x, rotation, lambda q, kv, sinks: q)["params"]
+        return blocks[kind].init(key, x, rotation, lambda q, kv, sinks: q)["params"]
 
     def layer(kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, None]:
         depth, (x, skipped), (rotation, layout) = jnp.asarray(depths[kind])[index], carry, shared
 
         def apply(params: Any, x: Array) -> Any:
-            return blocks[kind]().apply({"params": params}, x, rotation, mixer(kind, depth, layout))[0]
+            return blocks[kind].apply({"params": params}, x, rotation, mixer(kind, depth, layout))[0]
 
         x = rematerialized(apply, execution)(params, x)
         return (x, None if skip_from is None else jnp.where(depth == skip_from, x, skipped)), None

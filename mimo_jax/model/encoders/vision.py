@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mimo_jax.model.attention import Mix, two_sided_attention
+from mimo_jax.model.block import Block
 from mimo_jax.model.cache import KV
 from mimo_jax.model.config import VisionConfig
-from mimo_jax.model.encoders.stack import GLOBAL, LOCAL, NORM_EPS, Projector, block_of, run_stack
+from mimo_jax.model.encoders.stack import GLOBAL, LOCAL, Projector, run_stack
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, rotation_by
 from mimo_jax.model.visibility import Spans
@@ -49,14 +50,14 @@ class Vision(nn.Module):
         angles = (patches.coordinates[..., None] * frequencies).reshape(*x.shape[:2], -1)
         local = dataclasses.replace(config.attention, sinks=config.sinks != "none")
         blocks = {
-            kind: functools.partial(block_of, config, heads, execution, ffn_bias=True)
+            kind: Block(config, heads, config.ffn_width, execution, ffn_bias=True, parent=None)
             for kind, heads in ((GLOBAL, config.attention), (LOCAL, local))
         }
         pattern = tuple(GLOBAL if kind == "global" else LOCAL for kind in config.layers)
         layout = (Spans(patches.first, patches.last), patches.by_column, jnp.argsort(patches.by_column))
         mixer, rotation = functools.partial(_mix, config, execution), rotation_by(angles, config.head_dim)
         x = run_stack(self, blocks, pattern, mixer, x.astype(jnp.float32), rotation, layout, execution)
-        x = nn.LayerNorm(NORM_EPS, use_bias=False, use_fast_variance=False, name="norm")(x)
+        x = nn.LayerNorm(config.norm_eps, use_bias=False, use_fast_variance=False, name="norm")(x)
         return Projector(unit, unit * config.width, self.width, config.init_std, execution, name="merger")(x)
 
 
