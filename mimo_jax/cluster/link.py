@@ -46,13 +46,9 @@ class Link:
             return None
 
 
-def encode(kind: str, content: Any = None) -> bytes:
-    """Encodes the kind's first letter and then a pickle, so that the kind can be read without unpickling."""
-    return kind[:1].encode() + pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
-
-
-def is_kind(message: bytes, kind: str) -> bool:
-    return message[:1] == kind[:1].encode()
+def encode(kind: bytes, content: Any = None) -> bytes:
+    """A message starts with the one byte of its kind, so that this can be read without unpickling."""
+    return kind + pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
 
 
 def decode(message: bytes) -> Any:

@@ -17,15 +17,15 @@ from typing import Any, TypeVar, cast
 
 from mimo_jax import progress
 from mimo_jax.cluster import pieces, preemption
-from mimo_jax.cluster.link import Link, decode, encode, is_kind
+from mimo_jax.cluster.link import Link, decode, encode
 from mimo_jax.errors import UserError
 
 T = TypeVar("T")
 
-# The kinds of message. Their first letters differ.
-_NEW, _CALL, _ITEM, _QUESTION = "new", "call", "item", "question"  # From the leader.
-_DONE, _FAILED, _SIGNAL = "done", "failed", "signal"  # From a follower.
-_END, _BYE, _ABORT = "end", "bye", "abort"  # These end a run, one process, and all processes at once.
+# The kinds of message.
+_NEW, _CALL, _ITEM, _QUESTION = b"n", b"c", b"i", b"q"  # From the leader.
+_DONE, _FAILED, _SIGNAL = b"d", b"f", b"s"  # From a follower.
+_END, _BYE, _ABORT = b"e", b"b", b"a"  # These end a run, one process, and all processes at once.
 _GRACE_SECONDS = 10.0  # After a failure, a process gets this long to leave its current call.
 
 
@@ -132,7 +132,7 @@ class Leader:
         if self._gone:
             raise UserError(f"process {min(self._gone)} has exited; its own output says why")
 
-    def _call(self, kind: str, name: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, kind: bytes, name: Any, function: Callable[..., Any], *arguments: Any) -> Any:
         self._check_followers()
         if self._links:
             self._send(encode(kind, (name, [Stream() if isinstance(x, Stream) else x for x in arguments])))
@@ -154,18 +154,18 @@ class Leader:
 
     def _listen(self, process: int) -> None:
         links = self._links.values()
-        while (message := self._links[process].receive()) and not is_kind(message, _ABORT):
+        while (message := self._links[process].receive()) and not message.startswith(_ABORT):
             with self._changed:
-                if is_kind(message, _SIGNAL):
+                if message.startswith(_SIGNAL):
                     preemption.request(decode(message))
-                elif is_kind(message, _DONE):
+                elif message.startswith(_DONE):
                     self._answers += 1
-                elif is_kind(message, _FAILED):
+                elif message.startswith(_FAILED):
                     reason = f"process {process} failed: {decode(message)}"
                     if not self._failure:
                         self._failure = reason, _in_background(_abort, links, reason, after=_GRACE_SECONDS)
                 else:
-                    (self._gone if is_kind(message, _BYE) else self._ended).add(process)
+                    (self._gone if message.startswith(_BYE) else self._ended).add(process)
                 self._changed.notify()
             if process in self._gone:
                 return
@@ -213,7 +213,7 @@ class Follower:
         assert self._end is not None
         if failure is not None:
             raise failure
-        if is_kind(self._end, _BYE):
+        if self._end.startswith(_BYE):
             raise UserError("process 0 has exited; its own output says why")
         reason, cause = decode(self._end)
         if reason:
@@ -229,9 +229,9 @@ class Follower:
         while message := self._next():
             name, arguments = decode(message)
             arguments = [self._stream() if isinstance(x, Stream) else x for x in arguments]
-            if is_kind(message, _NEW):
+            if message.startswith(_NEW):
                 target = name(*arguments)
-            elif is_kind(message, _QUESTION):
+            elif message.startswith(_QUESTION):
                 name(*arguments)
                 self._link.send(encode(_DONE))
             else:
@@ -239,7 +239,7 @@ class Follower:
                 getattr(getattr(target, part[0])[part[1]] if part else target, method)(*arguments)
 
     def _stream(self) -> Iterator[Any]:
-        while (message := self._next()) and is_kind(message, _ITEM):
+        while (message := self._next()) and message.startswith(_ITEM):
             if (item := decode(message)) is None:
                 return
             yield item
@@ -251,7 +251,7 @@ class Follower:
             message, timer = self._inbox.get()
             if timer:
                 timer.cancel()
-            if not (is_kind(message, _END) or is_kind(message, _BYE)):
+            if not message.startswith((_END, _BYE)):
                 return message
             self._end = message
         return None
@@ -263,10 +263,10 @@ class Follower:
         self._link.send(encode(_FAILED, _describe(error)))
 
     def _listen(self) -> None:
-        while (message := self._link.receive()) and not is_kind(message, _ABORT):
-            reason = is_kind(message, _END) and decode(message)[0]
+        while (message := self._link.receive()) and not message.startswith(_ABORT):
+            reason = message.startswith(_END) and decode(message)[0]
             timer = _in_background(_abort, [self._link], reason, after=_GRACE_SECONDS) if reason else None
             self._inbox.put((message, timer))
-            if is_kind(message, _BYE):
+            if message.startswith(_BYE):
                 return
         _abort([], decode(message) if message else _lost(0))

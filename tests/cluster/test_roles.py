@@ -218,6 +218,6 @@ def test_an_ignored_ctrl_c_stays_ignored_and_an_echo_is_no_second_one(monkeypatc
 def test_a_followers_signal_ends_every_run_alike(team, cause, error):
     following = team.follow()
     with pytest.raises(error), team.leader.run(), preemption.interruptible():
-        team.followers[0]._link.send(link.encode("signal", cause))
+        team.followers[0]._link.send(link.encode(roles._SIGNAL, cause))
         time.sleep(60)
     assert all(isinstance(follower.exception(60), error) for follower in following)
