@@ -119,7 +119,7 @@ class SoundFeed(Feed):
             position, row = ledger.take()
             ledger.close(position)
             clips.append(_random_stretch(mel_of(self._train[row], self._tokenizer), length, rng))
-        return StepBatch(HeldExamples(clip_examples(clips)))
+        return StepBatch([HeldExamples(clip_examples(clips))])
 
     def held_out_metrics(self, samples: list[Sample], models: Models) -> dict[str, float]:
         clips = [mel_of(sound, self._tokenizer)[: self._options.length] for sound in self._held_out]

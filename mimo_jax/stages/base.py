@@ -66,6 +66,8 @@ class Stage(abc.ABC, Generic[Options]):
     def __init__(self, config: SharedConfig) -> None:
         self.config = config
         self._section: Any = getattr(config, self.name) if self.section else config
+        self.steps: int = self._section.steps
+        self.optimizer: OptimizerConfig = self._section.optimizer
 
     @abc.abstractmethod
     def feed(self, run: RunInputs) -> Feed:
@@ -87,17 +89,9 @@ class Stage(abc.ABC, Generic[Options]):
         return self._section
 
     @property
-    def steps(self) -> int:
-        return self._section.steps
-
-    @property
     def updates(self) -> int:
         """The length of the optimizer's schedule."""
         return self.steps
-
-    @property
-    def optimizer(self) -> OptimizerConfig:
-        return self._section.optimizer
 
     @property
     def eval_every(self) -> int | None:

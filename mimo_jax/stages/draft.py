@@ -92,7 +92,7 @@ class DraftFeed(Feed):
         contexts = self._rollouts(models.sampler, taken) if self.samples else self._answers.of(taken)
         rng = np.random.default_rng((self.config.seed, Purpose.DRAFT_ANCHORS, step))
         examples = draft_examples(contexts, options.model, options.anchors, options.decay, rng)
-        return StepBatch(HeldExamples(examples) if examples else None)
+        return StepBatch([HeldExamples(examples)] if examples else [])
 
     def _rollouts(self, sampler: GroupSampler, taken: Mapping[str, list[tuple[int, int]]]) -> list[Context]:
         lots = []

@@ -58,22 +58,20 @@ class StepBatch(NamedTuple):
     """What one step trains on.
 
     Attributes:
-      examples: Those of the step's first update. With None, the step makes no update.
+      updates: The examples of each of the step's updates. There may be none.
       metrics: They go into the step's row of `metrics.jsonl`.
       samples: The groups of rollouts that the examples come from, to be stored.
       clip_shift: How far entropy control has moved the clip bounds.
       draft_examples: Those of the drafter's own update, if it learns beside RL.
       stop_reason: If set, the run stops with this error after the step.
-      later: The examples of each further update of the step.
     """
 
-    examples: Examples | None
+    updates: Sequence[Examples]
     metrics: Mapping[str, float] = {}
     samples: list[Sample] | None = None
     clip_shift: float = 0.0
     draft_examples: Examples | None = None
     stop_reason: str | None = None
-    later: Sequence[Examples] = ()
 
 
 class Feed(abc.ABC):
@@ -115,8 +113,8 @@ class Feed(abc.ABC):
     def batch(self, step: int, models: Models) -> StepBatch:
         """Steps count from 1."""
 
-    def summarize(self, batch: StepBatch, stats: dict[str, float]) -> dict[str, float]:
-        """Turns the sums that the loss returned into the metrics of an update."""
+    def summarize(self, batch: StepBatch, targets: int, stats: dict[str, float]) -> dict[str, float]:
+        """Turns the sums that the loss returned, over so many `targets`, into the metrics of an update."""
         return stats
 
     def held_out_metrics(self, samples: list[Sample], models: Models) -> dict[str, float]:

@@ -138,13 +138,10 @@ class RolloutFeed(Feed):
             steps = f"{failing} steps in a row (rollout.patience)"
             stop_reason = f"most rollouts have failed in {steps}, most often with: {cause}"
         drafts = self._draft_examples(step, samples, sampler)
-        first = updates[0] if updates else None
-        return StepBatch(first, metrics, samples, state["shift"], drafts, stop_reason, later=updates[1:])
+        return StepBatch(updates, metrics, samples, state["shift"], drafts, stop_reason)
 
-    def summarize(self, batch: StepBatch, stats: dict[str, float]) -> dict[str, float]:
-        assert batch.examples is not None
-        tokens = batch.examples.targets
-        means = {name.removesuffix("/sum"): x / tokens for name, x in stats.items() if name.endswith("/sum")}
+    def summarize(self, batch: StepBatch, targets: int, stats: dict[str, float]) -> dict[str, float]:
+        means = {name.removesuffix("/sum"): x / targets for name, x in stats.items() if name.endswith("/sum")}
         means = {f"loss/{name}" if name in batch.metrics else name: x for name, x in means.items()}
         if masked := [x for name, x in means.items() if name.startswith(_BOUNDS)]:
             means["clip_ratio/region_mean"] = sum(masked)

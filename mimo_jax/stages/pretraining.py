@@ -208,10 +208,6 @@ class TextFeed(Feed):
         self.lengths = Lengths(prompt=1, context=options.length, usual=options.length)
 
     @property
-    def rows(self) -> dict[str, int]:
-        return {}
-
-    @property
     def order(self) -> dict[str, list[Any]]:
         options = self._options
         return {"text": [self.config.seed, self.run.hashes[self._key], options.length, *self._shares]}
@@ -224,7 +220,7 @@ class TextFeed(Feed):
             self._taken += options.batch
         tokens = self._taken * options.length
         examples = next_token_examples(contexts, models.trained_drafter, Draft(self.config).options.decay)
-        return StepBatch(HeldExamples(examples), {"num_tokens": tokens, "epoch": tokens / self._size})
+        return StepBatch([HeldExamples(examples)], {"num_tokens": tokens, "epoch": tokens / self._size})
 
     def held_out_metrics(self, samples: list[Sample], models: Models) -> dict[str, float]:
         """Texts count by their shares of the mixture."""

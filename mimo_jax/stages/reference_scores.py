@@ -22,16 +22,14 @@ def rollout_logprobs(
     model: LoadedModel, samples: Sequence[Sample], sampler: GroupSampler, candidates: bool
 ) -> list[Logprobs]:
     """With `candidates`, they are normalised over the sampler's candidate sets."""
-    found = [[np.zeros(s.trained_tokens, np.float32) for s in sample.sequences] for sample in samples]
-    sizes = [len(rollout) for group in found for rollout in group]
-    if any(sizes):
-        flat, starts = np.zeros(sum(sizes), np.float32), np.cumsum([0, *sizes])
+    starts = np.cumsum([0, *(s.trained_tokens for sample in samples for s in sample.sequences)])
+    flat = np.zeros(starts[-1], np.float32)
+    if flat.size:
         make = functools.partial(scoring_examples, candidates=candidates)
         for values, logprobs in model.score(sampler.pool.examples(make, samples)):
             flat[starts[values["sequence_ids"]] + values["places"]] = logprobs
-        parts = iter(np.split(flat, starts[1:-1]))
-        found = [[next(parts) for _ in group] for group in found]
-    return found
+    parts = iter(np.split(flat, starts[1:-1]))
+    return [[next(parts) for _ in sample.sequences] for sample in samples]
 
 
 class ReferenceScores:

@@ -119,7 +119,7 @@ class AnswerFeed(Feed):
     def batch(self, step: int, models: Models) -> StepBatch:
         assert self._answers is not None
         contexts, decay = self._answers.of(self._take(self._batch)), Draft(self.config).options.decay
-        return StepBatch(HeldExamples(next_token_examples(contexts, models.trained_drafter, decay)))
+        return StepBatch([HeldExamples(next_token_examples(contexts, models.trained_drafter, decay))])
 
     def held_out_metrics(self, samples: list[Sample], models: Models) -> dict[str, float]:
         return {"loss": models.policy.cross_entropy(self._held_out)} if self._held_out else {}

@@ -8,7 +8,7 @@ from typing import Any, Self
 from jax.sharding import Mesh
 
 from mimo_jax.checkpoint.store import CheckpointConfig
-from mimo_jax.errors import UserError, about, above_zero, at_least, require_plain_names
+from mimo_jax.errors import UserError, about, above_zero, at_least, require, require_plain_names
 from mimo_jax.limits import check_sizes
 from mimo_jax.loaded.stored import DRAFT_BLOCK
 from mimo_jax.mesh import MeshConfig, SamplerMeshConfig, make_mesh, split_devices
@@ -165,8 +165,7 @@ class SharedConfig(InheritedConfig):
         check_sizes(self)
         if self.rollout.group_size < 2:
             raise UserError(f"rollout.group_size must be at least 2; got {self.rollout.group_size}")
-        if self.seed >= 2**32:  # JAX's keys would drop the higher bits.
-            raise UserError(f"seed must be below 2**32; got {self.seed}")
+        require(self, "seed", self.seed < 2**32, "below 2**32")  # JAX's keys would drop the higher bits.
         require_plain_names("sources", self.sources)
         if not self.mixture:
             raise UserError("sources are all None; keep one")

@@ -23,17 +23,13 @@ _MOST_ROW_TOKENS = 1024  # and in longer ones attention dominates.
 
 
 def batch_shape(
-    options: MicroBatchConfig,
-    stage: Stage[Any],
-    model: Backbone,
-    drafter: DrafterConfig | None,
-    lengths: Lengths,
+    stage: Stage[Any], model: Backbone, drafter: DrafterConfig | None, lengths: Lengths
 ) -> BatchShape:
     """`drafter` is the one that the stage trains."""
-    execution = model.execution
+    options, execution = stage.config.micro_batch, model.execution
     rows = options.rows * execution.shards("batch")
     pieces, parts = execution.shards("targets"), execution.shards("sequence")
-    tokens = _row_tokens(options, stage, execution, lengths, rows)
+    tokens = _row_tokens(stage, execution, lengths, rows)
     _check_device_tokens(options, tokens // parts)
     aligned = parts > 1 or stage.aligned_targets
     targets = tokens if aligned else min(round_up(stage.targets_in_row(tokens, lengths), pieces), tokens)
@@ -70,13 +66,11 @@ def _needs_whole_contexts(model: Backbone, drafter: DrafterConfig | None, tokens
     return banded or model.config.recurrent or (drafter is not None and drafter.kind == "mtp")
 
 
-def _row_tokens(
-    options: MicroBatchConfig, stage: Stage[Any], execution: Execution, lengths: Lengths, rows: int
-) -> int:
+def _row_tokens(stage: Stage[Any], execution: Execution, lengths: Lengths, rows: int) -> int:
     shards = execution.shards("sequence")
     halves = 2 * shards if shards > 1 else 1  # A global layer swaps half of each shard's queries.
     unit = math.lcm(halves, execution.shards("targets"))
-    if (tokens := options.tokens) is None:
+    if (tokens := stage.config.micro_batch.tokens) is None:
         # About one group, which can then share its prompt; but no more than the step's batch would fill.
         group, batch = stage.usual_tokens(lengths)
         wanted = max(lengths.context, min(max(group, _LEAST_ROW_TOKENS), _MOST_ROW_TOKENS, batch // rows))

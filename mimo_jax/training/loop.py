@@ -231,7 +231,7 @@ class Loop:
             apart = self.config.rollout.devices and stage.on_policy
             beside_sampling = self.sampler.meanwhile() if apart else contextlib.nullcontext()
             with beside_sampling, self._drafters_update(batch.draft_examples) as of_drafter:
-                if batch.examples:
+                if batch.updates:
                     metrics = self._updates(batch)
             metrics |= of_drafter
         except BaseException as error:
@@ -288,24 +288,22 @@ class Loop:
 
         The log-probability gap is that of the first update, the only one at the weights that sampled.
         """
-        rows = [self._update(batch)]
-        rows += [self._update(batch._replace(examples=examples), may_stop=False) for examples in batch.later]
-        if not batch.later:
+        rows = [self._update(batch, own, may_stop=not place) for place, own in enumerate(batch.updates)]
+        if len(rows) == 1:
             return rows[0]
         means = {name: float(np.mean([row[name] for row in rows if name in row])) for name in rows[0]}
         sums = {name: sum(row[name] for row in rows) for name in ("time/train", "micro_batches")}
         gaps = {name: x for name, x in rows[0].items() if name.startswith("logprob_gap")}
         return means | sums | gaps | {"skipped": all(row["skipped"] for row in rows)}
 
-    def _update(self, batch: StepBatch, may_stop: bool = True) -> dict[str, Any]:
-        assert batch.examples is not None
+    def _update(self, batch: StepBatch, examples: Examples, may_stop: bool) -> dict[str, Any]:
         start = time.perf_counter()
-        stats, computed = self._gradient(batch.examples, batch.clip_shift, may_stop=may_stop)
-        metrics = self.feed.summarize(batch, stats) | self.worker.apply()
+        stats, computed = self._gradient(examples, batch.clip_shift, may_stop=may_stop)
+        metrics = self.feed.summarize(batch, examples.targets, stats) | self.worker.apply()
         seconds = time.perf_counter() - start
         metrics |= {"learning_rate": float(self._rate(self.updates)), "time/train": seconds}
         self.updates += not metrics["skipped"]
-        return metrics | training_speed(self.programs, batch.examples, computed, seconds)
+        return metrics | training_speed(self.programs, examples, computed, seconds)
 
     def _why_stuck(self, batch: StepBatch) -> UserError | None:
         """Reports a skipped update. Returns the reason to stop, if the run must."""
@@ -314,14 +312,14 @@ class Loop:
             return UserError(f"{where}: stopped, since {batch.stop_reason}")
         if not self.idle:
             return None
-        if batch.examples:
+        if batch.updates:
             cause = "the gradient is not finite; check the scale of the rewards, and lower the learning rate"
         else:
             cause = f"no group carries signal: {explain_no_signal(batch.samples or [])}"
         if self.idle >= self.config.rollout.patience:
             limit = f"{self.idle} steps in a row without an update (rollout.patience)"
-            return (Diverged if batch.examples else UserError)(f"{where}: stopped after {limit}; {cause}")
-        if self.step == self.stage.steps and not self.updates and not batch.examples:
+            return (Diverged if batch.updates else UserError)(f"{where}: stopped after {limit}; {cause}")
+        if self.step == self.stage.steps and not self.updates and not batch.updates:
             return UserError(f"{where}: the run ended without a single update; {cause}")
         progress.say(f"{where}: skipped the update, since {cause}")
         return None

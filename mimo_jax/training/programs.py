@@ -222,9 +222,7 @@ class Programs:
 
     @functools.cached_property
     def shape(self) -> BatchShape:
-        return batch_shape(
-            self.config.micro_batch, self.stage, self.backbone, self.trained_drafter, self._lengths
-        )
+        return batch_shape(self.stage, self.backbone, self.trained_drafter, self._lengths)
 
     @property
     def _lengths(self) -> Lengths:

@@ -69,6 +69,8 @@ class Update:
         self.abstract_state = TrainState(
             masters, jax.tree.map_with_path(place, jax.eval_shape(self.init, params))
         )
+        homes = _by_path(self.abstract_state.optimizer)
+        self._on_host = {path for path, x in homes.items() if x.sharding.memory_kind == HOST}
 
     @jax.named_scope("optimizer")
     def apply(self, state: TrainState, grads: Params) -> tuple[TrainState, dict[str, Array]]:
@@ -111,10 +113,8 @@ class Update:
 
     def _moved(self, stored: optax.OptState, space: Any) -> optax.OptState:
         """Moves the leaves that live in the host's memory."""
-        homes = _by_path(self.abstract_state.optimizer)
         return jax.tree.map_with_path(
-            lambda path, x: jax.device_put(x, space) if homes[path].sharding.memory_kind == HOST else x,
-            stored,
+            lambda path, x: jax.device_put(x, space) if path in self._on_host else x, stored
         )
 
 

@@ -46,6 +46,7 @@ def get_config():
     config.rollout.update(prompts=3, group_size=4, max_new_tokens=6)
     for section in (config.audio_tokenizer, config.omni, config):
         section.optimizer.update(name="adamw", learning_rate=1e-2, warmup=0, b1=0.9, weight_decay=0)
+    config.omni.optimizer.weight_decay = 0.1  # It would move a tokenizer that was not frozen.
     config.micro_batch.tokens = 64
     config.checkpoint.update(every=0, keep=9)
     return config
@@ -119,7 +120,7 @@ def test_a_teacher_must_make_the_students_tokens_of_media(workdir):
 
 def test_placeholders_take_no_loss_in_pre_training(folder):
     setup = prepare(mimo_jax.load_config("omni.py"))
-    examples = Omni(setup.config).feed(setup).batch(1, Models(None, {}, None, None)).examples._examples
+    examples = Omni(setup.config).feed(setup).batch(1, Models(None, {}, None, None)).updates[0]._examples
     learnt = setup.tokenizer.spell(np.concatenate([example.values["targets"] for example in examples]))
     assert "picture" in learnt and "_end|>" in learnt and "_pad|>" not in learnt
     for example in examples:
