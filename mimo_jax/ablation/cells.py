@@ -118,11 +118,11 @@ class _Planner:
 
     def arm(self, arm: str, seed: int) -> Cell:
         trials = [
-            self._cell(name, arm, TUNING_SEED, own.keys, self._origin(name, TUNING_SEED))
+            self._once(Cell(name, arm, TUNING_SEED, own.keys, self._origin(name, TUNING_SEED)))
             for name, own in self._trials[arm].items()
         ]
         after = self._origin(arm, seed)
-        return self._cell(f"{arm}/seed{seed}", arm, seed, self._arms[arm].keys, after, trials)
+        return self._once(Cell(f"{arm}/seed{seed}", arm, seed, self._arms[arm].keys, after, trials=trials))
 
     def _shared_runs(self, variants: Mapping[str, Variant]) -> dict[str, list[tuple[str, Any, str]]]:
         """For each variant, the last stage, the keys and the digest of each shared run that it follows."""
@@ -136,7 +136,8 @@ class _Planner:
     def _origin(self, name: str, seed: int) -> tuple[Cell, str] | None:
         after = None
         for stage, keys, digest in self._shared[name]:
-            after = self._cell(f"{SHARED}/{stage}-{digest}/seed{seed}", SHARED, seed, keys, after), stage
+            folder = f"{SHARED}/{stage}-{digest}/seed{seed}"
+            after = self._once(Cell(folder, SHARED, seed, keys, after)), stage
         return after
 
     def _digest(self, keys: Mapping[str, Any]) -> str:
@@ -145,19 +146,13 @@ class _Planner:
         values = {key: value for key, (_, value) in changed.items()}
         return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
 
-    def _cell(
-        self,
-        name: str,
-        arm: str,
-        seed: int,
-        keys: Mapping[str, Any],
-        after: tuple[Cell, str] | None,
-        trials: Sequence[Cell] = (),
-    ) -> Cell:
-        if name not in self._cells:
-            named = {other: self.arm(other, seed) for other in named_runs(keys.values())}
-            self._cells[name] = Cell(name, arm, seed, {**keys, "seed": seed}, after, named, trials)
-        return self._cells[name]
+    def _once(self, cell: Cell) -> Cell:
+        """The one cell of this name, with its seed among its keys, and with the arms that those name."""
+        if cell.name not in self._cells:
+            named = {other: self.arm(other, cell.seed) for other in named_runs(cell.keys.values())}
+            keys = {**cell.keys, "seed": cell.seed}
+            self._cells[cell.name] = dataclasses.replace(cell, keys=keys, named=named)
+        return self._cells[cell.name]
 
 
 def _keys_of(common: Mapping[str, Any], own: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:

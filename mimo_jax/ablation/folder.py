@@ -10,7 +10,6 @@ from etils import epath
 from mimo_jax import storage
 from mimo_jax.ablation.cells import FREE_KEYS, Cell, tuned_keys
 from mimo_jax.ablation.design import Ablation, Claim
-from mimo_jax.ablation.edits import find_edits
 from mimo_jax.ablation.results import figure_of
 from mimo_jax.checkpoint import store
 from mimo_jax.config.files import load_config
@@ -95,12 +94,6 @@ class Folder:
         reasons += [f"from {x.name}, which has to run on" for x in cell.named.values() if not self.ended(x)]
         if reasons:
             raise UserError(f"it was run {reasons[0]}; undo the change, or remove {workdir} to run it again")
-
-    def edits(self, cells: Sequence[Cell]) -> list[str]:
-        """The data and user files that were not the same for all of these cells that have ended."""
-        return find_edits(
-            {cell: storage.read_run(self.path / cell.name) for cell in cells if self.rows(cell)}
-        )
 
     def ended(self, cell: Cell) -> bool:
         return self.rows(cell) is not None

@@ -12,6 +12,7 @@ from etils import epath
 from mimo_jax import progress, storage
 from mimo_jax.ablation.cells import Cell, cells_of, find_cell, with_needs
 from mimo_jax.ablation.design import Ablation, read_ablation
+from mimo_jax.ablation.edits import find_edits
 from mimo_jax.ablation.folder import Folder
 from mimo_jax.ablation.results import summarize
 from mimo_jax.cluster.preemption import Terminated
@@ -66,13 +67,6 @@ def ablate(
     return _write(ablation, cells, folder)
 
 
-def _write(ablation: Ablation, cells: Sequence[Cell], folder: Folder) -> dict[str, Any]:
-    results = _results(ablation, cells, folder)
-    storage.write_whole(folder.path / "results.json", json.dumps(results, indent=1, default=repr))
-    progress.say(f"Report: {write_ablation_report(results, folder.path / 'report.html')}")
-    return results
-
-
 def _run(cell: Cell, folder: Folder) -> None:
     if folder.ended(cell):  # One that waited for others has not been checked yet.
         return
@@ -86,7 +80,7 @@ def _run(cell: Cell, folder: Folder) -> None:
         folder.note_divergence(cell, error)
 
 
-def _results(ablation: Ablation, cells: Sequence[Cell], folder: Folder) -> dict[str, Any]:
+def _write(ablation: Ablation, cells: Sequence[Cell], folder: Folder) -> dict[str, Any]:
     compared = [cell for cell in cells if cell.seed in ablation.seeds]
     runs = {
         arm: {cell.seed: rows for cell in compared if cell.arm == arm and (rows := folder.rows(cell))}
@@ -94,8 +88,11 @@ def _results(ablation: Ablation, cells: Sequence[Cell], folder: Folder) -> dict[
     }
     tried = [cell for cell in compared if cell.trials and all(map(folder.ended, cell.trials))]
     tuning = {cell.arm: folder.tuning(cell) for cell in tried}
-    edits = folder.edits(cells)
-    return summarize(ablation, runs) | {"tuning": tuning, "edits": edits, "cells": _listed(cells, folder)}
+    edits = find_edits({x: storage.read_run(folder.path / x.name) for x in cells if folder.rows(x)})
+    results = summarize(ablation, runs) | {"tuning": tuning, "edits": edits, "cells": _listed(cells, folder)}
+    storage.write_whole(folder.path / "results.json", json.dumps(results, indent=1, default=repr))
+    progress.say(f"Report: {write_ablation_report(results, folder.path / 'report.html')}")
+    return results
 
 
 def _listed(cells: Sequence[Cell], folder: Folder) -> list[dict[str, Any]]:

@@ -50,7 +50,6 @@ _PANELS = (
     ("Lost actors", ("pool/restarts",), "Ray actors that were replaced in each step."),
     ("Time split", ("time/rollout", "time/reward", "time/train"), "Seconds; grading may overlap the others."),
 )
-_TIMES = {"Rollout": "time/rollout", "Grading": "time/reward", "Training": "time/train"}
 _SOURCE = re.compile(r"(eval/)?source/([^/]+)/(.+)", re.DOTALL)
 _SOURCE_LEADING = {
     "share": ("Share", "Each source's part of the groups trained on."),
@@ -102,28 +101,20 @@ class Sources(NamedTuple):
         return {key: text for key, text in titles.items() if any(key in own for own in self.series.values())}
 
 
-class Times(NamedTuple):
-    run: int
-    seconds: float  # Of the stage's steps.
-    parts: dict[str, float]
-
-
 @dataclasses.dataclass(frozen=True)
 class Stage:
     name: str
     leading: list[Chart]
     sources: list[Sources]
-    panels: list[Chart]
-    steady: list[Chart]  # The panels' metrics that never change: listed, not drawn.
-    times: list[Times]
+    panels: list[Chart]  # Here and in `folded`, a constant one is listed and not drawn.
+    timed: dict[int, dict[str, Series]]  # The metrics of each run that has timed its rollouts.
     folded: list[Chart]
-    constant: list[Chart]
     omitted: int
 
     @property
     def drawn(self) -> list[Chart]:
         of_sources = [chart for sources in self.sources for chart in sources.leading + sources.folded]
-        return self.leading + of_sources + self.panels + self.folded
+        return self.leading + of_sources + [x for x in self.panels + self.folded if not x.constant]
 
 
 def stage(name: str, runs: Sequence[Run]) -> Stage:
@@ -139,40 +130,25 @@ def stage(name: str, runs: Sequence[Run]) -> Stage:
     learns_from_rewards = "reward" in metrics and "reverse_kl" not in metrics
     notes = _LEADING | ({"loss": _RL_LOSS_NOTE} if learns_from_rewards else {})
     leading = [overlaid(metric, note) for metric, note in notes.items() if metric in metrics]
-    placed, panels, steady = set(_LEADING), [], []
+    placed, panels = set(_LEADING), []
     for title, patterns, note in _PANELS:
         found = [m for pattern in patterns for m in metrics if fnmatch.fnmatchcase(m, pattern)][:MAX_LINES]
         placed.update(found)
         apart = [overlaid(metric, note if len(found) == 1 else "") for metric in found]
         if several or all(chart.constant for chart in apart):
-            panels += [chart for chart in apart if not chart.constant]
-            steady += [chart for chart in apart if chart.constant]
+            panels += apart
         else:
             lines = [Line(index, metric, own[0][metric]) for index, metric in enumerate(found)]
             panels.append(Chart(title, note, lines, marks, crowded=len(lines) > 4))
     rest = [metric for metric in metrics if metric not in placed]
     others = [overlaid(metric) for metric in rest[: MAX_CHARTS - len(leading)]]
-    sources = [_sources(run, name, only_leading=several) for run in runs]
-    return Stage(
-        name,
-        leading,
-        [each for each in sources if each.series],
-        panels,
-        steady,
-        [_times(at, series) for at, series in enumerate(own) if {"seconds", "time/rollout"} <= {*series}],
-        [chart for chart in others if not chart.constant],
-        [chart for chart in others if chart.constant],
-        len(rest) - len(others),
-    )
+    sources = [each for run in runs if (each := _sources(run, name, only_leading=several)).series]
+    timed = {index: series for index, series in enumerate(own) if {"seconds", "time/rollout"} <= {*series}}
+    return Stage(name, leading, sources, panels, timed, others, omitted=len(rest) - len(others))
 
 
 def _marks(run: Run, stage: str) -> list[int]:
     return sorted({step for name, step in run.restarts if name == stage})[-MAX_MARKS:]
-
-
-def _times(run: int, series: Mapping[str, Series]) -> Times:
-    parts = {label: series[metric].total for label, metric in _TIMES.items() if metric in series}
-    return Times(run, series["seconds"].total, parts)
 
 
 def _sources(run: Run, stage: str, only_leading: bool) -> Sources:

@@ -40,12 +40,13 @@ class Run:
     config: dict[str, str]  # Dotted key → the value as JSON.
     provenance: dict[str, str]
     steps: dict[str, int]  # Stage → its last step.
-    seconds: float
     skipped: int
     restarts: list[tuple[str | None, int]]  # The stage and step that each went on from; None: the start.
-    lost_actors: int
     evaluations: list[Row]  # The first and the last of the last stage that has any.
     series: dict[str, dict[str, Series]]  # By stage, then by metric.
+
+    def total(self, metric: str) -> float:
+        return sum(own[metric].total for own in self.series.values() if metric in own)
 
 
 def load_run(workdir: epath.Path, name: str) -> Run:
@@ -56,20 +57,14 @@ def load_run(workdir: epath.Path, name: str) -> Run:
     evaluations = [row for row in rows if _is_number(row.get(PASS_RATE))]
     # Only the last stage's count, so that it is not credited with an earlier stage's gain.
     evaluations = [row for row in evaluations if row["stage"] == evaluations[-1]["stage"]]
-
-    def total(metric: str) -> float:
-        return sum(row[metric] for row in rows if _is_number(row.get(metric)))
-
     return Run(
         name=name,
         devices=str(stored.get("devices", "")),
         config=_flat(stored["config"]),
         provenance=_flat({key: stored[key] for key in ("versions", "hashes") if stored.get(key)}),
         steps={stage: max(row["step"] for row in own) for stage, own in by_stage.items()},
-        seconds=total("seconds"),
         skipped=sum(bool(row.get("skipped")) for row in rows),
         restarts=[(restart["stage"], restart["step"]) for restart in stored.get("restarts", ())],
-        lost_actors=int(total("pool/restarts")),
         evaluations=evaluations[:1] + evaluations[1:][-1:],
         series={stage: _series(own) for stage, own in by_stage.items()},
     )

@@ -35,7 +35,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "v_head_dim": 128,
         "sliding_window": 129,
         "attention_value_scale": 0.707,
-        "layernorm_epsilon": 1e-5,
         "n_routed_experts": 256,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,

@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from mimo_jax.checkpoint.huggingface import mask_file, reading, released, tensor_files
+from mimo_jax.checkpoint.huggingface import config_fields, mask_file, reading, released, tensor_files
 from mimo_jax.checkpoint.huggingface.config_fields import CONFIG, Fields, changed, changes, rotary_share
 from mimo_jax.checkpoint.huggingface.reading import MTP, Weights
 from mimo_jax.checkpoint.huggingface.tensor_names import Tensor, layer, linear, norm, renamed, swiglu, under
@@ -158,9 +158,7 @@ def _dflash_fields(drafter: DrafterConfig, backbone: ModelConfig) -> dict[str, A
         "hidden_act": "silu",
         "num_hidden_layers": drafter.layers,
         "num_target_layers": len(backbone.layers),
-        "num_attention_heads": heads.heads,
-        "num_key_value_heads": heads.kv_heads,
-        "head_dim": heads.qk_dim,
+        **config_fields.written(heads, config_fields.HEADS),
         "v_head_dim": heads.v_dim,
         "partial_rotary_factor": rotary_share(heads),
         "rope_theta": float(heads.rope_theta),

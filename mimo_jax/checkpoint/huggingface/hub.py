@@ -56,10 +56,7 @@ def locate(
     if not weights:
         return folder
     if isinstance(weights, carried.Origin):
-        large = [
-            glob.escape(name)
-            for name in (*tensor_files.weight_files(folder, weights.prefixes), *weights.files)
-        ]
+        large = [*map(glob.escape, (*tensor_files.weight_files(folder, weights.prefixes), *weights.files))]
         large += [tensor_files.MTP_WEIGHTS] if MTP in weights.prefixes else []
     else:
         large = [glob.escape(name) for name in tensor_files.weight_files(folder)]
