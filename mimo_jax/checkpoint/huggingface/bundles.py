@@ -120,11 +120,11 @@ def _split(shards: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:
 
 def bundled(tensors: Sequence[Tensor], joined: Sequence[Bundle] = ()) -> list[Bundle]:
     """Groups `tensors` by the names that they are stored under, except those that are already `joined`."""
-    taken, groups = {part.name for bundle in joined for part in bundle.parts}, dict[str, list[Tensor]]()
+    taken, groups = {part.name: each for each in joined for part in each.parts}, dict[str, list[Tensor]]()
     for tensor in tensors:
-        if tensor.name not in taken:
-            groups.setdefault(_PART.sub("", tensor.name), []).append(tensor)
-    return [*joined, *(Bundle((name,), tuple(parts), parts[0].turns) for name, parts in groups.items())]
+        groups.setdefault(_PART.sub("", tensor.name), []).append(tensor)
+    found = (taken.get(name) or Bundle((name,), (*parts,), parts[0].turns) for name, parts in groups.items())
+    return list(dict.fromkeys(found))
 
 
 def slabs(tensor: Tensor, rows: slice = slice(None)) -> Iterator[slice]:

@@ -63,9 +63,7 @@ class Encoder:
     router_dtype: str = "F32"
 
     def bundles(self, tensors: Sequence[Tensor]) -> list[Bundle]:
-        """Groups and types the tensors. They are sorted so that each chunk of a checkpoint is read once."""
-        found = released.bundles_in(self.layout, tensors, self.config, self._quantises)
-        return sorted(map(self._typed, found), key=lambda x: (x.parts[0].path, x.parts[0].index[::-1]))
+        return [*map(self._typed, released.bundles_in(self.layout, tensors, self.config, self._quantises))]
 
     def _quantises(self, bundle: Bundle) -> bool:
         if not (self.layout and self.layout.fp8_block):

@@ -95,7 +95,7 @@ def write_export(
     if layout and _router_fits_bfloat16(job, tensors, values):
         hf_config["moe_router_dtype"] = "bfloat16"
         encoder = dataclasses.replace(encoder, router_dtype="BF16")
-    bundles = encoder.bundles(tensors) + floats.bundles(of_encoders)
+    bundles = sorted(encoder.bundles(tensors) + floats.bundles(of_encoders), key=_reading_order)
     items = [encoder.item(x, values, lambda name: tensor_names.stored_name(name, hf_config)) for x in bundles]
     if job.source is not None:
         entries = tensor_files.folder_entries(job.source, tuple(p for p in job.carries.prefixes if p != MTP))
@@ -139,6 +139,11 @@ def _write_card(job: Export, hf_config: Mapping[str, Any]) -> None:
     model_files.write_json(out / CONFIG, hf_config)
 
 
+def _reading_order(bundle: Bundle) -> tuple[str, tuple[int, ...]]:
+    """Sorts by leaf and then by expert, so that each chunk of a run's checkpoint is read once."""
+    return bundle.parts[0].path, bundle.parts[0].index[::-1]
+
+
 def _tokenizer_items(
     job: Export, encoder: Encoder, tensors: list[tensor_names.Tensor], values: Values
 ) -> list[shards.Item]:
@@ -153,7 +158,7 @@ def _tokenizer_items(
         fits = np.array_equal(whole.astype(DTYPES[entry.dtype]), whole)
         return dataclasses.replace(bundle, dtype=entry.dtype) if fits else bundle
 
-    items = [encoder.item(typed(bundle), values) for bundle in encoder.bundles(tensors)]
+    items = [encoder.item(typed(x), values) for x in sorted(encoder.bundles(tensors), key=_reading_order)]
     return items + [shards.copied(name, entry) for name, entry in others.items()]
 
 
