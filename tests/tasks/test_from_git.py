@@ -160,3 +160,11 @@ def test_a_test_that_leans_on_one_left_out_makes_no_task(sandboxes):
     task = RepairTask("Add add.", files, {TESTS: tests.encode()}, reference=reference, runner="unittest")
     with pytest.raises(LeftOut, match=r"unstable.*test_b"):
         validated_row(sandboxes, "leaning", task)
+
+
+@pytest.mark.parametrize(
+    "line", ["# Sort first, or the median is wrong.", "from statistics import median_low"]
+)
+def test_a_statement_may_not_quote_the_fixs_comments_or_imports(line):
+    with pytest.raises(ValueError, match="gives away a line"):
+        statements.refuse_quotes(f"Hint: {line}", [f"    {line}"])

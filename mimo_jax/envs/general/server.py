@@ -24,7 +24,7 @@ MAX_BODY_BYTES = 1 << 20
 @contextlib.contextmanager
 def on_socket(software: Software) -> Iterator[Path]:
     """Serves on a Unix socket, for a sandbox. Any user may open it, but its folder is private."""
-    with temporary_folder() as folder, _serving(software, socket.AF_UNIX, f"{folder}/s", "") as address:
+    with _serving(software, socket.AF_UNIX, "") as address:
         Path(address).chmod(0o666)
         yield Path(address)
 
@@ -33,17 +33,20 @@ def on_socket(software: Software) -> Iterator[Path]:
 def on_loopback(software: Software) -> Iterator[str]:
     """Serves on loopback, for an agent on the host. Yields the MCP URL, whose path is a secret."""
     prefix = f"/{secrets.token_urlsafe(24)}"
-    with _serving(software, socket.AF_INET, ("127.0.0.1", 0), prefix) as (host, port):
+    with _serving(software, socket.AF_INET, prefix) as (host, port):
         yield f"http://{host}:{port}{prefix}/mcp"
 
 
 @contextlib.contextmanager
-def _serving(software: Software, family: int, address: Any, prefix: str) -> Iterator[Any]:
-    try:
-        listener = socket.create_server(address, family=family, backlog=128)
-    except OSError as error:
-        raise InfrastructureError(f"cannot serve the task's software: {error}") from error
-    with listener, contextlib.closing(_Server(software, listener, prefix)):
+def _serving(software: Software, family: int, prefix: str) -> Iterator[Any]:
+    with contextlib.ExitStack() as stack:
+        try:
+            on_disk = family == socket.AF_UNIX
+            address: Any = f"{stack.enter_context(temporary_folder())}/s" if on_disk else ("127.0.0.1", 0)
+            listener = stack.enter_context(socket.create_server(address, family=family, backlog=128))
+            stack.callback(_Server(software, listener, prefix).close)
+        except OSError as error:
+            raise InfrastructureError(f"cannot serve the task's software: {error}") from error
         yield listener.getsockname()
 
 

@@ -120,7 +120,7 @@ def _earns(environment: Environment, row: Mapping[str, Any]) -> bool:
 
 def _statement(given: str, draft: Any, solution: Iterable[str]) -> str:
     written = _text(draft, "statement", required=not given)
-    statements.refuse_quotes(written, solution)
+    statements.refuse_quotes(written, solution, also_allowed=("import ", "from ", "#", '"""'))
     return f"{given.strip()}\n\n{written.strip()}".strip()
 
 

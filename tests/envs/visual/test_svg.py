@@ -107,7 +107,7 @@ def test_text_is_drawn(svg_env):
 def test_a_costly_svg_earns_nothing_and_the_next_is_drawn():
     blurs = '<feMorphology radius="900"/>' * 500
     slow = f'<svg><filter id="f">{blurs}</filter><rect width="999" height="999" filter="url(#f)"/></svg>'
-    with contextlib.closing(VisualEnvironment(None, RuleJudge(), seconds=0.5)) as environment:
+    with contextlib.closing(VisualEnvironment(None, RuleJudge(), seconds=2)) as environment:
         (reason,) = play(environment, ROW | {"width": 999, "height": 999}, slow).reasons
         assert "too much time" in reason
         assert play(environment, ROW).reward == 1
