@@ -13,7 +13,7 @@ from mimo_jax.agents.results import Result, pieces
 from mimo_jax.agents.tools import Tool, ToolError, check_arguments
 from mimo_jax.data.media.parts import marked
 from mimo_jax.data.replies import Markup, ReplyParser
-from mimo_jax.data.tool_calls import CLOSE, OPEN, Schemas, ToolCall
+from mimo_jax.data.tool_calls import CLOSE, OPEN, Schemas, ToolCall, strict_json
 from mimo_jax.rl.types import Message
 
 
@@ -130,9 +130,7 @@ class _Fenced(_InText):
         match ast.parse(text.strip(), mode="eval").body:
             case ast.Call(ast.Name(name), [], keywords) if all(keyword.arg for keyword in keywords):
                 arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
-                # Only what JSON can hold reaches a tool.
-                encoded = json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
-                return ToolCall(name, json.loads(encoded))
+                return ToolCall(name, json.loads(strict_json(arguments)))  # A tool takes only JSON's values.
         raise ValueError("not a call with named arguments")
 
 

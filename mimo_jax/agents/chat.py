@@ -39,13 +39,13 @@ def with_content(message: Message, pieces: Iterable[str | Media]) -> Message:
     return {name: x for name, x in message.items() if name != "media"} | marked(pieces)
 
 
-def in_words(message: Message) -> str:
+def in_words(message: Message, label: Callable[[Media], str] = lambda media: media.kind) -> str:
     """Returns a message's content as plain text, with such as `[image]` in place of its media."""
     if not isinstance(content := message.get("content") or "", str):  # Parts, as the API has them.
         return "".join(part.get("text") or "" for part in content)
     if not media_in(message):
         return content
-    return "".join(piece if isinstance(piece, str) else f"[{piece.kind}]" for piece in pieces_of(message))
+    return "".join(piece if isinstance(piece, str) else f"[{label(piece)}]" for piece in pieces_of(message))
 
 
 def messages_of(task: Task) -> list[Message]:

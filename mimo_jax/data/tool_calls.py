@@ -81,10 +81,15 @@ def _json_call(call: Any) -> ToolCall:
     return ToolCall(call["name"], arguments)
 
 
+def strict_json(value: Any) -> bytes:
+    """JSON in UTF-8. Raises ValueError for NaN, an infinity or half a surrogate pair."""
+    return json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+
+
 def _loads(text: str) -> Any:
     try:
         value = json.loads(text, strict=False)  # Models write real newlines in strings.
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Refuses half a surrogate pair too.
+        strict_json(value)
         return check_value(value, "a call", _MAX_DEPTH)
     except (RecursionError, UserError) as error:
         raise ValueError("nested too deeply") from error

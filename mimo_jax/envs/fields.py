@@ -1,12 +1,12 @@
 """Reads and validates a row's columns and nested objects, from JSON, Parquet or CSV alike."""
 
-import json
 import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from mimo_jax.data.rows import Row, is_blank, parsed
+from mimo_jax.data.tool_calls import strict_json
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
 
@@ -25,7 +25,7 @@ def row_of(task: Task) -> Row:
 def check_text(value: Any, where: str) -> None:
     """Refuses a value that strict JSON cannot hold: NaN, a lone surrogate, a date or bytes."""
     try:
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        strict_json(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise UserError(
             f"{where} holds what is neither text nor a finite number ({error}); mend it"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from mimo_jax.data.media.parts import pieces_of
+from mimo_jax.agents.chat import in_words
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
 from mimo_jax.report.rollouts import read_steps, rollout_steps
@@ -125,7 +125,7 @@ def _group(sample: types.Sample, version: int, tokenizer: Tokenizer | None) -> G
     # A group that expired under way has no rendered prompt.
     prompt = sample.prompt or sample.task.prompt
     if not isinstance(prompt, str):
-        prompt = "\n".join(f"{message['role']}: {_content(message)}" for message in prompt)
+        prompt = "\n".join(f"{message['role']}: {in_words(message, _label)}" for message in prompt)
     opening = next((s.contexts[0].segments[0] for s in sample.sequences if s.contexts), None)
     if tokenizer and opening and opening.media:
         prompt = _spelt(opening, tokenizer)
@@ -136,10 +136,6 @@ def _label(media: Media) -> str:
     sizes = [f"{media.width}×{media.height}"] if media.width else []
     sizes += [f"{media.seconds:.3g} s"] if media.seconds else []
     return f"{media.kind} {media.digest[:8]}, {', '.join(sizes)}"
-
-
-def _content(message: types.Message) -> str:
-    return "".join(x if isinstance(x, str) else f"[{_label(x)}]" for x in pieces_of(message))
 
 
 def _spelt(segment: types.Segment, tokenizer: Tokenizer) -> str:

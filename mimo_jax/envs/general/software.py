@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mimo_jax.agents.tools import Tool, ToolError
+from mimo_jax.data.tool_calls import strict_json
 from mimo_jax.envs.general.database import Database, SqlError, fetch
 from mimo_jax.envs.general.programs import Operation, Program
 
@@ -50,8 +51,7 @@ def _bound(operation: Operation, arguments: Mapping[str, Any]) -> dict[str, Any]
         if name in arguments and value not in declared.get("enum", [value]):
             raise ToolError(f"{name} must be one of {', '.join(map(str, declared['enum']))}")
         try:
-            encoded = json.dumps(value, allow_nan=False, ensure_ascii=False)
-            encoded.encode()
+            encoded = strict_json(value).decode()
         except (ValueError, RecursionError):
             raise ToolError(f"{name} is not a valid {declared['type']}") from None
         values[name] = encoded if isinstance(value, list) else value  # For json_each.

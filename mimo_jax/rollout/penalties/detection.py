@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from mimo_jax.agents import patience
 from mimo_jax.agents.call_formats import Attempt
-from mimo_jax.agents.chat import assistant_message, messages_of
 from mimo_jax.agents.session import Session, Terms
 from mimo_jax.agents.threads import THREADS, Stalled, on_thread
-from mimo_jax.data.replies import final_answer
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import InfrastructureError, UserError, require_plain_names
 from mimo_jax.judges.base import Judge
 from mimo_jax.rl import types
+from mimo_jax.rollout.grading.transcripts import dialogues_of
 from mimo_jax.rollout.penalties import rules
 from mimo_jax.rollout.penalties.config import EARLIER, SIBLING, Penalties, PenaltyConfig, effects
 from mimo_jax.rollout.penalties.rules import Passage, Said
@@ -185,8 +184,7 @@ def _hits(
 
 def _single_turn(sample: types.Sample, sequence: types.Sequence, tokenizer: Tokenizer) -> Passage:
     (segment,), task = sequence.generated, sample.task
-    answer = assistant_message(final_answer(sequence.text, sample.prompt))
-    messages, whole = [*messages_of(task), answer], segment.finish == "stop"
+    (messages,), whole = dialogues_of(task, sequence, sample.prompt), segment.finish == "stop"
     said = Said(0, segment.tokens[: -1 if whole else None], whole, len(messages), Attempt(), tokenizer)
     return Passage(task, [said], [messages], sequence.reward, sequence.failure)
 
