@@ -35,6 +35,10 @@ def rejoined(x: jax.Array, axis: int, length: int) -> jax.Array:
     return jax.lax.slice_in_dim(x, 0, length, axis=axis)
 
 
+def bytes_of(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def laid_out(tree: Any, layouts: Any) -> Any:
     """The shapes and types of `tree`'s arrays, with these shardings. `layouts` may be a prefix of it."""
     return jax.tree.map(

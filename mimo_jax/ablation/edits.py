@@ -9,19 +9,11 @@ import jax
 from flax.traverse_util import flatten_dict
 
 from mimo_jax.ablation.cells import Cell
+from mimo_jax.data.row_options import RowOptions
 from mimo_jax.stages.shared_config import unsourced
 
 # The keys, apart from the one that names a file, that decide what is read from it.
-_OF_TASKS = (
-    "data.columns",
-    "data.system_prompt",
-    "data.prompt_format",
-    "data.prompt_template",
-    "data.chat_template_kwargs",
-    "env.",
-    "agent.function",
-    "agent.command",
-)
+_OF_TASKS = (*(f"data.{option}" for option in vars(RowOptions())), "env.", "agent.function", "agent.command")
 _OF_TEXT = ("model.source", "model.tokenizer", "model.alphabet", "model.merges", "model.architecture")
 
 

@@ -14,7 +14,7 @@ from flax.traverse_util import unflatten_dict
 from mimo_jax import sections
 from mimo_jax.config.root import FIRST_RUN, Config
 from mimo_jax.errors import UserError, suggest
-from mimo_jax.plugins import describe_error, load_module
+from mimo_jax.plugins import blaming, load_module
 from mimo_jax.rollout.config import INHERITED
 from mimo_jax.stages.table import STAGES
 
@@ -55,12 +55,8 @@ def call_config(spec: str, shipped_in: str = "") -> Any:
         raise UserError(f"{location} must define get_config()")
     if variant:
         _check_variant(spec, variant, get_config)
-    try:
+    with blaming(f"config {spec}:"):
         return get_config(variant) if variant else get_config()
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"config {spec}: {describe_error(error)}") from error
 
 
 def _check_variant(spec: str, variant: str, get_config: Callable[..., Any]) -> None:

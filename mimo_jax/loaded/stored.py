@@ -21,6 +21,7 @@ from mimo_jax.model.parameters import Precision, publish
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.replica import Replica
 from mimo_jax.sampling.state import Spec
+from mimo_jax.shapes import bytes_of
 
 Draft = int | bool | Literal["auto"]
 DRAFT_BLOCK = 6
@@ -89,7 +90,7 @@ def _check_fit(replica: Replica, remedy: str) -> None:
     weights = (
         parameters // 2 if spec.precision.mxfp4 else parameters * jnp.dtype(spec.precision.dtype).itemsize
     )
-    cache = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(replica.abstract_state))
+    cache = bytes_of(replica.abstract_state)
     if weights + cache > capacity:
         raise UserError(
             f"the weights ({weights / GIB:.2f} GiB) and the KV cache ({cache / GIB:.2f} GiB) do not fit the"

@@ -1,7 +1,7 @@
 """A replica's sizes, from which its programs take their shapes."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from mimo_jax.errors import UserError
 from mimo_jax.model.cache import page_size
 from mimo_jax.sampling.state import Spec, allocate
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.shapes import bytes_of, ceil_div, round_up
 
 HOST_BYTES = 1 << 30
 _NARROWING = 4  # The ratio between successive batch widths. Each width is a program to compile.
@@ -72,7 +72,7 @@ class Capacity:
                     f"{' in each lane' if lanes > 1 else ''}; raise it to {least}, or allow fewer tokens"
                 )
         one, _ = jax.eval_shape(lambda: allocate(spec, 1, 1, 1, max_tokens))
-        page_bytes, ring_bytes = (_bytes(tree) // lanes for tree in (one.pages, one.rings))
+        page_bytes, ring_bytes = (bytes_of(tree) // lanes for tree in (one.pages, one.rings))
         return cls(
             lanes, tuple(widths), rows, pages, chunk, max_tokens, size, host_bytes, page_bytes, ring_bytes
         )
@@ -88,7 +88,3 @@ class Capacity:
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_size)
-
-
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
