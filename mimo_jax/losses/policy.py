@@ -45,7 +45,7 @@ def policy_examples(
                 continue
             lengths = [turn.length for turn in turns]
             takes_loss = np.repeat([not turn.masked for turn in turns], lengths)
-            advantages = [sequence.advantage if turn.advantage is None else turn.advantage for turn in turns]
+            advantages = [sequence.advantage_of(turn) for turn in turns]
             tokens, index = context.tokens, before_generated(context)[takes_loss]
             sets = None if kept[0].candidates is None else CandidateSets.join([s.candidates for s in kept])
             # A set of one has log-probability 0 on both sides, and would flatter the gap.

@@ -149,8 +149,8 @@ def _spelt(segment: types.Segment, tokenizer: Tokenizer) -> str:
 
 
 def _advantage(sequence: types.Sequence, turn: types.Turn) -> float | None:
-    value = sequence.advantage if turn.advantage is None else turn.advantage
-    return None if turn.masked or sequence.failure or math.isnan(value) else value
+    value = sequence.advantage_of(turn)
+    return value if sequence.trains_on(turn) and not math.isnan(value) else None
 
 
 def _cell(number: int, sequence: types.Sequence, turn: types.Turn, version: int, largest: float) -> Cell:

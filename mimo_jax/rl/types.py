@@ -178,10 +178,16 @@ class Sequence:
         """The number of generated tokens."""
         return sum(turn.length for turn in self.turns)
 
+    def trains_on(self, turn: Turn) -> bool:
+        return not (self.failure or turn.masked)
+
+    def advantage_of(self, turn: Turn) -> float:
+        return self.advantage if turn.advantage is None else turn.advantage
+
     @property
     def trained_tokens(self) -> int:
         """The number of generated tokens that count in the loss."""
-        return 0 if self.failure else sum(turn.length for turn in self.turns if not turn.masked)
+        return sum(turn.length for turn in self.turns if self.trains_on(turn))
 
     @property
     def clipped(self) -> bool:

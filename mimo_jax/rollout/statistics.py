@@ -73,7 +73,7 @@ def staleness_metrics(trained: Sequence[Sample], version: int) -> dict[str, floa
         for sample in trained
         for sequence in sample.sequences
         for turn in sequence.turns
-        if not (sequence.failure or turn.masked)
+        if sequence.trains_on(turn)
         for sampled, tokens in turn.versions
     ]
     if not counts:

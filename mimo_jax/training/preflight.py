@@ -10,9 +10,9 @@ from mimo_jax.checkpoint import huggingface, store
 from mimo_jax.config.files import ConfigSource, load_config
 from mimo_jax.config.root import Config
 from mimo_jax.data.prompts import render_task
-from mimo_jax.errors import UserError, about
+from mimo_jax.errors import about
 from mimo_jax.limits import MAX_COMPLETIONS, require_product
-from mimo_jax.plugins import describe_error
+from mimo_jax.plugins import blaming
 from mimo_jax.rl.types import ONLY_SOURCE
 from mimo_jax.sections import to_json
 from mimo_jax.training.config_plugins import load_plugins
@@ -101,11 +101,7 @@ def check_stages(setup: Setup, start: store.Checkpoint | None = None) -> None:
 
 def _try_optimizer(programs: Programs) -> None:
     """Traces one update of the user's optimizer, on shapes alone."""
-    try:
+    name = programs.stage.optimizer.name
+    with blaming(f"optimizer {name} must return a working optax.GradientTransformation:"):
         trainer = programs.trainer
         jax.eval_shape(trainer.apply, trainer.abstract_state, trainer.abstract_state.masters)
-    except Exception as error:
-        raise UserError(
-            f"optimizer {programs.stage.optimizer.name} must return a working optax.GradientTransformation:"
-            f" {describe_error(error)}"
-        ) from error

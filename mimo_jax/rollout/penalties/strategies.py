@@ -31,7 +31,7 @@ def shape_group(sample: types.Sample, penalties: Penalties) -> types.Sample:
 def _shaped(sequence: types.Sequence, known: Mapping[str, Effect]) -> types.Sequence:
     def advantage(turn: types.Turn) -> float | None:
         values = [_values(turn, known, action) for action in ("set", "scale", "subtract")]
-        return shaped(sequence.advantage, *values) if any(values) and _trained(sequence, turn) else None
+        return shaped(sequence.advantage, *values) if any(values) and sequence.trains_on(turn) else None
 
     sequence = _with_advantages(sequence, map(advantage, sequence.turns))
     return sequence if sequence.trained_tokens else dataclasses.replace(sequence, advantage=0.0)
@@ -49,7 +49,7 @@ def rebalance(
         return list(samples), {}
     rows = [
         (
-            sequence.advantage if turn.advantage is None else turn.advantage,
+            sequence.advantage_of(turn),
             max(_values(turn, known[sample.source], "segment_penalty"), default=0),
             turn.length,
             weight if config.weighted else 1,
@@ -57,7 +57,7 @@ def rebalance(
         for sample, own in zip(samples, token_weights, strict=True)
         for sequence, weight in zip(sample.sequences, np.resize(own, len(sample.sequences)), strict=True)
         for turn in sequence.turns
-        if _trained(sequence, turn)
+        if sequence.trains_on(turn)
     ]
     before, kappas, tokens, weights = np.array(rows, float).reshape(-1, 4).T
     flagged = kappas > 0
@@ -71,7 +71,7 @@ def rebalance(
     values = iter(after.tolist())
 
     def rebalanced(s: types.Sequence) -> types.Sequence:
-        return _with_advantages(s, (next(values) if _trained(s, turn) else None for turn in s.turns))
+        return _with_advantages(s, (next(values) if s.trains_on(turn) else None for turn in s.turns))
 
     return [dataclasses.replace(s, sequences=tuple(map(rebalanced, s.sequences))) for s in samples], metrics
 
@@ -92,10 +92,6 @@ def penalty_metrics(samples: Sequence[types.Sample], penalties: Mapping[str, Pen
         "penalty/dropped_sequences": sum(bool(every) and not kept for every, kept in contexts),
         "penalty/rejected_groups": sum(sample.rejection == ALL_MASKED for sample in samples),
     }
-
-
-def _trained(sequence: types.Sequence, turn: types.Turn) -> bool:
-    return not (sequence.failure or turn.masked)
 
 
 def _values(turn: types.Turn, known: Mapping[str, Effect], action: Action) -> list[float]:

@@ -86,7 +86,7 @@ def _sizes(samples: Sequence[Sample]) -> Iterator[tuple[_Origin, Outline]]:
         for member, sequence in enumerate(sample.sequences):
             lengths, targets = payloads.key_of(sequence).lengths, collections.Counter[int]()
             for turn in sequence.turns:
-                if not (sequence.failure or turn.masked):
+                if sequence.trains_on(turn):
                     targets[turn.context] += turn.length
             for number, (context, count) in enumerate(targets.items()):
                 yield _Origin(group, member, context, number), Outline(lengths[context] - 1, count)
