@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from mimo_jax.data.media.items import Encoders, Recent, without_content
+from mimo_jax.data.media.items import Encoders, recent_arrays, without_content
 from mimo_jax.data.media.rounds import deal, inputs_of
 from mimo_jax.model.encoders.embedding import Embedded, Inputs
 from mimo_jax.rl.media import Insets, Item
@@ -19,7 +19,7 @@ _BYTES = 1 << 30
 
 class Embeddings:
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._known = spec, Recent(_BYTES)
+        self._spec, self._known = spec, recent_arrays(_BYTES)
 
     def of_chunk(
         self,
@@ -47,5 +47,5 @@ class Embeddings:
             rows = encode(inputs_of(dealt, Encoders.of(self._spec.model)))
             for item, (device, token) in dealt.places.items():
                 found[item] = rows[device, token : token + item.tokens].copy()
-                self._known.put(without_content(item), found[item])
+                self._known[without_content(item)] = found[item]
         return found

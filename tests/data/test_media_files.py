@@ -302,7 +302,7 @@ def test_a_video_with_wide_pixels_is_as_wide_as_it_is_shown():
 @pytest.mark.parametrize(("name", "expected"), [("B-frames", [[0, 7], [15, 22]]), ("one frame", [[0, 0]])])
 def test_a_videos_slices_hold_its_frames_in_order(name, expected, run_bytes, monkeypatch):
     monkeypatch.setattr(items, "_RUN_BYTES", run_bytes)
-    monkeypatch.setattr(items, "_DECODED", items.Recent(1 << 26))
+    items._DECODED.clear()
     monkeypatch.setattr(streams, "read_frames", counted := Counted(streams.read_frames))
     found = []
     for item in items.items_of(open_media(video(name), "video", ""), ENCODERS):
@@ -441,7 +441,7 @@ def test_a_bad_file_is_refused_with_its_cause(name, tmp_path):
 )
 def test_the_work_of_decoding_is_limited(limit, value, kind, message, monkeypatch):
     monkeypatch.setattr(streams, limit, value)
-    monkeypatch.setattr(files, "_MEASURED", items.Recent(0))
+    files._with_size.cache_clear()
     with pytest.raises(UserError, match=message):
         open_media(video("B-frames") if kind == "video" else recorded("WAV", channels=2), kind, "")
 

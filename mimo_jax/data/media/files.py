@@ -7,16 +7,16 @@ import hashlib
 import os
 import re
 import stat
+import threading
 from collections.abc import Hashable, Iterator
 
-import numpy as np
+import cachetools
 from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.data import readers
 from mimo_jax.data.data_files import refuse_other_files
 from mimo_jax.data.media import containers, pictures, streams
-from mimo_jax.data.media.recent import Recent
 from mimo_jax.errors import UserError, about
 from mimo_jax.plugins import require_extra
 from mimo_jax.rl.media import Kind, Media
@@ -42,7 +42,6 @@ _SIGNATURES: dict[bytes, tuple[str, tuple[Kind, ...]]] = {
     rb"\x1a\x45\xdf\xa3": ("webm", ("video", "audio")),
 }
 _STILLS = re.compile(rb"....ftyp(he[iv]|avi[fs]|m[is]f)", re.DOTALL)  # They share MP4's container.
-_MEASURED = Recent(1 << 20)  # Height, width and seconds, by digest: each turn of a chat brings all its media.
 
 
 def format_of(content: bytes, kind: Kind) -> str:
@@ -92,16 +91,18 @@ def _check_bytes(length: int) -> None:
 
 def _measured(content: bytes, kind: Kind) -> Media:
     _check_bytes(len(content))
-    form, digest = format_of(content, kind), hashlib.sha256(content).hexdigest()
-    if (size := _MEASURED.get((kind, digest))) is None:
-        if kind == "image":
-            size = np.array([*pictures.picture_size(content), 0.0])
-        elif kind == "audio":
-            size = np.array([0, 0, streams.sound_seconds(content, form)])
-        else:
-            size = np.array(streams.video_size(content, form))
-        _MEASURED.put((kind, digest), size)
-    return Media(kind, digest, int(size[0]), int(size[1]), float(size[2]))
+    return _with_size(kind, hashlib.sha256(content).hexdigest(), content)
+
+
+@cachetools.cached(cachetools.LRUCache(1 << 15), lambda kind, digest, _: (kind, digest), threading.Lock())
+def _with_size(kind: Kind, digest: str, content: bytes) -> Media:
+    """Cached, because each turn of a chat brings all its media."""
+    form = format_of(content, kind)
+    if kind == "image":
+        return Media(kind, digest, *pictures.picture_size(content), 0.0)
+    if kind == "audio":
+        return Media(kind, digest, 0, 0, streams.sound_seconds(content, form))
+    return Media(kind, digest, *streams.video_size(content, form))
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -2,21 +2,21 @@
 
 import dataclasses
 import math
+import threading
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import cachetools
 import numpy as np
 from jaxtyping import Float
 
 from mimo_jax.data.media import files, pictures, streams
 from mimo_jax.data.media.mel import log_mel
-from mimo_jax.data.media.recent import Recent
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AudioConfig, AudioTokenizerConfig, ModelConfig, VisionConfig
 from mimo_jax.rl.media import Item, Media
 from mimo_jax.shapes import ceil_div, round_up
 
-_DECODED_BYTES = 1 << 28
 _RUN_BYTES = 1 << 26  # Video slices are decoded in runs of up to this size, since opening a video is slow.
 
 
@@ -89,7 +89,9 @@ def mel_frames(sound: Media, config: AudioTokenizerConfig) -> int:
     return 1 + _samples(sound, config) // config.hop
 
 
-_DECODED = Recent(_DECODED_BYTES)  # An item is decoded for the sampler, and again for the trainer.
+def recent_arrays(limit: int) -> cachetools.LRUCache[Hashable, np.ndarray]:
+    """An LRU cache of up to `limit` bytes. The newest array always stays, whatever its size."""
+    return cachetools.LRUCache(limit, lambda array: min(array.nbytes, limit))
 
 
 def without_content(item: Item) -> Hashable:
@@ -97,10 +99,15 @@ def without_content(item: Item) -> Hashable:
     return item.media.digest, item.part, item.shape
 
 
+# An item is decoded for the sampler, and again for the trainer.
+_DECODED, _LOCK = recent_arrays(1 << 28), threading.Lock()
+
+
 def _run_length(item: Item, config: VisionConfig) -> int:
     return max(_RUN_BYTES // (4 * math.prod(item.shape) * config.patch_values), 1)
 
 
+@cachetools.cached(_DECODED, lambda item, config: (without_content(item), config), _LOCK)
 def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices patches values"]:
     (rows, columns), patch, merge = item.shape, config.patch, config.merge
     with files.reopened(item.media) as (content, form):
@@ -119,17 +126,14 @@ def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices pat
 def patches_of(item: Item, config: VisionConfig) -> Float[np.ndarray, "patches values"]:
     """The normalised patches, token by token in row-major order. An image fills every frame of its slice."""
     place = item.part % _run_length(item, config)
-    first = dataclasses.replace(item, part=item.part - place)
-    return _DECODED.get_or_make((without_content(first), config), lambda: _run_from(first, config))[place]
+    return _run_from(dataclasses.replace(item, part=item.part - place), config)[place]
 
 
+@cachetools.cached(_DECODED, lambda sound, config: (sound.digest, config), _LOCK)
 def mel_of(sound: Media, config: AudioTokenizerConfig) -> Float[np.ndarray, "frames bands"]:
-    def decoded() -> np.ndarray:
-        with files.reopened(sound) as (content, form):
-            samples = streams.read_sound(content, form, config.sample_rate, _samples(sound, config))
-        return log_mel(samples, config)
-
-    return _DECODED.get_or_make((sound.digest, config), decoded)
+    with files.reopened(sound) as (content, form):
+        samples = streams.read_sound(content, form, config.sample_rate, _samples(sound, config))
+    return log_mel(samples, config)
 
 
 def values_of(item: Item, encoders: Encoders) -> Float[np.ndarray, "length values"]:

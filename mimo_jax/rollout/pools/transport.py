@@ -7,7 +7,8 @@ import pickle
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mimo_jax.data.media.recent import Recent
+import cachetools
+
 from mimo_jax.rl.media import Media
 from mimo_jax.rl.types import Context, Segment
 from mimo_jax.sampling.requests import Request
@@ -58,28 +59,23 @@ def without_records(request: Request) -> Request:
     return dataclasses.replace(request, history=Context((whole,), history.routes))
 
 
-class _Entry(NamedTuple):
-    media: Media
-    nbytes: int
-
-
 class Depot:
     """The driver's cache of recently used media files, shared by all actors."""
 
     def __init__(self, limit: int = _BYTES) -> None:
-        self._held: Any = Recent(limit)
+        self._held = cachetools.LRUCache[str, Any](limit, lambda x: min(len(x.content) + _ENTRY_BYTES, limit))
         self._arriving: dict[str, asyncio.Event] = {}
 
     def keep(self, files: Iterable[Media]) -> None:
         for media in files:
             if isinstance(media.content, bytes):
-                self._held.put(media.digest, _Entry(media, len(media.content) + _ENTRY_BYTES))
+                self._held[media.digest] = media
 
     async def open(self, parcel: Parcel, fetch: Callable[[Sequence[str]], Awaitable[Files]]) -> Any:
         """Unpickles a parcel, fetching the files that are not cached. Returns None if the sender lost one."""
         while arriving := next(filter(None, map(self._arriving.get, parcel.digests)), None):
             await arriving.wait()  # The rollouts of a group often send the same file at once.
-        files = {digest: held.media for digest in parcel.digests if (held := self._held.get(digest))}
+        files = {digest: held for digest in parcel.digests if (held := self._held.get(digest))}
         if missing := [digest for digest in parcel.digests if digest not in files]:
             self._arriving |= dict.fromkeys(missing, arrived := asyncio.Event())
             try:
