@@ -4,9 +4,7 @@ import importlib.metadata
 import os
 import pathlib
 import re
-import shutil
 import sys
-import tempfile
 
 import pytest
 
@@ -43,11 +41,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # One folder for the run, which workers and subprocesses inherit: each program compiles once, and
-    # nothing is written to the real home.
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="mimo-jax-compiled-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # Workers and subprocesses inherit it, and the next run finds its programs there. Home is left alone.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".jax_cache"))
     if config.getoption("--offline"):
         os.environ["HF_HUB_OFFLINE"] = "1"  # For subprocesses, which the hook does not reach.
         sys.addaudithook(refuse_network)
