@@ -1,18 +1,24 @@
 """Every stage, in the order in which a recipe runs them."""
 
+import pkgutil
 from typing import Any
 
 from mimo_jax.errors import UserError
-from mimo_jax.stages.audio_tokenizer import AudioTokenizer
 from mimo_jax.stages.base import Stage
-from mimo_jax.stages.draft import Draft
-from mimo_jax.stages.mopd import Mopd
-from mimo_jax.stages.pretraining import Midtrain, Omni, Pretrain
-from mimo_jax.stages.rl import Rl
-from mimo_jax.stages.sft import Distill, Sft
 
+_CLASSES = (  # As "file:Class", so that a new stage is one line here.
+    "audio_tokenizer:AudioTokenizer",
+    "pretraining:Pretrain",
+    "pretraining:Omni",
+    "pretraining:Midtrain",
+    "sft:Sft",
+    "sft:Distill",
+    "draft:Draft",
+    "rl:Rl",
+    "mopd:Mopd",
+)
 STAGES: dict[str, type[Stage[Any]]] = {
-    stage.name: stage for stage in (AudioTokenizer, Pretrain, Omni, Midtrain, Sft, Distill, Draft, Rl, Mopd)
+    stage.name: stage for stage in (pkgutil.resolve_name(f"mimo_jax.stages.{each}") for each in _CLASSES)
 }
 
 
