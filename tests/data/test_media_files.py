@@ -300,9 +300,10 @@ def test_a_video_with_wide_pixels_is_as_wide_as_it_is_shown():
 
 @pytest.mark.parametrize("run_bytes", [1, 1 << 26])
 @pytest.mark.parametrize(("name", "expected"), [("B-frames", [[0, 7], [15, 22]]), ("one frame", [[0, 0]])])
-def test_a_videos_slices_hold_its_frames_in_order(name, expected, run_bytes, monkeypatch):
+def test_a_videos_slices_hold_its_frames_in_order(name, expected, run_bytes, monkeypatch, request):
     monkeypatch.setattr(items, "_RUN_BYTES", run_bytes)
     items._DECODED.clear()
+    request.addfinalizer(items._DECODED.clear)  # Its keys leave out the length of a run.
     monkeypatch.setattr(streams, "read_frames", counted := Counted(streams.read_frames))
     found = []
     for item in items.items_of(open_media(video(name), "video", ""), ENCODERS):
