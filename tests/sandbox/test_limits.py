@@ -192,7 +192,7 @@ launch.launch(Spec(workdir="/{mark}"), Limits())
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     try:
-        assert marked(mark)
+        wait_for(lambda: marked(mark), seconds=20)  # Linux shows the arguments a little after exec begins.
         dead.touch()
         wait_for(lambda: not (marked(mark) or marked(mark)), seconds=20)  # A fork may slip past one look.
     finally:
