@@ -5,6 +5,7 @@ and a sum over the vocabulary adds whole registers. Per-token arrays likewise ha
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -69,15 +70,10 @@ def _forward_kernel(vocab_size: int, temperature: float, inputs: list[Ref], outp
         chosen[k] = jnp.maximum(chosen[k], found)
 
 
-def _backward_kernel(vocab_size: int, temperature: float, inputs: list[Ref], outputs: list[Ref]) -> None:
+def _backward_kernel(vocab_size: int, temperature: float, inputs: list[Ref], outputs: list[Any]) -> None:
     """Recomputes a tile of logits, and turns it into their gradient and a term of the head's."""
     hidden, head, members, ids, normalizer, d_chosen, d_normalizer, *d_moment = inputs
     slopes, d_head = outputs
-
-    @pl.when(pl.program_id(1) == 0)
-    def _start() -> None:
-        d_head[...] = jnp.zeros_like(d_head)
-
     logits, rows = _logits(hidden, head, members, pl.program_id(0) * head.shape[0], vocab_size, temperature)
 
     def add_chosen(k: jax.Array, d_logits: jax.Array) -> jax.Array:
@@ -88,6 +84,13 @@ def _backward_kernel(vocab_size: int, temperature: float, inputs: list[Ref], out
     d_logits = factor * jnp.exp(logprobs)
     d_logits = lax.fori_loop(0, ids.shape[0], add_chosen, d_logits, unroll=ids.shape[0] == 1)
     slopes[...] = jnp.where(logits == EXCLUDED, 0, d_logits * (1 / temperature)).astype(slopes.dtype)
+    if d_head is None:
+        return
+
+    @pl.when(pl.program_id(1) == 0)
+    def _start() -> None:
+        d_head[...] = jnp.zeros_like(d_head)
+
     d_head[...] += dot(slopes[...], hidden[...])
 
 
@@ -123,7 +126,7 @@ class _Grid:
         temperature: float,
         members: jax.Array | None,
         per_token: list[jax.Array],
-        outputs: list[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]],
+        outputs: Sequence[tuple[jax.ShapeDtypeStruct | None, pl.BlockSpec | None]],
         interpret: bool,
     ) -> list[jax.Array]:
         def padded(x: jax.Array) -> jax.Array:
@@ -178,21 +181,22 @@ def fused_loss_gradients(
     cotangents: tuple[jax.Array, ...],
     *,
     temperature: float = 1.0,
+    of_head: bool = True,
     interpret: bool = False,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any]:
     """The backward pass for one slice of the vocabulary, for a caller that loops over the slices.
 
     `head` is a few thousand of the rows that `normalizer` was taken over, `ids` and `members` count from the
     first of them, and `cotangents` are what `Softmax.cotangents` gives.
 
     Returns:
-        In float32, these rows' term of the gradient of `hidden`, and their own gradient.
+        In float32, these rows' term of the gradient of `hidden`, and their own gradient if `of_head`.
     """
     grid = _Grid(hidden, head, tokens_stay=False)
     tile = grid.spec((grid.rows, grid.tokens), lambda i, j: (j, i))
     outputs = [
         (jax.ShapeDtypeStruct((len(head), grid.length), head.dtype), tile),
-        (jax.ShapeDtypeStruct(head.shape, jnp.float32), grid.by_row()),
+        (jax.ShapeDtypeStruct(head.shape, jnp.float32), grid.by_row()) if of_head else (None, None),
     ]
     per_token = [ids, normalizer, *cotangents]
     slopes, d_head = grid.run(_backward_kernel, temperature, members, per_token, outputs, interpret)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from pallas_kernels import _loss_kernels
 from pallas_kernels._loss_kernels import EXCLUDED, WORD, fused_loss_gradients, product
@@ -102,18 +103,21 @@ def unpack_members(members: jax.Array, size: int) -> jax.Array:
 
 
 def _forward(temperature: float, of_entropy: bool, interpret: bool, *operands: Any) -> tuple[Softmax, Any]:
-    hidden, head, ids, members = operands
-    softmax = Softmax(*_loss_kernels.forward(hidden, head, ids, members, temperature, interpret))
-    return softmax, (*operands, softmax.normalizer, softmax.entropy if of_entropy else None)
+    softmax = _fused(temperature, of_entropy, interpret, *(values := custom_vjp_primal_tree_values(operands)))
+    of_head = () if operands[1].perturbed else None  # What is saved holds only arrays, or none.
+    return softmax, (*values, softmax.normalizer, softmax.entropy if of_entropy else None, of_head)
 
 
 def _backward(
     temperature: float, of_entropy: bool, interpret: bool, saved: Any, cotangent: Softmax
 ) -> tuple[Any, ...]:
     """A slab's gradient is complete when it is written, so the head's needs no float32 copy."""
-    hidden, head, ids, members, normalizer, entropy = saved
-    cotangents = cotangent.cotangents(entropy)
-    gradients = functools.partial(fused_loss_gradients, temperature=temperature, interpret=interpret)
+    hidden, head, ids, members, normalizer, entropy, of_head = saved
+    dense = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangent)
+    cotangents, of_head = Softmax(*dense).cotangents(entropy), of_head is not None
+    gradients = functools.partial(
+        fused_loss_gradients, temperature=temperature, of_head=of_head, interpret=interpret
+    )
 
     def add_slab(number: Any, grads: tuple[Any, Any], size: int = _SLAB) -> tuple[Any, Any]:
         start, words = number * _SLAB, None
@@ -122,10 +126,12 @@ def _backward(
         # For a slice, XLA would copy the whole head into another tiling on tpu7x.
         rows = jnp.asarray(head).at[start + jnp.arange(size)].get(mode="promise_in_bounds")
         d_hidden, d_rows = gradients(hidden, rows, ids - start, words, normalizer, cotangents)
+        if not of_head:
+            return grads[0] + d_hidden, None
         return grads[0] + d_hidden, lax.dynamic_update_slice(grads[1], d_rows.astype(head.dtype), (start, 0))
 
     slabs, rest = divmod(len(head), _SLAB)
-    grads = jnp.zeros(hidden.shape, jnp.float32), jnp.zeros_like(head)
+    grads = jnp.zeros(hidden.shape, jnp.float32), jnp.zeros_like(head) if of_head else None
     if slabs:
         grads = lax.fori_loop(0, slabs, add_slab, grads)
     if rest:
@@ -135,10 +141,11 @@ def _backward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _fused(temperature: float, of_entropy: bool, interpret: bool, *operands: Any) -> Softmax:
-    return _forward(temperature, of_entropy, interpret, *operands)[0]
+    hidden, head, ids, members = operands
+    return Softmax(*_loss_kernels.forward(hidden, head, ids, members, temperature, interpret))
 
 
-_fused.defvjp(_forward, _backward)
+_fused.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _check(

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from mimo_jax.data.candidates import Candidates, vocabulary_chunk
 from mimo_jax.model.execution import Execution, from_storage
+from mimo_jax.model.frozen import Wanted, sparing_vjp
 from mimo_jax.model.matmul import matmul, matmul_gradients
 from mimo_jax.model.tracing import traced_once
 from mimo_jax.shapes import ceil_div
@@ -63,10 +64,10 @@ class Walk:
         here = (block.ids >= 0) & (block.ids < len(block.rows))
         return Softmax(jnp.where(here, chosen, EXCLUDED), normalizer, entropy)
 
-    def gradients(self, block: _Block, normalizer: Array, *cotangents: Array) -> Any:
+    def gradients(self, block: _Block, normalizer: Array, *cotangents: Array, of_head: bool = True) -> Any:
         """The formula of `Softmax.cotangents` on the set, and 0 off it."""
         if kernel := self.execution.backend(block.rows.dtype).fused_loss_gradients:
-            return kernel(*block, normalizer, cotangents, temperature=self.temperature)
+            return kernel(*block, normalizer, cotangents, temperature=self.temperature, of_head=of_head)
         logits, (d_logits, d_normalizer, *d_moment) = self._logits(block), cotangents
         chosen = block.ids[..., None] == jnp.arange(len(block.rows))
         slopes = jnp.where(chosen, d_logits[..., None], 0).sum(axis=1)
@@ -135,16 +136,22 @@ def _piece_softmax(walk: Walk, head: Array, piece: Piece) -> Softmax:
 
 
 @traced_once("walk")
-def _piece_gradients(walk: Walk, head: Array, d_head: Array, inputs: Any) -> tuple[Array, Array]:
-    """Adds to `d_head`. A chunk's gradient is summed in float32 first, so the whole head's need not be."""
+def _piece_gradients(walk: Walk, head: Array, d_head: Any, inputs: Any) -> tuple[Any, Array]:
+    """Adds to `d_head`, which is None for a frozen head.
+
+    A chunk's gradient is summed in float32 first, so the whole head's need not be.
+    """
     piece, per_target = inputs
-    chunks = _Chunks(head, piece)
+    chunks, of_head = _Chunks(head, piece), d_head is not None
 
-    def visit(targets: Any, block: _Block, grads: tuple[Array, Array]) -> tuple[Array, Array]:
-        d_hidden, d_rows = walk.gradients(block, *(_take(x, targets) for x in per_target))
-        return grads[0].at[targets].add(d_hidden, mode="drop", **_RISING), grads[1] + d_rows
+    def visit(targets: Any, block: _Block, grads: tuple[Array, Any]) -> tuple[Array, Any]:
+        d_hidden, d_rows = walk.gradients(block, *(_take(x, targets) for x in per_target), of_head=of_head)
+        d_hidden = grads[0].at[targets].add(d_hidden, mode="drop", **_RISING)
+        return d_hidden, grads[1] + d_rows if of_head else None
 
-    def add_chunk(chunk: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_chunk(chunk: Array, grads: tuple[Array, Any]) -> tuple[Array, Any]:
+        if not of_head:
+            return chunks.fold(chunk, visit, grads)
         ids = chunks.ids(chunk)
         before = _take(grads[1], ids)
         d_hidden, d_rows = chunks.fold(chunk, visit, (grads[0], before.astype(jnp.float32)))
@@ -155,26 +162,25 @@ def _piece_gradients(walk: Walk, head: Array, d_head: Array, inputs: Any) -> tup
     return d_head, d_hidden
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def walked_softmax(walk: Walk, head: Float[Array, "V D"], pieces: Piece) -> Softmax:
+def _walked_softmax(walk: Walk, head: Float[Array, "V D"], pieces: Piece) -> Softmax:
     """`pieces` and the result have a leading axis over pieces."""
     head, pieces = walk.execution.to_storage((head, pieces))
     return jax.lax.map(functools.partial(_piece_softmax, walk, head), pieces)
 
 
-def _forward(walk: Walk, head: Array, pieces: Piece) -> tuple[Softmax, Any]:
+def _forward(_: Any, walk: Walk, head: Array, pieces: Piece) -> tuple[Softmax, Any]:
     softmax = walked_softmax(walk, head, pieces)
     return softmax, (head, pieces, softmax.normalizer, softmax.entropy if walk.entropy_gradient else None)
 
 
-def _backward(walk: Walk, saved: Any, cotangent: Softmax) -> tuple[Array, Piece]:
+def _backward(wanted: tuple[Wanted, ...], walk: Walk, saved: Any, cotangent: Softmax) -> tuple[Any, Piece]:
     head, pieces, normalizer, entropy = walk.execution.to_storage(saved)
     inputs = pieces, (normalizer, *cotangent.cotangents(entropy))
     d_head, d_hidden = jax.lax.scan(
-        functools.partial(_piece_gradients, walk, head), jnp.zeros_like(head), inputs
+        functools.partial(_piece_gradients, walk, head), wanted[0].select(jnp.zeros_like(head)), inputs
     )
     none: Any = None
     return from_storage(d_head), Piece(d_hidden.astype(saved[1].hidden.dtype), none, none)
 
 
-walked_softmax.defvjp(_forward, _backward)
+walked_softmax = sparing_vjp(_walked_softmax, _forward, _backward, static=1)

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from mimo_jax.model.execution import Execution, from_storage
+from mimo_jax.model.frozen import Wanted, overlaid, sparing_vjp
 from mimo_jax.model.layers import PROJECTION
 from mimo_jax.model.tracing import traced_once
 from mimo_jax.native.attending import ATTENDED
@@ -144,14 +145,16 @@ class _Given:
 
 @dataclasses.dataclass(frozen=True)
 class _Recording:
-    """A layer whose outputs include its pullback."""
+    """A layer whose outputs include its pullback, to the carry and the parameters that are not frozen."""
 
     layer: Layer
+    wanted: tuple[tuple[str, Wanted], ...]  # By kind.
 
     def __call__(self, kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
-        carry, pullback, output = jax.vjp(
-            lambda params, carry: self.layer(kind, params, carry, index, shared), params, carry, has_aux=True
-        )
+        def run(trained: Any, carry: Any) -> tuple[Any, Any]:
+            return self.layer(kind, overlaid(params, trained), carry, index, shared)
+
+        carry, pullback, output = jax.vjp(run, dict(self.wanted)[kind].select(params), carry, has_aux=True)
         given = {id(leaf): _Given(place) for place, leaf in enumerate(jax.tree.leaves((params, shared)))}
         return carry, (output, jax.tree.map(lambda leaf: given.get(id(leaf), leaf), pullback))
 
@@ -169,20 +172,26 @@ def _pull_back(kind: str, saved: Any, cotangent: Any, index: Array, shared: Any)
 
 
 def _forward(
-    layer: Layer, pattern: tuple[str, ...], execution: Execution, stacks: Stacks, carry: Any, shared: Any
+    wanted: tuple[Wanted, ...],
+    layer: Layer,
+    pattern: tuple[str, ...],
+    execution: Execution,
+    stacks: Stacks,
+    carry: Any,
+    shared: Any,
 ) -> tuple[tuple[Any, Stacks], Any]:
-    carry, recorded = _loop(_Recording(layer), pattern, execution, stacks, carry, shared, reverse=False)
+    recording = _Recording(layer, tuple(wanted[0].by_key(stacks).items()))
+    carry, recorded = _loop(recording, pattern, execution, stacks, carry, shared, reverse=False)
     outputs = {kind: output for kind, (output, _) in recorded.items()}
     return (carry, outputs), ({kind: (stacks[kind], recorded[kind][1]) for kind in stacks}, shared)
 
 
 def _backward(
-    layer: Layer, pattern: tuple[str, ...], execution: Execution, residuals: Any, cotangents: Any
+    _: Any, layer: Layer, pattern: tuple[str, ...], execution: Execution, residuals: Any, cotangents: Any
 ) -> tuple[Stacks, Any, None]:
     (saved, shared), (grad_carry, _) = residuals, cotangents
     grad_carry, grad_stacks = _loop(_pull_back, pattern, execution, saved, grad_carry, shared, reverse=True)
     return grad_stacks, grad_carry, None
 
 
-_rolled = jax.custom_vjp(lambda *inputs: _loop(*inputs, reverse=False), nondiff_argnums=(0, 1, 2))
-_rolled.defvjp(_forward, _backward)
+_rolled = sparing_vjp(lambda *inputs: _loop(*inputs, reverse=False), _forward, _backward, static=3)

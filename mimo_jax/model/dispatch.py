@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from mimo_jax.model import grouped
 from mimo_jax.model.execution import Execution
+from mimo_jax.model.frozen import Wanted, overlaid, sparing_vjp
 from mimo_jax.model.layers import PROJECTION, swiglu
 from mimo_jax.model.matmul import take_rows
 from mimo_jax.shapes import ceil_div
@@ -195,14 +196,19 @@ def _forward(execution: Execution, x: Array, experts: Array, gates: Array, weigh
     return jax.lax.fori_loop(0, rounds, add_round, jnp.zeros(x.shape, jnp.float32))
 
 
-def _backward(execution: Execution, inputs: Any, cotangent: Array) -> tuple[Array, None, Array, Any]:
+def _backward(
+    wanted: tuple[Wanted, ...], execution: Execution, inputs: Any, cotangent: Array
+) -> tuple[Array, None, Array, Any]:
     """Runs each round again: keeping their activations would take memory that grows with the load."""
     x, experts, gates, weights = inputs
     queues, rounds = _plan(execution, experts, weights)
-    primals = (x, gates, weights)
+    primals = (x, gates, wanted[-1].select(weights))
+
+    def run(number: Array, x: Array, gates: Array, trained: Any) -> Array:
+        return _round(execution, queues, number, experts, x, gates, overlaid(weights, trained))
 
     def add_round(number: Array, grads: Any) -> Any:
-        _, pullback = jax.vjp(functools.partial(_round, execution, queues, number, experts), *primals)
+        _, pullback = jax.vjp(functools.partial(run, number), *primals)
         return jax.tree.map(jnp.add, grads, pullback(cotangent))
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), primals)
@@ -211,5 +217,6 @@ def _backward(execution: Execution, inputs: Any, cotangent: Array) -> tuple[Arra
     return grad_x, None, grad_gates, grad_weights
 
 
-_mix_in_rounds = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_mix_in_rounds.defvjp(lambda execution, *inputs: (_forward(execution, *inputs), inputs), _backward)
+_mix_in_rounds = sparing_vjp(
+    _forward, lambda _, execution, *inputs: (_forward(execution, *inputs), inputs), _backward, static=1
+)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mimo_jax.model.execution import Execution, from_storage
-from mimo_jax.model.matmul import matmul, matmul_gradients
+from mimo_jax.model.matmul import Adapted, matmul, matmul_gradients
 from mimo_jax.model.tracing import traced_once
 from mimo_jax.native.products import Strips
 from mimo_jax.shapes import ceil_div
@@ -43,7 +43,7 @@ class Stack:
         return mxfp4_unpack(taken, self.dtype) if isinstance(taken, PackedMxfp4) else from_storage(taken)
 
 
-Matrices = Float[Array, "E I O"] | Stack
+Matrices = Float[Array, "E I O"] | Stack | Adapted
 
 
 def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int]:
@@ -61,6 +61,8 @@ def grouped_matmul(
     x: Float[Array, "R I"], w: Matrices, sizes: Int[Array, "E"], tile: int, execution: Execution
 ) -> Float[Array, "R O"]:
     """Returns the type of `w`. Rows past the last group are undefined, also in the gradient of `x`."""
+    if isinstance(w, Adapted):
+        return w.product(x, lambda x, w: grouped_matmul(x, w, sizes, tile, execution))
     return _grouped(tile, execution, x.astype(w.dtype), w, sizes)
 
 
@@ -130,14 +132,20 @@ def _tiled(x: Array, w: Stack, sizes: Array, tile: int) -> Array:
 
 @traced_once("tile")
 def _tiled_gradients(x: Array, w: Array, sizes: Array, tile: int, cotangent: Array) -> tuple[Array, Array]:
+    """Each gradient has a loop of its own, so that the compiler can drop that of a frozen `w`."""
     tiled, cotangent = (array.reshape(-1, tile, array.shape[1]) for array in (x, cotangent))
 
-    def visit(grads: tuple[Array, Array], tiles: Array, experts: Array) -> tuple[Array, Array]:
+    def gradients(tiles: Array, experts: Array) -> tuple[Array, Array]:
         matrices = w.at[experts].get(mode="clip")
-        grad_x, grad_w = matmul_gradients(_read(tiled, tiles), matrices, _read(cotangent, tiles), False)
-        return _written(grads[0], tiles, grad_x), grads[1].at[experts].add(grad_w, mode="drop")
+        return matmul_gradients(_read(tiled, tiles), matrices, _read(cotangent, tiles), False)
 
-    grads = (jnp.zeros_like(tiled), jnp.zeros(w.shape, jnp.float32))
-    at_once = _tiles_at_once(len(tiled), *w.shape[1:])
-    grad_x, grad_w = _over_tiles(visit, grads, sizes, len(x), tile, at_once)
+    def write_x(grad: Array, tiles: Array, experts: Array) -> Array:
+        return _written(grad, tiles, gradients(tiles, experts)[0])
+
+    def add_w(grad: Array, tiles: Array, experts: Array) -> Array:
+        return grad.at[experts].add(gradients(tiles, experts)[1], mode="drop")
+
+    tiling = sizes, len(x), tile, _tiles_at_once(len(tiled), *w.shape[1:])
+    grad_x = _over_tiles(write_x, jnp.zeros_like(tiled), *tiling)
+    grad_w = _over_tiles(add_w, jnp.zeros(w.shape, jnp.float32), *tiling)
     return grad_x.reshape(x.shape), grad_w.astype(w.dtype)

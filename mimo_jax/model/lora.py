@@ -1,6 +1,7 @@
 """Low-rank adaptation: W + (alpha / rank) · A B, of which only A and B are trained.
 
 The sum is published like any other weight, so sampler and trainer run the same model on equal matrices.
+The backward pass never forms the gradient of the sum: see `matmul.Adapted`.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jaxtyping import Array
 from mimo_jax.errors import UserError, at_least, require
 from mimo_jax.model.backbone import init_params
 from mimo_jax.model.config import ModelConfig
-from mimo_jax.model.matmul import precision_for
+from mimo_jax.model.matmul import Adapted
 from mimo_jax.model.parameters import LORA_FACTORS, Params, Role, map_parameters
 
 Target = Literal["attention", "ffn", "experts"]
@@ -72,24 +73,10 @@ def merged(masters: Params, adapter: Params, scale: float) -> Params:
     return unflatten_dict(weights)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def attached(weights: Params, adapter: Params, scale: float) -> Params:
-    """Returns `weights`, which already include the adapter, and sends their gradient to the adapter."""
-    return weights
-
-
-def _backward(scale: float, adapter: Params, grads: Params) -> tuple[None, Params]:
-    """∂A = scale · ∂W Bᵀ, and ∂B = scale · Aᵀ ∂W."""
-    by_path, found = flatten_dict(grads), {}
+    """Compute `weights` that already include the adapter, as a function that has the adapter's gradient."""
+    by_path = flatten_dict(weights)
     for path, factors in _factors(adapter).items():
-        grad = by_path[path]
-        a, b = factors[_A].astype(grad.dtype), factors[_B].astype(grad.dtype)
-        product = functools.partial(
-            jnp.einsum, precision=precision_for(grad.dtype), preferred_element_type=jnp.float32
-        )
-        found[*path, _A] = scale * product("...io,...ro->...ir", grad, b)
-        found[*path, _B] = scale * product("...ir,...io->...ro", a, grad)
-    return None, unflatten_dict(found)
-
-
-attached.defvjp(lambda weights, adapter, scale: (weights, adapter), _backward)
+        matrix = by_path[path]
+        by_path[path] = Adapted(matrix, *(x.astype(matrix.dtype) for x in (factors[_A], scale * factors[_B])))
+    return unflatten_dict(by_path)

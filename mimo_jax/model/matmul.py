@@ -4,7 +4,10 @@ Plain autodiff multiplies a float32 cotangent with the bfloat16 operand in float
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -15,13 +18,46 @@ from mimo_jax.model.tracing import traced_once
 _XLA = Execution(kernels="xla")
 
 
+@flax.struct.dataclass
+class Adapted:
+    """A frozen matrix W + A B, whose factors are trained (see `lora`). It serves where a matrix does."""
+
+    merged: Float[Array, "*G I O"]
+    lora_a: Float[Array, "*G I rank"]
+    lora_b: Float[Array, "*G rank O"]
+
+    @property
+    def dtype(self) -> Any:
+        return self.merged.dtype
+
+    def __len__(self) -> int:
+        return len(self.merged)
+
+    def product(self, x: Array, multiply: Callable[[Array, Array], Array]) -> Array:
+        """`multiply(x, merged)`. The factors' gradients are those of (x A) B, from thin products alone."""
+        low_rank = multiply(multiply(jax.lax.stop_gradient(x), self.lora_a), self.lora_b)
+        return _including(multiply(x, self.merged), low_rank)
+
+
+@jax.custom_jvp
+def _including(total: Array, term: Array) -> Array:
+    """A `total` whose value already has the `term` in it, so that only the term's derivative is needed."""
+    return total
+
+
+_including.defjvp(lambda values, tangents: (values[0], tangents[0] + tangents[1]))
+
+
 def matmul(
     a: Float[Array, "*B M K"],
-    b: Float[Array, "*B K N"] | Float[Array, "*B N K"],
+    b: Float[Array, "*B K N"] | Float[Array, "*B N K"] | Adapted,
     transpose: bool = False,
     execution: Execution = _XLA,
 ) -> Float[Array, "*B M N"]:
     """`a @ b`, or `a @ b.T`, computed in the type of `b`. With an `execution`, both must be 2-D."""
+    if isinstance(b, Adapted):
+        assert not transpose
+        return b.product(a, functools.partial(matmul, execution=execution))
     return _matmul(a.astype(b.dtype), b, transpose, execution)
 
 

@@ -79,13 +79,13 @@ def map_parameters(function: Callable[..., Any], params: Params) -> Any:
     """Maps `function(parameter, leaf)` over a backbone's or a drafter's tree. Packed weights are a leaf."""
 
     def visit(path: tuple[Any, ...], leaf: Any) -> Any:
-        names = [key.key for key in path]
+        names = [key.name if isinstance(key, jax.tree_util.GetAttrKey) else key.key for key in path]
         if names[0] in ENCODERS:
             role, axes = _OF_ENCODERS.get(names[-1], ("vector", ()))
             return function(Parameter(role, ("layers", *axes) if "layers" in names else axes, names[0]), leaf)
-        factor = names.pop() if names[-1] in LORA_FACTORS else None
+        factor = names.pop() if names[-1] in (*LORA_FACTORS, "merged") else None  # The fields of `Adapted`.
         role, axes = _DECLARED.get("/".join(names[-2:])) or _DECLARED[names[-1]]
-        if factor:  # The rank's axis is never split.
+        if factor in LORA_FACTORS:  # The rank's axis is never split.
             axes = (*axes[:-1], None) if factor == LORA_FACTORS[0] else (*axes[:-2], None, axes[-1])
         return function(Parameter(role, ("layers", *axes) if names[0] == "layers" else axes), leaf)
 
