@@ -1,5 +1,6 @@
 """The polar factor of a matrix, by Newton–Schulz iteration."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from mimo_jax.optim.spectral import beats_products, through_eigenvalues
 
 # Polar Express (Amsel et al., arXiv 2505.16932). Ten steps take singular values in [0.001, 1] to 1.
 POLAR_EXPRESS = (
@@ -35,7 +38,8 @@ def newton_schulz(
 ) -> Float[Array, "*stack rows columns"]:
     """Approximates UVᵀ for each matrix UΣVᵀ in the last two axes. A zero matrix stays zero.
 
-    X ← X/‖X‖_F, then `steps` times: A = XXᵀ, X ← aX + (bA + cA²)X.
+    X ← X/‖X‖_F, then `steps` times: A = XXᵀ, X ← aX + (bA + cA²)X. For large matrices in float32,
+    a CPU evaluates the same polynomial on A's eigenvalues, which is quicker and rounds less.
 
     Args:
         matrices: Any leading axes are a stack of separate matrices.
@@ -46,6 +50,23 @@ def newton_schulz(
     Returns:
         The polar factors, in the shape and dtype of `matrices`.
     """
+    table = np.array(coefficients, np.float64)[np.minimum(np.arange(steps), len(coefficients) - 1)]
+    iterate = functools.partial(_through_products, table=table, dtype=dtype)
+    if jnp.dtype(dtype) != jnp.float32 or not beats_products(matrices.shape, steps):
+        return iterate(matrices)
+
+    @jax.custom_jvp
+    def on_host(x: Array) -> Array:
+        evaluate = functools.partial(through_eigenvalues, table=table, norm_floor=_NORM_FLOOR)
+        # The zeros carry over the axes along which `x` varies inside a `shard_map`.
+        return jnp.zeros_like(x) + jax.pure_callback(evaluate, x, x, vmap_method="expand_dims")
+
+    # A callback has no derivative of its own.
+    on_host.defjvp(lambda primals, tangents: jax.jvp(iterate, primals, tangents))
+    return jax.lax.platform_dependent(matrices, cpu=on_host, default=iterate)
+
+
+def _through_products(matrices: Array, table: np.ndarray, dtype: DTypeLike) -> Array:
     wide_dtype = jnp.promote_types(dtype, jnp.float32)
     narrow = jnp.dtype(dtype) != wide_dtype
     # By default a TPU or GPU rounds float32 inputs to fewer bits.
@@ -64,8 +85,7 @@ def newton_schulz(
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices.mT if tall else matrices).astype(wide_dtype)  # The smaller Gram matrix is cheaper.
     x = x / jnp.maximum(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True), _NORM_FLOOR)
-    table = np.array(coefficients, np.float64)[np.minimum(np.arange(steps), len(coefficients) - 1)]
     if narrow:
-        table[:-1] /= _HEADROOM ** np.array([1, 3, 5])
+        table = np.concatenate([table[:-1] / _HEADROOM ** np.array([1, 3, 5]), table[-1:]])
     x, _ = jax.lax.scan(step, x, jnp.asarray(table, wide_dtype))
     return (x.mT if tall else x).astype(matrices.dtype)
