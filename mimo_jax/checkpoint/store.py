@@ -153,8 +153,13 @@ class Checkpoint:
         return flax.traverse_util.unflatten_dict(leaves, sep=".")
 
     def restore(self, item: str, like: Any) -> Any:
-        """An item, shaped and laid out as the `ShapeDtypeStruct`s of `like`, on whichever mesh."""
-        if not self.holds(item, like):
+        """An item, shaped and laid out as the `ShapeDtypeStruct`s of `like`, on whichever mesh.
+
+        Frozen weights may be stored in bfloat16. They are widened if `like` asks for float32.
+        """
+        stored, asked = self.state["items"].get(item, {}), _shapes(like)
+        widened = {name: ["float32", *x[1:]] if x[0] == "bfloat16" else x for name, x in stored.items()}
+        if not (self.holds(item, like) or (stored and widened == asked)):
             raise UserError(f"{self.folder}: its {item} does not have this run's shapes; check the config")
         if not (wanted := _flat(like)):
             return like

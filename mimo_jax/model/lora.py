@@ -18,7 +18,7 @@ from mimo_jax.errors import UserError, at_least, require
 from mimo_jax.model.backbone import init_params
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.matmul import Adapted
-from mimo_jax.model.parameters import LORA_FACTORS, Params, Role, map_parameters
+from mimo_jax.model.parameters import LORA_FACTORS, Params, Path, Role, in_float32, map_parameters
 
 Target = Literal["attention", "ffn", "experts"]
 _A, _B = LORA_FACTORS
@@ -55,20 +55,20 @@ def init_adapter(config: LoraConfig, model: ModelConfig, key: Array) -> Params:
     return unflatten_dict(adapter)
 
 
-def _target(path: tuple[str, ...], role: Role) -> Target | None:
+def _target(path: Path, role: Role) -> Target | None:
     if role == "matrix":
         return "ffn" if "ffn" in path else "attention"
     return "experts" if role == "expert" else None
 
 
-def _factors(adapter: Params) -> dict[tuple[str, ...], Any]:
+def factors_by_matrix(adapter: Params) -> dict[Path, Any]:
     return flatten_dict(adapter, is_leaf=lambda _, node: _A in node)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def merged(masters: Params, adapter: Params, scale: float) -> Params:
-    weights = flatten_dict(masters)
-    for path, factors in _factors(adapter).items():
+    weights = flatten_dict(in_float32(masters))
+    for path, factors in factors_by_matrix(adapter).items():
         weights[path] += scale * jnp.matmul(factors[_A], factors[_B], precision="highest")
     return unflatten_dict(weights)
 
@@ -76,7 +76,7 @@ def merged(masters: Params, adapter: Params, scale: float) -> Params:
 def attached(weights: Params, adapter: Params, scale: float) -> Params:
     """Compute `weights` that already include the adapter, as a function that has the adapter's gradient."""
     by_path = flatten_dict(weights)
-    for path, factors in _factors(adapter).items():
+    for path, factors in factors_by_matrix(adapter).items():
         matrix = by_path[path]
         by_path[path] = Adapted(matrix, *(x.astype(matrix.dtype) for x in (factors[_A], scale * factors[_B])))
     return unflatten_dict(by_path)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mimo_jax import mesh as mesh_lib
@@ -19,6 +20,7 @@ from mimo_jax.reshard import reshard
 from pallas_kernels.mxfp4 import BLOCK_SIZE, PackedMxfp4, mxfp4_pack, mxfp4_qdq_reference
 
 Params = dict[str, Any]
+Path = tuple[str, ...]  # Of a leaf in `Params`.
 Role = Literal["table", "matrix", "expert", "router", "router_bias", "vector", "ids"]
 _MATRICES = ("table", "matrix", "expert")
 LORA_FACTORS = ("lora_a", "lora_b")  # [input, rank] and [rank, output], in a matrix's place.
@@ -90,6 +92,21 @@ def map_parameters(function: Callable[..., Any], params: Params) -> Any:
         return function(Parameter(role, ("layers", *axes) if names[0] == "layers" else axes), leaf)
 
     return jax.tree.map_with_path(visit, params, is_leaf=lambda node: isinstance(node, PackedMxfp4 | Strips))
+
+
+def part(params: Params, paths: Iterable[Path]) -> Params:
+    """Some of the leaves, under the same paths."""
+    leaves = flatten_dict(params)
+    return unflatten_dict({path: leaves[path] for path in paths})
+
+
+def with_part(params: Params, new: Params) -> Params:
+    return unflatten_dict(flatten_dict(params) | flatten_dict(new))
+
+
+def in_float32(masters: Any) -> Any:
+    """Widens the frozen weights that a run holds in the compute type."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32), from_storage(masters))
 
 
 def parameter_specs(params: Params) -> Any:
@@ -179,6 +196,7 @@ def publish(masters: Params, precision: Precision, execution: Execution) -> Para
             return master
         return master.astype(precision.dtype) if parameter.role in _MATRICES else master
 
+    masters = in_float32(masters)
     if precision.fp8:
         masters = fp8.quantized(masters, precision.dtype)
     weights = map_parameters(convert, masters)
@@ -213,7 +231,9 @@ def rounding_error(masters: Params, precision: Precision, execution: Execution) 
     def rounded(params: Params) -> list[jax.Array]:
         return jax.tree.leaves(map_parameters(lambda p, x: x if roles.get(p.role) else None, params))
 
-    pairs = list(zip(rounded(fp8.widened(from_storage(published))), rounded(masters), strict=True))
+    pairs = list(
+        zip(rounded(fp8.widened(from_storage(published))), rounded(in_float32(masters)), strict=True)
+    )
     return jnp.sqrt(sum(jnp.sum((q - w) ** 2) for q, w in pairs) / sum(jnp.sum(w**2) for _, w in pairs))
 
 

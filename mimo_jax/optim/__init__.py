@@ -7,7 +7,6 @@ from mimo_jax.optim.factory import (
     OptimizerConfig,
     build_optimizer,
     learning_rate_schedule,
-    trainable_norm,
 )
 from mimo_jax.optim.handover import carry_row_state, row_state, with_row_state
 from mimo_jax.optim.polar import newton_schulz
@@ -25,6 +24,5 @@ __all__ = [
     "muown",
     "newton_schulz",
     "row_state",
-    "trainable_norm",
     "with_row_state",
 ]

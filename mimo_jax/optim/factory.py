@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args, get_origin
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from mimo_jax.errors import at_least, require
 from mimo_jax.optim.axes import matrix_mask
@@ -52,6 +52,10 @@ class OptimizerConfig:
         for name in ("b1", "b2", "momentum"):
             require(self, name, 0 <= getattr(self, name) < 1, "from 0 to below 1")
         require(self, "clip", 0 <= (self.clip or 0) < math.inf, "above 0, or 0 for no clipping")
+        for field in dataclasses.fields(self):
+            if get_origin(field.type) is Literal:
+                choices = get_args(field.type)
+                require(self, field.name, getattr(self, field.name) in choices, " or ".join(choices))
         at_least(self, 0, "warmup")
         at_least(self, 1, "newton_schulz_steps")
 
@@ -129,8 +133,3 @@ def build_optimizer(
     clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
     labels = jax.tree.map(lambda is_frozen: "frozen" if is_frozen else "trained", frozen)
     return optax.partition({"trained": optax.chain(clip, inner), "frozen": optax.set_to_zero()}, labels)
-
-
-def trainable_norm(grads: PyTree, frozen: PyTree) -> Float[Array, ""]:
-    """The global norm that clipping looks at: that of the leaves that are not frozen."""
-    return optax.tree.norm(optax.tree.cast(select(negated(frozen), grads), jnp.float32))

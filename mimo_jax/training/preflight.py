@@ -104,4 +104,4 @@ def _try_optimizer(programs: Programs) -> None:
     name = programs.stage.optimizer.name
     with blaming(f"optimizer {name} must return a working optax.GradientTransformation:"):
         trainer = programs.trainer
-        jax.eval_shape(trainer.apply, trainer.abstract_state, trainer.abstract_state.masters)
+        jax.eval_shape(trainer.apply, trainer.abstract_state, trainer.abstract_grads)

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
@@ -25,7 +27,15 @@ from mimo_jax.model.backbone import Backbone, Params, init_params
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.drafter import DrafterConfig, init_drafter
 from mimo_jax.model.execution import Execution
-from mimo_jax.model.parameters import Precision, parameter_shardings, publish
+from mimo_jax.model.parameters import (
+    Path,
+    Precision,
+    map_parameters,
+    parameter_shardings,
+    part,
+    publish,
+    with_part,
+)
 from mimo_jax.plugins import load_plugin
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.replica import Replica
@@ -49,6 +59,7 @@ class Programs:
       stage_name: A key of `STAGES`.
       lengths: By default, the config's limits.
       teachers: The teachers that score its rollouts, by name.
+      narrow: The backbone's leaves that bfloat16 holds exactly. By default all, if the model has a source.
     """
 
     config: Config
@@ -59,6 +70,7 @@ class Programs:
     stage_name: str
     lengths: Lengths | None = None
     teachers: Mapping[str, ModelSource] = dataclasses.field(default_factory=dict)
+    narrow: frozenset[Path] | None = None
 
     @functools.cached_property
     def stage(self) -> Stage[Any]:
@@ -147,7 +159,43 @@ class Programs:
 
     @functools.cached_property
     def masters(self) -> Weights:
-        """Shapes and layouts."""
+        """Shapes and layouts. They are float32, but for the `narrowable` leaves that are `narrow`."""
+        paths = self.narrowable if self.narrow is not None or self.config.model.source else frozenset()
+        narrowed = part(self.published.backbone, paths if self.narrow is None else paths & self.narrow)
+        return self._float32._replace(backbone=with_part(self._float32.backbone, narrowed))
+
+    @functools.cached_property
+    def _frozen(self) -> frozenset[Path]:
+        """The backbone's leaves that no update of this stage changes, apart from the small routers."""
+        selected = () if self.adapts else jax.tree.leaves(self.goal.trained.select(self._float32))
+        trained, encoders = set(map(id, selected)), self.stage.frozen_encoders
+        leaves = flatten_dict(self._float32.backbone)
+        return frozenset(path for path, x in leaves.items() if id(x) not in trained or path[0] in encoders)
+
+    @property
+    def narrowable(self) -> frozenset[Path]:
+        """The frozen leaves that are published in bfloat16, and so need no float32 master."""
+        published = flatten_dict(self.published.backbone)
+        return frozenset(path for path in self._frozen if published[path].dtype != jnp.float32)
+
+    @functools.cached_property
+    def shared(self) -> frozenset[Path]:
+        """The frozen leaves that publishing would only copy. Their masters serve as the compute weights."""
+        masters, published = flatten_dict(self.masters.backbone), flatten_dict(self.published.backbone)
+        rounds = self.precision("backbone").mxfp4
+        rounded = flatten_dict(
+            map_parameters(lambda p, _: rounds and p.role == "expert", self.masters.backbone)
+        )
+        adapted = lora.factors_by_matrix(self.adapter) if self.config.model.lora.rank else {}
+        unchanged = (path for path in self._frozen if path not in adapted and not rounded[path])
+        return frozenset(path for path in unchanged if masters[path].dtype == published[path].dtype)
+
+    def unshared(self, masters: Params) -> Params:
+        """The part of the backbone's masters that must be published."""
+        return part(masters, flatten_dict(masters).keys() - self.shared)
+
+    @functools.cached_property
+    def _float32(self) -> Weights:
         drafter = self.trained_drafter or self.drafter
         return Weights(
             abstract_params(functools.partial(init_params, self.model), self.mesh),
@@ -169,7 +217,7 @@ class Programs:
             weights = publish.eval_shape(masters, self.precision(name), self.execution)
             return laid_out(weights, parameter_shardings(weights, self.mesh))
 
-        return Weights(*(tree and shapes(name, tree) for name, tree in self.masters._asdict().items()))
+        return Weights(*(tree and shapes(name, tree) for name, tree in self._float32._asdict().items()))
 
     @property
     def largest_batch(self) -> Batch:

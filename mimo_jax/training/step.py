@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
@@ -23,7 +24,7 @@ from mimo_jax.model.encoders.embedding import (
 )
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.fp8 import widened
-from mimo_jax.model.parameters import map_parameters
+from mimo_jax.model.parameters import map_parameters, part, with_part
 from mimo_jax.training.update import Update
 
 # At XLA's level O1 a float32 product compiles six times sooner for a TPU, and is estimated 7% slower.
@@ -38,7 +39,7 @@ class Trainer:
     fixed, batch)` adds one micro-batch's gradient, and runs any number of times. `apply(state, grads)`
     updates the masters. With `offload`, the optimizer's state lives in the host's memory. `bias_step` is
     for an objective that counts the experts' loads, as `model.balance` describes. RL sets `freeze_router`
-    (report, section 5.4).
+    (report, section 5.4). Frozen weights are not differentiated, and `abstract_grads` leaves them out.
 
     A batch's media go through the encoders of `model` before `accumulate`, which returns their embeddings'
     gradient too. `accumulate_round` takes that back through the encoders that are not frozen.
@@ -64,16 +65,14 @@ class Trainer:
         frozen = map_parameters(lambda p, _: p.role in frozen_roles or p.encoder in frozen_encoders, params)
         update = Update(params, builder, config, steps, mesh, frozen, offload, bias_step)
         self.abstract_state = shapes = update.abstract_state
-        layouts, whole = jax.tree.map(lambda x: x.sharding, shapes), mesh_lib.sharding(mesh)
+        self.abstract_grads = grads = update.abstract_grads
+        layouts, of_grads = jax.tree.map(lambda x: x.sharding, (shapes, grads))
+        whole = mesh_lib.sharding(mesh)
         self.init_optimizer = jax.jit(update.init, out_shardings=layouts.optimizer)
-        self.zero_grads = jax.jit(
-            lambda: jax.tree.map(jnp.zeros_like, shapes.masters), out_shardings=layouts.masters
-        )
-        results = (layouts.masters, whole, NamedSharding(mesh, EMBEDDED_SPECS.values))
+        self.zero_grads = jax.jit(lambda: jax.tree.map(jnp.zeros_like, grads), out_shardings=of_grads)
+        results = (of_grads, whole, NamedSharding(mesh, EMBEDDED_SPECS.values))
         self.accumulate = jax.jit(self._accumulate, donate_argnums=1, out_shardings=results)
-        self.accumulate_round = jax.jit(
-            self._accumulate_round, donate_argnums=1, out_shardings=layouts.masters
-        )
+        self.accumulate_round = jax.jit(self._accumulate_round, donate_argnums=1, out_shardings=of_grads)
         options = _QUICK_COMPILE if Execution(mesh).tuning.slow_update_compile else None
         self.apply = jax.jit(
             update.apply, donate_argnums=0, out_shardings=(layouts, whole), compiler_options=options
@@ -82,15 +81,17 @@ class Trainer:
     def _accumulate(
         self, weights: Params, grads: Params, fixed: Any, batch: Batch
     ) -> tuple[Params, Stats, Any]:
-        def objective(weights: Params, values: Any) -> tuple[Array, Stats]:
+        weights, paths = widened(from_storage(weights)), flatten_dict(self.abstract_grads)
+
+        def objective(trained: Params, values: Any) -> tuple[Array, Stats]:
             media = batch.embedded and batch.embedded._replace(values=values)
-            return self._objective(weights, fixed, batch._replace(embedded=media))
+            return self._objective(with_part(weights, trained), fixed, batch._replace(embedded=media))
 
         (loss, stats), (new, of_media) = jax.value_and_grad(objective, (0, 1), has_aux=True)(
-            widened(from_storage(weights)), batch.embedded and batch.embedded.values
+            part(weights, paths), batch.embedded and batch.embedded.values
         )
         return (
-            jax.tree.map(jnp.add, grads, new),
+            jax.tree.map(jnp.add, part(grads, paths), new),
             {**stats, "loss": loss},
             of_media if self._encoders else None,
         )

@@ -16,7 +16,7 @@ from mimo_jax import optim
 from mimo_jax.errors import UserError
 from mimo_jax.model.backbone import Params
 from mimo_jax.model.balance import rebalanced
-from mimo_jax.model.parameters import Parameter, map_parameters, parameter_shardings
+from mimo_jax.model.parameters import Parameter, map_parameters, parameter_shardings, part
 from mimo_jax.shapes import laid_out
 from mimo_jax.training.whole_matrices import map_whole_matrices
 
@@ -35,6 +35,7 @@ class Update:
     Attributes:
       init: The optimizer's state for given masters.
       abstract_state: The shapes and layouts of the `TrainState`.
+      abstract_grads: Those of the gradients that `apply` reads. Frozen weights have none.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class Update:
     ) -> None:
         if offload and HOST not in {memory.kind for memory in mesh.devices.flat[0].addressable_memories()}:
             raise UserError("these devices have no pinned host memory; set memory.offload_optimizer to false")
-        self._frozen, self._clip, self._bias_step = frozen, config.clip, bias_step
+        self._clip, self._bias_step = config.clip, bias_step
         roles = flatten_dict(map_parameters(lambda parameter, _: parameter.role, params))
         self._biases = [name for name, role in roles.items() if role == "router_bias"]
         axes = map_parameters(lambda parameter, _: _matrix_axes(parameter, mesh), params)
@@ -58,24 +59,27 @@ class Update:
         build = functools.partial(optim.build_optimizer, builder, unclipped, steps)
         self.init = build(axes, frozen).init
 
-        trained = [name for name, still in flatten_dict(frozen).items() if not still]
+        self._trained = trained = [name for name, still in flatten_dict(frozen).items() if not still]
         self._routers = [name for name in trained if roles[name] == "router"]
         # A plug-in may tie its parameters together, and so is given them all at once.
         pieces = [[name] for name in trained] if builder in optim.OPTIMIZERS.values() else [trained]
-        self._pieces = [(names, build(_part(axes, names), _part(frozen, names))) for names in pieces]
+        # A piece keeps its leaves' paths, so that their optimizer state has its paths in the whole.
+        self._pieces = [(names, build(part(axes, names), part(frozen, names))) for names in pieces]
 
         masters = laid_out(params, parameter_shardings(params, mesh))
         place = functools.partial(_place_state, _by_path(masters), mesh, offload)
         self.abstract_state = TrainState(
             masters, jax.tree.map_with_path(place, jax.eval_shape(self.init, params))
         )
+        # A router's bias takes no step, but its gradient counts the experts' loads.
+        self.abstract_grads = part(masters, [*trained, *self._biases])
         homes = _by_path(self.abstract_state.optimizer)
         self._on_host = {path for path, x in homes.items() if x.sharding.memory_kind == HOST}
 
     @jax.named_scope("optimizer")
     def apply(self, state: TrainState, grads: Params) -> tuple[TrainState, dict[str, Array]]:
         """A gradient that is not finite leaves the state as it was."""
-        norm = optim.trainable_norm(grads, self._frozen)
+        norm = optax.tree.norm(part(grads, self._trained))
         finite = jnp.isfinite(norm)
         scale = jnp.minimum(1, self._clip / norm) if self._clip else jnp.ones(())
         masters, before = flatten_dict(state.masters), _by_path(state.optimizer)
@@ -83,13 +87,13 @@ class Update:
         gain_changes: list[Array] = []
         done = None
         for names, optimizer in self._pieces:
-            own = _part(state.masters, names)
+            own = part(state.masters, names)
             stored = jax.tree.map_with_path(lambda path, _: before[path], jax.eval_shape(optimizer.init, own))
             # Each piece waits for the last, or XLA would hold the temporaries of many at once.
             scale, stored, _ = jax.lax.optimization_barrier((scale, stored, done))
             piece = TrainState(own, self._moved(stored, jax.memory.Space.Device))
             gains = _gains(piece.optimizer)
-            step = functools.partial(_step, optimizer, _part(grads, names), scale)
+            step = functools.partial(_step, optimizer, part(grads, names), scale)
             piece = jax.lax.cond(finite, step, lambda piece: piece, piece)
             gain_changes += map(jnp.subtract, _gains(piece.optimizer), gains)
             done = TrainState(piece.masters, self._moved(piece.optimizer, jax.memory.Space.Host))
@@ -103,7 +107,7 @@ class Update:
         if gain_changes:
             outcome["gain_update"] = optax.tree.norm(gain_changes)
         if self._bias_step is not None:
-            loads = flatten_dict(_part(grads, self._biases))
+            loads = flatten_dict(part(grads, self._biases))
             for name, own in loads.items():
                 masters[name] = jnp.where(
                     finite, rebalanced(masters[name], own, self._bias_step), masters[name]
@@ -128,12 +132,6 @@ def _step(
 def _gains(state: optax.OptState) -> list[Array]:
     """The gains of Muown's rows. Other optimizers have none."""
     return jax.tree.leaves(optim.row_state(state).get("g"))
-
-
-def _part(tree: Params, names: list[tuple[str, ...]]) -> Params:
-    """Selects leaves but keeps their paths, so that their optimizer state has its paths in the whole."""
-    leaves = flatten_dict(tree)
-    return unflatten_dict({name: leaves[name] for name in names})
 
 
 def _matrix_axes(parameter: Parameter, mesh: Mesh) -> optim.MatrixAxes | None:

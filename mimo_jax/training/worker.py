@@ -4,6 +4,7 @@ Each process has one. Only the leader decides what is called; `cluster.roles` re
 """
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
@@ -24,13 +25,13 @@ from mimo_jax.loaded.stored import stored_weights
 from mimo_jax.model import lora
 from mimo_jax.model.drafter import init_drafter
 from mimo_jax.model.execution import from_storage
-from mimo_jax.model.parameters import publish, rounding_error
+from mimo_jax.model.parameters import publish, rounding_error, with_part
 from mimo_jax.rollout.statistics import load_statistics
 from mimo_jax.sampling.state import Weights
 from mimo_jax.shapes import laid_out
 from mimo_jax.stages.feed import Lengths
 from mimo_jax.stages.rl import STARTING_POLICY
-from mimo_jax.training import profiling
+from mimo_jax.training import frozen_weights, profiling
 from mimo_jax.training.planning import memory
 from mimo_jax.training.programs import Programs
 from mimo_jax.training.update import TrainState
@@ -43,8 +44,14 @@ def _stored(checkpoint: store.Checkpoint | None, item: str, like: Any) -> Any:
     return checkpoint.restore(item, like) if checkpoint and checkpoint.holds(item, like) else None
 
 
+def _one_if_equal(copy: jax.Array, original: jax.Array) -> jax.Array:
+    return original if copy.dtype == original.dtype and jnp.array_equal(copy, original) else copy
+
+
 class Worker:
-    """Holds the float32 master weights, the optimizers' state, and the models that are made from them.
+    """Holds the master weights, the optimizers' state, and the models that are made from them.
+
+    The masters are float32, except as `frozen_weights` describes.
 
     Attributes:
       programs: Those of the stage under way.
@@ -102,9 +109,12 @@ class Worker:
         model = config.backbone_in(stage, card.config)
         if (drafter := config.stage(stage).trained_drafter(model, self.drafter)) not in (None, self.drafter):
             self._start_drafter(drafter)
-        self.programs = Programs(
+        programs = Programs(
             config, model, card.stop_tokens, self.drafter, self._mesh, stage, lengths, teachers
         )
+        narrow = frozen_weights.exact_in_bfloat16(self.masters.backbone, programs.narrowable)
+        self.programs = dataclasses.replace(programs, narrow=narrow)
+        frozen_weights.convert(self.masters.backbone, self.programs.masters.backbone)
         # A strong reference would make a cycle, which would keep the masters on the devices after an error.
         make_weights = functools.partial(Worker._compute_weights, weakref.proxy(self))
         self.models[None] = self.programs.sampling_model(make_weights)
@@ -119,9 +129,12 @@ class Worker:
     def _compute_weights(self, part: str) -> Any:
         """Casts and rounds the present masters of the "backbone" or the "drafter"."""
         masters, programs = getattr(self.masters, part), self.programs
-        if part == "backbone" and self._adapter:
-            return programs.publish_adapted(masters, self._adapter)
-        return masters and publish(masters, programs.precision(part), programs.execution)
+        if part == "drafter":
+            return masters and publish(masters, programs.precision(part), programs.execution)
+        own = programs.unshared(masters)
+        if self._adapter:
+            return with_part(masters, programs.publish_adapted(own, self._adapter))
+        return with_part(masters, publish(own, programs.precision(part), programs.execution))
 
     def _start_drafter(self, config: Any) -> None:
         """Further depths of MTP start as copies of the last, as in MiMo-V2-Flash's post-training."""
@@ -164,13 +177,16 @@ class Worker:
         like = laid_out(jax.eval_shape(from_storage, programs.published.backbone), layouts)
         if weights := _stored(checkpoint, "reference", like):
             weights["layers"] = programs.execution.to_storage(weights["layers"])
-        return jax.device_put(weights or jax.tree.map(jnp.copy, self.models[None].weights.backbone), layouts)
+        weights = weights or jax.tree.map(jnp.copy, self.models[None].weights.backbone)
+        if self.programs.adapts and programs.mesh == self._mesh:  # A new adapter starts at the base itself.
+            weights = jax.tree.map(_one_if_equal, weights, self.masters.backbone)
+        return jax.device_put(weights, layouts)
 
     def save(self, checkpoint: store.Checkpoint) -> Mapping[str, Any]:
         """Each process writes its own shards. Returns the items' shapes, for `state.json`."""
         shapes = checkpoint.write(
             {
-                "policy": self.masters.backbone,
+                "policy": from_storage(self.masters.backbone),
                 "drafter": self.masters.drafter,
                 "optimizer": self._optimizers[False],
                 _DRAFTER_OPTIMIZER: self._optimizers.get(True),

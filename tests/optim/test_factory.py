@@ -50,6 +50,12 @@ def test_frozen_leaves_stay_and_only_matrices_decay(name):
     assert suffixes == {"['layer']['experts']", "['layer']['norm']"}
 
 
+@pytest.mark.parametrize("key", ["schedule", "newton_schulz_dtype"])
+def test_a_config_that_is_built_directly_checks_its_choices(key):
+    with pytest.raises(UserError, match=f"{key} must be .* or .*; got 'other'"):
+        OptimizerConfig(**{key: "other"})
+
+
 @pytest.mark.parametrize(("clip", "clipped"), [(2.0, True), (1e3, False), (0, False), (None, False)])
 def test_a_plug_in_gets_gradients_clipped_by_the_trainable_norm(clip, clipped):
     def sgd(config, learning_rate, axes):
@@ -58,7 +64,6 @@ def test_a_plug_in_gets_gradients_clipped_by_the_trainable_norm(clip, clipped):
     grads, frozen = random_tree(1), freeze("router")
     grads["layer"]["router"] *= 1e6
     norm = np.sqrt(sum((grads["layer"][name] ** 2).sum() for name in ("experts", "query", "norm")))
-    assert_allclose(jax.jit(lambda x: optim.trainable_norm(x, frozen))(grads), norm, rtol=1e-6)
     config = OptimizerConfig(name="mine.py:sgd", learning_rate=1, clip=clip)
     updates = first_update(optim.build_optimizer(sgd, config, 10, AXES, frozen), grads)
     scale = clip / norm if clipped else 1

@@ -14,7 +14,7 @@ def rl_programs(config, devices=None, drafter=None):
 
 
 def traced_accumulate(programs):
-    weights, grads = programs.published, programs.masters.backbone
+    weights, grads = programs.published, programs.trainer.abstract_grads
     return programs.trainer.accumulate.trace(
         weights.backbone, grads, programs.fixed(weights), programs.largest_batch
     )

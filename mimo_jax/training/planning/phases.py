@@ -9,7 +9,7 @@ import jax
 
 from mimo_jax.data.packing import Batch
 from mimo_jax.model.encoders.embedding import embed_round, encode, encoders_of, trained_encoder
-from mimo_jax.model.parameters import publish
+from mimo_jax.model.parameters import part, publish
 from mimo_jax.sampling.replica import Replica
 from mimo_jax.sampling.state import Weights
 from mimo_jax.shapes import laid_out
@@ -42,47 +42,50 @@ def phases(programs: Programs, only: Part | None = None, media: bool = False) ->
 
     trainer, precision = programs.trainer, programs.precision("backbone")
     masters, optimizer = state = trainer.abstract_state
+    grads, unshared = trainer.abstract_grads, programs.unshared(programs.masters.backbone)
+    held = programs.masters._replace(backbone=unshared)  # The rest are counted as compute weights.
     packed = with_media(programs) if encoders else programs.largest_batch
     batch = packed._replace(media=())
     online = programs.online
     optimizers = [optimizer, online and online.trainer.abstract_state.optimizer]
-    lasting: dict[str, Any] = {"masters": programs.masters, "optimizer": optimizers}
+    lasting: dict[str, Any] = {"masters": held, "optimizer": optimizers}
     published = {"compute_weights": weights}
     if programs.adapts:
         lasting["adapter"] = masters
     if programs.references and not programs.config.rollout.devices:
         lasting["reference_weights"] = [each.published.backbone for each in programs.references.values()]
     inputs = {
-        "accumulator": masters,
+        "accumulator": grads,
         "batch": packed._replace(routes=None, candidates=None),
         "replay_inputs": (batch.routes, batch.candidates),
     }
     # Only the weights that are about to change are dropped before the update.
+    shared = part(weights.backbone, programs.shared)
     kept = [x for name, x in weights._asdict().items() if name not in programs.goal.trained.parts]
-    waiting = {"drafter_accumulator": online.masters.drafter} if online else {}
+    if "backbone" in programs.goal.trained.parts:
+        kept.append(shared)
+    waiting = {"drafter_accumulator": online.trainer.abstract_grads} if online else {}
 
     def lower_publish() -> jax.stages.Lowered:
-        if programs.adapts:
-            return programs.publish_adapted.lower(programs.masters.backbone, masters)
-        return publish.lower(programs.masters.backbone, precision, programs.execution)
+        if programs.config.model.lora.rank:
+            return programs.publish_adapted.lower(unshared, programs.adapter)
+        return publish.lower(unshared, precision, programs.execution)
 
     def lower_accumulate() -> jax.stages.Lowered:
-        return trainer.accumulate.lower(programs.trained(weights), masters, programs.fixed(weights), batch)
+        return trainer.accumulate.lower(programs.trained(weights), grads, programs.fixed(weights), batch)
 
     embedding, learning = _rounds(programs, packed, published | inputs, lasting | waiting)
     return [
-        Phase(
-            "publish", lower_publish, {"masters": programs.masters}, lasting | published, "compute_weights"
-        ),
+        Phase("publish", lower_publish, {"masters": held}, lasting | published, "compute_weights"),
         *([] if only else _sampling(programs, weights, lasting | published, encoders)),
-        *(_drafters_update(online, weights, lasting) if online else []),
+        *(_drafters_update(online, weights, lasting, shared) if online else []),
         *embedding,
         Phase("accumulate", lower_accumulate, published | inputs, lasting | waiting),
         *learning,
         Phase(
             "apply",
-            lambda: trainer.apply.lower(state, masters),
-            lasting | {"accumulator": masters},
+            lambda: trainer.apply.lower(state, grads),
+            lasting | {"accumulator": grads},
             {"compute_weights": kept} | waiting,
         ),
     ]
@@ -98,7 +101,7 @@ def _rounds(
         name, gradient = trained_encoder(round.inputs), batch.embedded.values
         embed = functools.partial(embed_round.lower, programs.model, programs.execution, weights, round)
         before.append(Phase(f"embed_{name}", embed, reads, beside))
-        if name in reads["accumulator"] and name not in programs.stage.frozen_encoders:
+        if name in reads["accumulator"]:
             arguments = (weights, reads["accumulator"], round, gradient)
             learn = functools.partial(programs.trainer.accumulate_round.lower, *arguments)
             after.append(
@@ -107,17 +110,22 @@ def _rounds(
     return before, after
 
 
-def _drafters_update(online: Programs, weights: Weights, lasting: dict[str, Any]) -> list[Phase]:
+def _drafters_update(online: Programs, weights: Weights, lasting: dict[str, Any], shared: Any) -> list[Phase]:
     trainer, batch, state = online.trainer, online.largest_batch, online.trainer.abstract_state
-    grads = {"drafter_accumulator": state.masters}
+    grads = {"drafter_accumulator": trainer.abstract_grads}
 
     def lower_accumulate() -> jax.stages.Lowered:
-        return trainer.accumulate.lower(weights.drafter, state.masters, weights.backbone, batch)
+        return trainer.accumulate.lower(weights.drafter, trainer.abstract_grads, weights.backbone, batch)
 
     reads = grads | {"compute_weights": weights, "batch": batch}
     return [
         Phase("accumulate_drafter", lower_accumulate, reads, lasting),
-        Phase("apply_drafter", lambda: trainer.apply.lower(state, state.masters), lasting | grads, {}),
+        Phase(
+            "apply_drafter",
+            lambda: trainer.apply.lower(state, trainer.abstract_grads),
+            lasting | grads,
+            {"compute_weights": shared},
+        ),
     ]
 
 
