@@ -23,10 +23,11 @@ class Wanted:
     def select(self, tree: Any) -> Any:
         """`tree`, with None in place of the frozen leaves."""
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten(x if flag else None for x, flag in zip(leaves, self.flags, strict=True))
+        kept = [x if flag else None for x, flag in zip(leaves, self.flags, strict=True)]
+        return jax.tree.unflatten(structure, kept)
 
     def by_key(self, tree: dict[str, Any]) -> dict[str, "Wanted"]:
-        flags = jax.tree.structure(tree).unflatten(self.flags)
+        flags = jax.tree.unflatten(jax.tree.structure(tree), self.flags)
         return {key: Wanted(tuple(jax.tree.leaves(own))) for key, own in flags.items()}
 
 

@@ -43,7 +43,7 @@ class Stack:
         return mxfp4_unpack(taken, self.dtype) if isinstance(taken, PackedMxfp4) else from_storage(taken)
 
 
-Matrices = Float[Array, "E I O"] | Stack | Adapted
+Matrices = Float[Array, "E I O"] | Stack
 
 
 def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int]:
@@ -58,7 +58,7 @@ def arrangement(pairs: int, w: Matrices, execution: Execution) -> tuple[int, int
 
 
 def grouped_matmul(
-    x: Float[Array, "R I"], w: Matrices, sizes: Int[Array, "E"], tile: int, execution: Execution
+    x: Float[Array, "R I"], w: Matrices | Adapted, sizes: Int[Array, "E"], tile: int, execution: Execution
 ) -> Float[Array, "R O"]:
     """Returns the type of `w`. Rows past the last group are undefined, also in the gradient of `x`."""
     if isinstance(w, Adapted):
