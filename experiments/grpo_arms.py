@@ -39,7 +39,7 @@ def peak_memory_gb() -> float:
     )
 
 
-def run_ours(job: Job, folder: Path, optimizer: str) -> dict[str, Any]:
+def run_ours(job: Job, folder: Path, optimizer: str, lora_rank: int = 0) -> dict[str, Any]:
     """`mimo-jax train --config=grpo`. The peak memory includes the last checkpoint's save."""
     import jax.monitoring
 
@@ -55,6 +55,7 @@ def run_ours(job: Job, folder: Path, optimizer: str) -> dict[str, Any]:
         "steps": job.steps,
         "model.source": job.model,
         "model.dtype": "bfloat16",
+        "model.lora.rank": lora_rank,
         "data.train": job.data,
         "data.prompt_format": "chat",
         "reward": checksum_reward,
@@ -80,6 +81,7 @@ def run_ours(job: Job, folder: Path, optimizer: str) -> dict[str, Any]:
             "generation_seconds": row["time/rollout"],
             "completion_tokens": row["completions/mean_length"] * PROMPTS * GROUP_SIZE,
             "grad_norm": row["grad_norm"],
+            "logprob_gap": row["logprob_gap"],
             "prompts": [
                 sequence.contexts[0].segments[0].tokens.tolist()
                 for sample in mimo_jax.read_rollouts(workdir, row["step"])
