@@ -16,6 +16,7 @@ import mimo_jax
 from experiments import harness
 
 PROMPTS, GROUP_SIZE, NEW_TOKENS, TOP_P, LEARNING_RATE = 4, 8, 64, 0.97, 1e-6
+LORA_RANK = 16
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
@@ -274,6 +275,7 @@ _TUNIX = _TRL | harness.HUGE_PAGES | {"MALLOC_ARENA_MAX": "1", "HF_HUB_OFFLINE":
 ARMS = {
     "adamw": Arm(functools.partial(run_ours, optimizer="adamw")),
     "muown": Arm(functools.partial(run_ours, optimizer="muown")),
+    "lora": Arm(functools.partial(run_ours, optimizer="adamw", lora_rank=LORA_RANK)),
     "trl": Arm(functools.partial(run_trl, batch=4), "trl", _TRL),
     # Without bfloat16 instructions, a processor may be faster without autocast.
     "trl_float32": Arm(functools.partial(run_trl, batch=4, autocast=False), "trl", _TRL),

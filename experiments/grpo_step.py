@@ -23,7 +23,7 @@ from mimo_jax.errors import UserError
 def default_arms() -> list[str]:
     if harness.on_gpu():
         return ["adamw", "muown", "trl_32x1"]
-    left_out = {"trl_8x4", "trl_32x1"}
+    left_out = {"lora", "trl_8x4", "trl_32x1"}
     if peers.torch_emulates_bfloat16():
         progress.say("PyTorch emulates bfloat16 on this processor, so TRL runs in float32 only.")
         left_out.add("trl")
