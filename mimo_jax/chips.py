@@ -3,6 +3,9 @@
 import dataclasses
 
 GIB = 2**30
+# The options to compile for an absent GPU. The calls of cuDNN and cuBLAS stay in the program, but cuDNN,
+# which needs a driver, is not asked to build its kernels.
+WITHOUT_GPU: dict[str, str | bool] = {"xla_gpu_experimental_disable_binary_libraries": True}
 
 
 @dataclasses.dataclass(frozen=True)

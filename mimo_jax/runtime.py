@@ -8,6 +8,7 @@ import os
 import platform
 
 import jax
+from jax._src import hardware_utils
 
 from mimo_jax import compile_cache, mesh, progress
 
@@ -68,10 +69,18 @@ def release_freed_memory() -> None:
         libc.malloc_trim(ctypes.c_size_t(0))
 
 
-def _set_gpu_flags() -> None:
-    """Adds `_GPU_FLAGS` to XLA_FLAGS if JAX has its CUDA plugin, except those that the user has set."""
-    has_plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
-    if has_plugin and jax.__version_info__ < _FLAGS_KNOWN_BEFORE:
+def has_cuda_plugin() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+def prepare_cuda() -> None:
+    """If JAX has its CUDA plugin, adds those of `_GPU_FLAGS` to XLA_FLAGS that the user has not set."""
+    if not has_cuda_plugin():
+        return
+    if jax.config.values["jax_platforms"] == "cpu" or not hardware_utils.has_visible_nvidia_gpu():
+        # The plugin would look for a driver and libraries, print a traceback, and not even compile.
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    if jax.__version_info__ < _FLAGS_KNOWN_BEFORE:
         own = os.environ.get("XLA_FLAGS", "").strip()
         if own and not own.startswith("--"):  # It names a file of flags.
             return
@@ -82,7 +91,7 @@ def _set_gpu_flags() -> None:
 
 def tune() -> None:
     """Tunes the CPU and GPU back ends. It must come before anything asks JAX for its devices."""
-    _set_gpu_flags()
+    prepare_cuda()
     _keep_freed_memory()  # Before JAX starts its threads, each of which would take an arena of its own.
     # A CPU program that runs in the background frees its scratch memory only after its results are
     # ready, by when the next one may have taken as much again.

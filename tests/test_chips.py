@@ -4,11 +4,18 @@ from jax.experimental.pallas import tpu as pltpu
 from support import tpu
 
 from mimo_jax.chips import chip
+from mimo_jax.training.planning.gpus import GPUS
 
 
 def test_unknown_kinds_have_no_figures():
     assert chip(jax.devices()[0].device_kind) is None
     assert chip("NVIDIA H1000") is None
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_openxlas_figures_agree_with_nvidias(gpu):
+    assert gpu.memory == pytest.approx(chip(gpu.kind).memory, rel=0.012)
+    assert gpu.bandwidth == pytest.approx(chip(gpu.kind).memory_bandwidth, rel=0.005)
 
 
 @pytest.mark.parametrize(

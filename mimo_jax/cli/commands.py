@@ -31,7 +31,10 @@ FLAGS: Flags = {
     "workdir": (TEXT, "Where the run is kept. If it holds one, that run resumes."),
     "from": (TEXT, "DIR@STEP of another run, whose full state this one starts from."),
     "dry_run": (SWITCH, "Check everything; show the config, a rendered prompt and its reward."),
-    "topology": (TEXT, "A TPU slice, as its generation and its shape in chips: v5p:4x8x8."),
+    "topology": (
+        TEXT,
+        "GPUs, as h100:8; or a TPU slice, as its generation and its shape in chips: v5p:4x8x8.",
+    ),
     "only": (TEXT, "train leaves out the sampler; decode gives it the whole slice."),
     "json": (SWITCH, "Print one JSON object."),
     "model": (TEXT, "A hub id, a Hugging Face folder, a workdir or DIR@STEP."),
@@ -225,7 +228,7 @@ COMMANDS = {
     ),
     "plan": Command(
         _plan,
-        "Compile a config for a TPU slice, and say whether it fits.",
+        "Compile a config for GPUs or a TPU slice, and say whether it fits.",
         ("config", "topology"),
         ("only", "json"),
     ),

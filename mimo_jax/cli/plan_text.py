@@ -48,7 +48,7 @@ def _memory(plan: Mapping[str, Any]) -> Iterator[str]:
 
 def _programs(plan: Mapping[str, Any]) -> Iterator[str]:
     for name, kernels in plan["kernels"].items():
-        called = f"; Pallas kernels: {', '.join(kernels)}" if kernels else ""
+        called = f"; kernels: {', '.join(kernels)}" if kernels else ""
         yield f"{name} compiled in {plan['compile_seconds'][name]:.0f} s{called}"
 
 

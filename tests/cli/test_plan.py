@@ -25,7 +25,8 @@ def plan(*arguments):
 
 
 @pytest.mark.parametrize(
-    "topology", ["v9:2x2", "v5p:4x8", "v5e:0x2", "v5e-8", "v5p:999x999x999", "v5e:2x2\n"]
+    "topology",
+    ["v9:2x2", "v5p:4x8", "v5e:0x2", "v5e-8", "v5p:999x999x999", "v5e:2x2\n", "h100:0", "h100:2x2"],
 )
 def test_an_unknown_topology_is_one_line(topology):
     assert "unknown topology" in runs.run("plan", "--config=nano", f"--topology={topology}").error
@@ -35,8 +36,10 @@ def test_other_mistakes_are_one_line(monkeypatch):
     nano = ("plan", "--config=nano", "--topology=v5e:2x2")
     assert "'decode'" in runs.run(*nano, "--only=decoder").error
     assert "steps is 0" in runs.run(*nano, "--config.steps=0").error
+    assert "a multiple of 8" in runs.run(*nano, "--topology=h100:12").error
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert "mimo-jax[tpu]" in runs.run(*nano).error
+    assert "mimo-jax[plan-cuda]" in runs.run(*nano, "--topology=h100:1").error
 
 
 def test_libtpu_is_kept_offline_only_for_the_while(monkeypatch):

@@ -14,7 +14,7 @@ from mimo_jax.training.planning.listings import compile_to_read
 def absent_devices():
     """Of a new version, so that nothing is cached for them yet."""
     client = types.SimpleNamespace(platform_version=uuid.uuid4().hex, runtime_type="pjrt_ifrt")
-    return [types.SimpleNamespace(client=client, device_kind="TPU v5p")]
+    return [types.SimpleNamespace(client=client, platform="tpu", device_kind="TPU v5p")]
 
 
 def lowered():

@@ -9,10 +9,6 @@
 #include <immintrin.h>
 #endif
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
-#define MIMO_AVX2 1  // And nothing wider.
-#endif
-
 #define INLINE inline __attribute__((always_inline))
 
 namespace mimo {
@@ -85,7 +81,7 @@ INLINE Vector unzip(Vector a, Vector b) {
 }
 
 INLINE void transpose(Words (&rows)[kLanes]) {
-#if MIMO_AVX2
+#if defined(__AVX2__) && !defined(__AVX512F__)
   // A zip takes two shuffles here, since AVX2 works in halves. These rounds take one for each vector.
   __m256i pairs[8], fours[8];
 #pragma GCC unroll 4

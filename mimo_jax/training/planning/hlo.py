@@ -1,4 +1,4 @@
-"""Reads the collectives and the Pallas kernels out of a compiled program's text (`Compiled.as_text()`)."""
+"""Reads the collectives and the kernels out of a compiled program's text (`Compiled.as_text()`)."""
 
 import dataclasses
 import math
@@ -103,9 +103,10 @@ def collectives(text: str, repeats: Mapping[str, int] | None = None) -> list[Col
 
 
 def kernels(text: str) -> set[str]:
-    """The names of the Pallas kernels that a TPU program calls."""
+    """The names of the Pallas kernels that a TPU program calls, or of the cuDNN kernels that a GPU's does."""
     calls = (line for line in _lines(text) if 'custom_call_target="tpu_custom_call"' in line)
-    return {name for line in calls for name in re.findall(r"(\w+)\)*/pallas_call", line)}
+    pallas = {name for line in calls for name in re.findall(r"(\w+)\)*/pallas_call", line)}
+    return pallas | set(re.findall(r'custom_call_target="__(cudnn\$\w+)', text))
 
 
 def _lines(text: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import compilation_cache, config
 
+from mimo_jax.chips import WITHOUT_GPU
 from mimo_jax.compile_cache import FORMAT_VERSION
 
 
@@ -25,8 +26,10 @@ class Listing(NamedTuple):
 def compile_to_read(lowered: jax.stages.Lowered, devices: Sequence[Any], with_text: bool = False) -> Listing:
     """JAX cannot load a cached program for devices that are not attached. For those, the listing is kept."""
     client = devices[0].client
-    if client is jax.local_devices()[0].client or not (store := compilation_cache._get_cache(client)):
-        return _listing(lowered, with_text)
+    attached = client is jax.local_devices()[0].client
+    options = WITHOUT_GPU if devices[0].platform == "gpu" and not attached else None
+    if attached or not (store := compilation_cache._get_cache(client)):
+        return _listing(lowered, with_text, options)
     identity = [
         lowered.as_text(debug_info=True),  # The listing has the names of scopes.
         [(device.device_kind, str(device)) for device in devices],
@@ -37,14 +40,14 @@ def compile_to_read(lowered: jax.stages.Lowered, devices: Sequence[Any], with_te
     if stored := store.get(key):
         return Listing(**json.loads(zlib.decompress(stored)))
     with config.persistent_cache_min_compile_time_secs(math.inf):  # JAX would store it in vain.
-        listing = _listing(lowered, with_text=True)
+        listing = _listing(lowered, with_text=True, options=options)
     store.put(key, zlib.compress(json.dumps(listing._asdict()).encode()))
     return listing
 
 
-def _listing(lowered: jax.stages.Lowered, with_text: bool) -> Listing:
+def _listing(lowered: jax.stages.Lowered, with_text: bool, options: Any) -> Listing:
     try:
-        compiled = lowered.compile()
+        compiled = lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -1,4 +1,4 @@
-"""`mimo-jax plan`: compiles a config's RL step for a TPU slice, without slice, data or weights."""
+"""`mimo-jax plan`: compiles a config's RL step for GPUs or a TPU slice, without them, data or weights."""
 
 import collections
 import math
@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import jax
 
-from mimo_jax import compile_cache, progress
+from mimo_jax import compile_cache, progress, runtime
 from mimo_jax.checkpoint.sources import ModelSource, open_model
 from mimo_jax.chips import GIB, Chip, chip
 from mimo_jax.config.files import ConfigSource, load_config
@@ -20,7 +20,7 @@ from mimo_jax.model.parameters import ENCODERS, check_fits
 from mimo_jax.stages.rl import Rl
 from mimo_jax.training.config_plugins import load_plugins
 from mimo_jax.training.models import check_drafter, check_shapes
-from mimo_jax.training.planning import hlo, media, memory, slices
+from mimo_jax.training.planning import gpus, hlo, media, memory, slices
 from mimo_jax.training.planning.advice import advise
 from mimo_jax.training.planning.phases import Part, phases
 from mimo_jax.training.planning.roofline import Workload, roofline
@@ -33,27 +33,28 @@ _SCOPES |= {"embedding", "head", "loss", "optimizer", "draft", "sample"}
 
 
 def plan(config: ConfigSource, topology: str, only: Part | None = None) -> dict[str, Any]:
-    """Whether the config's RL step fits a slice, with its memory, its traffic and a roofline estimate.
+    """Whether the config's RL step fits the devices, with its memory, its traffic and a roofline estimate.
 
     Args:
       config: As for `train`. Data and weights are not read.
-      topology: A TPU generation and a shape in chips, such as "v5p:4x8x8".
+      topology: A TPU generation and a shape in chips, such as "v5p:4x8x8"; or a GPU and a count, as "h100:8".
       only: "train" leaves out the sampler. "decode" gives the whole slice to the sampler.
 
     Returns:
       Plain JSON, whose keys docs/plan.md explains. A step that does not fit is a result, and no error.
 
     Raises:
-      UserError: If the config or the topology is bad, if the mesh does not match it, or without libtpu.
+      UserError: If the config or the topology is bad, the mesh does not match it, or its compiler is missing.
     """
     if only is not None and only not in get_args(Part):
         raise UserError(f"only is {only!r}; {suggest(str(only), get_args(Part))}")
+    runtime.prepare_cuda()  # The programs are compiled under the flags of a run.
     compile_cache.enable()
     with slices.offline_libtpu():
         programs, source = _programs(load_config(config), topology, only)
-        figures = chip(programs.mesh.devices.flat[0].device_kind)
+        figures = chip(kind := programs.mesh.devices.flat[0].device_kind)
         assert figures is not None
-        capacity = figures.memory - figures.reserved
+        capacity = gpus.usable_memory(kind) or figures.memory - figures.reserved
         usages = memory.measure(phases(programs, only, media=True), capacity, for_plan=True)
     peak, fits = memory.worst(usages), memory.fits(usages, capacity)
     meshes = {"mesh": programs.mesh, "rollout.mesh": programs.spec.execution.mesh}

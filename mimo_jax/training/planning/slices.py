@@ -1,4 +1,4 @@
-"""The devices of a TPU slice that is not there, which libtpu can compile for."""
+"""The devices that a topology names. They are not there, and can only be compiled for."""
 
 import contextlib
 import importlib.util
@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.errors import UserError
+from mimo_jax.training.planning.gpus import GPUS, gpu_devices
 
 _DIMENSIONS = {"v5e": 2, "v5p": 3, "v6e": 2, "tpu7x": 3}
 _MAX_CHIPS = 9216  # The largest pod.
@@ -42,11 +43,16 @@ def offline_libtpu() -> Iterator[None]:
 
 
 def slice_devices(topology: str) -> list[Any]:
-    """The devices of the slice "GENERATION:AxB" or "GENERATION:AxBxC", whose sides count chips."""
-    named = re.fullmatch(r"(\w+):([1-9]\d{0,3}(?:x[1-9]\d{0,3})*)", topology, re.ASCII)
+    """The devices of "GPU:N", or of the TPU slice "GENERATION:AxB" or "GENERATION:AxBxC" in chips."""
+    named = re.fullmatch(r"(\w+):([1-9]\d{0,4}(?:x[1-9]\d{0,3})*)", topology, re.ASCII)
     sides = [int(side) for side in named[2].split("x")] if named else []
+    if named and named[1] in GPUS and len(sides) == 1:
+        return gpu_devices(named[1], sides[0])
     if not named or len(sides) != _DIMENSIONS.get(named[1]) or math.prod(sides) > _MAX_CHIPS:
-        raise UserError(f"unknown topology {topology!r}; give a generation and a shape in chips, {_EXAMPLES}")
+        raise UserError(
+            f"unknown topology {topology!r}; give a generation and a shape in chips, {_EXAMPLES};"
+            f" or one of {', '.join(GPUS)} and a count, such as h100:8"
+        )
     if importlib.util.find_spec("libtpu") is None:
         raise UserError("plan needs the TPU compiler, which runs on Linux: pip install 'mimo-jax[tpu]'")
     # A host has 2 × 2 chips, unless the slice is smaller than that.

@@ -1,0 +1,69 @@
+"""XLA's real GPU compiler compiles whole training and sampling programs. Nothing runs them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mimo_jax import runtime
+from mimo_jax.cli.plan_text import describe_plan
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(
+        not runtime.has_cuda_plugin(), reason="needs the GPU compiler, of the extra plan-cuda"
+    ),
+]
+
+# A dense global layer, and a layer with a window, sinks and experts.
+SMALL = {
+    "model.architecture.layers": ("global_dense", "window_moe"),
+    "model.dtype": "bfloat16",
+    "model.mxfp4": False,
+    "model.remat": "full",
+    "draft.steps": 0,
+    "optimizer.name": "adamw",
+    "mesh.expert": 2,
+}
+
+
+def python(*arguments):
+    """In a process of its own, where nothing tells JAX which platforms to try."""
+    variables = {name: x for name, x in os.environ.items() if not name.startswith(("JAX_PLAT", "JAX_SKIP"))}
+    variables["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    done = subprocess.run([sys.executable, *arguments], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def planned():
+    keys = [f"--config.{key}={value}" for key, value in SMALL.items()]
+    return python("-m", "mimo_jax", "plan", "--config=nano", "--topology=h100:2", "--json", *keys)
+
+
+def test_the_whole_step_compiles_with_nothing_said_but_its_progress(planned):
+    found = json.loads(planned.stdout)
+    assert planned.stderr.splitlines() == [f"Compiling {name}" for name in found["memory_gib"]]
+    assert found["fits"] and found["capacity_gib"] == pytest.approx(0.75 * 79.1, abs=0.01)
+    assert all(found["memory_gib"][name]["temporaries"] > 0 for name in ("accumulate", "prefill", "decode"))
+    assert found["collectives"]["by_scope"]["accumulate/window_moe/dispatch"] > 0
+    assert "Fits:" in describe_plan(found)
+
+
+def test_each_kind_of_gpu_has_published_figures_and_its_hosts():
+    script = """
+from mimo_jax import chips, runtime
+from mimo_jax.training.planning.slices import slice_devices
+runtime.start()
+for topology in ("a100:1", "h100:3", "h200:8", "b200:16"):
+    devices = slice_devices(topology)
+    hosts = {device.process_index for device in devices}
+    print(chips.chip(devices[0].device_kind).name, devices[0].compute_capability, len(devices), len(hosts))
+"""
+    done = python("-c", script)
+    assert done.stdout.splitlines() == ["A100 8.0 1 1", "H100 9.0 3 1", "H200 9.0 8 1", "B200 10.0 16 2"]
+    # The plugin is silent where it finds no GPU.
+    assert [line.partition(":")[0] for line in done.stderr.splitlines()] == ["Devices"]
