@@ -107,7 +107,9 @@ class Backbone(nn.Module):
         layer = _Layer(config, execution, taps)
         shared = _Shared(layout, _rotations(config, layout), routes, past, apart)
         carry = _Carry(x, tapped, Balance(*[jnp.zeros_like(x[..., 0])] * 2) if balance else None)
-        (x, tapped, terms), outputs = run_layers(layer, config.layers, stacks, carry, shared, execution)
+        narrow = _narrow_kinds(config, embedding.dtype, execution)
+        carry, outputs = run_layers(layer, config.layers, stacks, carry, shared, execution, narrow)
+        x, tapped, terms = carry
         return Output(
             hidden=final_norm(execution.gather(x, "width", -1)),
             routes=_routes_by_depth(config, {kind: chosen for kind, (_, chosen) in outputs.items()}),
@@ -133,6 +135,15 @@ def embed(table: Float[Array, "V shard"], tokens: Int[Array, "*B"], execution: E
     """This device's piece of the width of each token's embedding."""
     with jax.named_scope("embedding"):
         return take_rows(execution.gather(table, "embed", 1), tokens, execution)
+
+
+def _narrow_kinds(config: ModelConfig, dtype: Any, execution: Execution) -> tuple[str, ...]:
+    """The kinds of layer that are computed again from a bfloat16 copy of their input.
+
+    Their products round it so in any case. An expert layer is left out, as it might choose other experts.
+    """
+    allowed = execution.tuning.narrow_inputs and execution.remat == "full" and dtype == jnp.bfloat16
+    return tuple(kind for kind in config.kinds if allowed and kind.endswith("dense"))
 
 
 def _block(config: ModelConfig, kind: str, execution: Execution) -> Block:

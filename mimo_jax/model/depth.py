@@ -9,7 +9,7 @@ the backward pass is written out: the same loops in reverse, over each layer's s
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,17 +28,25 @@ Stacks = dict[str, Any]  # By kind; each leaf has a leading axis over the layers
 
 
 def run_layers(
-    layer: Layer, pattern: tuple[str, ...], stacks: Stacks, carry: Any, shared: Any, execution: Execution
+    layer: Layer,
+    pattern: tuple[str, ...],
+    stacks: Stacks,
+    carry: Any,
+    shared: Any,
+    execution: Execution,
+    narrow: tuple[str, ...] = (),
 ) -> tuple[Any, Stacks]:
     """Passes `carry` through the layers; returns it and their stacked outputs.
 
     Gradients flow from the carry to `stacks` and the first carry. The outputs and `shared` have none.
     `layer` must get every traced value through its arguments. Programs that run equal layers on the same
     shapes share one trace of them, which is most of the time that a program takes to trace.
+
+    For the kinds in `narrow`, the backward pass keeps a layer's float32 carry in bfloat16, unless unrolled.
     """
     if execution.unroll:
         return _unrolled(layer, pattern, from_storage(stacks), carry, shared)
-    return _rolled(layer, pattern, execution, stacks, carry, shared)
+    return _rolled(narrow, layer, pattern, execution, stacks, carry, shared)
 
 
 def init_stacks(
@@ -143,36 +151,49 @@ class _Given:
     index: int
 
 
+class _Narrowed(NamedTuple):
+    """In a stored pullback, a float32 input that is kept in half the memory."""
+
+    values: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class _Recording:
     """A layer whose outputs include its pullback, to the carry and the parameters that are not frozen."""
 
     layer: Layer
     wanted: tuple[tuple[str, Wanted], ...]  # By kind.
+    narrow: tuple[str, ...]
 
     def __call__(self, kind: str, params: Any, carry: Any, index: Array, shared: Any) -> tuple[Any, Any]:
         def run(trained: Any, carry: Any) -> tuple[Any, Any]:
             return self.layer(kind, overlaid(params, trained), carry, index, shared)
 
-        carry, pullback, output = jax.vjp(run, dict(self.wanted)[kind].select(params), carry, has_aux=True)
-        given = {id(leaf): _Given(place) for place, leaf in enumerate(jax.tree.leaves((params, shared)))}
-        return carry, (output, jax.tree.map(lambda leaf: given.get(id(leaf), leaf), pullback))
+        after, pullback, output = jax.vjp(run, dict(self.wanted)[kind].select(params), carry, has_aux=True)
+        inputs = enumerate(jax.tree.leaves((params, shared)))
+        kept: dict[int, Any] = {id(leaf): _Given(place) for place, leaf in inputs}
+        if kind in self.narrow:
+            kept |= {id(leaf): _Narrowed(leaf.astype(jnp.bfloat16)) for leaf in jax.tree.leaves(carry)}
+        return after, (output, jax.tree.map(lambda leaf: kept.get(id(leaf), leaf), pullback))
 
 
 def _pull_back(kind: str, saved: Any, cotangent: Any, index: Array, shared: Any) -> tuple[Any, Any]:
     params, pullback = saved
     given = jax.tree.leaves((params, shared))
-    pullback = jax.tree.map(
-        lambda leaf: given[leaf.index] if isinstance(leaf, _Given) else leaf,
-        pullback,
-        is_leaf=lambda leaf: isinstance(leaf, _Given),
-    )
+
+    def restored(leaf: Any) -> Any:
+        if isinstance(leaf, _Narrowed):
+            return leaf.values.astype(jnp.float32)
+        return given[leaf.index] if isinstance(leaf, _Given) else leaf
+
+    pullback = jax.tree.map(restored, pullback, is_leaf=lambda leaf: isinstance(leaf, _Given | _Narrowed))
     grad_params, grad_carry = pullback(cotangent)
     return grad_carry, grad_params
 
 
 def _forward(
     wanted: tuple[Wanted, ...],
+    narrow: tuple[str, ...],
     layer: Layer,
     pattern: tuple[str, ...],
     execution: Execution,
@@ -180,18 +201,24 @@ def _forward(
     carry: Any,
     shared: Any,
 ) -> tuple[tuple[Any, Stacks], Any]:
-    recording = _Recording(layer, tuple(wanted[0].by_key(stacks).items()))
+    recording = _Recording(layer, tuple(wanted[0].by_key(stacks).items()), narrow)
     carry, recorded = _loop(recording, pattern, execution, stacks, carry, shared, reverse=False)
     outputs = {kind: output for kind, (output, _) in recorded.items()}
     return (carry, outputs), ({kind: (stacks[kind], recorded[kind][1]) for kind in stacks}, shared)
 
 
 def _backward(
-    _: Any, layer: Layer, pattern: tuple[str, ...], execution: Execution, residuals: Any, cotangents: Any
+    _: Any,
+    narrow: Any,
+    layer: Layer,
+    pattern: tuple[str, ...],
+    execution: Execution,
+    residuals: Any,
+    cotangents: Any,
 ) -> tuple[Stacks, Any, None]:
     (saved, shared), (grad_carry, _) = residuals, cotangents
     grad_carry, grad_stacks = _loop(_pull_back, pattern, execution, saved, grad_carry, shared, reverse=True)
     return grad_stacks, grad_carry, None
 
 
-_rolled = sparing_vjp(lambda *inputs: _loop(*inputs, reverse=False), _forward, _backward, static=3)
+_rolled = sparing_vjp(lambda narrow, *inputs: _loop(*inputs, reverse=False), _forward, _backward, static=4)

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.models import MIMO
+from support.models import LLAMA, MIMO, random_params
+from support.programs import OnGpu
 
 from mimo_jax.model.backbone import Backbone, init_params
 from mimo_jax.model.block import Block
@@ -111,3 +112,38 @@ def test_programs_that_run_equal_layers_on_equal_shapes_share_their_trace(monkey
     for function in (jnp.sin, jnp.cos):
         jax.eval_shape(jax.grad(lambda x, f=function: f(summed_output(config, Execution(), x))), params)
     assert len(traced) == 1
+
+
+def test_a_gpu_keeps_dense_layers_inputs_in_bfloat16_at_next_to_no_cost_in_accuracy():
+    config, rng = dataclasses.replace(LLAMA, layers=("global_dense",) * 6), np.random.default_rng(0)
+    weights = jax.tree.map(lambda x: x.astype(jnp.bfloat16), random_params(config))
+    tokens, slopes = rng.integers(43, size=(4, 16)), rng.normal(size=(4, 16, 32)).astype(np.float32)
+
+    def hidden(config, execution, weights):
+        model = Backbone(config, execution)
+        return model.apply({"params": weights}, tokens, Layout.causal(tokens.shape)).hidden
+
+    def kept(config, execution, weights):
+        pullback = jax.eval_shape(
+            lambda w: jax.vjp(functools.partial(hidden, config, execution), w)[1], weights
+        )
+        return {len(x): str(x.dtype) for x in jax.tree.leaves(pullback) if x.shape[1:] == slopes.shape}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_passes(execution, weights):
+        out, pullback = jax.vjp(functools.partial(hidden, config, execution), weights)
+        return out, jnp.concatenate([x.ravel() for x in jax.tree.leaves(pullback(slopes))]).astype(
+            jnp.float32
+        )
+
+    full = OnGpu(kernels="xla", remat="full")
+    widened = jax.tree.map(np.float32, weights)
+    assert (kept(config, full, weights), kept(config, full, widened)) == ({6: "bfloat16"}, {6: "float32"})
+    mixed = dataclasses.replace(MIMO, layers=("global_dense", "window_moe", "window_moe"))
+    of_mixed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), shapes(mixed))
+    assert kept(mixed, full, of_mixed) == {1: "bfloat16", 2: "float32"}
+
+    _, exact = both_passes(full, widened)
+    (out, narrow), (same, wide) = (both_passes(x, weights) for x in (full, Execution(None, "xla", "full")))
+    np.testing.assert_array_equal(out, same)
+    assert np.linalg.norm(narrow - exact) < 1.2 * np.linalg.norm(wide - exact)

@@ -32,6 +32,7 @@ class Platform:
     launches_ahead: bool = True  # Whether to queue a micro-batch while one runs. A CPU allocates on launch.
     slow_update_compile: bool = False  # Whether the update should be compiled at a lower optimisation level.
     pads_arrays: bool = False  # Whether an array in a device's memory is padded to whole tiles.
+    narrow_inputs: bool = False  # Whether remat="full" keeps a dense bfloat16 layer's input in bfloat16.
 
 
 PLATFORMS = {
@@ -43,7 +44,9 @@ PLATFORMS = {
         prefill_chunk=64,
         launches_ahead=False,
     ),
-    "gpu": Platform(None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048),
+    "gpu": Platform(
+        None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048, narrow_inputs=True
+    ),
     # A TPU's decode kernel makes one memory transfer for each page, so its pages are large.
     "tpu": Platform(
         "pallas:COMPILED", page_size=128, row_tile=128, slow_update_compile=True, pads_arrays=True
