@@ -1,6 +1,7 @@
 """GRPO on Qwen3-0.6B, sized for one TPU v5e chip (16 GiB).
 
     mimo-jax plan --config=qwen3 --topology=v5e:1x1
+    mimo-jax plan --config=qwen3 --topology=h100:1
     mimo-jax train --config=qwen3 --workdir=runs/qwen3 --config.data.train=train.jsonl
 
 The optimizer is the report's. Its rate has not been tuned for this model.

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from experiments import decoding, grpo_step, harness, models, peers, race
+from experiments import decoding, grpo_step, harness, long_rows, models, peers, race
 from mimo_jax.checkpoint.huggingface.tensor_names import tensors
 from mimo_jax.errors import UserError
 from mimo_jax.model.flops import layer_weights
@@ -45,6 +45,14 @@ def run_experiment(name, tmp_path, *flags):
     text = (tmp_path / "out.json").read_text()
     assert str(tmp_path) not in text
     return json.loads(text), done.stdout
+
+
+@pytest.mark.slow
+def test_the_timing_of_long_rows_trains_on_full_rows():
+    config = long_rows.config_for("nano", 96).changed("optimizer", name="adamw")
+    dense = dataclasses.replace(config.model.architecture, layers=("global_dense",))
+    run = long_rows.timed(config.changed("model", architecture=dense), rows=2, repeats=1)
+    assert run["tokens_in_update"] == 2 * 95  # A context's last token is only a target.
 
 
 @pytest.mark.oracle
