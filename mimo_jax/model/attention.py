@@ -1,15 +1,18 @@
 """Grouped-query attention, global or in a sliding window with sinks (report, section 2)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mimo_jax.model import blockwise, context, softmax, visibility
-from mimo_jax.model.backends import Backend
+from mimo_jax.model import blockwise, context, flash, self_check, softmax, visibility
+from mimo_jax.model.attention_trial import AttentionTrial
+from mimo_jax.model.backends.interface import Tiles
 from mimo_jax.model.cache import KV, Past
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution
@@ -20,7 +23,8 @@ from mimo_jax.model.visibility import Spans
 # (q [B T H D], the same tokens' keys and values [B T K D], sinks [H]) → [B T H V]
 Mix = Callable[[Array, KV, Array | None], Array]
 
-_SHORT_ROW = 2048  # Up to this length, XLA's path holds all of a row's attention logits at once.
+_SHORT_ROW = 2048  # Up to this length, a row is one tile, or XLA holds all of its logits at once.
+_LEAST_TILE = 64  # The queries of a decode step or a draft block would leave a back end's tile empty.
 
 
 def local_heads(config: AttentionConfig, execution: Execution) -> AttentionConfig:
@@ -100,7 +104,7 @@ def causal_attention(
     """Attention within packed rows, and to the cached tokens before them if `past` is given.
 
     Without `past`, the arrays are one shard of the rows if the mesh splits the sequence. All paths give the
-    same result. The back end's kernel is tried first; the rest are XLA's paths for long and short rows.
+    same result. The back end's kernel is tried first. The other paths use its tiles, if it has any.
     """
     backend, length = execution.backend(q.dtype), q.shape[1]
     if past is None and execution.shards("sequence") > 1:
@@ -110,14 +114,25 @@ def causal_attention(
     if kernel and (out := kernel(q, kv, sinks, layout, window, past)) is not None:
         return out
     if past is None and window and not layout.shared and length > 2 * max(window, blockwise.QUERY_BLOCK):
-        return _in_window(q, kv, sinks, layout.reach, window, None)
+        return _in_window(q, kv, sinks, layout.reach, window, None, execution)
     if past is None and not window and length > _SHORT_ROW:
-        return _in_spans(q, kv, sinks, visibility.row_spans(layout), backend)
+        return _in_spans(q, kv, sinks, visibility.row_spans(layout), execution)
 
-    piece = blockwise.triangular(q, kv.k.swapaxes(1, 2), kv.v.swapaxes(1, 2), layout, window)
+    grouped, k, v = softmax.by_kv_head(q, *kv)
+    attend: softmax.Attend = softmax.attend
+    if tiles := _checked_tiles(q, kv, execution):
+        visible = visibility.in_rows(layout, jnp.arange(length)[None], length, window)
+        if past is None:
+            return softmax.by_token(flash.in_one_tile(grouped, k, v, visible, sinks, tiles, causal=True))
+        piece, attend = (
+            tiles.attend(grouped, k, v, visible, True),
+            functools.partial(tiles.attend, causal=False),
+        )
+    else:
+        piece = blockwise.triangular(q, k, v, layout, window)
     if past is not None:
         cache, layer, cursor = past
-        piece = cache.attend(softmax.group_queries(q, kv.k.shape[2]), piece, layer, cursor, window, execution)
+        piece = cache.attend(grouped, piece, layer, cursor, window, execution, attend)
     return softmax.normalize(piece, sinks)
 
 
@@ -131,27 +146,49 @@ def two_sided_attention(
     execution: Execution,
 ) -> Float[Array, "B T H V"]:
     """Bidirectional attention within each context. With `radius`, a query sees only keys that near to it."""
-    backend = execution.backend(q.dtype)
     if radius is None:
-        return _in_spans(q, kv, sinks, contexts, backend)
-    if backend.span_attention:
-        return backend.span_attention(q, kv, sinks, visibility.near(contexts, radius), narrow=True)
-    piece = blockwise.banded(*softmax.by_kv_head(q, *kv), contexts.last + 1, radius + 1, two_sided=True)
-    return softmax.normalize(piece, sinks)
+        return _in_spans(q, kv, sinks, contexts, execution)
+    if kernel := execution.backend(q.dtype).span_attention:
+        return kernel(q, kv, sinks, visibility.near(contexts, radius), narrow=True)
+    return _in_band(q, kv, sinks, contexts.last + 1, radius + 1, execution, two_sided=True)
+
+
+def _checked_tiles(q: Array, kv: KV, execution: Execution) -> Tiles | None:
+    """The back end's tiles, if it has any and they are right for these heads on these devices."""
+    tiles = execution.backend(q.dtype).attention_tiles
+    if tiles is None or q.shape[1] < _LEAST_TILE:
+        return None
+    device = jax.local_devices()[0] if execution.mesh is None else execution.mesh.devices.flat[0]
+    if max(widths := (q.shape[3], kv.v.shape[3])) > tiles.widest(device):
+        return None
+    trial = AttentionTrial(tiles, q.shape[2], kv.k.shape[2], *widths, q.dtype)
+    return tiles if self_check.passes(trial, execution.mesh) else None
+
+
+def _in_band(
+    q: Array, kv: KV, sinks: Array | None, reach: Array, window: int, execution: Execution, two_sided: bool
+) -> Array:
+    banded = functools.partial(blockwise.banded, *softmax.by_kv_head(q, *kv), reach, window, two_sided)
+    if tiles := _checked_tiles(q, kv, execution):
+        return softmax.by_token(banded(functools.partial(flash.in_one_tile, sinks=sinks, tiles=tiles)))
+    return softmax.normalize(banded(), sinks)
 
 
 def _in_window(
-    q: Array, kv: KV, sinks: Array | None, reach: Array, window: int, before: tuple[Array, ...] | None
+    q: Array, kv: KV, sinks: Array | None, reach: Array, window: int, before: Any, execution: Execution
 ) -> Array:
     """`before` holds the keys, values and reach of the tokens that come just before the row."""
+    if kernel := execution.backend(q.dtype).window_attention:
+        return kernel(q, kv, sinks, reach, window, before)
     k, v, reach = (*kv, reach) if before is None else context.joined(before, (*kv, reach))
-    return softmax.normalize(blockwise.banded(*softmax.by_kv_head(q, k, v), reach, window), sinks)
+    return _in_band(q, KV(k, v), sinks, reach, window, execution, two_sided=False)
 
 
-def _in_spans(q: Array, kv: KV, sinks: Array | None, spans: Spans, backend: Backend) -> Array:
-    if backend.span_attention:
-        return backend.span_attention(q, kv, sinks, spans, narrow=False)
-    return softmax.normalize(blockwise.spanned(*softmax.by_kv_head(q, *kv), spans), sinks)
+def _in_spans(q: Array, kv: KV, sinks: Array | None, spans: Spans, execution: Execution) -> Array:
+    if kernel := execution.backend(q.dtype).span_attention:
+        return kernel(q, kv, sinks, spans, narrow=False)
+    tiles = _checked_tiles(q, kv, execution) or flash.PLAIN
+    return softmax.by_token(flash.in_spans(*softmax.by_kv_head(q, *kv), spans, sinks, tiles))
 
 
 def _over_shards(
@@ -159,15 +196,14 @@ def _over_shards(
 ) -> Array:
     """Context parallelism. A window layer fetches one window of keys, and a global layer fetches all."""
     assert not layout.shared, "a shared prefix would have to be sent to every shard"
-    backend = execution.backend(q.dtype)
     if window:
         before = context.halo((*kv, layout.reach), window - 1, execution)
-        return (backend.window_attention or _in_window)(q, kv, sinks, layout.reach, window, before)
+        return _in_window(q, kv, sinks, layout.reach, window, before, execution)
     with jax.named_scope("gather_kv"):
         whole = execution.gather(kv, "sequence", 1)
     spans = visibility.row_spans(layout, context.row_indices(q.shape[1], execution))
 
     def attend(queries: tuple[Array, Spans]) -> Array:
-        return _in_spans(queries[0], whole, sinks, queries[1], backend)
+        return _in_spans(queries[0], whole, sinks, queries[1], execution)
 
     return context.balanced(attend, (q, spans), execution)

@@ -22,8 +22,8 @@ class Execution:
 
     Attributes:
       mesh: The devices; None leaves placement to JAX.
-      kernels: "auto" uses the platform's back end (see `backends`): Pallas on a TPU, and C++ for bfloat16 on
-        a CPU. "xla" uses plain JAX everywhere, and "interpret" runs the TPU's kernels in a slow interpreter.
+      kernels: "auto" uses the platform's back end (see `backends`): Pallas on a TPU, cuDNN on a GPU, and C++
+        on a CPU. "xla" uses plain JAX everywhere, and "interpret" runs the TPU's kernels, slowly, on any.
       remat: What the backward pass keeps of each layer: everything ("none"), the outputs of its
         projections ("matmuls"), or only its input ("full").
       unroll: Whether to write out every layer, which makes compile time grow with depth.

@@ -3,6 +3,7 @@
 Packed rows, cache pages and draft blocks all go through these functions.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.matmul import matmul
 
-_HIDDEN = -1e30  # Finite, so that a query that sees no key of a piece gives no NaN.
+HIDDEN = -1e30  # Finite, so that a query that sees no key of a piece gives no NaN.
 
 
 class Piece(NamedTuple):
@@ -23,9 +24,17 @@ class Piece(NamedTuple):
     values: Float[Array, "B K G T V"]  # Σ exp(logit − peak) · v.
 
 
+Attend = Callable[[Array, Array, Array, Array], Piece]  # `attend`, or a kernel in its place.
+
+
 def group_queries(q: Float[Array, "B T H D"], kv_heads: int) -> Float[Array, "B K G T D"]:
     batch, length, heads, dim = q.shape
     return q.reshape(batch, length, kv_heads, heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
+
+
+def by_token(x: Float[Array, "B K G T V"]) -> Float[Array, "B T H V"]:
+    """Undoes `group_queries`."""
+    return jax.lax.collapse(x.transpose(0, 3, 1, 2, 4), 2, 4)
 
 
 def by_kv_head(
@@ -43,7 +52,7 @@ def attend(
 ) -> Piece:
     *heads, group, length, dim = q.shape
     logits = matmul(q.reshape(*heads, group * length, dim), k, transpose=True) * dim**-0.5
-    logits = jnp.where(visible[:, None, None], logits.reshape(*heads, group, length, -1), _HIDDEN)
+    logits = jnp.where(visible[:, None, None], logits.reshape(*heads, group, length, -1), HIDDEN)
     peak = jax.lax.stop_gradient(logits.max(axis=-1))
     weights = jnp.exp(logits - peak[..., None])
     values = matmul(weights.reshape(*heads, group * length, -1), v)
@@ -68,10 +77,8 @@ def merge_devices(piece: Piece, execution: Execution, logical: str) -> Piece:
 
 def normalize(piece: Piece, sinks: Float[Array, "H"] | None) -> Float[Array, "B T H V"]:
     """p_ij = exp(a_ij) / (exp(s_h) + Σ_j' exp(a_ij')): the sink s_h has no value (report, section 2)."""
-    batch, kv_heads, group, length, dim = piece.values.shape
     if sinks is not None:
-        logit = sinks.astype(jnp.float32).reshape(kv_heads, group, 1)
+        logit = sinks.astype(jnp.float32).reshape(*piece.peak.shape[1:3], 1)
         peak = jax.lax.stop_gradient(logit)
         piece = merge(piece, Piece(peak, jnp.exp(logit - peak), jnp.zeros(())))
-    out = piece.values / piece.mass[..., None]
-    return out.transpose(0, 3, 1, 2, 4).reshape(batch, length, kv_heads * group, dim)
+    return by_token(piece.values / piece.mass[..., None])

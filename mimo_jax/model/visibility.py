@@ -1,7 +1,7 @@
 """Which keys each query sees.
 
 `sees` is the rule. The other functions apply it to each way in which keys are stored, and give XLA's paths
-their masks. The Pallas and C++ kernels apply the same rule themselves, one tile at a time.
+and cuDNN their masks. The Pallas and C++ kernels apply the same rule themselves, one tile at a time.
 """
 
 import functools
@@ -68,6 +68,14 @@ def in_spans(spans: Spans, start: Array, size: int) -> Bool[Array, "B T size"]:
     return sees(
         start + jnp.arange(size), first=spans.first[..., None], last=spans.last[..., None], reach=reach
     )
+
+
+def seen_keys(spans: Spans, count: int) -> Bool[Array, "count"]:
+    """The keys that some query may see, found without a mask. For a stretch of a causal row it is exact."""
+    sighted = spans.first <= spans.last
+    first, earliest = (jnp.where(sighted, x, count).min(axis=1, keepdims=True) for x in spans[:2])
+    seen = sees(jnp.arange(count), first=first, last=jnp.where(sighted, spans.last, -1).max(1, keepdims=True))
+    return (seen if spans.key_reach is None else seen & (earliest < spans.key_reach)).any(axis=0)
 
 
 def in_rows(

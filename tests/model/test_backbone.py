@@ -11,7 +11,7 @@ from support import reference
 from support.models import LLAMA, MIMO, random_params
 
 from mimo_jax.data.packing import BatchShape, Example, pack
-from mimo_jax.model import attention, blockwise
+from mimo_jax.model import attention, flash
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.layout import Layout
@@ -129,7 +129,7 @@ def test_execution_settings_change_nothing(execution):
 @pytest.mark.parametrize("share", [False, True], ids=["apart", "shared"])
 def test_long_rows_take_one_block_of_logits_at_a_time(share, monkeypatch):
     monkeypatch.setattr(attention, "_SHORT_ROW", 16)
-    monkeypatch.setattr(blockwise, "_SPAN_BLOCK", (5, 7))
+    monkeypatch.setattr(flash, "PLAIN", dataclasses.replace(flash.PLAIN, queries=5, keys=7))
     examples = branching(LLAMA, 11, (1, 5, 20) if share else (1, 9))
     batch = packed(examples, 1, 47, share)
     assert "47,47]" not in str(run.trace(LLAMA, Execution(), random_params(LLAMA), batch).jaxpr)

@@ -21,8 +21,8 @@ def on(platform, **settings):
     [
         ("tpu", "auto", "pallas", 128),
         ("tpu", "xla", "xla", 16),
-        ("gpu", "auto", "xla", 16),
-        ("cpu", "auto", "xla", 16),  # Its kernels are for bfloat16.
+        ("gpu", "auto", "xla", 16),  # Its kernels are for bfloat16,
+        ("cpu", "auto", "xla", 16),  # and so are these.
         ("cpu", "interpret", "pallas", 16),
         ("another", "auto", "xla", 16),
     ],

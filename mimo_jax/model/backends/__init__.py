@@ -45,7 +45,12 @@ PLATFORMS = {
         launches_ahead=False,
     ),
     "gpu": Platform(
-        None, row_read=512, tile_read=512, costly_launches=True, prefill_tokens=2048, narrow_inputs=True
+        "gpu:BACKEND",
+        row_read=512,
+        tile_read=512,
+        costly_launches=True,
+        prefill_tokens=2048,
+        narrow_inputs=True,
     ),
     # A TPU's decode kernel makes one memory transfer for each page, so its pages are large.
     "tpu": Platform(

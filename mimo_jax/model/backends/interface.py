@@ -1,10 +1,27 @@
 """The operations for which a back end may supply a kernel."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 Kernel = Callable[..., Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Attention of one block of queries to one block of keys, from which `flash.py` builds whole rows.
+
+    Both functions take (q [B K G T D], k [B K S D], v [B K S V], visible [B T S], causal). `causal` says
+    whether `visible` hides every key after the query's own index; None means that it varies between calls.
+    """
+
+    name: str  # Whose they are, for a warning.
+    attend: Callable[..., Any]  # Returns a `Piece`. It needs no gradient.
+    gradients: Callable[..., Any]  # (..., the whole row's output, normalisers, cotangent): of q, k and v.
+    queries: int  # The most in a tile,
+    keys: int  # of each.
+    widest: Callable[[Any], float] = lambda device: math.inf  # The widest head that they take on a device.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +39,7 @@ class Backend:
     causal_attention: Kernel = None  # (..., layout, window, past). It returns None to leave a case to XLA.
     window_attention: Kernel = None  # (..., reach, window, before), for a row that is split over devices.
     span_attention: Kernel = None  # (..., spans, narrow), for long or split rows, and for encoders.
+    attention_tiles: Tiles | None = None  # For what those leave. They must pass `self_check.py` at first use.
 
     # `cache/`. These take (q [B K G T D], the stored kv, layer, cursor, v_dim, ...) and return a `Piece`.
     ring_attention: Kernel = None  # (..., window)

@@ -3,6 +3,7 @@
 Along the context axis, C devices share each page: position p lies on device p mod C, as its token p // C.
 """
 
+import functools
 from typing import Self
 
 import flax.struct
@@ -67,6 +68,7 @@ class Pages:
         cursor: Cursor,
         window: int | None,
         execution: Execution,
+        attend: softmax.Attend = softmax.attend,
     ) -> softmax.Piece:
         """Merges attention over the cached keys into `own`, which is replicated over the context axis."""
         assert window is None
@@ -77,19 +79,25 @@ class Pages:
         if kernel := execution.backend(q.dtype).paged_attention:
             piece = softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1]))
         else:
-            piece = self._read_in_tiles(q, own, layer, cursor, execution.tuning)
+            piece = self._read_in_tiles(q, own, layer, cursor, execution.tuning, attend)
         return softmax.merge_devices(piece, execution, "cached_tokens")
 
     def _read_in_tiles(
-        self, q: Array, own: softmax.Piece, layer: Array, cursor: Cursor, tuning: Platform
+        self,
+        q: Array,
+        own: softmax.Piece,
+        layer: Array,
+        cursor: Cursor,
+        tuning: Platform,
+        attend: softmax.Attend,
     ) -> softmax.Piece:
         """XLA's path. Its work grows with the longest row, not with the page table's width.
 
         Neighbouring rows often have the same prompt. Pages that a whole tile of rows shares are read once.
         """
-        tile_read, row_read = tuning.tile_read, tuning.row_read
+        tile_read, row_read, read = tuning.tile_read, tuning.row_read, functools.partial(self._read, attend)
         if len(q) % _TILE or (tuning.costly_launches and cursor.pages.shape[1] * self.size <= row_read):
-            return self._read(q, own, layer, cursor, jnp.zeros_like(cursor.lengths), tile_read)
+            return read(q, own, layer, cursor, jnp.zeros_like(cursor.lengths), tile_read)
         shared = _shared_prefix(cursor, self.size)
 
         def tiled(x: Array) -> Array:  # [B K G ...] → [B/tile K tile·G ...]
@@ -100,15 +108,22 @@ class Pages:
             x = x.reshape(*x.shape[:2], _TILE, -1, *x.shape[3:]).swapaxes(1, 2)
             return x.reshape(-1, *x.shape[2:])
 
-        piece = self._read(
+        piece = read(
             tiled(q), jax.tree.map(tiled, own), layer, shared, jnp.zeros_like(shared.lengths), tile_read
         )
-        return self._read(
+        return read(
             q, jax.tree.map(untiled, piece), layer, cursor, jnp.repeat(shared.lengths, _TILE), row_read
         )
 
     def _read(
-        self, q: Array, piece: softmax.Piece, layer: Array, cursor: Cursor, starts: Int[Array, "B"], span: int
+        self,
+        attend: softmax.Attend,
+        q: Array,
+        piece: softmax.Piece,
+        layer: Array,
+        cursor: Cursor,
+        starts: Int[Array, "B"],
+        span: int,
     ) -> softmax.Piece:
         """Merges in each row's keys from `starts`, where a page begins, up to its length."""
         batch, heads = q.shape[:2]
@@ -124,7 +139,7 @@ class Pages:
                 x.at[index].get(mode="promise_in_bounds").reshape(batch, heads, span, -1) for x in self.kv
             )
             visible = visibility.in_pages(cursor.lengths, positions)
-            return softmax.merge(piece, softmax.attend(q, from_storage(k), from_storage(v), visible))
+            return softmax.merge(piece, attend(q, from_storage(k), from_storage(v), visible))
 
         return jax.lax.fori_loop(0, ceil_div(jnp.max(cursor.lengths - starts), span), read, piece)
 

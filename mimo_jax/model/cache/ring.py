@@ -48,6 +48,7 @@ class Ring:
         cursor: Cursor,
         window: int | None,
         execution: Execution,
+        attend: softmax.Attend = softmax.attend,
     ) -> softmax.Piece:
         """Merges attention over the cached keys into `own`. The queries come right after those keys."""
         window = window or self.size + q.shape[3]
@@ -55,7 +56,7 @@ class Ring:
             return softmax.merge(own, kernel(q, self.kv, layer, cursor, own.values.shape[-1], window))
         visible = visibility.in_ring(cursor.lengths, self.size, q.shape[3], window)
         k, v = from_storage(jax.tree.map(lambda x: x[layer, : len(q)], self.kv))
-        return softmax.merge(own, softmax.attend(q, k, v, visible))
+        return softmax.merge(own, attend(q, k, v, visible))
 
     def in_order(self, layer: Array, cursor: Cursor, like: KV) -> tuple[Array, Array, Bool[Array, "B size"]]:
         """Keys and values [B size K D] from oldest to newest, shaped as `like`, and a mask of real ones."""
