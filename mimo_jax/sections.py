@@ -9,6 +9,7 @@ import ast
 import contextlib
 import dataclasses
 import json
+import math
 import numbers
 import os
 import types
@@ -24,9 +25,12 @@ Section = TypeVar("Section")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def checked(kind: type[Section], values: Mapping[str, Any]) -> Section:
-    """Builds a section from a user's values. Refuses an unknown key, a wrong type or a bad value."""
-    return _Reader(kind, stored=False).section(values, kind, "")
+def checked(kind: type[Section], values: Mapping[str, Any], finite: bool = False) -> Section:
+    """Builds a section from a user's values. Refuses an unknown key, a wrong type or a bad value.
+
+    `finite` refuses infinite numbers too. A config may need one, as for a clip bound that never binds.
+    """
+    return _Reader(kind, stored=False, finite=finite).section(values, kind, "")
 
 
 def as_stored(kind: type[Section], values: Mapping[str, Any]) -> Section:
@@ -78,6 +82,7 @@ def _parse(text: str, kind: Any) -> Any:
 class _Reader:
     root: type
     stored: bool
+    finite: bool = False
 
     def value(self, value: Any, kind: Any, key: str) -> Any:
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -98,6 +103,8 @@ class _Reader:
             return {name: self.value(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
         if origin is tuple and isinstance(value, list | tuple):
             return tuple(self.value(item, arguments[0], key) for item in value)
+        if self.finite and value in (math.inf, -math.inf):
+            raise UserError(f"{key} must be finite, not {value!r}")
         return _scalar(value, origin or kind, key)
 
     def section(self, values: Any, kind: Any, key: str) -> Any:

@@ -478,6 +478,16 @@ def test_a_damaged_card_is_named(tmp_path, changes):
         hf.read_card(tmp_path)
 
 
+def test_a_card_with_an_infinite_number_is_refused(tmp_path):
+    hf.write_card(hf.ModelCard(MIMO), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["config"]
+    config["global_attention"]["rope_theta"] = float("inf")
+    update_json(tmp_path / "config.json", config=config)
+    with pytest.raises(UserError, match=r"config\.global_attention\.rope_theta must be finite"):
+        hf.read_card(tmp_path)
+    assert mimo_jax.load_config({"ppo": {"high": float("inf")}, "loss": "ppo"}).ppo.high == float("inf")
+
+
 def test_a_hub_model_comes_with_its_subfolders(make, tmp_path, monkeypatch):
     folder, snapshot = make()[0], tmp_path / ("a" * 40)
 

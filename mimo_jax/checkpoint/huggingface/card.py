@@ -136,7 +136,7 @@ def read_config(folder: epath.Path) -> tuple[dict[str, Any], ModelConfig]:
 def _own(stored: Mapping[str, Any]) -> _Stored:
     storage.check_format_version(stored.get("format_version"), _FORMAT_VERSION, "the card")
     try:
-        return sections.checked(_Stored, stored)
+        return sections.checked(_Stored, stored, finite=True)
     except UserError as error:
         raise UserError(f"it is not as mimo-jax wrote it ({error}): restore it") from error
 

@@ -134,10 +134,7 @@ def backbone_sizes(fields: Fields, default_eps: float = 1e-6) -> dict[str, Any]:
 
 def changed(settings: Settings, values: Mapping[str, Any]) -> Settings:
     """Returns a copy of a dataclass, with some fields replaced by type-checked values from JSON."""
-    for key, value in values.items():
-        if any(x in (math.inf, -math.inf) for x in (value if isinstance(value, list) else [value])):
-            raise UserError(f"{key} must be finite, not {value!r}")
-    return sections.checked(type(settings), sections.plain(settings) | dict(values))
+    return sections.checked(type(settings), sections.plain(settings) | dict(values), finite=True)
 
 
 def changes(ours: Any, described: Any) -> dict[str, Any]:
