@@ -26,7 +26,6 @@ from mimo_jax.errors import UserError, require_at_least
 from mimo_jax.limits import MAX_COMPLETIONS, require_counts, require_product
 from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.loaded.stored import DTYPE, Draft, load_for_sampling, load_for_scoring
-from mimo_jax.model.config import ModelConfig
 from mimo_jax.rl.types import ONLY_SOURCE, Segment
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
@@ -42,7 +41,8 @@ from mimo_jax.stages.shared_config import EvalConfig
 Path = str | os.PathLike[str]
 _SLOTS = 32
 _SLOT_TOKENS = 1 << 16  # Fewer slots for long sequences, so that the caches stay within this.
-_SCORE_TOKENS = 512
+_SCORE_WIDTH = 1024  # Shorter rows are scored side by side, in passes of so many tokens.
+_GROUP_TOKENS = 8 * _SCORE_WIDTH
 
 
 def _check_counts(n: int, seed: int) -> None:
@@ -180,29 +180,38 @@ def score(
     )
     tokenizer = opened.card.tokenizer
     rows = read_inputs(inputs, tokenizer, config.vocab_size, config.max_positions, options, with_replies=True)
+    narrowest = _score_width(min(sum(len(row.tokens) - 1 for row in rows), _SCORE_WIDTH))
     with progress.bar("score", len(rows)) as advance:
         for group in _in_groups(rows):
-            starts = np.cumsum([0, *(len(row.tokens) - 1 for row in group)])
-            logprobs = np.zeros(starts[-1], np.float32)
-            examples = [
-                _to_score(row, at) for row, at in zip(group, starts, strict=False) if len(row.tokens) > 1
-            ]
-            for values, scores in loaded.score(HeldExamples(examples), _score_shape(len(logprobs), config)):
-                logprobs[values["places"]] = scores
-            for part in np.split(logprobs, starts[1:-1]):
+            for logprobs in _score_group(loaded, group, narrowest):
                 advance()
-                yield {"logprobs": part.tolist()}
+                yield {"logprobs": logprobs.tolist()}
 
 
 def _in_groups(rows: list[Segment]) -> Iterator[list[Segment]]:
-    """Groups neighbouring rows, to be scored in one pass. A long row goes alone."""
-    group: list[Segment] = []
+    """Groups enough neighbouring rows to pack them tightly, and few enough that results keep coming."""
+    group, tokens = list[Segment](), 0
     for row in rows:
-        if group and sum(len(each.tokens) for each in (*group, row)) > _SCORE_TOKENS:
+        if group and tokens + len(row.tokens) > _GROUP_TOKENS:
             yield group
-            group = []
+            group, tokens = [], 0
         group.append(row)
+        tokens += len(row.tokens)
     yield group
+
+
+def _score_group(loaded: LoadedModel, rows: list[Segment], narrowest: int) -> list[np.ndarray]:
+    """All rows that fit `narrowest` are packed at that width, so that they share one program."""
+    config, starts = loaded.card.config, np.cumsum([0, *(len(row.tokens) - 1 for row in rows)])
+    logprobs, by_width = np.zeros(starts[-1], np.float32), dict[int, list[Example]]()
+    for row, start in zip(rows, starts, strict=False):
+        if fed := len(row.tokens) - 1:
+            by_width.setdefault(max(narrowest, _score_width(fed)), []).append(_to_score(row, start))
+    for width, examples in by_width.items():
+        shape = BatchShape(1, width, width, config.vocab_size, False, encoders=Encoders.of(config))
+        for values, scores in loaded.score(HeldExamples(examples), shape):
+            logprobs[values["places"]] = scores
+    return np.split(logprobs, starts[1:-1])
 
 
 def _to_score(row: Segment, start: int) -> Example:
@@ -212,10 +221,10 @@ def _to_score(row: Segment, start: int) -> Example:
     return Example(row.tokens[:-1], index, values, media=row.media)
 
 
-def _score_shape(tokens: int, config: ModelConfig) -> BatchShape:
-    """One row, whose width is a power of two or a multiple of 2,048, so that few shapes compile."""
-    width = min(max(64, 1 << (tokens - 1).bit_length()), round_up(max(tokens, 1), 2048))
-    return BatchShape(1, width, width, config.vocab_size, False, encoders=Encoders.of(config))
+def _score_width(tokens: int) -> int:
+    """Each width is a program to compile, so there are few: powers of two, and then steps of up to 2,048."""
+    power = max(64, 1 << (tokens - 1).bit_length())
+    return power if power <= _SCORE_WIDTH else round_up(tokens, min(power // 4, 2048))
 
 
 def evaluate(

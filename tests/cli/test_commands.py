@@ -6,6 +6,8 @@ import pytest
 from support import runs
 
 import mimo_jax
+from mimo_jax import inference
+from mimo_jax.loaded.model import LoadedModel
 
 STOP = 1
 TOKENS = [[3, 5, 6, 7, 8, 9, 10, 4], [3], [3, 14, 4], [3, 1, 0, 12, 4]]
@@ -96,6 +98,31 @@ def test_a_rows_score_does_not_depend_on_its_neighbours(project):
         np.testing.assert_allclose(scores("plain", [rows[place]])[0], together[place], atol=1e-5)
     with pytest.raises(mimo_jax.UserError, match="input 1 is 'text'"):
         next(mimo_jax.score("plain", ["text"]))
+
+
+def test_rows_are_scored_tightly_packed_and_in_their_order(project, monkeypatch):
+    rng, model, passes = np.random.default_rng(0), project.plain(), []
+    rows = [rng.integers(0, 16, length) for length in (41, 41, 41, 25, 1, 25, 25, 41, 25)]
+    alone, score = [scores(model, [row])[0] for row in rows[2:6]], LoadedModel.score
+
+    def counted(self, examples, shape):
+        found = score(self, examples, shape)
+        passes.extend([shape.tokens] * len(found))
+        return found
+
+    monkeypatch.setattr(LoadedModel, "score", counted)
+    monkeypatch.setattr(inference, "_SCORE_WIDTH", 64)
+    for group_tokens, count in ((1000, 4), (150, 5)):  # In all, the rows fill four passes exactly.
+        monkeypatch.setattr(inference, "_GROUP_TOKENS", group_tokens)
+        passes.clear()
+        np.testing.assert_allclose(np.hstack(scores(model, rows)[2:6]), np.hstack(alone), atol=1e-5)
+        assert passes == [64] * count
+
+
+def test_a_long_row_is_padded_by_less_than_half():
+    widths = {tokens: inference._score_width(tokens) for tokens in range(1025, 20_000)}
+    assert all(tokens <= width < 1.5 * tokens for tokens, width in widths.items())
+    assert len(set(widths.values())) <= 12
 
 
 def test_an_export_scores_samples_and_trains_like_its_run(project):
