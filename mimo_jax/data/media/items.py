@@ -117,7 +117,10 @@ def _run_from(item: Item, config: VisionConfig) -> Float[np.ndarray, "slices pat
             times = frame_times(item.media, config)[item.part :][: _run_length(item, config)]
             frames, per_slice = streams.read_frames(content, form, times.ravel().tolist()), config.frames
         pixels = np.stack([pictures.resized(frame, rows * patch, columns * patch) for frame in frames])
-    pixels = (pixels / 255 - np.float32(config.mean)) / np.float32(config.std)  # type: ignore[arg-type]
+    lines = pixels.reshape(-1, columns * patch * 3)  # In place and by whole lines, which is much quicker.
+    lines /= 255
+    lines -= np.resize(np.array(config.mean, np.float32), lines.shape[1])
+    lines /= np.resize(np.array(config.std, np.float32), lines.shape[1])
     grid = pixels.reshape(-1, per_slice, rows // merge, merge, patch, columns // merge, merge, patch, 3)
     grid = np.broadcast_to(grid, (len(grid), config.frames, *grid.shape[2:]))
     return grid.transpose(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(len(grid), rows * columns, -1)

@@ -17,7 +17,7 @@ MAX_PIXELS = 1 << 26
 MAX_SIDE = 65_535
 MAX_DECODING_BYTES = 1 << 29  # Most formats take seven a pixel: four in Pillow, and three in the result.
 _WEBP_BYTES = 20  # For each pixel. Its decoder keeps two canvases, and hands over a copy.
-_STRIP_PIXELS = 1 << 20  # Converted or resized at a time, so that the copies on the way stay small.
+_STRIP_PIXELS = 1 << 15  # Converted or resized at a time, so that the copies on the way fit the CPU's cache.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _JPEG_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e][\x01-\x04]")
 _MAX_SCANS = 100  # Each is a pass over all pixels. Encoders write about ten.
@@ -152,10 +152,11 @@ def resized(pixels: Pixels, height: int, width: int) -> Float[np.ndarray, "heigh
     result = np.empty((height, width, 3), np.float32)
     above, below, down = _neighbours(pixels.shape[0], height)
     left, right, across = _neighbours(pixels.shape[1], width)
-    down, across = down[:, None, None], across[:, None]
+    # NumPy is slow when its innermost loop runs over three colours only, so no weight is broadcast there.
+    down, across = down[:, None, None], np.repeat(across[:, None], 3, 1)
     for strip in _strips(height, max(width, pixels.shape[1])):
         rows = pixels[above[strip]] * (1 - down[strip]) + pixels[below[strip]] * down[strip]
-        result[strip] = rows[:, left] * (1 - across) + rows[:, right] * across
+        result[strip] = rows.take(left, 1) * (1 - across) + rows.take(right, 1) * across
     return result
 
 
