@@ -103,8 +103,11 @@ class Command:
 
 def _print_rows(rows: Iterable[Mapping[str, Any]], indent: int | None = None) -> None:
     for row in rows:
-        strict = json.loads(json.dumps(row), parse_constant=lambda _: None)  # JSON has no NaN or infinity.
-        print(json.dumps(strict, indent=indent), flush=True)
+        try:
+            text = json.dumps(row, indent=indent, allow_nan=False)
+        except ValueError:  # JSON has no NaN or infinity.
+            text = json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None), indent=indent)
+        print(text, flush=True)
 
 
 def _aside(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -16,6 +16,7 @@ from mimo_jax.errors import UserError
 MAX_DEPTH = 100  # The deepest nesting of lists and objects.
 MAX_SIZE = 1 << 27  # Of one row: its bytes in a file of lines, or else its characters and list entries.
 _ABSENT = object()
+_TEXTS, _LISTS = (str, bytes), (list, tuple)  # A union such as `str | bytes` is built anew at each use.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,10 +125,12 @@ def check_value(value: Any, where: str, depth: int = MAX_DEPTH) -> Any:
     for _ in range(depth + 1):
         below: list[Any] = []
         for item in level:
-            if isinstance(item, str | bytes):
+            if isinstance(item, _TEXTS):
                 size += len(item)
-            elif isinstance(item, list | tuple | dict):
-                below += item.values() if isinstance(item, dict) else item
+            elif isinstance(item, dict):
+                below += item.values()
+            elif isinstance(item, _LISTS):
+                below += item
         if (size := size + len(below)) > MAX_SIZE:
             raise too_large(where)
         if not (level := below):

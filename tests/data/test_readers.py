@@ -10,6 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from mimo_jax.data.parquet import parquet_rows
+from mimo_jax.data.python_text import python_literal
 from mimo_jax.data.readers import read_rows
 from mimo_jax.errors import UserError
 
@@ -179,6 +180,15 @@ def test_broken_files_name_the_place(read, name, content, message):
 def test_a_python_literal_may_hold_quotes_and_spaces_inside_a_string(read):
     (row,) = read("a.tsv", "q\treward_model\nx\t{'ground_truth':[\"'1' '2'\", '3']}")
     assert row.get("reward_model") == {"ground_truth": ["'1' '2'", "3"]}
+
+
+@pytest.mark.parametrize("gap", ["", " ", "\n\t", " \\\n", " r", " U", "\nRb"])
+@pytest.mark.parametrize("quote", ["'", '"', "'''"])
+def test_adjacent_strings_are_refused_however_they_are_written(gap, quote):
+    first = "b" * gap.endswith("b") + f"{quote}a{quote}"
+    assert python_literal(f"[{first},{gap}{quote}b{quote}]")[1] in ("b", b"b")
+    with pytest.raises(ValueError, match="not one literal"):
+        python_literal(f"[{first}{gap}{quote}b{quote}]")
 
 
 def test_deep_nesting_is_refused(read):
