@@ -10,7 +10,7 @@ from mimo_jax import mesh
 from mimo_jax.checkpoint import huggingface as hf
 from mimo_jax.checkpoint import sources
 from mimo_jax.checkpoint.huggingface import bundles, placement, tensor_names
-from mimo_jax.checkpoint.huggingface.tensor_files import read_entries
+from mimo_jax.checkpoint.huggingface.tensor_files import copy_into, read_entries
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
 from mimo_jax.model.parameters import parameter_shardings
@@ -53,7 +53,14 @@ def test_a_host_reads_each_row_of_its_experts_once_and_no_other():
 
     halves = [((0, 2), (2, 3), (start, start + 8), (5, 10)) for start in (0, 8)]
     placement._assembled(weights, tensors, halves, np.dtype(np.float32))
-    assert read == [((0, 2), slice(5, 10)), ((1, 2), slice(5, 10))]
+    assert sorted(read) == [((0, 2), slice(5, 10)), ((1, 2), slice(5, 10))]
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 1), (5, 32), (70, 33), (2, 3, 100)], ids=str)
+def test_a_transposed_array_is_copied_whole(shape):
+    source, target = np.arange(np.prod(shape)).reshape(shape[::-1]).T, np.full(shape, -1)
+    copy_into(target, source)
+    np.testing.assert_array_equal(target, source, strict=True)
 
 
 @pytest.fixture

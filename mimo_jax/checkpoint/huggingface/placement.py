@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -13,11 +15,13 @@ from numpy.typing import DTypeLike
 
 from mimo_jax.checkpoint.huggingface.bundles import slabs
 from mimo_jax.checkpoint.huggingface.reading import Weights
+from mimo_jax.checkpoint.huggingface.tensor_files import copy_into
 from mimo_jax.checkpoint.huggingface.tensor_names import Tensor
 from mimo_jax.model.execution import Execution
 
 Bounds = tuple[tuple[int, int], ...]  # The start and the stop of one shard, on each axis of its leaf.
 _ALIGNMENT = 64
+_READERS = min(os.cpu_count() or 1, 4)  # Threads. Each holds a slab.
 _HOST_BYTES = 1 << 27  # A leaf's pieces are put together on the host only if they take less.
 
 
@@ -41,7 +45,7 @@ def on_host(weights: Weights, dtype: DTypeLike = np.float32) -> dict[str, Any]:
 def on_mesh(weights: Weights, like: Mapping[str, Any]) -> dict[str, Any]:
     """Reads the tree onto devices, with the types and shardings of `like`. uint16 means bfloat16's bits.
 
-    Each host reads only the rows that its own devices need, and holds a slab of them at a time.
+    Each host reads only the rows that its own devices need, and holds a few slabs of them at a time.
     """
     layouts, params = traverse_util.flatten_dict(dict(like), sep="/"), {}
     for path, tensors in _leaves(weights).items():
@@ -103,9 +107,14 @@ def _assembled(
     empty: Callable[..., np.ndarray] = np.empty,
 ) -> dict[Bounds, np.ndarray]:
     arrays = {piece: empty(_shape(piece), dtype) for piece in pieces}
-    for piece, corner, patch in _patches(weights, tensors, pieces, dtype):
-        place = tuple(slice(at, at + size) for at, size in zip(corner, patch.shape, strict=True))
-        arrays[piece][place] = patch
+
+    def fill(tensor: Tensor) -> None:
+        for piece, corner, patch in _patches(weights, [tensor], pieces, dtype):
+            place = tuple(slice(at, at + size) for at, size in zip(corner, patch.shape, strict=True))
+            copy_into(arrays[piece][place], patch)
+
+    with futures.ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(fill, tensors))
     return arrays
 
 

@@ -27,6 +27,7 @@ FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float6
 DTYPES = {code: jnp.dtype(name) for code, name in (FLOATS | {"F8_E4M3": "float8_e4m3fn", "U8": "u1"}).items()}
 _MAX_HEADER_BYTES = 10**8  # The format's own limit.
 _CHUNK_BYTES = 1 << 25
+_BAND = 32  # The columns of a transposed matrix that are copied at a time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,10 +110,26 @@ def write_file(path: epath.Path, headers: Mapping[str, Header], contents: Iterab
     with storage.streamed(path) as write:
         write(len(text).to_bytes(8, "little") + text)
         for content in contents:
-            data = content if isinstance(content, bytes) else content.tobytes()
+            data = content if isinstance(content, bytes) else _bytes_of(content)
             end -= len(data)
             write(data)
     assert end == 0, f"{path}: the data does not fit the header"
+
+
+def _bytes_of(array: np.ndarray) -> bytes:
+    if not array.flags.c_contiguous:
+        copy_into(ordered := np.empty(array.shape, array.dtype), array)
+        array = ordered
+    return array.tobytes()
+
+
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """`target[...] = source`. NumPy itself would transpose with a cache miss for each value."""
+    if source.strides[-1] == source.itemsize:
+        target[...] = source
+        return
+    for start in range(0, source.shape[-1], _BAND):
+        target[..., start : start + _BAND] = source[..., start : start + _BAND]
 
 
 def read_index(folder: epath.Path) -> dict[str, Any]:
