@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +59,13 @@ def count(text: str) -> int:
 
 def run(
     parser: argparse.ArgumentParser,
-    measure: Callable[[argparse.Namespace], dict[str, Any]],
+    measure: Callable[[argparse.Namespace], dict[str, Any] | Iterator[dict[str, Any]]],
     show: Callable[[dict[str, Any]], str] | None = None,
 ) -> dict[str, Any]:
-    """Measures, on the CPU unless JAX_PLATFORMS says otherwise; then writes and prints the result."""
+    """Measures, on the CPU unless JAX_PLATFORMS says otherwise; then writes and prints the result.
+
+    If `measure` yields its result as it grows, each is written, so an interrupted run keeps what it has.
+    """
     flags = parser.parse_args()
     if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
         os.environ.update(_NO_TPU | dict(os.environ))
@@ -71,11 +74,12 @@ def run(
     provenance = _provenance()  # First, since the checkout may change during a long run.
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        result = measure(flags)
+        measured = measure(flags)
+        for result in [measured] if isinstance(measured, dict) else measured:
+            text = json.dumps(_rounded({"format_version": _FORMAT_VERSION, **provenance, **result}), indent=2)
+            flags.out.write_text(text + "\n", "utf-8")
     except (UserError, subprocess.CalledProcessError) as error:
         parser.exit(1, f"error: {error}\n")
-    text = json.dumps(_rounded({"format_version": _FORMAT_VERSION, **provenance, **result}), indent=2)
-    flags.out.write_text(text + "\n", "utf-8")
     print(show(result) if show else text)
     return result
 

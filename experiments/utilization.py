@@ -31,12 +31,11 @@ from mimo_jax.native.products import product
 from mimo_jax.training.step import Trainer
 
 _SIDE = 8192 if harness.on_gpu() else 2048  # Of the matrices that measure the machine.
-_PRODUCTS = 16
 _EXPERTS = (16, 128)
 Work = tuple[Callable[[], Any], float]  # What to time, and its FLOPs.
 
 
-def products() -> dict[str, Work]:
+def products(count: int = 16) -> dict[str, Work]:
     """XLA's, our kernel's, and on a CPU PyTorch's if it is installed. Some CPUs do best to widen first."""
     x = jax.random.normal(jax.random.key(0), (_SIDE, _SIDE), jnp.bfloat16)
 
@@ -58,10 +57,10 @@ def products() -> dict[str, Work]:
         ways["torch_widened"] = lambda: tensor.float() @ tensor.float()
 
     def repeated(product: Callable[[], Any]) -> None:
-        for _ in range(_PRODUCTS):
+        for _ in range(count):
             product()
 
-    return {name: (functools.partial(repeated, way), 2 * _PRODUCTS * _SIDE**3) for name, way in ways.items()}
+    return {name: (functools.partial(repeated, way), 2 * count * _SIDE**3) for name, way in ways.items()}
 
 
 def gradient(config: ModelConfig, masters: Any, tokens: int, context: int, kernels: Any = "auto") -> Work:

@@ -15,12 +15,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import mimo_jax
 from experiments import harness
 from mimo_jax.data.rows import Row
 from mimo_jax.errors import UserError
-from mimo_jax.tasks.workbench import Workbench
 
 _PEER_SECONDS = 30
+
+
+def sandboxed(row: Row, bench: "mimo_jax.Workbench") -> bool:
+    environment, task = bench.open_task(row)
+    with environment.start(task) as episode:
+        return episode.play(environment.solution(task)).reward == 1
 
 
 def unsandboxed(row: Row, folder: str) -> bool:
@@ -43,17 +49,14 @@ def timed(verify: Callable[[Row], bool], rows: Sequence[Row], workers: int) -> t
 def measure(flags: argparse.Namespace) -> dict[str, Any]:
     if not flags.data:
         raise UserError("give --data=mbpp.jsonl, or set MIMO_TEST_DATA")
-    with Workbench("code") as bench, tempfile.TemporaryDirectory() as folder:
+    with mimo_jax.Workbench("code") as bench, tempfile.TemporaryDirectory() as folder:
         rows = bench.rows(flags.data, limit=flags.limit)
         if not all(row.get("code") and row.get("test_list") for row in rows):
             raise UserError(f"{flags.data} is not MBPP: its rows need `code` and `test_list`")
-
-        def sandboxed(row: Row) -> bool:
-            environment, task = bench.open_task(row)
-            with environment.start(task) as episode:
-                return episode.play(environment.solution(task)).reward == 1
-
-        arms = {"mimo-jax": sandboxed, "python -c": lambda row: unsandboxed(row, folder)}
+        arms = {
+            "mimo-jax": lambda row: sandboxed(row, bench),
+            "python -c": lambda row: unsandboxed(row, folder),
+        }
         rounds: dict[str, list[tuple[float, int]]] = {name: [] for name in arms}
         for verify in arms.values():
             timed(verify, rows[:8], flags.workers)  # Warms the file cache.
