@@ -20,7 +20,7 @@ COMPILE = uv pip compile pyproject.toml --extra=math --extra=serve --extra=visua
 # Container images often set it. Each of the tests' many processes would then compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test oracle tpu gpu race lint format venv oracle-venv tpu-compiler gpu-venv pins
+.PHONY: help demo test oracle tpu gpu race wide lint format venv oracle-venv tpu-compiler gpu-venv pins
 
 help:
 	@echo "make demo     Train a small MiMo from random weights; SEED=1 or WORKDIR=DIR starts another run"
@@ -29,6 +29,7 @@ help:
 	@echo "make tpu      Install libtpu and run the tests against the TPU compiler; CI does not"
 	@echo "make gpu      On a machine with an NVIDIA GPU, run the tests, the demo and the benchmarks on it"
 	@echo "make race     Time mimo-jax beside TRL, Tunix, transformers and llama.cpp; ARGS=--help for the flags"
+	@echo "make wide     Time every feature beside a peer or a limit, and rank the gaps"
 	@echo "make lint     Check style, types and imports; make format mends the style"
 
 demo: venv
@@ -54,6 +55,9 @@ gpu: gpu-venv
 
 race: oracle-venv
 	$(ORACLE_VENV)/bin/python -m experiments.race $(ARGS)
+
+wide: oracle-venv
+	$(ORACLE_VENV)/bin/python -m experiments.wide $(ARGS)
 
 lint: venv
 	$(VENV)/bin/ruff check
