@@ -40,7 +40,9 @@ def peak_memory_gb() -> float:
     )
 
 
-def run_ours(job: Job, folder: Path, optimizer: str, lora_rank: int = 0) -> dict[str, Any]:
+def run_ours(
+    job: Job, folder: Path, optimizer: str, lora_rank: int = 0, dtype: str | None = None
+) -> dict[str, Any]:
     """`mimo-jax train --config=grpo`. The peak memory includes the last checkpoint's save."""
     import jax.monitoring
 
@@ -55,7 +57,7 @@ def run_ours(job: Job, folder: Path, optimizer: str, lora_rank: int = 0) -> dict
         "seed": job.seed,
         "steps": job.steps,
         "model.source": job.model,
-        "model.dtype": "bfloat16",
+        **({"model.dtype": dtype} if dtype else {}),
         "model.lora.rank": lora_rank,
         "data.train": job.data,
         "data.prompt_format": "chat",
@@ -94,6 +96,7 @@ def run_ours(job: Job, folder: Path, optimizer: str, lora_rank: int = 0) -> dict
     return {
         "steps": steps,
         "peak_memory_gb": peak,
+        "dtype": json.loads((workdir / "config.json").read_text())["config"]["model"]["dtype"],
         "compile_seconds": sum(seconds for done, seconds in compilations if done == 0),
         "compilations_after_first_step": sum(0 < done < job.steps for done, _ in compilations),
     }
@@ -274,6 +277,8 @@ _TRL = harness.KEEP_FREED_MEMORY
 _TUNIX = _TRL | harness.HUGE_PAGES | {"MALLOC_ARENA_MAX": "1", "HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}
 ARMS = {
     "adamw": Arm(functools.partial(run_ours, optimizer="adamw")),
+    "adamw_bfloat16": Arm(functools.partial(run_ours, optimizer="adamw", dtype="bfloat16")),
+    "adamw_float32": Arm(functools.partial(run_ours, optimizer="adamw", dtype="float32")),
     "muown": Arm(functools.partial(run_ours, optimizer="muown")),
     "lora": Arm(functools.partial(run_ours, optimizer="adamw", lora_rank=LORA_RANK)),
     "trl": Arm(functools.partial(run_trl, batch=4), "trl", _TRL),

@@ -1,9 +1,9 @@
 """Times a GRPO step of mimo-jax, TRL and Tunix, side by side.
 
 All take 4 x 8 rollouts of up to 64 tokens at top-p 0.97, on the same prompts in the same order, and
-drop no group. Weights are float32; compute is bfloat16, but float32 in trl_float32 and tunix. Each arm
-has a process of its own, and they run in turn. With JAX_PLATFORMS=cuda, they use a GPU, and the peak
-memory is the GPU's. Leave the machine otherwise idle.
+drop no group. Weights are float32. An arm computes in the type in its name; otherwise ours take the default,
+trl bfloat16 and tunix float32. Each arm has a process of its own, and they run in turn. With
+JAX_PLATFORMS=cuda, they use a GPU, and the peak memory is the GPU's. Leave the machine otherwise idle.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from mimo_jax.errors import UserError
 def default_arms() -> list[str]:
     if harness.on_gpu():
         return ["adamw", "muown", "trl_32x1"]
-    left_out = {"lora", "trl_8x4", "trl_32x1"}
+    left_out = {"adamw_bfloat16", "adamw_float32", "lora", "trl_8x4", "trl_32x1"}
     if peers.torch_emulates_bfloat16():
         progress.say("PyTorch emulates bfloat16 on this processor, so TRL runs in float32 only.")
         left_out.add("trl")
@@ -104,7 +104,7 @@ def show(result: dict[str, Any]) -> str:
     header = ["Arm", "Step, s", "Generation", "Tokens", "First step, s", "Peak GB"]
     rows = [
         [
-            name,
+            f"{name} ({arm['dtype']})" if "dtype" in arm and arm["dtype"] not in name else name,
             harness.with_range(arm["median_seconds"], arm["min_seconds"], arm["max_seconds"]),
             f"{arm['generation_share']:.0%}",
             f"{arm['completion_tokens_per_step']:.0f}",

@@ -89,7 +89,7 @@ def sample(
       seed: The same seed gives the same completions.
       draft: Speculate with the model's drafter: True, the size of a block, or "auto" for the fastest.
       draft_fp8: Hold the drafter's matrices in FP8.
-      dtype: "float32" or "bfloat16".
+      dtype: "float32", "bfloat16", or "auto" for the faster on this machine.
       source: If the workdir trained on a mixture, the source whose way of prompting to use.
       system_prompt, prompt_format, prompt_template, chat_template_kwargs: As the config's keys under `data`.
         By default they are the run's, if `model` is a workdir.
@@ -391,7 +391,7 @@ def export(
         huggingface.write_export(job, huggingface.open_backbone(folder, config), stored)
         return
     assert source.checkpoint is not None
-    precision = source.precision(DTYPE)
+    precision = source.precision("float32")
     if job.layout and job.layout.fp8_block:
         unrounded = job.layout.mxfp4 and config.moe_layers and not precision.mxfp4
         progress.say(

@@ -23,7 +23,8 @@ from mimo_jax.model.options import ModelOptions
 from mimo_jax.model.parameters import Precision, parameter_shardings, publish
 from mimo_jax.shapes import laid_out
 
-_DTYPES = ("float32", "bfloat16")
+_DTYPES = ("auto", "float32", "bfloat16")
+_TINY_WIDTH = 256  # Up to this width, building the CPU kernels takes longer than bfloat16 would save.
 
 
 def abstract_params(init: Callable[[Any], Params], mesh: Mesh) -> Params:
@@ -70,6 +71,8 @@ class ModelSource:
         """A run's experts stay rounded as they were in training, and those of a folder in MXFP4 stay so."""
         if dtype not in _DTYPES:
             raise UserError(f"dtype is {dtype!r}; {suggest(str(dtype), _DTYPES)}")
+        if dtype == "auto":
+            dtype = Execution().faster_dtype if self.card.config.width > _TINY_WIDTH else "float32"
         if self.checkpoint is None:
             return Precision(dtype, self.released_in_mxfp4)
         by_name = self.checkpoint.stage not in migrations.UNROUNDED_STAGES

@@ -53,7 +53,7 @@ FLAGS: Flags = {
     "seed": (WHOLE, "The same seed gives the same completions (0)."),
     "draft": (DRAFT, "Speculate with the model's drafter; =N sets the block, =auto times them."),
     "draft_fp8": (SWITCH, "With --draft, hold the drafter's matrices in FP8."),
-    "dtype": (TEXT, "float32 or bfloat16 (float32; bfloat16 in a quantised export)."),
+    "dtype": (TEXT, "float32 or bfloat16 (the faster here; in an export float32, or bfloat16 if quantised)."),
     "layout": (
         TEXT,
         "plain, or Xiaomi's v2-flash, v2.5, v2.6 or unquantised (the source's; no FP8 for a run).",

@@ -33,12 +33,18 @@ def stored_config(checkpoint: Checkpoint) -> Config:
     return as_stored(Config, storage.read_run(checkpoint.workdir)["config"])
 
 
+def with_stored_dtype(config: Config, stored: Mapping[str, Any]) -> Config:
+    """Has "auto" stand for the type of the run that goes on, whatever is faster here."""
+    dtype = stored.get("model", {}).get("dtype")
+    return config.changed("model", dtype=dtype) if dtype and config.model.dtype == "auto" else config
+
+
 def changed_keys(
     stored: Mapping[str, Any], config: Config, free: Sequence[str] = ()
 ) -> dict[str, tuple[Any, Any]]:
     """The old and new values of the keys that have changed, except the `free` keys and sections."""
     # The stored dict adds any key that this release does not know.
-    trees = stored, to_json(as_stored(Config, stored)), to_json(config)
+    trees = stored, to_json(as_stored(Config, stored)), to_json(with_stored_dtype(config, stored))
     unknown, known, new = (flatten_dict(tree, sep=".") for tree in trees)
     inherited = {key: known[top] for key in new if (top := unsourced(key)) in known}  # For a new source.
     old = inherited | unknown | known

@@ -25,7 +25,7 @@ from mimo_jax.shapes import bytes_of
 
 Draft = int | bool | Literal["auto"]
 DRAFT_BLOCK = 6
-DTYPE = "float32"  # The default outside training.
+DTYPE = "auto"
 
 
 def stored_weights(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
+from mimo_jax import native
 from mimo_jax.model import backends
 
 Kernels = Literal["auto", "xla", "interpret"]
@@ -49,6 +50,12 @@ class Execution:
     def backend(self, dtype: jax.typing.DTypeLike) -> backends.Backend:
         """The kernels for a model that computes in `dtype`."""
         return backends.choose(self.tuning, dtype)
+
+    @property
+    def faster_dtype(self) -> Literal["float32", "bfloat16"]:
+        """What the compute type "auto" stands for on these devices."""
+        on_cpu = self.platform == "cpu" and self.kernels != "interpret"
+        return "float32" if on_cpu and not native.bfloat16_is_faster(self.kernels == "auto") else "bfloat16"
 
     def shards(self, logical: str) -> int:
         return 1 if self.mesh is None or self.alone else mesh_lib.shards(self.mesh, logical)

@@ -20,7 +20,7 @@ class ModelOptions:
     merges: int = 0  # and up to so many longer ones, learnt from the tasks;
     tokenizer: str | None = None  # or with this model's tokenizer. By default, one is trained on the texts.
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
-    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # A run stores the type that "auto" chose.
     mxfp4: bool = False
     mxfp4_exponent_span: int | None = None
     kernels: Kernels = "auto"
@@ -38,7 +38,11 @@ class ModelOptions:
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.dtype, self.mxfp4, self.mxfp4_exponent_span)
+        return Precision(self.dtype_on(None), self.mxfp4, self.mxfp4_exponent_span)
+
+    def dtype_on(self, mesh: Mesh | None) -> Literal["float32", "bfloat16"]:
+        """The compute type on these devices, or with None on JAX's default ones."""
+        return Execution(mesh, self.kernels).faster_dtype if self.dtype == "auto" else self.dtype
 
     def rounded_as(self, other: Precision) -> "ModelOptions":
         """These options, with the experts rounded as another model rounds them."""

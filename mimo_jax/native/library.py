@@ -26,10 +26,23 @@ def available() -> bool:
     try:
         library = _load(_binary(_compiler()))
     except (OSError, ValueError) as error:
-        progress.say(f"The CPU kernels are off, so bfloat16 runs more slowly: {error}")
+        progress.say(f"The CPU kernels are off, so models run more slowly: {error}")
         return False
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.MimoKernel), platform="cpu")
     return True
+
+
+def bfloat16_is_faster(with_kernels: bool) -> bool:
+    """Than float32 in XLA, on this processor. Only Linux on x86-64 lists these flags."""
+    flags = compile_cache.processor().split()
+    if with_kernels and "avx2" in flags and available():
+        return True
+    return "avx512_bf16" in flags and not _slow_bfloat16_instructions()
+
+
+def _slow_bfloat16_instructions() -> bool:
+    """Intel's do half the arithmetic of its float32 ones in the same time."""
+    return "GenuineIntel" in compile_cache.processor()
 
 
 def _compiler() -> list[str]:
@@ -43,9 +56,7 @@ def _compiler() -> list[str]:
 def _processor_flags() -> list[str]:
     if platform.machine() != "x86_64":
         return ["-mcpu=native"]
-    # Intel's bfloat16 instructions do half the arithmetic of its float32 ones in the same time.
-    intel = "GenuineIntel" in compile_cache.processor()
-    return ["-march=native", "-mno-avx512bf16"] if intel else ["-march=native"]
+    return ["-march=native", "-mno-avx512bf16"] if _slow_bfloat16_instructions() else ["-march=native"]
 
 
 def _binary(compiler: list[str]) -> bytes:

@@ -49,7 +49,7 @@ def dry_run(config: ConfigSource) -> dict[str, Any]:
     if setup.model.folder is not None:
         huggingface.check_params(setup.model.folder, setup.model.card.config)
     shown = {"sources": tried} if config.sources else tried.get(ONLY_SOURCE, {})
-    return {"config": to_json(config), **({"text_tokens": texts} if texts else {}), **shown}
+    return {"config": to_json(setup.config), **({"text_tokens": texts} if texts else {}), **shown}
 
 
 def _tried(setup: Setup, source: str) -> dict[str, Any]:

@@ -118,7 +118,7 @@ class Programs:
 
         They lie on the sampler's devices, so that the thread which drives it can launch them.
         """
-        dtype = self.config.model.dtype  # Each teacher's experts stay rounded as they were in its training.
+        dtype = self.config.model.precision.dtype  # Each teacher's experts stay rounded as in its training.
         named = {name: (each.card.config, each.precision(dtype)) for name, each in self.teachers.items()}
         if STARTING_POLICY in self.stage.references().values():
             named[STARTING_POLICY] = self.model, self.precision("backbone")

@@ -17,6 +17,7 @@ from mimo_jax.cluster.roles import Follower, Leader
 from mimo_jax.cluster.start import role
 from mimo_jax.config.files import ConfigSource, load_config, overridden_keys
 from mimo_jax.config.root import Config
+from mimo_jax.config.stored import with_stored_dtype
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.html import write_report
 from mimo_jax.report.metrics import MetricsLog, read_metrics
@@ -152,6 +153,7 @@ def _plan(
     if start is not None:
         resume.check_steps(start, config)
     earlier = run or (storage.read_run(start.workdir) if start else {})
+    config = with_stored_dtype(config, earlier.get("config", {}))
     with preemption.interruptible():  # Downloads and large files take long, and there is nothing to save yet.
         setup = prepare(config, sources.from_checkpoint(start) if start else None, earlier.get("date"), first)
         setup.keep_hashes(earlier.get("hashes", {}))
@@ -163,7 +165,7 @@ def _plan(
                 setup.try_reward(name)
     check_stages(setup, start)  # Also on resume, which may be on a smaller mesh.
     leader.ask_followers(check_device_code, config, device_code(config))
-    arguments = (config, setup.model.for_weights(), setup.draft_tokens(), start is not None)
+    arguments = (setup.config, setup.model.for_weights(), setup.draft_tokens(), start is not None)
     worker = functools.cache(lambda: leader.create(Worker, *arguments))
     if not sources_to_transcribe(setup, start):  # Otherwise a teacher needs the devices first.
         worker()

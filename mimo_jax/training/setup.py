@@ -128,6 +128,7 @@ def prepare(
     A run under `then` has the `first_workdir` of its recipe.
     """
     mesh = _trainer_mesh(config)
+    config = config.changed("model", dtype=config.model.dtype_on(mesh))
     rollout_mesh = sampler_mesh(config.rollout.mesh, mesh, config.rollout.devices)
     plugins = load_plugins(config)
     sources, tasks = open_sources(config)

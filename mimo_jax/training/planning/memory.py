@@ -98,7 +98,7 @@ def least_activations(programs: Programs) -> int:
     for kind in model.attention_kinds if programs.config.model.remat != "full" else ():
         attention, gates = model.attention(kind), 2 * model.ffn_width if kind.endswith("dense") else 0
         values += len(model.depths(kind)) * (attention.heads * attention.qk_dim + gates)
-    itemsize = jnp.dtype(programs.config.model.dtype).itemsize
+    itemsize = jnp.dtype(programs.config.model.precision.dtype).itemsize
     return shape.rows * shape.tokens * values * itemsize // programs.mesh.size
 
 

@@ -136,6 +136,8 @@ def _programs(config: Config, topology: str, only: Part | None) -> tuple[Program
         mesh = slices.whole_slice(config.mesh, devices, topology, "mesh")
     if only == "train":  # So that a layout for the sampler need not suit this slice.
         config = config.changed("rollout", mesh=SamplerMeshConfig())
+    config = config.changed("model", dtype=options.dtype_on(mesh))
+    options = config.model
     load_plugins(config)
 
     source = read_source(config)
