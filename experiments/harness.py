@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from experiments import avx2
 from mimo_jax.errors import UserError
 from mimo_jax.training.versions import installed
 
@@ -38,6 +39,7 @@ def make_parser(name: str, description: str | None, result: str | None = None) -
     )
     default = f"experiments/results/{result or name}.json"
     parser.add_argument("--out", type=Path, default=ROOT / default, help=f"Default: {default}")
+    avx2.add_flag(parser)
     return parser
 
 
@@ -159,6 +161,8 @@ def cores() -> int:
 
 def _provenance() -> dict[str, Any]:
     machine = {"cpu": _cpu(), "cores": cores(), "jax_platforms": os.environ["JAX_PLATFORMS"]}
+    if avx2.is_capped():
+        machine["capped_at"] = "AVX2"
     if on_gpu():
         machine["gpu"] = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").partition("\n")[0]
     return {

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiments import harness
+from experiments import avx2, harness
 from mimo_jax.errors import UserError
 
 LLAMA_CPP_PYTHON = "0.3.38"  # Its source package holds llama.cpp's tree, and ctypes bindings that fit it.
@@ -74,14 +74,14 @@ class LlamaCpp:
         peer = cls(cache / f"llama_cpp_python-{LLAMA_CPP_PYTHON}")
         once(peer.root / "source", _unpack_llama_cpp)
         once(peer.root / "packages", lambda folder: _pip("install", f"--target={folder}", *_LLAMA_CPP_NEEDS))
-        once(peer.root / "build", peer._compile)
+        once(peer._build, peer._compile)
         return peer
 
     @property
     def environment(self) -> dict[str, str]:
         """Under which `import llama_cpp` finds this build."""
         paths = os.pathsep.join(str(self.root / name) for name in ("source", "packages"))
-        return {"PYTHONPATH": paths, "LLAMA_CPP_LIB_PATH": str(self.root / "build" / "bin")}
+        return {"PYTHONPATH": paths, "LLAMA_CPP_LIB_PATH": str(self._build / "bin")}
 
     def gguf(self, model: Path, kind: str) -> Path:
         """A Hugging Face folder, through llama.cpp's own converter. `kind` is bf16 or f16."""
@@ -102,6 +102,10 @@ class LlamaCpp:
         return once(self.root / "models" / name, convert) / "model.gguf"
 
     @property
+    def _build(self) -> Path:
+        return self.root / ("build-avx2" if avx2.is_capped() else "build")
+
+    @property
     def _tree(self) -> Path:
         return self.root / "source" / "vendor" / "llama.cpp"
 
@@ -117,6 +121,7 @@ class LlamaCpp:
             "-B",
             folder,
             f"-DLLAMA_SOURCE={self._tree}",
+            f"-DGGML_NATIVE={'OFF' if avx2.is_capped() else 'ON'}",  # When it is off, ggml builds for AVX2.
         )
         _call("nice", "cmake", "--build", folder, "--target=llama", f"--parallel={harness.cores()}")
 

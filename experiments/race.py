@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from experiments import harness
+from experiments import avx2, harness
 
 # Each part, and those of this command's flags that it takes. Every part takes --out.
 PARTS = {
@@ -25,6 +25,7 @@ PARTS = {
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m experiments.race", description=__doc__)
     harness.add_cache_flag(parser)
+    avx2.add_flag(parser)
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS), help="Default: all")
     parser.add_argument("--repeats", type=harness.count, help="Of each timing. Default: each part's own")
     parser.add_argument("--data", help="GSM8K's training split, as a file. Default: from the hub")

@@ -142,6 +142,18 @@ def test_a_peer_is_made_once_and_afresh_after_an_interruption(tmp_path):
     assert (folder / "whole").exists() and not (folder / "half").exists()
 
 
+def test_a_cap_at_avx2_reaches_the_kernels_the_peers_and_the_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--own"})
+    parser, llama_cpp = harness.make_parser("any", None), peers.LlamaCpp(tmp_path)
+    uncapped = llama_cpp.environment
+    for flags, cap in (([], None), (["--avx2"], "AVX2")):
+        monkeypatch.setattr(sys, "argv", ["any", f"--out={tmp_path}/out.json", *flags])
+        harness.run(parser, lambda _: {})
+        assert json.loads((tmp_path / "out.json").read_text())["machine"].get("capped_at") == cap
+    assert os.environ["XLA_FLAGS"] == "--own --xla_cpu_max_isa=AVX2"
+    assert os.environ["MIMO_JAX_CXXFLAGS"] == "-mno-avx512f" and llama_cpp.environment != uncapped
+
+
 def test_the_race_passes_flags_on_and_outlasts_a_failed_part(tmp_path, monkeypatch, capsys):
     (tmp_path / "experiments").mkdir()
     (tmp_path / "experiments" / "__init__.py").touch()
