@@ -80,8 +80,11 @@ def test_a_rows_product_does_not_depend_on_its_batch():
     rng = np.random.default_rng(0)
     x, w = normal(rng, 600, 300), normal(rng, 1, 300, 70)
     whole = np.asarray(products.product(x, w, dtype=jnp.float32))
-    for rows in (slice(0, 1), slice(5, 18)):
-        np.testing.assert_array_equal(products.product(x[rows], w, dtype=jnp.float32), whole[rows])
+    for matrix in (w, products.to_strips(w)):
+        product = jax.jit(products.product, static_argnames="dtype")
+        for rows in range(1, 18):  # Every height of tile.
+            some = np.asarray(product(x[5:25], matrix, np.array([rows]), dtype=jnp.float32))
+            np.testing.assert_array_equal(some[:rows], whole[5 : 5 + rows])
 
 
 @pytest.mark.parametrize(("depth", "width"), [(3, 5), (770, 40)])
@@ -209,12 +212,13 @@ def test_attention_and_its_gradients_equal_the_plain_formulas(length, heads, kv_
     )
 
 
-@pytest.mark.parametrize("v_dim", [40, 64])  # Decoding reads whole panels in place, and packs the others.
+# Decoding reads whole panels in place, and packs the others. It has code for each small number of heads.
+@pytest.mark.parametrize(("v_dim", "heads"), [(40, 2), (64, 6), (64, 8)])
 @pytest.mark.parametrize("window", [None, 21])
-def test_attention_to_pages_and_rings_equals_that_over_the_whole_row(window, v_dim):
+def test_attention_to_pages_and_rings_equals_that_over_the_whole_row(window, v_dim, heads):
     rng = np.random.default_rng(v_dim)
     lengths, new, total, size = np.array([0, 13, 150]), 40, 192, window or 16
-    q, k, v = normal(rng, 3, total, 6, 24), normal(rng, 3, total, 2, 24), normal(rng, 3, total, 2, v_dim)
+    q, k, v = normal(rng, 3, total, heads, 24), normal(rng, 3, total, 2, 24), normal(rng, 3, total, 2, v_dim)
     table = None if window else rng.permutation(36).reshape(3, 12)
 
     def stored(x):

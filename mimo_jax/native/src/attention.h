@@ -7,8 +7,8 @@
 #include <cmath>
 #include <limits>
 
+#include "few_queries.h"
 #include "threads.h"
-#include "tiles.h"
 
 namespace mimo {
 
@@ -35,7 +35,29 @@ struct Attention {
   Index block_tokens() const { return std::max<Index>(1, kQueryRows / group()); }
   Index blocks() const { return ceil_div(length, block_tokens()); }
   float scale() const { return 1 / std::sqrt(float(qk_dim)); }
+
+  // Calls take(offset, run, position) for a row's cached keys from `position` on, a run of neighbours at a
+  // time. It returns how many it took.
+  template <class Take>
+  void walk_cache(Index row, Index head, Index position, const Take& take) const {
+    if (!cache.k) return;
+    Index stop = cache.lengths[row];
+    if (cache.table)
+      stop = std::min(stop, cache.table_width * cache.size);
+    else
+      position = std::max(position, stop - cache.size);
+    while (position < stop) {
+      Index page = cache.table ? cache.table[row * cache.table_width + position / cache.size] : row;
+      Index base = (std::clamp<Index>(page, 0, cache.pages - 1) * kv_heads + head) * cache.size;
+      Index slot = position % cache.size;
+      position += take(base + slot, std::min(cache.size - slot, stop - position), position);
+    }
+  }
 };
+
+INLINE void fetch(const Half* from, Index count) {
+  for (Index i = 0; i < count; i += 32) __builtin_prefetch(from + i, 0, 2);
+}
 
 // Up to kKeyChunk keys. The masks' columns stand in a Panel's order: even keys, then odd ones.
 struct Keys {
@@ -43,8 +65,14 @@ struct Keys {
   const Half *k[kKeyChunk], *v[kKeyChunk];
   int32_t index[kKeyChunk], reach[kKeyChunk], position[kKeyChunk];
 
-  static Index column(Index key) { return key / kPanel * kPanel + key % 2 * kLanes + key % kPanel / 2; }
+  static Index column(size_t key) { return key / kPanel * kPanel + key % 2 * kLanes + key % kPanel / 2; }
   Index panels() const { return ceil_div(count, kPanel); }
+
+  INLINE void set(Index key, const Half* its_k, const Half* its_v, int32_t its_index, int32_t its_reach,
+                  int32_t its_position) {
+    Index at = column(key);
+    k[key] = its_k, v[key] = its_v, index[at] = its_index, reach[at] = its_reach, position[at] = its_position;
+  }
 
   // Of the kLanes columns from `at`.
   INLINE Ints visible(Index at, int32_t query, int32_t oldest) const {
@@ -58,6 +86,7 @@ class Queries {
  public:
   Queries(const Attention& a, Index row, Index head, Index block) : a_(a), row_(row), head_(head) {
     Index start = block * a.block_tokens();
+    rows.reserve(std::min(a.length, a.block_tokens()) * a.group());
     for (Index token = start; token < std::min(a.length, start + a.block_tokens()); ++token) {
       int32_t position = a.positions[row * a.length + token];
       if (position < 0) continue;
@@ -86,51 +115,37 @@ class Queries {
 
   // Calls visit(keys) with the keys that some query may see, oldest first.
   template <class Visit>
-  void for_each_chunk(const Visit& visit) const {
+  void for_each_chunk(const Visit& visit, bool fetches = true) const {
     Keys keys;
     auto flush = [&] {
-      for (Index key = keys.count; key % kPanel; ++key) {
-        Index at = Keys::column(key);
-        keys.index[at] = keys.reach[at] = keys.position[at] = 0;
-      }
+      for (Index key = keys.count; key % kPanel; ++key) keys.set(key, keys.k[0], keys.v[0], 0, 0, 0);
       visit(keys);
       keys.count = 0;
     };
-    auto add = [&](const Half* k, const Half* v, Index offset, int32_t index, int32_t reach,
+    // Adds up to `run` keys that lie one after another, and returns how many.
+    auto add = [&](const Half* k, const Half* v, Index offset, Index run, int32_t index, int32_t reach,
                    int32_t position) {
+      Index k_dim = a_.qk_dim, v_dim = a_.v_dim, key = keys.count;
+      k += offset * k_dim, v += offset * v_dim;
       // In the sampler a key's place follows from its position, so that prefill and decoding round alike.
-      for (; a_.cache.k && keys.count < position % kPanel; ++keys.count) {
-        Index at = Keys::column(keys.count);
-        keys.k[keys.count] = k + offset * a_.qk_dim, keys.v[keys.count] = v + offset * a_.v_dim;
-        keys.index[at] = keys.reach[at] = keys.position[at] = 0;
-      }
-      Index at = Keys::column(keys.count);
-      keys.k[keys.count] = k + offset * a_.qk_dim, keys.v[keys.count] = v + offset * a_.v_dim;
-      for (Index i = 0; i < a_.qk_dim; i += 32) __builtin_prefetch(keys.k[keys.count] + i, 0, 2);
-      for (Index i = 0; i < a_.v_dim; i += 32) __builtin_prefetch(keys.v[keys.count] + i, 0, 2);
-      keys.index[at] = index, keys.reach[at] = reach, keys.position[at] = position;
-      if (++keys.count == kKeyChunk || (a_.cache.k && (position + 1) % kKeyChunk == 0)) flush();
+      for (; a_.cache.k && key < position % kPanel; ++key) keys.set(key, k, v, 0, 0, 0);
+      run = std::min({run, kKeyChunk - key, kKeyChunk - position % kKeyChunk});
+      for (Index i = 0; i < run; ++i)
+        keys.set(key + i, k + i * k_dim, v + i * v_dim, index, reach, position + i);
+      if (fetches) fetch(k, run * k_dim), fetch(v, run * v_dim);
+      keys.count = key + run;
+      if (keys.count == kKeyChunk || (a_.cache.k && (position + run) % kKeyChunk == 0)) flush();
+      return run;
     };
-    if (const Cache& cache = a_.cache; cache.k) {
-      Index stop = cache.lengths[row_], position = oldest_of_all_;
-      if (cache.table)
-        stop = std::min(stop, cache.table_width * cache.size);
-      else
-        position = std::max(position, stop - cache.size);
-      while (position < stop) {
-        Index page = cache.table ? cache.table[row_ * cache.table_width + position / cache.size] : row_;
-        Index base = (std::clamp<Index>(page, 0, cache.pages - 1) * a_.kv_heads + head_) * cache.size;
-        for (Index slot = position % cache.size; slot < cache.size && position < stop; ++slot, ++position) {
-          add(cache.k, cache.v, base + slot, -1, std::numeric_limits<int32_t>::max(), position);
-        }
-      }
-    }
+    a_.walk_cache(row_, head_, oldest_of_all_, [&](Index offset, Index run, Index position) {
+      return add(a_.cache.k, a_.cache.v, offset, run, -1, std::numeric_limits<int32_t>::max(), position);
+    });
     const int32_t *positions = a_.positions + row_ * a_.length, *reach = a_.reach + row_ * a_.length;
     Index first = rows.front().token, start = first;
     while (start > 0 && !(reach[start] > first && positions[start] <= oldest_of_all_)) --start;
     for (Index j = start; j <= rows.back().token; ++j) {
       if (reach[j] > first && positions[j] >= 0)
-        add(a_.k, a_.v, (row_ * a_.length + j) * a_.kv_heads + head_, j, reach[j], positions[j]);
+        add(a_.k, a_.v, (row_ * a_.length + j) * a_.kv_heads + head_, 1, j, reach[j], positions[j]);
     }
     if (keys.count) flush();
   }
@@ -147,26 +162,36 @@ class Chunk {
   static constexpr Index kPanels = kKeyChunk / kPanel, kWords = kKeyChunk / kPerWord;
 
   // to[rows, kPanels] = left · sourceᵀ
-  void scores(Panel* to, const Word* left, Index rows, const Half* const* source, const Keys& keys,
-              Index dim) {
+  void scores(Panel* to, const Word* left, Index rows, const Half* const* source, const Keys& keys, Index dim,
+              NoLookahead = {}) {
     Step* right = right_.get<Step>(kPanels * steps_of(dim));
     pack_columns(right, [&](Index j) { return source[j]; }, dim, keys.count);
     multiply(left, padded_words(dim), rows, right, keys.panels(), steps_of(dim),
              [to](Index row, Index panel, Panel result) { to[row * kPanels + panel] = result; });
   }
 
+#if MIMO_AVX2
+  void scores(Panel* to, const Word* left, Index rows, const Half* const* source, const Keys& keys, Index dim,
+              SpanLookahead& ahead) {
+    for (Index panel = 0; panel < keys.panels(); ++panel) {
+      multiply_columns(left, padded_words(dim), rows, source + panel * kPanel, dim, ahead,
+                       [&](int row, Panel result) { to[row * kPanels + panel] = result; });
+    }
+  }
+#endif
+
   // to[rows, dim] += weights[rows, kWords] · source
-  void mix(Panel* to, const Word* weights, Index rows, const Half* const* source, const Keys& keys,
-           Index dim) {
+  template <class Ahead = NoLookahead>
+  void mix(Panel* to, const Word* weights, Index rows, const Half* const* source, const Keys& keys, Index dim,
+           Ahead&& ahead = {}) {
     Index panels = ceil_div(dim, kPanel);
     auto add = [to, panels](Index row, Index panel, Panel result) {
       to[row * panels + panel] = to[row * panels + panel] + result;
     };
     // One tile, as in decoding, reads each number once, so packing would gain nothing.
     if (kPerWord == 1 && rows <= kTileRows && dim % kPanel == 0) {
-      NoLookahead none;
       for (Index panel = 0; panel < panels; ++panel) {
-        multiply_rows({weights, kWords, 1}, rows, ScatteredPanel{source, panel * kPanel}, keys.count, none,
+        multiply_rows({weights, kWords, 1}, rows, ScatteredPanel{source, panel * kPanel}, keys.count, ahead,
                       [&](int row, Panel result) { add(row, panel, result); });
       }
       return;
@@ -211,61 +236,97 @@ void clear_padding(const Attention& a, Index row, Index head, Index block, T* x,
   }
 }
 
+struct BlockMemory {
+  Chunk chunk;
+  Scratch q, logits, weights, values, peaks, masses;
+};
+
+// One block of a pair of a row and a KV head.
+template <class Ahead>
+void attend_block(const Attention& a, Index pair, Index block, Ahead& ahead, Half* out, float* normalizers) {
+  Index row = pair / a.kv_heads, head = pair % a.kv_heads, v_panels = ceil_div(a.v_dim, kPanel);
+  clear_padding(a, row, head, block, out, a.v_dim);
+  clear_padding(a, row, head, block, normalizers, 1);
+  Queries queries(a, row, head, block);
+  Index rows = queries.count();
+  if (rows == 0) return;
+  thread_local BlockMemory memory;
+  BlockMemory& own = memory;
+  const Word* q = queries.packed(own.q, a.q, a.qk_dim);
+  Panel *logits = own.logits.get<Panel>(rows * Chunk::kPanels), *values = zeroed(own.values, rows * v_panels);
+  Word* weights = own.weights.get<Word>(rows * Chunk::kWords);
+  float *peaks = own.peaks.get<float>(rows), scale = a.scale();
+  Floats* masses = own.masses.get<Floats>(rows);
+  for (Index r = 0; r < rows; ++r) {
+    peaks[r] = a.sinks ? a.sinks[queries.rows[r].head] : kHidden;
+    masses[r] = Floats{a.sinks ? 1.f : 0.f};
+  }
+  auto add_chunk = [&](const Keys& keys) {
+    own.chunk.scores(logits, q, rows, keys.k, keys, a.qk_dim, ahead);
+    for (Index r = 0; r < rows; ++r) {
+      Floats *line = &logits[r * Chunk::kPanels].even, top = splat(peaks[r]);
+      for (Index i = 0; i < 2 * keys.panels(); ++i) {
+        Ints visible = keys.visible(i * kLanes, queries.rows[r].token, queries.rows[r].oldest);
+        line[i] = select(visible, line[i] * scale, splat(2 * kHidden));
+        top = maximum(top, line[i]);
+      }
+      if (float peak = largest(top); peak > peaks[r]) {
+        float shrink = exp(splat(peaks[r] - peak))[0];
+        for (Index i = r * v_panels; i < (r + 1) * v_panels; ++i) values[i] = values[i] * shrink;
+        masses[r] *= shrink, peaks[r] = peak;
+      }
+    }
+    for (Index r = 0; r < rows; ++r) {
+      for (Index panel = 0; panel < keys.panels(); ++panel) {
+        Panel x = logits[r * Chunk::kPanels + panel], p = {exp(x.even - peaks[r]), exp(x.odd - peaks[r])};
+        masses[r] += p.even + p.odd;
+        put_words(weights + r * Chunk::kWords + panel * kPanel / kPerWord, narrow(p));
+      }
+    }
+    own.chunk.mix(values, weights, rows, keys.v, keys, a.v_dim, ahead);
+  };
+  queries.for_each_chunk(add_chunk, std::is_same_v<Ahead, NoLookahead>);
+  for (Index r = 0; r < rows; ++r) {
+    float mass = sum(masses[r]);
+    write_row(out + queries.rows[r].offset * a.v_dim, values + r * v_panels, a.v_dim, 1 / mass);
+    normalizers[queries.rows[r].offset] = peaks[r] + std::log(mass);
+  }
+}
+
+#if MIMO_AVX2
+// Each task takes several pairs, so that it knows which keys come next, and fetches one chunk ahead.
+inline void attend_few(const Attention& a, Half* out, float* normalizers) {
+  Index pairs = a.batch * a.kv_heads, tasks = std::min(pairs, 4 * Pool::get().size());
+  Pool::get().run(tasks, [&](Index task) {
+    Index first = task * pairs / tasks, stop = (task + 1) * pairs / tasks;
+    std::vector<Span> spans;
+    for (Index pair = first; pair < stop; ++pair) {
+      Index row = pair / a.kv_heads, oldest = std::max<Index>(0, a.positions[row * a.length] - a.window + 1);
+      a.walk_cache(row, pair % a.kv_heads, oldest, [&](Index offset, Index run, Index) {
+        run = std::min<Index>(run, kPanel);
+        spans.push_back({a.cache.k + offset * a.qk_dim, a.cache.k + (offset + run) * a.qk_dim});
+        spans.push_back({a.cache.v + offset * a.v_dim, a.cache.v + (offset + run) * a.v_dim});
+        return run;
+      });
+    }
+    spans.push_back({a.q, a.q});
+    SpanLookahead ahead{&spans.front(), &spans.back()};
+    for (Index i = 0; i < kKeyChunk * (a.qk_dim + a.v_dim); i += 32) ahead.fetch(32);
+    for (Index pair = first; pair < stop; ++pair) attend_block(a, pair, 0, ahead, out, normalizers);
+  });
+}
+#endif
+
 // out[batch, length, heads, v_dim], and the logarithm of each softmax's denominator.
 inline void attend(const Attention& a, Half* out, float* normalizers) {
-  Index pairs = a.batch * a.kv_heads, v_panels = ceil_div(a.v_dim, kPanel);
-  Pool::get().run(pairs * a.blocks(), [&](Index task) {
-    Index block = a.blocks() - 1 - task % a.blocks(), pair = task / a.blocks();  // The longest first.
-    Index row = pair / a.kv_heads, head = pair % a.kv_heads;
-    clear_padding(a, row, head, block, out, a.v_dim);
-    clear_padding(a, row, head, block, normalizers, 1);
-    Queries queries(a, row, head, block);
-    Index rows = queries.count();
-    if (rows == 0) return;
-    thread_local struct {
-      Chunk chunk;
-      Scratch q, logits, weights, values, peaks, masses;
-    } memory;
-    auto& own = memory;
-    const Word* q = queries.packed(own.q, a.q, a.qk_dim);
-    Panel *logits = own.logits.get<Panel>(rows * Chunk::kPanels),
-          *values = zeroed(own.values, rows * v_panels);
-    Word* weights = own.weights.get<Word>(rows * Chunk::kWords);
-    float *peaks = own.peaks.get<float>(rows), scale = a.scale();
-    Floats* masses = own.masses.get<Floats>(rows);
-    for (Index r = 0; r < rows; ++r) {
-      peaks[r] = a.sinks ? a.sinks[queries.rows[r].head] : kHidden;
-      masses[r] = Floats{a.sinks ? 1.f : 0.f};
-    }
-    queries.for_each_chunk([&](const Keys& keys) {
-      own.chunk.scores(logits, q, rows, keys.k, keys, a.qk_dim);
-      for (Index r = 0; r < rows; ++r) {
-        Floats *line = &logits[r * Chunk::kPanels].even, top = splat(peaks[r]);
-        for (Index i = 0; i < 2 * keys.panels(); ++i) {
-          Ints visible = keys.visible(i * kLanes, queries.rows[r].token, queries.rows[r].oldest);
-          line[i] = select(visible, line[i] * scale, splat(2 * kHidden));
-          top = maximum(top, line[i]);
-        }
-        if (float peak = largest(top); peak > peaks[r]) {
-          float shrink = exp(splat(peaks[r] - peak))[0];
-          for (Index i = r * v_panels; i < (r + 1) * v_panels; ++i) values[i] = values[i] * shrink;
-          masses[r] *= shrink, peaks[r] = peak;
-        }
-      }
-      for (Index r = 0; r < rows; ++r) {
-        for (Index panel = 0; panel < keys.panels(); ++panel) {
-          Panel x = logits[r * Chunk::kPanels + panel], p = {exp(x.even - peaks[r]), exp(x.odd - peaks[r])};
-          masses[r] += p.even + p.odd;
-          put_words(weights + r * Chunk::kWords + panel * kPanel / kPerWord, narrow(p));
-        }
-      }
-      own.chunk.mix(values, weights, rows, keys.v, keys, a.v_dim);
-    });
-    for (Index r = 0; r < rows; ++r) {
-      float mass = sum(masses[r]);
-      write_row(out + queries.rows[r].offset * a.v_dim, values + r * v_panels, a.v_dim, 1 / mass);
-      normalizers[queries.rows[r].offset] = peaks[r] + std::log(mass);
-    }
+#if MIMO_AVX2
+  if (a.blocks() == 1 && a.length * a.group() <= kFewQueries && a.qk_dim % 8 == 0)
+    return attend_few(a, out, normalizers);
+#endif
+  Pool::get().run(a.batch * a.kv_heads * a.blocks(), [&](Index task) {
+    NoLookahead none;
+    Index block = a.blocks() - 1 - task % a.blocks();  // The longest first.
+    attend_block(a, task / a.blocks(), block, none, out, normalizers);
   });
 }
 

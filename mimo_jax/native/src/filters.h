@@ -1,6 +1,7 @@
 // Temperature, top-k and top-p for one row of logits, as sampling/filters.py defines them.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -8,6 +9,26 @@
 #include "threads.h"
 
 namespace mimo {
+
+// Appends the weights that reach `least`, which is positive. It may write to all of the next kLanes places.
+INLINE float* append_from(float* to, Floats weights, float least) {
+#if MIMO_AVX2
+  static constexpr auto kSetBits = [] {  // For each byte, the places of its set bits, in four bits each.
+    std::array<uint32_t, 256> places{};
+    for (int bits = 1; bits < 256; ++bits)
+      places[bits] = places[bits & (bits - 1)] << 4 | __builtin_ctz(bits);
+    return places;
+  }();
+  int kept = _mm256_movemask_ps((__m256)(weights >= least));
+  store(to,
+        _mm256_permutevar8x32_ps(weights, (__m256i)(kSetBits[kept] >> Words{0, 4, 8, 12, 16, 20, 24, 28})));
+  return to + __builtin_popcount(kept);
+#else
+  if (!(largest(weights) >= least)) return to;
+  for (int i = 0; i < kLanes; ++i) *to = weights[i], to += weights[i] >= least;
+  return to;
+#endif
+}
 
 // The largest t at which the weights ≥ t have `need` in mass or in number, given that t ≥ `least`.
 // Weights lie in [0, 1] and are ordered as their bits are, so a histogram finds the one bin to sort.
@@ -17,11 +38,8 @@ float threshold(const float* weights, Index count, double need, float least) {
   auto bin_of = [](float weight) { return std::min<uint32_t>(load<uint32_t>(&weight) >> kShift, kBins - 1); };
   thread_local Scratch scratch;
   float *first = scratch.get<float>(count + kLanes), *last = first;
-  for (Index i = 0; i < count; i += kLanes) {
-    Floats some = load<Floats>(weights + i, count - i);
-    if (!(largest(some) >= least)) continue;
-    for (Index j = i; j < std::min(count, i + kLanes); ++j) *last = weights[j], last += weights[j] >= least;
-  }
+  for (Index i = 0; i < count; i += kLanes)
+    last = append_from(last, load<Floats>(weights + i, count - i), least);
   double bins[kBins] = {}, above = 0;
   for (float* weight = first; weight < last; ++weight) bins[bin_of(*weight)] += kByMass ? *weight : 1;
   uint32_t bin = kBins - 1;
@@ -53,9 +71,10 @@ struct Filtered {
 inline Filtered filter(const float* logits, Index count, float temperature, Index top_k, float top_p,
                        float* probs) {
   auto logits_at = [&](Index i) {
-    Floats x = load<Floats>(logits + i, count - i);
-    for (Index lane = count - i; lane < kLanes; ++lane) x[lane] = -std::numeric_limits<float>::infinity();
-    return x;
+    if (__builtin_expect(i + kLanes <= count, 1)) return load<Floats>(logits + i);
+    Floats last = splat(-std::numeric_limits<float>::infinity());
+    std::memcpy(&last, logits + i, (count - i) * sizeof(float));
+    return last;
   };
   Floats top = logits_at(0), totals{}, moments{};
   for (Index i = 0; i < count; i += kLanes) top = maximum(top, logits_at(i));

@@ -23,20 +23,22 @@ inline void pack_strided(Step* to, const Half* from, Index stride, Index depth, 
 enum class Order {
   kRows,
   kColumns,
-  kStrips,  // [width / kStripWidth, depth, kStripWidth], padded; already packed if words hold pairs.
+  kStrips,  // [width / kPanel, depth, kPanel], padded; already packed if words hold pairs.
   kMxfp4,
 };
 
-constexpr Index strip_size(Index depth) { return ceil_div(depth, 2) * 2 * kStripWidth; }
+constexpr Index kWidestPanel = 32;  // Python pads the width to this, whatever the processor.
+constexpr Index strip_count(Index width) { return ceil_div(width, kWidestPanel) * kWidestPanel / kPanel; }
+constexpr Index strip_size(Index depth) { return ceil_div(depth, 2) * 2 * kPanel; }
 constexpr Index matrix_size(Order order, Index depth, Index width) {
-  return order == Order::kStrips ? ceil_div(width, kStripWidth) * strip_size(depth) : depth * width;
+  return order == Order::kStrips ? strip_count(width) * strip_size(depth) : depth * width;
 }
 
 // Rewrites `count` matrices in strips, which a product then reads from first byte to last.
 inline void to_strips(const Half* w, Order order, Half* to, Index count, Index depth, Index width) {
-  Index strips = ceil_div(width, kStripWidth);
+  Index strips = strip_count(width);
   for_each_row(count * strips, depth, [&](Index task) {
-    Index column = task % strips * kStripWidth, columns = std::min(kStripWidth, width - column);
+    Index column = task % strips * kPanel, columns = std::min<Index>(kPanel, width - column);
     Index down = order == Order::kRows ? width : 1, across = order == Order::kRows ? 1 : depth;
     const Half* from = w + task / strips * depth * width + column * across;
     Half* strip = to + task * strip_size(depth);
@@ -48,7 +50,7 @@ inline void to_strips(const Half* w, Order order, Half* to, Index count, Index d
     } else {
       std::fill_n(strip, strip_size(depth), 0);
       for (Index i = 0; i < depth; ++i) {
-        for (Index j = 0; j < columns; ++j) strip[i * kStripWidth + j] = from[i * down + j * across];
+        for (Index j = 0; j < columns; ++j) strip[i * kPanel + j] = from[i * down + j * across];
       }
     }
   });
@@ -95,8 +97,7 @@ struct Matrices {
   const Half* corner(Index matrix, Index column) const {
     if (order == Order::kMxfp4) return nullptr;
     const Half* start = data + (first + matrix) * matrix_size(order, depth, width);
-    if (order == Order::kStrips)
-      return start + column / kStripWidth * strip_size(depth) + column % kStripWidth;
+    if (order == Order::kStrips) return start + column / kPanel * strip_size(depth);
     return start + column * (order == Order::kRows ? 1 : depth);
   }
 
@@ -114,8 +115,7 @@ struct Matrices {
       pack_columns(to, [&](Index j) { return from + j * depth; }, depth, columns);
     } else {
       for (Index j = 0; j < columns; j += kPanel) {
-        pack_strided(to + j / kPanel * steps_of(depth), corner(matrix, column + j), kStripWidth, depth,
-                     kPanel);
+        pack_strided(to + j / kPanel * steps_of(depth), corner(matrix, column + j), kPanel, depth, kPanel);
       }
     }
     return to;

@@ -78,16 +78,16 @@ inline Index tasks_for_each(const std::vector<Group>& groups) {
 template <class Emit>
 void multiply_streaming(const Word* a, Index stride, const Matrices& w, const Block& block,
                         const Emit& emit) {
-  // Narrow vectors cross a strip once for each of its panels. Every pass fetches its share of the next.
-  Index passes = ceil_div(block.rows, kTileRows) * (kStripWidth / kPanel);
+  Index passes = ceil_div(block.rows, kTileRows);  // Each fetches its share of the next strip.
   Index lead = passes == 1 ? 2048 : strip_size(w.depth);
   for (Index panel = 0; panel * kPanel < block.columns; ++panel) {
     Index column = block.column + panel * kPanel;
     StripPanel b{w.corner(block.group.index, column)};
-    StreamLookahead ahead{reinterpret_cast<const char*>(b.data + lead + column % kStripWidth * w.depth),
+    StreamLookahead ahead{reinterpret_cast<const char*>(b.data + lead),
                           ceil_div(sizeof(Half) * StripPanel::kStride, passes)};
-    for (Index first = 0; first < block.rows; first += kTileRows) {
-      multiply_rows({a + first * stride, stride, 1}, block.rows - first, b, steps_of(w.depth), ahead,
+    for (Index first = 0, height; first < block.rows; first += height) {
+      height = tile_height(block.rows - first);
+      multiply_rows({a + first * stride, stride, 1}, height, b, steps_of(w.depth), ahead,
                     [&](int row, Panel result) { emit(first + row, panel, result); });
     }
   }
@@ -104,22 +104,24 @@ auto writer(Out* corner, Index width, Index columns) {
 template <class Out>
 void product(const Half* x, const Matrices& w, std::vector<Group> groups, Out* y, Index rows) {
   groups = without_padding(groups, x, w.depth);
-  Index used = 0, steps = steps_of(w.depth), stride = steps;
+  Index used = 0, steps = steps_of(w.depth);
   for (Group group : groups) {
     std::fill(y + used * w.width, y + group.first * w.width, Out{});
     used = group.first + group.rows;
   }
   std::fill(y + used * w.width, y + rows * w.width, Out{});
+  auto streams = [&](Group group) { return w.order == Order::kStrips && group.rows <= kMostStreamingRows; };
+  // A task packs a few rows for itself more quickly than it could fetch them from another core.
+  bool packs = kPerWord == 1 || w.depth % 2, each_packs = std::all_of(groups.begin(), groups.end(), streams);
+  Index stride = packs ? padded_words(w.depth) : steps;
   const Word* left = reinterpret_cast<const Word*>(x);
-  if (kPerWord == 1 || w.depth % 2) {
-    thread_local Scratch scratch;
-    stride = padded_words(w.depth);
+  thread_local Scratch scratch;
+  if (packs && !each_packs) {
     Word* words = scratch.get<Word>(used * stride);
     for_each_row(used, w.depth,
                  [&](Index row) { pack_row(words + row * stride, x + row * w.depth, w.depth); });
     left = words;
   }
-  auto streams = [&](Group group) { return w.order == Order::kStrips && group.rows <= kMostStreamingRows; };
   std::vector<Block> blocks;
   Index tasks = tasks_for_each(groups);
   for (Group group : groups) {
@@ -130,6 +132,12 @@ void product(const Half* x, const Matrices& w, std::vector<Group> groups, Out* y
     const Block& block = blocks[task];
     Index first = block.group.first + block.row, panels = ceil_div(block.columns, kPanel);
     auto emit = writer(y + first * w.width + block.column, w.width, block.columns);
+    if (packs && each_packs) {
+      Word* words = scratch.get<Word>(block.rows * stride);
+      for (Index row = 0; row < block.rows; ++row)
+        pack_row(words + row * stride, x + (first + row) * w.depth, w.depth);
+      return multiply_streaming(words, stride, w, block, emit);
+    }
     if (streams(block.group)) return multiply_streaming(left + first * stride, stride, w, block, emit);
     const Step* right = w.packed(block.group.index, block.column, block.columns);
     Lookahead ahead;

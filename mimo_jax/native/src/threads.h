@@ -114,9 +114,10 @@ class Pool {
 // Calls visit(row) for every row, in tasks large enough to be worth handing over.
 template <class Visit>
 void for_each_row(Index rows, Index width, const Visit& visit) {
-  Index batch = ceil_div(1 << 14, std::max<Index>(width, 1));
-  Pool::get().run(ceil_div(rows, batch), [&](Index task) {
-    for (Index row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) visit(row);
+  Index tasks = ceil_div(rows * std::max<Index>(width, 1), 1 << 14), threads = Pool::get().size();
+  tasks = std::min(rows, tasks > threads ? ceil_div(tasks, threads) * threads : tasks);  // Equal shares.
+  Pool::get().run(tasks, [&](Index task) {
+    for (Index row = task * rows / tasks, stop = (task + 1) * rows / tasks; row < stop; ++row) visit(row);
   });
 }
 

@@ -23,9 +23,15 @@ INLINE Floats multiply_add(Floats total, Words a, Words b) { return total + (Flo
 
 #if defined(__AVX512F__)
 constexpr int kTileRows = 8;
+#elif defined(__AVX2__)
+constexpr int kTileRows = 6;  // Twelve sums, a step and a row's word leave one of the sixteen registers free.
 #else
 constexpr int kTileRows = 4;
 #endif
+
+// The height of the next tile. Tiles are about equal, since a low one has too few sums to keep the pipes
+// full.
+constexpr Index tile_height(Index rows_left) { return ceil_div(rows_left, ceil_div(rows_left, kTileRows)); }
 
 constexpr Index steps_of(Index depth) { return ceil_div(depth, kPerWord); }
 
@@ -39,10 +45,9 @@ INLINE Step widened_step(Words pairs) {
   return {(Words)wide.even, (Words)wide.odd};
 }
 
-// A panel of a strip (matrices.h), read where it lies. Without pairs, each step is widened on the way.
-constexpr Index kStripWidth = 32;
+// A strip (matrices.h), read where it lies. Without pairs, each step is widened on the way.
 struct StripPanel {
-  static constexpr Index kStride = kPerWord * kStripWidth;
+  static constexpr Index kStride = kPerWord * kPanel;
   const Half* data;
 
   INLINE Step operator[](Index step) const {
@@ -100,6 +105,11 @@ INLINE Step in_registers(Step step) {
   return step;
 }
 
+INLINE void add_product(Panel& total, Word left, Step right) {
+  total.even = multiply_add(total.even, left - Words{}, right.even);
+  total.odd = multiply_add(total.odd, left - Words{}, right.odd);
+}
+
 // `b` points to Steps, or is a StripPanel or a ScatteredPanel.
 template <int kRows, class Right, class Ahead, class Emit>
 INLINE void multiply_tile(Left a, Right b, Index steps, Ahead& ahead, const Emit& emit) {
@@ -109,24 +119,20 @@ INLINE void multiply_tile(Left a, Right b, Index steps, Ahead& ahead, const Emit
     local.fetch();
     Step right = in_registers(b[step]);
 #pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-      Words word = a.words[row * a.row_stride] - Words{};
-      totals[row].even = multiply_add(totals[row].even, word, right.even);
-      totals[row].odd = multiply_add(totals[row].odd, word, right.odd);
-    }
+    for (int row = 0; row < kRows; ++row) add_product(totals[row], a.words[row * a.row_stride], right);
   }
   ahead = local;
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) emit(row, totals[row]);
 }
 
-// Up to kTileRows rows times one panel. Calls emit(row, result).
-template <int kRows = kTileRows, class Right, class Ahead, class Emit>
+// From kFewest to kRows rows times one panel. Calls emit(row, result).
+template <int kRows = kTileRows, int kFewest = 1, class Right, class Ahead, class Emit>
 INLINE void multiply_rows(Left a, Index rows, Right b, Index steps, Ahead& ahead, const Emit& emit) {
   if (rows >= kRows) {
     multiply_tile<kRows>(a, b, steps, ahead, emit);
-  } else if constexpr (kRows > 1) {
-    multiply_rows<kRows - 1>(a, rows, b, steps, ahead, emit);
+  } else if constexpr (kRows > kFewest) {
+    multiply_rows<kRows - 1, kFewest>(a, rows, b, steps, ahead, emit);
   }
 }
 
@@ -134,9 +140,10 @@ INLINE void multiply_rows(Left a, Index rows, Right b, Index steps, Ahead& ahead
 template <class Emit, class Ahead = NoLookahead>
 void multiply(const Word* a, Index stride, Index rows, const Step* b, Index panels, Index steps,
               const Emit& emit, Ahead ahead = {}) {
-  for (Index first = 0; first < rows; first += kTileRows) {
+  for (Index first = 0, height; first < rows; first += height) {
+    height = tile_height(rows - first);
     for (Index panel = 0; panel < panels; ++panel) {
-      multiply_rows({a + first * stride, stride, 1}, rows - first, b + panel * steps, steps, ahead,
+      multiply_rows({a + first * stride, stride, 1}, height, b + panel * steps, steps, ahead,
                     [&](int row, Panel result) { emit(first + row, panel, result); });
     }
   }
@@ -147,14 +154,17 @@ template <class Emit>
 void multiply_transposed(const Step* a, Index rows, const Step* b, Index panels, Index steps,
                          const Emit& emit) {
   NoLookahead none;
-  for (Index slot = 0; slot < ceil_div(rows, kPanel) * kPanel; slot += kTileRows) {
-    const Word* words = reinterpret_cast<const Word*>(a + slot / kPanel * steps) + slot % kPanel;
-    Index first = slot / kPanel * kPanel + slot % kLanes * 2 + slot / kLanes % 2;
-    for (Index panel = 0; panel < panels && first < rows; ++panel) {
-      multiply_tile<kTileRows>({words, 1, kPanel}, b + panel * steps, steps, none,
-                               [&](int row, Panel result) {
-                                 if (first + 2 * row < rows) emit(first + 2 * row, panel, result);
-                               });
+  for (Index first = 0; first < rows; first += kPanel, a += steps) {
+    for (Index slot = 0, height; slot < kPanel; slot += height) {
+      height = tile_height(kPanel - slot);
+      for (Index panel = 0; panel < panels; ++panel) {
+        multiply_rows<kTileRows, kPanel / ceil_div(kPanel, kTileRows)>(
+            {reinterpret_cast<const Word*>(a) + slot, 1, kPanel}, height, b + panel * steps, steps, none,
+            [&](int i, Panel result) {
+              Index row = first + (slot + i) % kLanes * 2 + (slot + i) / kLanes;
+              if (row < rows) emit(row, panel, result);
+            });
+      }
     }
   }
 }

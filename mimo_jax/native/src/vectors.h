@@ -9,6 +9,10 @@
 #include <immintrin.h>
 #endif
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define MIMO_AVX2 1  // And nothing wider.
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 
 namespace mimo {
@@ -81,7 +85,7 @@ INLINE Vector unzip(Vector a, Vector b) {
 }
 
 INLINE void transpose(Words (&rows)[kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if MIMO_AVX2
   // A zip takes two shuffles here, since AVX2 works in halves. These rounds take one for each vector.
   __m256i pairs[8], fours[8];
 #pragma GCC unroll 4
