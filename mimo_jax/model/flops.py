@@ -50,6 +50,12 @@ def training_flops(config: ModelConfig, lengths: ArrayLike, targets: float) -> f
     return 3 * forward_flops(config, lengths, targets)
 
 
+def weight_gradient_flops(config: ModelConfig, tokens: float, targets: float) -> float:
+    """The part of `training_flops` that LoRA saves. Its own thin products are not counted."""
+    layers = sum(layer_weights(config, kind) for kind in config.layers)
+    return 2 * float(tokens * layers + targets * config.width * config.vocab_size)
+
+
 def _visible_pairs(lengths: np.ndarray, window: int | None) -> np.ndarray:
     """Σ min(i, window) over the queries i = 1 … length."""
     growing = lengths if window is None else np.minimum(lengths, window)

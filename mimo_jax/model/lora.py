@@ -17,8 +17,18 @@ from jaxtyping import Array
 from mimo_jax.errors import UserError, at_least, require
 from mimo_jax.model.backbone import init_params
 from mimo_jax.model.config import ModelConfig
+from mimo_jax.model.execution import Execution
 from mimo_jax.model.matmul import Adapted
-from mimo_jax.model.parameters import LORA_FACTORS, Params, Path, Role, in_float32, map_parameters
+from mimo_jax.model.parameters import (
+    LORA_FACTORS,
+    Params,
+    Path,
+    Precision,
+    Role,
+    in_float32,
+    map_parameters,
+    publish,
+)
 
 Target = Literal["attention", "ffn", "experts"]
 _A, _B = LORA_FACTORS
@@ -71,6 +81,22 @@ def merged(masters: Params, adapter: Params, scale: float) -> Params:
     for path, factors in factors_by_matrix(adapter).items():
         weights[path] += scale * jnp.matmul(factors[_A], factors[_B], precision="highest")
     return unflatten_dict(weights)
+
+
+def published(
+    masters: Params, adapter: Params, scale: float, precision: Precision, execution: Execution
+) -> Params:
+    """`publish(merged(...))`, a layer at a time, so that no more than a layer's sum is held in float32."""
+
+    def of_layer(inputs: tuple[Params, Params]) -> Params:
+        own, factors = jax.tree.map(lambda x: x[None], inputs)
+        return jax.tree.map(lambda x: x[0], publish(merged(own, factors, scale), precision, execution))
+
+    stacks: Params = {}
+    for kind, stack in masters["layers"].items():
+        inputs = {"layers": {kind: stack}}, {"layers": {kind: adapter["layers"].get(kind, {})}}
+        stacks |= jax.lax.map(of_layer, inputs)["layers"]
+    return publish(masters | {"layers": {}}, precision, execution) | {"layers": stacks}
 
 
 def attached(weights: Params, adapter: Params, scale: float) -> Params:

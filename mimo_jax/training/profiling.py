@@ -10,7 +10,7 @@ from etils import epath
 
 from mimo_jax import chips, storage
 from mimo_jax.data.packing import Examples
-from mimo_jax.model.flops import training_flops
+from mimo_jax.model.flops import training_flops, weight_gradient_flops
 from mimo_jax.training.programs import Programs
 
 
@@ -40,6 +40,8 @@ def training_speed(programs: Programs, examples: Examples, computed: int, second
     metrics = {"speed/train_tokens_per_second": float(lengths.sum()) / seconds}
     if (peak := _peak_flops(programs)) and programs.stage.trains_backbone:
         flops = training_flops(programs.model, lengths, examples.targets)
+        if programs.adapts:
+            flops -= weight_gradient_flops(programs.model, lengths.sum(), examples.targets)
         metrics["speed/mfu"] = flops * computed / float(lengths.sum()) / (seconds * peak * programs.mesh.size)
     return metrics
 

@@ -145,9 +145,11 @@ class Programs:
 
     @functools.cached_property
     def publish_adapted(self) -> Any:
-        """(the backbone's masters, the adapter) → the compute weights."""
+        """(the backbone's `unshared` masters, the adapter) → their compute weights."""
         scale, precision = self.config.model.lora.scale, self.precision("backbone")
-        return jax.jit(lambda *parts: publish(lora.merged(*parts, scale), precision, self.execution))
+        layouts = parameter_shardings(self.unshared(self.published.backbone), self.mesh)
+        made = functools.partial(lora.published, scale=scale, precision=precision, execution=self.execution)
+        return jax.jit(made, out_shardings=layouts)
 
     @property
     def execution(self) -> Execution:

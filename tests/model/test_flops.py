@@ -8,7 +8,7 @@ from support.models import LLAMA, MIMO, QWEN3_5
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
 from mimo_jax.config.files import load_config, read_config
 from mimo_jax.model.backbone import init_params
-from mimo_jax.model.flops import forward_flops, layer_weights, training_flops
+from mimo_jax.model.flops import forward_flops, layer_weights, training_flops, weight_gradient_flops
 from mimo_jax.model.parameters import map_parameters
 
 
@@ -99,3 +99,10 @@ def test_pytorch_counts_the_same_on_a_dense_model():
     # Eager attention also computes the scores above the diagonal.
     masked = 2 * length * (length - 1) // 2 * heads.heads * (heads.qk_dim + heads.v_dim)
     assert training_flops(ours, [length], targets) + 3 * 2 * masked == counter.get_total_flops() - rotary
+
+    model.requires_grad_(False).enable_input_require_grads()
+    with FlopCounterMode(display=False) as frozen:
+        model(torch.zeros((1, length), dtype=int), logits_to_keep=targets).logits.sum().backward()
+    assert (
+        weight_gradient_flops(ours, length, targets) == counter.get_total_flops() - frozen.get_total_flops()
+    )

@@ -13,7 +13,7 @@ import jax
 
 from mimo_jax.chips import Chip
 from mimo_jax.model.encoders.embedding import encoders_of
-from mimo_jax.model.flops import forward_flops, training_flops
+from mimo_jax.model.flops import forward_flops, training_flops, weight_gradient_flops
 from mimo_jax.model.parameters import ENCODERS, Parameter, map_parameters, parameter_shardings
 from mimo_jax.shapes import ceil_div, laid_out
 from mimo_jax.training.planning.memory import Usage, shard_bytes
@@ -64,10 +64,14 @@ class Workload:
         prompt, new = rollout.max_prompt_tokens, rollout.max_new_tokens
         prompts = rollout.prompts * forward_flops(model, prompt, 0)
         completions = self.sequences * forward_flops(model, prompt + new, new, cached=prompt)
-        if program == "accumulate" and self.programs.shape.share_prefixes:
-            return 3 * (prompts + completions)
         if program == "accumulate":
-            return self.sequences * training_flops(model, prompt + new, new)
+            total, copies = self.sequences * training_flops(model, prompt + new, new), self.sequences
+            if self.programs.shape.share_prefixes:
+                total, copies = 3 * (prompts + completions), rollout.prompts
+            frozen = weight_gradient_flops(
+                model, copies * prompt + self.sequences * new, self.sequences * new
+            )
+            return total - frozen if self.programs.adapts else total
         if program == "accumulate_drafter":  # The backbone's forward pass alone.
             contexts = min(self.programs.config.online_draft.batch, self.sequences)
             return contexts * forward_flops(model, prompt + new, 0)
