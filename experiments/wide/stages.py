@@ -18,7 +18,7 @@ _FURTHER_PASSES = {"rl": 1, "mopd": 2}
 def config_of(stage: str, job: Job) -> dict[str, Any]:
     """Both sizes have the same shapes of micro-batches, so they run the same programs."""
     lessons, batch, model = job.input(inputs.lessons), job.size(4, 64), inputs.little_model()
-    teacher = {"model": str(job.input(inputs.little_run) / "run"), "tasks": batch, "keep": "all"}
+    teacher = {"model": str(job.input(inputs.little_run) / "run"), "tasks": job.size(32, 512), "keep": "all"}
     tasks = {
         "data": {"train": str(lessons / "rows.jsonl")},
         "reward": grpo_arms.checksum_reward,
