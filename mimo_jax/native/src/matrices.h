@@ -47,6 +47,8 @@ inline void to_strips(const Half* w, Order order, Half* to, Index count, Index d
     } else if (kPerWord == 2) {
       pack_columns(
           reinterpret_cast<Step*>(strip), [&](Index j) { return from + j * across; }, depth, columns);
+    } else if (order == Order::kRows && columns == kPanel && depth % 2 == 0) {
+      for (Index i = 0; i < depth; ++i) store(strip + i * kPanel, load<Words>(from + i * down));
     } else {
       std::fill_n(strip, strip_size(depth), 0);
       for (Index i = 0; i < depth; ++i) {

@@ -157,12 +157,13 @@ void multiply_transposed(const Step* a, Index rows, const Step* b, Index panels,
   for (Index first = 0; first < rows; first += kPanel, a += steps) {
     for (Index slot = 0, height; slot < kPanel; slot += height) {
       height = tile_height(kPanel - slot);
+      auto row_in = [first](size_t slot) -> Index { return first + slot % kLanes * 2 + slot / kLanes; };
+      if (slot % kLanes + height <= kLanes && row_in(slot) >= rows) continue;  // All its rows are padding.
       for (Index panel = 0; panel < panels; ++panel) {
         multiply_rows<kTileRows, kPanel / ceil_div(kPanel, kTileRows)>(
             {reinterpret_cast<const Word*>(a) + slot, 1, kPanel}, height, b + panel * steps, steps, none,
             [&](int i, Panel result) {
-              Index row = first + (slot + i) % kLanes * 2 + (slot + i) / kLanes;
-              if (row < rows) emit(row, panel, result);
+              if (row_in(slot + i) < rows) emit(row_in(slot + i), panel, result);
             });
       }
     }

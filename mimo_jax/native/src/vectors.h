@@ -168,6 +168,7 @@ INLINE Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves a whole number in the low bits.
   Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = splat(1.f / 5040);
+#pragma GCC unroll 7
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
   return select(x < -87.f, Floats{}, series * (Floats)(((Words)shifted + 127u) << 23));
 }
