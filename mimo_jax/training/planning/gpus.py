@@ -1,11 +1,11 @@
 """NVIDIA GPUs that are not there, which XLA's GPU compiler can compile for."""
 
 import dataclasses
-import os
 from typing import Any
 
 import jax
 from jax.experimental import topologies
+from jaxlib import xla_client
 
 from mimo_jax import runtime
 from mimo_jax.errors import UserError
@@ -79,5 +79,5 @@ def gpu_devices(name: str, count: int) -> list[Any]:
 
 def usable_memory(kind: str) -> int | None:
     """The bytes that JAX would take of a GPU of this kind; None if it is not one of `GPUS`."""
-    share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
+    share: Any = xla_client.generate_pjrt_gpu_plugin_options().get("memory_fraction", 0.75)
     return next((int(gpu.memory * share) for gpu in GPUS.values() if gpu.kind == kind), None)
