@@ -40,7 +40,7 @@ class Linear(nn.Module):
             one = kernel if isinstance(kernel, Stack) else jax.tree.map(lambda x: x[None], kernel)
             y = grouped_matmul(rows, one, jnp.array([len(rows)]), 1, self.execution)
         else:
-            y = matmul(rows, kernel)
+            y = matmul(rows, kernel, rounded=self.execution.tuning.narrow_results and not self.use_bias)
         y = y.reshape(*x.shape[:-1], self.features)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))

@@ -53,12 +53,17 @@ def matmul(
     b: Float[Array, "*B K N"] | Float[Array, "*B N K"] | Adapted,
     transpose: bool = False,
     execution: Execution = _XLA,
+    rounded: bool = False,
 ) -> Float[Array, "*B M N"]:
-    """`a @ b`, or `a @ b.T`, computed in the type of `b`. With an `execution`, both must be 2-D."""
+    """`a @ b`, or `a @ b.T`, computed in the type of `b`. With an `execution`, both must be 2-D.
+
+    With `rounded`, XLA writes the result and the gradient of `a` in that type too, after summing in float32.
+    It is for callers that round them next, and spares the float32 arrays.
+    """
     if isinstance(b, Adapted):
         assert not transpose
-        return b.product(a, functools.partial(matmul, execution=execution))
-    return _matmul(a.astype(b.dtype), b, transpose, execution)
+        return b.product(a, functools.partial(matmul, execution=execution, rounded=rounded))
+    return _matmul(a.astype(b.dtype), b, transpose, execution, rounded)
 
 
 def precision_for(dtype: jax.typing.DTypeLike) -> jax.lax.Precision | None:
@@ -66,10 +71,12 @@ def precision_for(dtype: jax.typing.DTypeLike) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
-@traced_once("transpose")
-def _product(a: Array, b: Array, transpose: bool) -> Array:
+@traced_once("transpose", "rounded")
+def _product(a: Array, b: Array, transpose: bool, rounded: bool = False) -> Array:
     spec = "...mk,...nk->...mn" if transpose else "...mk,...kn->...mn"
-    return jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=jnp.float32)
+    written = b.dtype if rounded else jnp.float32
+    result = jnp.einsum(spec, a, b, precision=precision_for(b.dtype), preferred_element_type=written)
+    return result.astype(jnp.float32)
 
 
 def _transposed(x: Array) -> Array:
@@ -81,18 +88,19 @@ def _transposed(x: Array) -> Array:
     return jax.lax.platform_dependent(x, cpu=in_memory, default=jnp.matrix_transpose)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _matmul(a: Array, b: Array, transpose: bool, execution: Execution) -> Array:
-    return _forward(a, b, transpose, execution)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _matmul(a: Array, b: Array, transpose: bool, execution: Execution, rounded: bool) -> Array:
+    return _forward(a, b, transpose, execution, rounded)[0]
 
 
-def _forward(a: Array, b: Array, transpose: bool, execution: Execution) -> tuple[Array, tuple[Array, Array]]:
-    return (execution.backend(b.dtype).matmul or _product)(a, b, transpose), (a, b)
+def _forward(a: Array, b: Array, transpose: bool, execution: Execution, rounded: bool) -> tuple[Array, Any]:
+    kernel = execution.backend(b.dtype).matmul
+    return kernel(a, b, transpose) if kernel else _product(a, b, transpose, rounded), (a, b)
 
 
-@traced_once("transpose", "execution")
+@traced_once("transpose", "execution", "rounded")
 def matmul_gradients(
-    a: Array, b: Array, cotangent: Array, transpose: bool, execution: Execution = _XLA
+    a: Array, b: Array, cotangent: Array, transpose: bool, execution: Execution = _XLA, rounded: bool = False
 ) -> tuple[Array, Array]:
     """The float32 gradients of `matmul(a, b, transpose)` with respect to `a` and `b`."""
     cotangent = cotangent.astype(b.dtype)
@@ -103,14 +111,14 @@ def matmul_gradients(
         grad_b = _transposed(jax.lax.optimization_barrier(_product(_transposed(right), left, False)))
     else:
         grad_b = _product(_transposed(left), right, False)
-    return _product(cotangent, b, not transpose), grad_b
+    return _product(cotangent, b, not transpose, rounded), grad_b
 
 
 def _backward(
-    transpose: bool, execution: Execution, operands: tuple[Array, Array], cotangent: Array
+    transpose: bool, execution: Execution, rounded: bool, operands: tuple[Array, Array], cotangent: Array
 ) -> tuple[Array, Array]:
     a, b = operands
-    grad_a, grad_b = matmul_gradients(a, b, cotangent, transpose, execution)
+    grad_a, grad_b = matmul_gradients(a, b, cotangent, transpose, execution, rounded)
     return grad_a.astype(a.dtype), grad_b.astype(b.dtype)
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -147,3 +148,13 @@ def test_a_gpu_keeps_dense_layers_inputs_in_bfloat16_at_next_to_no_cost_in_accur
     (out, narrow), (same, wide) = (both_passes(x, weights) for x in (full, Execution(None, "xla", "full")))
     np.testing.assert_array_equal(out, same)
     assert np.linalg.norm(narrow - exact) < 1.2 * np.linalg.norm(wide - exact)
+
+
+def test_a_gpus_projections_write_no_float32_array():
+    weights = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), shapes(LLAMA))
+
+    def written(execution):
+        text = jax.jit(jax.grad(functools.partial(summed_output, LLAMA, execution))).lower(weights).as_text()
+        return set(re.findall(rf"dot_general.*-> tensor<3x{LLAMA.ffn_width}x(\w+)>", text))
+
+    assert (written(OnGpu(kernels="xla")), written(Execution(kernels="xla"))) == ({"bf16"}, {"f32"})

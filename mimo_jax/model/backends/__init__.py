@@ -33,6 +33,7 @@ class Platform:
     slow_update_compile: bool = False  # Whether the update should be compiled at a lower optimisation level.
     pads_arrays: bool = False  # Whether an array in a device's memory is padded to whole tiles.
     narrow_inputs: bool = False  # Whether remat="full" keeps a dense bfloat16 layer's input in bfloat16.
+    narrow_results: bool = False  # Whether a projection writes bfloat16 at once. XLA would not fuse the cast.
 
 
 PLATFORMS = {
@@ -51,6 +52,7 @@ PLATFORMS = {
         costly_launches=True,
         prefill_tokens=2048,
         narrow_inputs=True,
+        narrow_results=True,
     ),
     # A TPU's decode kernel makes one memory transfer for each page, so its pages are large.
     "tpu": Platform(
