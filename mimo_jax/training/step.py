@@ -30,6 +30,7 @@ from mimo_jax.training.update import Update
 # At XLA's level O1 a float32 product compiles six times sooner for a TPU, and is estimated 7% slower.
 # JAX 0.10 takes the level by its number.
 _QUICK_COMPILE = {"optimization_level": getattr(getattr(jax, "CompilerEffortLevel", None), "O1", 19)}
+_AHEAD_BYTES = 512 << 20  # No micro-batch is queued behind one that takes more of a device's memory.
 
 
 class Trainer:
@@ -121,10 +122,12 @@ class Trainer:
         """The gradient and the statistics of a whole batch. The `backbone`'s weights encode its media."""
         grads, parts, ahead = self.zero_grads(), [], Execution(self._mesh).tuning.launches_ahead
         for batch in batches:
-            grads, stats = self._add(weights, grads, fixed, self.place(batch), backbone or weights)
+            batch = self.place(batch)
+            small = sum(x.nbytes for x in jax.tree.leaves(batch)) <= _AHEAD_BYTES * self._mesh.size
+            grads, stats = self._add(weights, grads, fixed, batch, backbone or weights)
             parts.append(stats)
             # One micro-batch ahead keeps an accelerator busy, and more would only wait in its memory.
-            jax.block_until_ready(parts[-2:-1] if ahead else grads)
+            jax.block_until_ready(parts[-2:-1] if ahead and small else grads)
         parts = jax.device_get(parts)
         combined = {
             name: (max if name.endswith("_max") else sum)(float(p[name]) for p in parts) for name in parts[0]

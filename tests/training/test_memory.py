@@ -2,6 +2,7 @@
 
 import collections
 import os
+import types
 
 import chex
 import jax
@@ -10,6 +11,7 @@ from support import runs, trainers
 
 import mimo_jax
 from mimo_jax.mesh import make_mesh
+from mimo_jax.model import backends
 from mimo_jax.training.planning import memory
 from mimo_jax.training.planning.advice import advise
 from mimo_jax.training.planning.phases import phases
@@ -146,3 +148,14 @@ def test_a_run_resumes_with_its_optimizer_in_host_memory(project):
         runs.train("out", "--config.memory.offload_optimizer", f"--config.steps={steps}")
     expected = runs.arrays(project.plain(), "optimizer")
     chex.assert_trees_all_close(runs.arrays("out", "optimizer"), expected, atol=1e-7)
+
+
+def test_no_micro_batch_is_queued_behind_a_large_one(monkeypatch):
+    trainer, awaited = nano().trainer, []
+    monkeypatch.setitem(backends.PLATFORMS, "cpu", backends.Platform(launches_ahead=True))
+    monkeypatch.setattr(jax, "block_until_ready", awaited.append)
+    trainer.zero_grads = lambda: "grads"
+    trainer.place = lambda mib: types.SimpleNamespace(nbytes=mib << 20)
+    trainer._add = lambda weights, grads, fixed, batch, backbone: (grads, {"mib": batch.nbytes >> 20})
+    trainer.gradient({}, None, [1, 2, 600, 3])
+    assert awaited == [[], [{"mib": 1}], "grads", [{"mib": 600}]]
