@@ -53,6 +53,11 @@ def test_the_whole_step_compiles_with_nothing_said_but_its_progress(planned):
     assert "Fits:" in describe_plan(found)
 
 
+def test_attention_is_fused_in_both_passes_and_in_the_prefill(planned):
+    kernels, forward = json.loads(planned.stdout)["kernels"], "cudnn$fmhaScaleBiasSoftmax"
+    assert {forward, f"{forward}Backward"} <= set(kernels["accumulate"]) and forward in kernels["prefill"]
+
+
 def test_each_kind_of_gpu_has_published_figures_and_its_hosts():
     script = """
 from mimo_jax import chips, runtime
