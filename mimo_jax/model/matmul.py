@@ -79,10 +79,11 @@ def _product(a: Array, b: Array, transpose: bool, rounded: bool = False) -> Arra
     return result.astype(jnp.float32)
 
 
-def _transposed(x: Array) -> Array:
+def _transposed(x: Array, of_a_product: bool = False) -> Array:
     # XLA's fast CPU kernels take no transposed left operand. The barrier keeps the compiler from
     # folding the transposition back into the product.
     def in_memory(x: Array) -> Array:
+        x = jax.lax.optimization_barrier(x) if of_a_product else x
         return jax.lax.optimization_barrier(x.mT.reshape(*x.shape[:-2], -1)).reshape(x.mT.shape)
 
     return jax.lax.platform_dependent(x, cpu=in_memory, default=jnp.matrix_transpose)
@@ -108,7 +109,7 @@ def matmul_gradients(
         return kernel(a, b, cotangent, transpose)
     left, right = (cotangent, a) if transpose else (a, cotangent)
     if left.size > 2 * right.size:  # Transposing the small operand and the result is cheaper.
-        grad_b = _transposed(jax.lax.optimization_barrier(_product(_transposed(right), left, False)))
+        grad_b = _transposed(_product(_transposed(right), left, False), of_a_product=True)
     else:
         grad_b = _product(_transposed(left), right, False)
     return _product(cotangent, b, not transpose, rounded), grad_b
