@@ -1,7 +1,7 @@
 """What `experiments.kernels` times: for each kernel, seeded inputs and the arms that compute one result.
 
-The arms are named "kernel" (ours), "splash" and "megablox" (JAX's), "xla" (the model's path on CPUs and
-GPUs), "twin" (plain `jax.numpy`) and "cudnn".
+The arms are named "kernel" (ours), "splash" and "megablox" (JAX's), "xla" (the model's plain path),
+"tiles" (its attention on a GPU), "twin" (plain `jax.numpy`) and "cudnn" (one call for the whole row).
 """
 
 import dataclasses
@@ -72,8 +72,8 @@ def window(sizes: Sizes, pallas: Execution, xla: Execution) -> Case:
     def ours(function: Callable[..., jax.Array], q: Any, k: Any, v: Any, sinks: Any, layout: Layout) -> Any:
         return function(q, k, v, window=WINDOW, segment_ids=layout.reach, sinks=sinks)
 
-    def model(q: Any, k: Any, v: Any, sinks: Any, layout: Layout) -> Any:
-        return causal_attention(q, cache.KV(k, v), sinks, layout=layout, window=WINDOW, execution=xla)
+    def model(execution: Execution, q: Any, k: Any, v: Any, sinks: Any, layout: Layout) -> Any:
+        return causal_attention(q, cache.KV(k, v), sinks, layout=layout, window=WINDOW, execution=execution)
 
     def local_splash(block: int, q: Any, k: Any, v: Any, sinks: Any, layout: Layout) -> Any:
         mask = jax_splash.LocalMask((sizes.tokens, sizes.tokens), (WINDOW - 1, 0), 0)
@@ -87,7 +87,8 @@ def window(sizes: Sizes, pallas: Execution, xla: Execution) -> Case:
         return kernel(q, k, v, ids, sinks=sinks).swapaxes(0, 1)[None]
 
     kernel = functools.partial(window_attention, interpret=pallas.kernels == "interpret")
-    arms = {"xla": Arm(model), "kernel": Arm(functools.partial(ours, kernel))}
+    arms = {"xla": Arm(functools.partial(model, xla)), "kernel": Arm(functools.partial(ours, kernel))}
+    arms["tiles"] = Arm(functools.partial(model, pallas))
     for block in (128, 512):  # One wastes less of a tile, and the other takes fewer steps.
         if sizes.tokens % block == 0:
             arms[f"splash {block}"] = Arm(functools.partial(local_splash, block))
@@ -100,8 +101,8 @@ def span(sizes: Sizes, pallas: Execution, xla: Execution, contexts: int = 1) -> 
         last = jnp.arange(sizes.tokens)[None]
         return function(q, k, v, first=last - layout.positions, last=last)
 
-    def model(q: Any, k: Any, v: Any, _: Any, layout: Layout) -> Any:
-        return causal_attention(q, cache.KV(k, v), None, layout=layout, window=None, execution=xla)
+    def model(execution: Execution, q: Any, k: Any, v: Any, _: Any, layout: Layout) -> Any:
+        return causal_attention(q, cache.KV(k, v), None, layout=layout, window=None, execution=execution)
 
     def causal_splash(q: Any, k: Any, v: Any, _: Any, layout: Layout) -> Any:
         return splash.splash_attention(
@@ -113,7 +114,8 @@ def span(sizes: Sizes, pallas: Execution, xla: Execution, contexts: int = 1) -> 
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")[..., :V_DIM]
 
     kernel = functools.partial(span_attention, interpret=pallas.kernels == "interpret")
-    arms = {"xla": Arm(model), "kernel": Arm(functools.partial(ours, kernel))}
+    arms = {"xla": Arm(functools.partial(model, xla)), "kernel": Arm(functools.partial(ours, kernel))}
+    arms["tiles"] = Arm(functools.partial(model, pallas))
     if sizes.tokens <= splash.MAX_LENGTH:
         arms["splash"] = Arm(causal_splash)
     arms["twin"] = Arm(functools.partial(ours, span_attention_reference))

@@ -1,7 +1,7 @@
 """Times every kernel at MiMo Flash's widths, beside the model's XLA path, after checking that they agree.
 
     JAX_PLATFORMS=tpu python -m experiments.kernels     # The kernels, XLA and splash attention.
-    JAX_PLATFORMS=cuda python -m experiments.kernels    # XLA, the plain twins and cuDNN.
+    JAX_PLATFORMS=cuda python -m experiments.kernels    # XLA, the model's tiles, the twins, and cuDNN alone.
     python -m experiments.kernels --compile=v5p:2x2x1   # Only compiles what a TPU would run.
     python -m experiments.kernels --small               # A rehearsal on a CPU, in Pallas's interpreter.
 
@@ -24,7 +24,7 @@ TOLERANCE = 0.03  # On the relative error in the 2-norm; bfloat16 rounds to 0.00
 _SAMPLES, _SAMPLE_SECONDS, _MAX_CALLS = 5, 0.05, 200
 _ARMS = {
     "tpu": ("xla", "kernel", "splash", "megablox"),
-    "gpu": ("xla", "twin", "cudnn"),
+    "gpu": ("xla", "tiles", "twin", "cudnn"),
     "cpu": ("xla", "kernel", "splash", "megablox", "twin"),
 }
 _COLUMNS = {"milliseconds": ".3f", "speedup": ".2f", "temporary_mib": ".0f", "error": ".1e"}
@@ -171,5 +171,5 @@ if __name__ == "__main__":
     parser.add_argument("--small", action="store_true", help="Tiny sizes")
     parser.add_argument("--compile", metavar="TOPOLOGY", help="Compiles for one chip of it, and runs nothing")
     rows = harness.run(parser, measure, table)["rows"]
-    if any("failed" in row and row["arm"] in ("xla", "kernel") for row in rows):
+    if any("failed" in row and row["arm"] in ("xla", "kernel", "tiles") for row in rows):
         parser.exit(1, "error: one of the project's own arms failed; if for memory, lower --tokens\n")

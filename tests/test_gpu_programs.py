@@ -72,3 +72,65 @@ for topology in ("a100:1", "h100:3", "h200:8", "b200:16"):
     assert done.stdout.splitlines() == ["A100 8.0 1 1", "H100 9.0 3 1", "H200 9.0 8 1", "B200 10.0 16 2"]
     # The plugin is silent where it finds no GPU.
     assert [line.partition(":")[0] for line in done.stderr.splitlines()] == ["Devices"]
+
+
+# Each script below follows this one. `compiled` takes a function and the shapes of its arguments.
+BOTH_PASSES = """
+import json, re, jax, jax.numpy as jnp
+from mimo_jax import chips, mesh, runtime
+from mimo_jax.model import attention, cache, execution, grouped, layout
+from mimo_jax.training.planning.slices import slice_devices
+runtime.start()
+
+def on(gpu):
+    return execution.Execution(mesh.make_mesh(devices=slice_devices(f"{gpu}:1")))
+
+def compiled(function, where, floats, integers):
+    def both(floats, integers):
+        out, pullback = jax.vjp(lambda *floats: function(*floats, *integers), *floats)
+        return pullback(out)
+
+    def shaped(shapes, dtype):
+        return [jax.ShapeDtypeStruct(shape, dtype, sharding=mesh.sharding(where.mesh)) for shape in shapes]
+
+    lowered = jax.jit(both).lower(shaped(floats, "bfloat16"), shaped(integers, "int32"))
+    return lowered.compile(chips.WITHOUT_GPU)
+"""
+
+
+def test_attention_is_fused_on_each_gpu_in_memory_linear_in_the_length():
+    script = """
+long = [("h100", 16384, 128), ("h100", 65536, 128)]
+for gpu, tokens, width in [*long, ("b200", 1024, 192), ("a100", 1024, 128), ("a100", 128, 192)]:
+    def attend(q, k, v, sinks, *rows):
+        options = {"layout": layout.Layout(*rows, shared=True), "window": None, "execution": where}
+        return attention.causal_attention(q, cache.KV(k, v), sinks, **options)
+
+    where, floats = on(gpu), [(1, tokens, 16, width), (1, tokens, 8, width), (1, tokens, 8, 128), (16,)]
+    program = compiled(attend, where, floats, [(1, tokens)] * 2)
+    queries = program.memory_analysis().temp_size_in_bytes / (2 * tokens * 16 * width)
+    print(json.dumps(["__cudnn$fmha" in program.as_text(), "__cublas" in program.as_text(), queries]))
+"""
+    fused, products, memory = zip(
+        *map(json.loads, python("-c", BOTH_PASSES + script).stdout.splitlines()), strict=True
+    )
+    assert fused == (True, True, True, True, False) and products == (False, False, False, False, True)
+    assert memory[1] <= memory[0] < 9  # In arrays of the queries' size.
+
+
+def test_the_expert_products_work_follows_the_rows_and_not_the_experts():
+    script = r"""
+for experts in (16, 256):
+    where, w = on("h100"), jax.ShapeDtypeStruct((experts, 2048, 768), jnp.bfloat16)
+    tile, rows = grouped.arrangement(65536, w, where)
+    product = lambda x, w, sizes: grouped.grouped_matmul(x, w, sizes, tile, where)
+    text = compiled(product, where, [(rows, 2048), w.shape], [(experts,)]).as_text()
+    print(json.dumps([tile, rows, re.findall(r"= \(\w+\[(\d+),(\d+),(\d+)\].*__cublas", text)]))
+"""
+    for line in python("-c", BOTH_PASSES + script).stdout.splitlines():
+        tile, rows, results = json.loads(line)
+        (at_once,) = {int(shape[0]) for shape in results}
+        # A turn of each loop multiplies that many tiles, each by one matrix. The worst load fills `rows`.
+        shapes = sorted((int(shape[1]), int(shape[2])) for shape in results)
+        assert shapes == sorted([(tile, 768), (tile, 2048), (2048, 768)])
+        assert rows + at_once * tile < 1.6 * 65536

@@ -13,7 +13,7 @@ from mimo_jax.model.layout import Layout
 
 _TILE = 128
 # The tokens and the reach of each stretch: a prefix, its two continuations, another context, and padding. The
-# row has tiles that are seen whole, causally, in part and not at all.
+# row has tiles that are seen whole, causally and in part. A second row is one context, with another mask.
 _TOKENS, _REACH = (200, 30, 150, 110, 22), (380, 230, 380, 490, 512)
 _FIRST_POSITIONS = (0, 200, 200, 0)
 
@@ -36,7 +36,7 @@ class AttentionTrial:
     def inputs(self) -> tuple[np.ndarray, ...]:
         heads = [(self.heads, self.qk_dim), (self.kv_heads, self.qk_dim), (self.kv_heads, self.v_dim)]
         rng = np.random.default_rng(1)
-        qkv = (rng.standard_normal((1, sum(_TOKENS), *head), np.float32).astype(self.dtype) for head in heads)
+        qkv = (rng.standard_normal((2, sum(_TOKENS), *head), np.float32).astype(self.dtype) for head in heads)
         return *qkv, rng.uniform(2, 4, self.heads).astype(np.float32)  # Sinks that take a fair share.
 
     def fast(self, *inputs: Array) -> Array:
@@ -53,4 +53,7 @@ class AttentionTrial:
 def _spans() -> visibility.Spans:
     real = [first + np.arange(count) for first, count in zip(_FIRST_POSITIONS, _TOKENS, strict=False)]
     positions = np.concatenate([*real, np.full(_TOKENS[-1], -1)])
-    return visibility.row_spans(Layout(positions[None], np.repeat(_REACH, _TOKENS)[None], shared=True))
+    reach = [np.repeat(_REACH, _TOKENS), np.full(len(positions), len(positions))]
+    return visibility.row_spans(
+        Layout(np.stack([positions, np.arange(len(positions))]), np.stack(reach), True)
+    )

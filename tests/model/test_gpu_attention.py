@@ -1,5 +1,6 @@
 """The GPU's attention against float64 NumPy. On a GPU this runs cuDNN, and elsewhere its stand-in."""
 
+import dataclasses
 import functools
 import re
 
@@ -8,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import cudnn
+from support.models import MIMO, random_params
 from support.programs import OnGpu
 
 from mimo_jax import mesh as mesh_lib
 from mimo_jax.data.packing import BatchShape, Example, pack
 from mimo_jax.model import attention, flash, self_check, softmax, visibility
+from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.backends import gpu
 from mimo_jax.model.cache import KV, Cursor, Pages, Ring
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.layout import Layout
+from mimo_jax.model.parameters import Precision, publish
 
 SMALL, QWEN3, FLASH = (4, 2, 12, 8), (4, 2, 128, 128), (8, 1, 192, 128)  # Heads, KV heads, and their widths.
 
@@ -180,6 +184,25 @@ def test_a_prefills_chunk_reads_the_cache_through_the_kernel(window, monkeypatch
     mask = mask_of(layout, window)
     mask[1, 64:, :64] = False
     np.testing.assert_allclose(second_chunk(*inputs[:4]), by_hand(*inputs, mask)[0][:, 64:], atol=0.02)
+
+
+@pytest.mark.slow
+def test_a_models_gradient_is_xlas_and_needs_no_second_forward_pass():
+    config, rng = dataclasses.replace(MIMO, layers=("window_dense", "global_dense")), np.random.default_rng(0)
+    weights = publish(random_params(config), Precision("bfloat16"), OnGpu())
+    layout, tokens = random_layout(rng, 2, 64, True), rng.integers(config.vocab_size, size=(2, 64))
+    probe = rng.normal(size=(2, 64, config.width)) * layout.real[..., None]
+
+    def gradient(**settings):
+        model = Backbone(config, OnGpu(**settings))
+        return jax.jit(jax.grad(lambda x: (model.apply({"params": x}, tokens, layout).hidden * probe).sum()))
+
+    found, twin = (jax.tree.map(np.float32, gradient(kernels=name)(weights)) for name in ("auto", "xla"))
+    for (path, ours), theirs in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(twin), strict=True):
+        assert np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs), path
+    mark = "dot_product_attention_fwd[" if cudnn.REAL else "reduce_max["
+    kept, again = (str(gradient(remat=name).trace(weights).jaxpr).count(mark) for name in ("matmuls", "full"))
+    assert 0 < kept < again
 
 
 @pytest.mark.cpu

@@ -83,6 +83,10 @@ def ignoring_the_bias_if_causal(*operands, variadic_args, **options):
     return cudnn.forward(*operands, variadic_args=(has_bias, False), **options)
 
 
+def with_the_first_rows_bias(q, k, v, bias, *rest, **options):
+    return cudnn.forward(q, k, v, jnp.broadcast_to(bias[:1], bias.shape), *rest, **options)
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("kernels", "fault"),
@@ -92,6 +96,7 @@ def ignoring_the_bias_if_causal(*operands, variadic_args, **options):
         pytest.param(
             {"forward": ignoring_the_bias_if_causal}, "in its result", id="mask", marks=pytest.mark.slow
         ),
+        pytest.param({"forward": with_the_first_rows_bias}, "its result", id="rows", marks=pytest.mark.slow),
         pytest.param(None, "cannot run on cpu", id="no_cudnn", marks=pytest.mark.slow),
     ],
 )
