@@ -31,7 +31,8 @@ def test_each_phase_holds_what_is_alive_then():
     assert usages["decode"].keys() == trainer | sampler
     assert usages["accumulate"].keys() == trainer | {"accumulator", "batch", "replay_inputs"}
     assert usages["apply"].keys() == {"masters", "optimizer", "accumulator"}
-    assert usages["apply"]["masters"] == usages["apply"]["accumulator"] == 4 * NANO_PARAMETERS
+    assert usages["apply"]["masters"] == 4 * NANO_PARAMETERS
+    assert usages["apply"]["accumulator"] == 4 * (NANO_PARAMETERS - 3 * 64 * 8)  # RL freezes the routers.
     experts = 3 * 8 * 3 * 64 * 64
     assert usages["decode"]["sampler_weights"] == 4 * (NANO_PARAMETERS - experts) + experts * 4.25 / 8
 
