@@ -72,6 +72,11 @@ class Programs:
     teachers: Mapping[str, ModelSource] = dataclasses.field(default_factory=dict)
     narrow: frozenset[Path] | None = None
 
+    def __post_init__(self) -> None:
+        if self.config.model.dtype == "auto":  # The mesh decides, since it may not be this machine's.
+            config = self.config.changed("model", dtype=self.config.model.dtype_on(self.mesh))
+            object.__setattr__(self, "config", config)
+
     @functools.cached_property
     def stage(self) -> Stage[Any]:
         return self.config.stage(self.stage_name)

@@ -5,9 +5,10 @@ import json
 import pathlib
 
 import pytest
-from support import runs
+from support import runs, tpu
+from support.programs import rl_programs
 
-from mimo_jax import compile_cache
+from mimo_jax import compile_cache, load_config
 from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.options import ModelOptions
@@ -48,6 +49,13 @@ def test_the_default_is_the_faster_type_of_the_processor(processor, with_kernels
     assert ModelOptions(dtype="bfloat16").precision.dtype == "bfloat16"
     monkeypatch.setattr(Execution, "platform", "tpu")
     assert ModelOptions().precision.dtype == "bfloat16"
+
+
+def test_programs_for_another_machine_take_its_type(monkeypatch):
+    monkeypatch.setattr(compile_cache, "processor", lambda: MAC)
+    config = load_config("nano", {"model.dtype": "auto"})
+    assert rl_programs(config).precision("backbone").dtype == "float32"
+    assert rl_programs(config, tpu.stand_in_devices("v5p:2x2x1")).precision("backbone").dtype == "bfloat16"
 
 
 def test_a_run_stores_its_type_and_keeps_it_where_the_other_is_faster(project, monkeypatch):
