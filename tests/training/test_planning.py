@@ -60,7 +60,9 @@ def test_flashs_encoders_are_counted_apart_and_take_memory(plan_on_cpus):
     assert (found["parameters"], found["encoder_parameters"]) == (308_778_780_864, own)
     assert found["largest_item_tokens"] == {"vision": 8192, "audio": 375}
     assert found["unread_source"] is None
-    assert found["memory_gib"]["apply"]["masters"] * 2**30 == 4 * (found["parameters"] + sum(own.values()))
+    update = {kind: gib * 2**30 for kind, gib in found["memory_gib"]["apply"].items()}
+    assert update["masters"] + update["compute_weights"] == 4 * (found["parameters"] + sum(own.values()))
+    assert update["compute_weights"] == 4 * own["audio_tokenizer"]  # It is frozen, and so is held only once.
     assert "vision: 728,594,432 more, for items of up to 8,192 tokens" in describe_plan(found)
 
 
