@@ -2,8 +2,8 @@
 
 The prompts are held out: the run's own `data.eval`, and GSM8K's questions. Each round gives every arm the
 same fresh prompts, in turns of one tick, and times them from prefill to the last token. Sampling is that
-of the run's rollouts. A speed-up is against plain decoding in the same round. Every arm first has an
-untimed round of each task, and compiles every block that it may choose.
+of the run's rollouts, and then greedy. A speed-up is against plain decoding in the same round. Every arm
+first has an untimed batch of each task, and compiles every block that it may choose.
 
 Where an engine's arrays lie in memory can change its speed by several percent. So each round loads the arms
 anew and takes them in another order, and a second arm of plain decoding shows what chance still does.
@@ -37,25 +37,16 @@ from mimo_jax.sampling.requests import Request
 from mimo_jax.sampling.slots import Slots
 from mimo_jax.shapes import round_up
 
-_LEAST_PROMPTS = 3  # A round's, so that small batches are timed on more than one completion.
 
-
-def shipped_run(cache: Path) -> Path:
-    """The workdir of `--config=drafter`, which is trained into `cache` once for each version of that file."""
-
-    def train(folder: Path) -> None:
-        harness.train(folder, "--config=drafter")
-
-    config = harness.ROOT / "configs" / "drafter.py"
-    return peers.once(cache / f"drafter-{zlib.crc32(config.read_bytes()):08x}", train)
-
-
-def round_size(batch: int) -> int:
-    return round_up(_LEAST_PROMPTS, batch)
+def shipped_run(cache: Path, config: str, rows: str | None) -> Path:
+    """The workdir of a variant of `drafter`, trained into `cache` once for each version of that file."""
+    flags = [f"--config={config}", *([f"--config.data.train={rows}"] if rows else [])]
+    version = zlib.crc32((harness.ROOT / "configs" / "drafter.py").read_bytes() + " ".join(flags).encode())
+    return peers.once(cache / f"drafter-{version:08x}", lambda folder: harness.train(folder, *flags))
 
 
 def measure(flags: argparse.Namespace) -> dict[str, Any]:
-    source = flags.model or str(shipped_run(flags.cache))
+    source = flags.model or str(shipped_run(flags.cache, flags.config, flags.train))
     runtime.start()
     model = open_model(source)
     if model.drafter is None:
@@ -63,7 +54,7 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     assert model.checkpoint is not None
     run = stored_config(model.checkpoint)
     sampling = run.rollout.sampling
-    count = (flags.repeats + 1) * max(map(round_size, flags.batches))
+    count = (flags.repeats + 1) * max(round_up(flags.prompts, batch) for batch in flags.batches)
     names = filter(None, [run.data.eval, *flags.data])
     tasks = {harness.public_name(name): held_out(model, run, name, count) for name in names}
     longest = max(len(request.prompt) for requests in tasks.values() for request in requests)
@@ -80,10 +71,13 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     for batch in flags.batches:
         engines = {name: load(batch, name) for name in arms}
         compile_every_block(engines["auto"])
-        for task, requests in tasks.items():
-            print(f"== {task}, batch {batch}", file=sys.stderr, flush=True)
-            results = race(engines, functools.partial(load, batch), requests, batch, flags.repeats)
-            rows.append({"task": task, "batch": batch, "arms": results})
+        for task, temperature in itertools.product(tasks, flags.temperatures or [sampling.temperature, 0.0]):
+            print(f"== {task}, batch {batch}, temperature {temperature:g}", file=sys.stderr, flush=True)
+            own = dataclasses.replace(sampling, temperature=temperature)
+            requests = [dataclasses.replace(request, sampling=own) for request in tasks[task]]
+            sizes = (batch, round_up(flags.prompts, batch), flags.repeats)
+            results = race(engines, functools.partial(load, batch), requests, *sizes)
+            rows.append({"task": task, "batch": batch, "temperature": temperature, "arms": results})
         del engines
     return {
         "model": harness.public_name(run.model.source or source),
@@ -145,11 +139,13 @@ def race(
     load: Callable[[str], Engine],
     requests: list[Request],
     batch: int,
+    size: int,
     rounds: int,
 ) -> dict[str, Any]:
-    size, names = round_size(batch), list(engines)
+    """Each of the `rounds` has `size` requests, which run `batch` at a time."""
+    names = list(engines)
     for engine in engines.values():
-        list(engine.generate(requests[-size:]))
+        list(engine.generate(requests[-batch:]))
         engine.counts = Counts()
     speeds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -172,11 +168,12 @@ def race(
 
 
 def show(result: dict[str, Any]) -> str:
-    header = ("Task", "Batch", "Arm", "Tokens a second", "Against plain", "Accepted length", "Mean length")
+    speeds, lengths = ("Tokens a second", "Against plain"), ("Accepted length", "Mean length")
     cells = [
         (
             row["task"],
             row["batch"],
+            f"{row['temperature']:g}",
             name,
             harness.with_range(**arm["tokens_per_second"]),
             harness.with_range(**arm["speed_up"]),
@@ -186,16 +183,17 @@ def show(result: dict[str, Any]) -> str:
         for row in result["rows"]
         for name, arm in row["arms"].items()
     ]
-    return harness.table(header, cells)
+    return harness.table(("Task", "Batch", "Temperature", "Arm", *speeds, *lengths), cells)
 
 
 if __name__ == "__main__":
     parser = harness.make_parser("speculation", __doc__)
     counts: dict[str, Any] = {"type": harness.count, "nargs": "+"}
     harness.add_cache_flag(parser)
-    parser.add_argument(
-        "--model", help="A workdir or DIR@STEP. Default: trains --config=drafter into --cache"
-    )
+    parser.add_argument("--model", help="A workdir or DIR@STEP. Default: trains --config into --cache")
+    variants = ("drafter:gsm8k", "drafter", "drafter:mtp")
+    parser.add_argument("--config", choices=variants, default=variants[0], help="Default: %(default)s")
+    parser.add_argument("--train", help="Rows to train on, in place of the config's data.train")
     parser.add_argument(
         "--data",
         nargs="+",
@@ -206,6 +204,9 @@ if __name__ == "__main__":
     about = "Fixed blocks, or none. Default: the drafter's own, and half of it"
     parser.add_argument("--blocks", type=harness.count, nargs="*", help=about)
     parser.add_argument("--repeats", type=harness.count, default=3, help="Rounds. Default: %(default)s")
+    about = "A round's, rounded up to whole batches. Default: %(default)s"
+    parser.add_argument("--prompts", type=harness.count, default=3, help=about)
+    parser.add_argument("--temperatures", type=float, nargs="+", help="Default: the run's, and 0")
     parser.add_argument("--dtype", default="bfloat16", help="Default: %(default)s")
     parser.add_argument("--fp8", action="store_true", help="Hold the drafter's matrices in FP8")
     harness.run(parser, measure, show)

@@ -40,6 +40,7 @@ MODEL = dataclasses.replace(
 )
 # With one layer, no draft would depend on the oldest token of the drafter's halo.
 DRAFTER = DrafterConfig(layers=2, block=3, window=7, taps=2)
+POINTER = DrafterConfig("pointer", block=3, window=7, taps=2, vocabulary=20)
 MTP = DrafterConfig("mtp", block=4, window=7, vocabulary=20)
 ROWS, TOKENS = 8, 32
 PROMPTS = [np.random.default_rng(n).integers(MODEL.vocab_size, size=n) for n in (1, 3, 6, 11, 19)]
@@ -140,17 +141,22 @@ def test_loss_and_gradients_are_one_devices(layout):
 
 
 @functools.cache
-def draft_gradient(execution):
+def draft_gradient(execution, config=DRAFTER):
     contexts = [context for group in rollouts(False) for context in group]
-    examples = draft_examples(contexts, DRAFTER, 12, 7.0, np.random.default_rng(0))
-    loss = DraftLoss(Backbone(MODEL, execution), make_drafter(DRAFTER, MODEL, execution))
-    backbone, drafter = weights_of(False)
+    examples = draft_examples(contexts, config, 12, 7.0, np.random.default_rng(0))
+    loss = DraftLoss(Backbone(MODEL, execution), make_drafter(config, MODEL, execution))
+    backbone, drafter = weights_of(False, config)
     objective = jax.jit(jax.value_and_grad(loss, has_aux=True))
     return gradient(objective, execution, drafter, placed(backbone, execution.mesh), examples)
 
 
 def test_the_drafters_loss_and_gradients_are_one_devices():
     assert_same(draft_gradient(execution_of({"context": 4, "tensor": 2})), draft_gradient(execution_of({})))
+
+
+def test_a_pointers_loss_and_gradients_are_one_devices():
+    many, one = execution_of({"fsdp": 2, "context": 2, "tensor": 2}), execution_of({})
+    assert_same(draft_gradient(many, POINTER), draft_gradient(one, POINTER))
 
 
 def test_sft_with_mtp_has_one_devices_loss_and_gradients():

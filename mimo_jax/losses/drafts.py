@@ -11,6 +11,7 @@ from jaxtyping import Array
 from mimo_jax.data.packing import Batch, Example
 from mimo_jax.losses.forward import Read, at_drafts
 from mimo_jax.losses.logprobs import token_logprobs
+from mimo_jax.losses.pointing import pointer_loss
 from mimo_jax.losses.supervised import before_generated, cross_entropy, supervised_examples
 from mimo_jax.losses.targets import Stats, read_targets
 from mimo_jax.model.backbone import Backbone, Params
@@ -24,13 +25,13 @@ def _with_drafts(
 ) -> list[Example]:
     """Adds each target's drafts. Draft r weighs exp(−(r−1)/decay), since early ones matter most.
 
-    DFlash's are the r-th token after the target. MTP's are all the next token, drafted from an anchor
+    DFlash's are the r-th token after the target. The others' are all the next token, from an anchor
     r − 1 places before the target. A draft counts only if its block, so far, lies within one generated turn.
     """
     ranks, drafts, weights = np.arange(drafter.block - 1), [], []
     for context, example in zip(contexts, examples, strict=True):
         tokens, index = context.tokens, example.index[:, None]
-        if drafter.kind == "mtp":
+        if drafter.in_turn:
             spanned, drafted = index - ranks, np.repeat(index + 1, len(ranks), axis=1)
         else:
             spanned, drafted = index + ranks, index + ranks + 1
@@ -93,13 +94,17 @@ def _draft_loss(
 
 @dataclasses.dataclass(frozen=True)
 class DraftLoss:
-    """Cross-entropy of the drafts. The backbone, with its embedding and head, is `fixed`."""
+    """The drafts' cross-entropy, or a pointer's loss. The whole backbone is `fixed`."""
 
     model: Backbone
     drafter: Drafter
 
     def __call__(self, weights: Params, fixed: Params, batch: Batch) -> tuple[Array, Stats]:
-        return _draft_loss(self.model, self.drafter, Weights(fixed, weights), batch)[0], {}
+        arguments = (self.model, self.drafter, Weights(fixed, weights), batch)
+        if self.drafter.config.kind != "pointer":
+            return _draft_loss(*arguments)[0], {}
+        loss, accepted = pointer_loss(*arguments)
+        return loss, {"draft/acceptance": accepted}
 
 
 def joined(weights: Weights) -> Params:

@@ -18,7 +18,7 @@ from mimo_jax.model.parameters import Params, gathered, parameter_specs
 from mimo_jax.sampling.state import Weights, weight_specs
 
 # (hidden states [B N ... D], the whole head [V D], the batch) → arrays [B N ...]; all of one device.
-Read = Callable[[Array, Float[Array, "V D"], Batch], Any]
+Read = Callable[[Any, Float[Array, "V D"], Batch], Any]
 
 _BY_TOKEN, _BY_TARGET = partition_spec("batch", "sequence"), partition_spec("batch", "targets")
 
@@ -123,13 +123,13 @@ def at_drafts(
             execution.gather(batch.index, "width", 1) - execution.index("sequence") * batch.tokens.shape[1]
         )
         embedded = embed(weights.backbone["embedding"], batch.tokens, execution)
-        inputs = (embedded, targets, out.taps, batch.layout)
+        inputs = (batch.tokens, embedded, targets, out.taps, batch.layout)
         hidden: Any = drafter.apply(
             {"params": gathered(weights.drafter, execution)}, *inputs, method="over_packed_rows"
         )
         head = _whole_head(weights.backbone, execution)
         own_head = _whole_head(weights.drafter, execution) if drafter.config.vocabulary else head
-        drafts = read(execution.own(hidden, "width", 1), own_head, batch)
+        drafts = read(jax.tree.map(lambda x: execution.own(x, "width", 1), hidden), own_head, batch)
         if read_backbone is None:
             return drafts, None
         return drafts, _read(out, head, batch, read_backbone, execution)

@@ -58,6 +58,7 @@ _DECLARED: dict[str, tuple[Role, tuple[str | None, ...]]] = {
     **{f"{name}_taps": ("vector", (None, None, "heads")) for name in "qkv"},  # A few numbers a channel.
     "mask": ("vector", ("width",)),
     "scale": ("vector", (None,)),
+    **dict.fromkeys(("copy_scale", "repeat_bias", "repeat_gate"), ("vector", ())),  # A pointer's.
     fp8.SCALE: ("vector", ()),
     "tokens": ("ids", (None,)),  # Whole numbers, held as float32 so that the tree can be differentiated.
 }

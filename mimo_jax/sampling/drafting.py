@@ -1,14 +1,18 @@
 """Drafts for one step, with the distributions that they were drawn from."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mimo_jax.model import softmax
 from mimo_jax.model.backbone import embed
+from mimo_jax.model.drafter.pointer import MATCHED, Places
 from mimo_jax.sampling.feeding import head_logits, recent_states, run_drafter
 from mimo_jax.sampling.filters import draw, tempered
 from mimo_jax.sampling.slots import Slots
-from mimo_jax.sampling.state import DRAFT, Spec, State, Weights
+from mimo_jax.sampling.state import DRAFT, SEEN, Spec, State, Weights
 
 Drafts = tuple[Float[Array, "S K V"], Int[Array, "S K"]]
 
@@ -17,7 +21,8 @@ def propose(
     spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Float[Array, "S block-1 2"]
 ) -> Drafts:
     assert spec.drafter is not None
-    return (_in_turn if spec.drafter.kind == "mtp" else _at_once)(spec, weights, state, slots, uniforms)
+    draft = {"dflash": _at_once, "mtp": _in_turn, "pointer": _pointing}[spec.drafter.kind]
+    return draft(spec, weights, state, slots, uniforms)
 
 
 def _at_once(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
@@ -43,6 +48,44 @@ def _in_turn(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms:
         q, draft = _drawn(spec, weights, hidden[:, None], slots, uniforms[:, depth, None])
         tokens, qs = jnp.concatenate([tokens, draft], axis=1), [*qs, q]
     return jnp.concatenate(qs, axis=1), tokens[:, 1:]
+
+
+def _pointing(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
+    """A pointer drafts in turn too. Its entries are the rows of its head, and then the cached tokens."""
+    assert spec.drafter is not None
+    execution, lengths, count = spec.execution, slots.cursor.lengths[:, None], len(uniforms)
+
+    def embedded(tokens: Array) -> Array:
+        own = embed(weights.backbone["embedding"], tokens, execution)
+        return execution.gather(own, "width", -1).astype(jnp.float32)
+
+    seen = state.rings[SEEN].read(count)[..., 0]
+    back = jnp.arange(seen.shape[1], 0, -1)
+    places = Places(seen, lengths - back, embedded(seen))
+    visible = (back <= jnp.minimum(lengths, spec.drafter.window))[:, None]
+    entries = jnp.concatenate([jnp.tile(weights.drafter["tokens"].astype(jnp.int32), (count, 1)), seen], 1)
+    rows, numbers = jnp.arange(count)[:, None], jnp.arange(entries.shape[1])
+    first = (
+        jnp.full((count, spec.model.vocab_size), len(numbers)).at[rows, entries].min(numbers)[rows, entries]
+    )
+    temperature = spec.drafter.temperature * slots.filters.temperature
+
+    def draft(carry: tuple[Array, Array], uniforms: Array) -> Any:
+        hidden, latest = carry
+        hidden = run_drafter(spec, weights, hidden, embedded(latest[:, -1:]))
+        copies = run_drafter(spec, weights, hidden, latest[:, None], places, visible, method="point")
+        logits = jnp.concatenate([head_logits(spec, Weights(weights.drafter), hidden), copies], axis=-1)[:, 0]
+        # A token's first entry takes the mass of all its entries, so that the temperature acts on tokens.
+        merged = jnp.zeros_like(logits).at[rows, first].add(jax.nn.softmax(logits))
+        q = tempered(jnp.log(merged), temperature)
+        token = entries[rows, draw(q, uniforms)[:, None]]
+        return (hidden, jnp.concatenate([latest[:, 1:], token], axis=1)), (q, token[:, 0])
+
+    hidden = jnp.where(lengths[..., None] > 0, recent_states(spec, state, count), 0)
+    latest = jnp.concatenate([seen[:, 1 - MATCHED :], slots.anchors[:, None]], axis=1)
+    _, (q, drafts) = jax.lax.scan(draft, (hidden, latest), uniforms.swapaxes(0, 1))
+    whole = jnp.zeros((*q.shape[:2], spec.model.vocab_size)).at[:, rows, entries].add(q)
+    return whole.swapaxes(0, 1), drafts.T
 
 
 def _drawn(

@@ -13,7 +13,7 @@ from mimo_jax.model.fp8 import widened
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import matmul
 from mimo_jax.model.parameters import gathered
-from mimo_jax.sampling.state import DRAFT, TAIL, Spec, State, Weights
+from mimo_jax.sampling.state import DRAFT, SEEN, TAIL, Spec, State, Weights
 
 
 def feed(
@@ -44,6 +44,9 @@ def _drafters_context(
     spec: Spec, weights: Weights, state: State, tokens: Array, positions: Array, taps: Array
 ) -> dict[str, Any]:
     """The drafter's new cache entries for these tokens, keyed by the name of the cache."""
+    if SEEN in state.rings:
+        states = run_drafter(spec, weights, taps, method="context")
+        return {TAIL: spec.execution.own(states, "width", -1), SEEN: tokens[..., None]}
     if TAIL not in state.rings:
         return {DRAFT: run_drafter(spec, weights, taps, positions, method="context")}
     embedded, own = embed(weights.backbone["embedding"], tokens, spec.execution), taps[:, :, -1]

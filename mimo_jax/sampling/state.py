@@ -13,11 +13,13 @@ from mimo_jax.model.cache import Memory, Pages, Ring
 from mimo_jax.model.config import DELTA, ModelConfig
 from mimo_jax.model.delta_net import local_delta
 from mimo_jax.model.drafter import DrafterConfig, Tail
+from mimo_jax.model.drafter.pointer import MATCHED
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.parameters import Precision, parameter_specs
 
 DRAFT = "draft"  # The key of the drafter's ring in `State.rings`.
-TAIL = "tail"  # The key there of the hidden states that MTP remembers.
+TAIL = "tail"  # The key there of the hidden states that MTP or a pointer remembers.
+SEEN = "seen"  # And that of the tokens which a pointer may copy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +50,13 @@ class State(NamedTuple):
     """The caches of a batch of rows. Prompts and slots have rings of their own and share the pages."""
 
     pages: dict[str, Pages]
-    rings: dict[str, Any]  # Whatever has a fixed size for each row: a Ring, a Memory or the Tail.
+    rings: dict[str, Any]  # Whatever has a fixed size for each row: a Ring, a Memory or a Tail.
 
 
 def _empty(spec: Spec, rows: int, pages: int, max_tokens: int) -> State:
     model, dtype, execution = spec.model, jnp.dtype(spec.precision.dtype), spec.execution
     kinds = {kind: (model.attention(kind), len(model.depths(kind))) for kind in model.attention_kinds}
-    if spec.drafter is not None:
+    if spec.drafter is not None and spec.drafter.kind != "pointer":
         kinds[DRAFT] = (spec.drafter.attention(model), spec.drafter.cached_layers)
     state = State({}, {})
     for kind, (attention, layers) in kinds.items():
@@ -65,9 +67,12 @@ def _empty(spec: Spec, rows: int, pages: int, max_tokens: int) -> State:
             state.rings[kind] = Ring.empty(heads, layers, rows, max_tokens, dtype, execution)
     if model.delta and model.recurrent:
         state.rings[DELTA] = Memory.empty(local_delta(model.delta, execution), len(model.depths(DELTA)), rows)
-    if spec.drafter is not None and spec.drafter.kind == "mtp":
+    if spec.drafter is not None and spec.drafter.in_turn:
         width = model.width // execution.shards("width")
         state.rings[TAIL] = Tail(jnp.zeros((spec.drafter.cached_layers, rows, width)))
+    if spec.drafter is not None and spec.drafter.kind == "pointer":
+        size = min(spec.drafter.window, max_tokens) + MATCHED
+        state.rings[SEEN] = Tail(jnp.zeros((size, rows, 1), jnp.int32))
     return state
 
 

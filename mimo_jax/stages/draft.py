@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mimo_jax.data.packing import HeldExamples
-from mimo_jax.errors import at_least
+from mimo_jax.errors import at_least, require
 from mimo_jax.losses.drafts import DraftLoss, draft_examples
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.drafter import DrafterConfig, make_drafter
@@ -28,6 +28,7 @@ from mimo_jax.stages.inputs import RunInputs
 class DraftConfig:
     steps: int = 0
     batch: int = 32
+    minibatches: int = 1  # Updates a step. Sampling is fast in large batches, and learning in small ones.
     text: Literal["rollouts", "answers"] = "rollouts"
     anchors: int = 32
     decay: float = 7.0
@@ -38,7 +39,8 @@ class DraftConfig:
 
     def __post_init__(self) -> None:
         at_least(self, 0, "steps")
-        at_least(self, 1, "batch", "anchors", "decay")
+        at_least(self, 1, "batch", "minibatches", "anchors", "decay")
+        require(self, "minibatches", self.minibatches <= self.batch, f"at most the batch of {self.batch}")
 
 
 class Draft(Stage[DraftConfig]):
@@ -54,6 +56,10 @@ class Draft(Stage[DraftConfig]):
         loss = DraftLoss(backbone, make_drafter(model, backbone.config, backbone.execution))
         (example,) = draft_examples([tiny_context()], model, anchors=1, decay=1, rng=np.random.default_rng(0))
         return Goal(loss, example, DRAFTER, fixed=lambda weights, clip_shift: weights.backbone)
+
+    @property
+    def updates(self) -> int:
+        return self.steps * self.options.minibatches
 
     def needs(self, source: SourceConfig) -> Need:
         return Need.TASKS if self.options.text == "rollouts" else Need.ANSWERS
@@ -91,8 +97,9 @@ class DraftFeed(Feed):
         taken = self._take(options.batch)
         contexts = self._rollouts(models.sampler, taken) if self.samples else self._answers.of(taken)
         rng = np.random.default_rng((self.config.seed, Purpose.DRAFT_ANCHORS, step))
-        examples = draft_examples(contexts, options.model, options.anchors, options.decay, rng)
-        return StepBatch([HeldExamples(examples)] if examples else [])
+        parts = filter(None, (contexts[first :: options.minibatches] for first in range(options.minibatches)))
+        settings = (options.model, options.anchors, options.decay, rng)
+        return StepBatch([HeldExamples(draft_examples(part, *settings)) for part in parts])
 
     def _rollouts(self, sampler: GroupSampler, taken: Mapping[str, list[tuple[int, int]]]) -> list[Context]:
         lots = []

@@ -77,6 +77,10 @@ class Sft(Stage[SftConfig]):
 
     def check_keys(self) -> None:
         super().check_keys()
+        if self.new_drafter and self.new_drafter.kind == "pointer":
+            raise UserError(
+                "a pointer learns from a fixed policy; set sft.draft_weight=0, and set draft.steps"
+            )
         evaluates = self.eval_every and any(source.data.eval for source in self.config.mixture.values())
         if self.steps and self.options.until_pass_rate is not None and not evaluates:
             raise UserError(

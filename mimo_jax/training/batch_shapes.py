@@ -58,12 +58,12 @@ def _check_device_tokens(options: MicroBatchConfig, of_a_row: int) -> None:
 
 
 def _needs_whole_contexts(model: Backbone, drafter: DrafterConfig | None, tokens: int) -> bool:
-    """DeltaNet and MTP read a token's neighbours in its row. So does window attention in linear time."""
+    """DeltaNet and drafting in turn read a token's neighbours in its row, as does banded attention."""
     has_windows = model.config.window_attention is not None
     banded = has_windows and (
         model.execution.backend(jnp.float32).window_attention is not None or tokens > _MOST_ROW_TOKENS
     )
-    return banded or model.config.recurrent or (drafter is not None and drafter.kind == "mtp")
+    return banded or model.config.recurrent or (drafter is not None and drafter.in_turn)
 
 
 def _row_tokens(stage: Stage[Any], execution: Execution, lengths: Lengths, rows: int) -> int:

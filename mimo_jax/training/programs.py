@@ -111,7 +111,7 @@ class Programs:
         if not (self.drafter and self.stage.trains_drafter_online):
             return None
         keys = vars(self.config.online_draft) | {"steps": self.stage.steps, "model": self.drafter}
-        config = self.config.changed(Draft.name, text="rollouts", **keys)
+        config = self.config.changed(Draft.name, text="rollouts", minibatches=1, **keys)
         return dataclasses.replace(self, config=config, stage_name=Draft.name)
 
     def of_update(self, online: bool) -> Self:

@@ -23,6 +23,7 @@ from mimo_jax.data.packing import Batch
 from mimo_jax.loaded.devices import DeviceModel
 from mimo_jax.loaded.stored import stored_weights
 from mimo_jax.model import lora
+from mimo_jax.model.backbone import head_matrix
 from mimo_jax.model.drafter import init_drafter
 from mimo_jax.model.execution import from_storage
 from mimo_jax.model.parameters import publish, rounding_error, with_part
@@ -142,6 +143,9 @@ class Worker:
         params: Any = sources.random_params(init, self._mesh, self._config.seed)
         if config.vocabulary and self._draft_tokens is not None:
             params["tokens"] = hosts.place(np.float32(self._draft_tokens), params["tokens"].sharding)
+        if config.kind == "pointer":  # It learns from too little text to find a head of its own.
+            rows = head_matrix(self.masters.backbone)[params["tokens"].astype(jnp.int32)]
+            params["head"] = jax.device_put(rows.astype(jnp.float32), params["head"].sharding)
         if self.drafter and self.drafter.kind == config.kind == "mtp":
             old: Any = self.masters.drafter
             for depth in range(config.block - 1):

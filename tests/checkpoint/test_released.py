@@ -321,6 +321,14 @@ def test_a_model_of_ours_goes_out_with_its_drafter(tmp_path, drafter):
     assert_same(hf.on_host(hf.open_drafter(source.folder, drafter, MIMO)), own)
 
 
+def test_a_pointer_is_left_out_with_a_warning(tmp_path, caplog):
+    pointer = (DrafterConfig("pointer", vocabulary=7), {})
+    hf.export(
+        hf.ModelCard(MIMO), random_params(MIMO), tmp_path / "out", layout="unquantised", drafter=pointer
+    )
+    assert "no layout holds a pointer" in caplog.text and open_model(tmp_path / "out").drafter is None
+
+
 @pytest.mark.parametrize("layout", ["plain", "v2.6"])
 def test_experts_go_out_rounded_as_they_were_trained(tmp_path, layout):
     params = random_params(MIMO)

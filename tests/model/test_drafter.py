@@ -42,7 +42,7 @@ def inputs():
 def training_pass(variables, embedded, taps):
     anchors = np.array([list(BEFORE)])
     embedded = jnp.zeros((1, 17, MIMO.width)).at[:, anchors[0]].set(embedded)
-    return DRAFTER.apply(variables, embedded, anchors, taps, LAYOUT, method=DFlash.over_packed_rows)[0]
+    return DRAFTER.apply(variables, None, embedded, anchors, taps, LAYOUT, method=DFlash.over_packed_rows)[0]
 
 
 @jax.jit
@@ -100,6 +100,7 @@ def test_mtp_over_packed_rows_is_the_reference_on_each_context():
     reach = np.concatenate([*([end] * (end - start) for start, end in spans), [16]])
     embedded, states = rng.standard_normal((2, 16, MIMO.width), np.float32)
     inputs = (
+        None,
         embedded[None],
         np.arange(15)[None],
         states[None, :, None],

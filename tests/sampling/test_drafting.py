@@ -11,7 +11,7 @@ import optax
 import pytest
 from scipy import stats
 from support import reference
-from support.drafters import mtp_hidden, random_drafter
+from support.drafters import mtp_hidden, pointer_probs, random_drafter
 from support.models import MIMO, engine_for, random_params
 
 from mimo_jax.data.packing import BatchShape, pack
@@ -34,8 +34,10 @@ from mimo_jax.sampling.tuning import Tuner
 MODEL = dataclasses.replace(MIMO, vocab_size=7, layers=("window_dense",), moe=None)
 DFLASH = DrafterConfig(layers=1, block=4, window=6, taps=1)
 MTP = DrafterConfig("mtp", block=4, window=5, vocabulary=6, temperature=0.8)
-TOKENS = [0, 1, 2, 4, 5, 6]  # It cannot draft 3.
+POINTER = DrafterConfig("pointer", block=4, window=5, vocabulary=6, temperature=0.8, tap_layers=(0,))
+TOKENS = [0, 1, 2, 4, 5, 6]  # Only a pointer can draft 3, from the context.
 PROMPT = [5, 1, 1, 6, 0, 2]
+IN_TURN = pytest.mark.parametrize("config", [MTP, POINTER], ids=["mtp", "pointer"])
 
 
 def spec_of(drafter, dtype="float32"):
@@ -59,12 +61,25 @@ def generate(drafter, weights, request, dtype="float32"):
     return [tuple(context.segments[1].tokens.tolist()) for context in group], engine.counts.steps
 
 
-def test_mtps_drafts_have_the_references_probabilities():
+def expected_draft(config, weights, tokens, anchor):
+    if config is POINTER:
+        odds = pointer_probs(config, MODEL, weights, tokens, anchor) ** (1 / config.temperature)
+        return odds / odds.sum()
+    states = reference.forward(MODEL, weights.backbone, tokens).streams[:anchor, -1]
+    inputs, probs = (len(tokens) - anchor - 1, weights.backbone["embedding"][tokens], states), np.zeros(7)
+    hidden = mtp_hidden(config, MODEL, weights.drafter, *inputs)[-1]
+    probs[TOKENS] = reference.softmax(weights.drafter["head"] @ hidden / config.temperature)
+    return probs
+
+
+@IN_TURN
+def test_drafts_in_turn_have_the_references_probabilities(config):
     """Rows are fed in uneven chunks over stale caches, and are the first of more."""
-    spec, rng = spec_of(MTP), np.random.default_rng(0)
-    weights = Weights(random_params(MODEL), in_fp8(random_drafter(MTP, MODEL, tokens=TOKENS)))
+    spec, rng = spec_of(config), np.random.default_rng(0)
+    weights = Weights(random_params(MODEL), in_fp8(random_drafter(config, MODEL, tokens=TOKENS)))
     chunks = np.array([[0, 0, 0], [1, 0, 0], [1, 0, 1], [4, 1, 2], [4, 4, 4]])
     lengths, tokens = chunks.sum(axis=1), rng.integers(7, size=(5, 16))
+    tokens[4] = [3, 1] * 8  # Its repeats are longer than a pointer counts.
     slots = Slots.idle(5, 1)
     slots = slots._replace(anchors=tokens[range(5), lengths], cursor=Cursor(lengths, slots.cursor.pages))
 
@@ -84,14 +99,12 @@ def test_mtps_drafts_have_the_references_probabilities():
         return propose(spec, weights, state, slots, uniforms)
 
     q, drafts = jax.device_get(run(weights, rng.random((5, 3, 2), np.float32)))
-    drafter = jax.device_get(jax.jit(widened)(weights.drafter))
+    weights = weights._replace(drafter=jax.device_get(jax.jit(widened)(weights.drafter)))
     for row, length in enumerate(lengths):
-        known = tokens[row, : length + 1]
-        states = reference.forward(MODEL, weights.backbone, known).streams[:length, -1]
         for depth in range(3):
-            embedded = weights.backbone["embedding"][[*known, *drafts[row, :depth]]]
-            hidden, expected = mtp_hidden(MTP, MODEL, drafter, depth, embedded, states)[-1], np.zeros(7)
-            expected[TOKENS] = reference.softmax(drafter["head"] @ hidden / MTP.temperature)
+            expected = expected_draft(
+                config, weights, [*tokens[row, : length + 1], *drafts[row, :depth]], length
+            )
             np.testing.assert_allclose(q[row, depth], expected, atol=1e-5)
 
 
@@ -131,11 +144,14 @@ def test_a_drafter_that_has_learnt_the_answer_has_every_draft_accepted(config):
         assert generate(config, weights, request, dtype) == ([tuple(tokens[6:])], 6)
 
 
-def test_mtp_in_fp8_with_a_cut_vocabulary_leaves_the_joint_distribution_unchanged():
+@pytest.mark.parametrize(
+    "config", [MTP, pytest.param(POINTER, marks=pytest.mark.slow)], ids=["mtp", "pointer"]
+)
+def test_drafts_in_fp8_from_a_cut_vocabulary_leave_the_joint_distribution_unchanged(config):
     backbone, count = random_params(MODEL), 1500
-    weights = Weights(backbone, in_fp8(random_drafter(MTP, MODEL, tokens=TOKENS)))
+    weights = Weights(backbone, in_fp8(random_drafter(config, MODEL, tokens=TOKENS)))
     request = Request(PROMPT, Sampling(4, top_k=2), count, replay=False)
-    completions, steps = generate(MTP, weights, request)
+    completions, steps = generate(config, weights, request)
     assert 1.5 < steps / count < 3.5  # Some drafts are accepted, and some are not.
 
     law = {(): 1.0}

@@ -27,6 +27,7 @@ def cut_down(config):
     keys |= {"rollout.prompts": 4, "rollout.group_size": 2, "mopd.prompts": 4, "eval.limit": 2, "eval.n": 1}
     keys |= {"rollout.filter": "none", "teacher.keep": "all"}  # An untrained model passes nothing.
     keys |= {"draft.model.layers": min(config.draft.model.layers, 2)}
+    keys |= {"draft.minibatches": min(config.draft.minibatches, 2), "draft.model.tap_layers": ()}
     keys |= {"online_draft.batch": min(config.online_draft.batch, 4)}
     for name, source in config.mixture.items():
         if (rows := source.data.train or "").startswith("generated:"):
@@ -59,6 +60,6 @@ def _stand_in(config):
         "agent.max_turns": 2,
     }
     keys |= {f"mesh.{axis}": 1 for axis in _AXES} | {f"rollout.mesh.{axis}": None for axis in _AXES}
-    if config.data.train is None:
+    if config.data.train in (None, "openai/gsm8k"):
         keys["data.train"] = "generated:tiny_functions:test" if config.env.name else "generated:stock:test"
     return keys

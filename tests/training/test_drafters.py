@@ -12,13 +12,14 @@ import jax
 import numpy as np
 import pytest
 from support import reference, runs
-from support.drafters import mtp_hidden, random_drafter
+from support.drafters import mtp_hidden, pointer_probs, random_drafter
 from support.models import MIMO, random_params
 
 import mimo_jax
+from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.data.packing import BatchShape, pack
-from mimo_jax.losses.drafts import JointLoss, apart, joined, next_token_examples
-from mimo_jax.model.backbone import Backbone
+from mimo_jax.losses.drafts import DraftLoss, JointLoss, apart, draft_examples, joined, next_token_examples
+from mimo_jax.model.backbone import Backbone, head_matrix
 from mimo_jax.model.drafter import DrafterConfig, make_drafter
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import Context, Segment
@@ -66,6 +67,30 @@ def test_the_joint_loss_and_its_slope_are_the_references():
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
 
 
+def test_a_pointers_loss_is_its_distance_from_the_policys_likeliest_tokens():
+    model = dataclasses.replace(MIMO, layers=("global_dense",) * 2, moe=None)
+    config = DrafterConfig("pointer", block=3, window=5, vocabulary=30, tap_layers=(0, 1))
+    weights, rng = Weights(random_params(model), random_drafter(config, model)), np.random.default_rng(0)
+    turns = [(rng.integers(3, size=given), rng.integers(3, size=new)) for given, new in [(1, 9), (4, 3)]]
+    drafts = []  # Each one's weight, its chance of being accepted, and its cross-entropy.
+    for given, new in turns:
+        tokens = np.concatenate([given, new])
+        policy = reference.softmax(reference.forward(model, weights.backbone, tokens).logits)
+        for rank in range(2):
+            for last in range(len(given) - 1 + rank, len(tokens) - 1):
+                p = np.where(policy[last] >= np.sort(policy[last])[-32], policy[last], 0)
+                q = pointer_probs(config, model, weights, tokens[: last + 1], last - rank)
+                drafts.append((np.exp(-rank / 2), np.minimum(p, q).sum(), -p @ np.log(q + 1e-7)))
+    accepted, cross_entropy = np.average(drafts, axis=0, weights=np.array(drafts)[:, 0])[1:]
+
+    contexts = [Context((Segment(given), Segment(new, generated=True))) for given, new in turns]
+    (batch,) = pack(draft_examples(contexts, config, 9, 2.0, rng), BatchShape(1, 16, 16, 43, False))
+    objective = DraftLoss(Backbone(model), make_drafter(config, model, Execution()))
+    loss, stats = jax.jit(objective)(weights.drafter, weights.backbone, batch)
+    assert stats["draft/acceptance"] == pytest.approx(accepted, rel=1e-4)
+    assert loss == pytest.approx(1 - accepted + 0.1 * cross_entropy, rel=1e-4)
+
+
 @pytest.mark.slow
 def test_every_stage_trains_the_drafter_but_not_its_vocabulary(project):
     workdir = project.drafting()
@@ -79,6 +104,15 @@ def test_every_stage_trains_the_drafter_but_not_its_vocabulary(project):
     np.testing.assert_equal(*(runs.arrays(f"{workdir}@{stage}", "policy") for stage in ("sft", "draft")))
     rows = [row for row in mimo_jax.read_metrics(workdir) if row["stage"] == "rl"]
     assert all(row["logprob_gap"] < 1e-4 < row["draft/grad_norm"] for row in rows)
+
+
+@pytest.mark.slow
+def test_a_pointer_starts_from_the_policys_head_and_learns_in_minibatches(project):
+    keys = ("sft.steps=0", "steps=0", "draft.model.kind=pointer", "draft.optimizer.learning_rate=0")
+    runs.train("run", *(f"--config.{key}" for key in (*keys, "draft.minibatches=2")), config=runs.DRAFTING)
+    policy, drafter = (runs.arrays("run@draft", item) for item in ("policy", "drafter"))
+    np.testing.assert_equal(drafter["head"], head_matrix(policy)[drafter["tokens"].astype(int)])
+    assert open_model("run").checkpoint.state["progress"]["updates"] == 2
 
 
 def test_the_rows_answers_are_encoded_once_for_all_stages(project):
@@ -131,6 +165,9 @@ def test_sampling_with_an_fp8_drafter_changes_no_greedy_token(project):
         (["draft.model.block=5"], "block must be 2 to 4 for MTP"),
         (["draft.model.kind=eagle"], "dflash"),
         (["draft.model.vocabulary=17"], "over the model's 16 tokens"),
+        (["draft.model.kind=pointer"], "set sft.draft_weight=0"),
+        (["draft.model.kind=pointer", "draft.model.vocabulary=None"], "set for a pointer"),
+        (["draft.minibatches=5"], "at most the batch of 4"),
         (["draft.steps=0", "sft.draft_weight=0"], "this run has none"),
     ],
 )
@@ -149,7 +186,7 @@ def test_the_benchmark_runs_every_arm_on_the_same_prompts(project, request, tmp_
     ]
     command = [sys.executable, "-m", "experiments.speculation", f"--model={project.drafting().resolve()}"]
     subprocess.run([*command, *flags], cwd=request.config.rootpath, check=True)
-    row = json.loads((tmp_path / "out.json").read_text())["rows"][-1]
+    row = json.loads((tmp_path / "out.json").read_text())["rows"][-2]
     plain, again, fixed, _ = row["arms"].values()
     assert again["accepted_length"] == 1 and again["mean_length"] == plain["mean_length"]
     assert plain["accepted_length"] == plain["speed_up"]["max"] == 1 < fixed["accepted_length"] <= 3

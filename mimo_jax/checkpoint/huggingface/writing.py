@@ -101,6 +101,9 @@ def write_export(
         entries = tensor_files.folder_entries(job.source, tuple(p for p in job.carries.prefixes if p != MTP))
         items += [shards.copied(name, entry) for name, entry in entries.items()]
     files = _named(shards.split(items, shard_bytes), layout)
+    if drafter and drafter[0].kind == "pointer":
+        _LOG.warning("Leaving out the drafter: no layout holds a pointer.")
+        drafter = None
     if drafter and layout is None:
         _LOG.warning("Leaving out the drafter: only Xiaomi's layouts hold one.")
     elif mtp := _mtp(job, drafter):

@@ -1,4 +1,6 @@
-"""What the two kinds of drafter have in common."""
+"""What the kinds of drafter have in common."""
+
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -21,14 +23,15 @@ class Drafter(nn.Module):
 
     def over_packed_rows(
         self,
+        tokens: Int[Array, "B T"],
         embedded: Float[Array, "B T D"],
         targets: Int[Array, "B N"],
         taps: Float[Array, "B T taps D"],
         layout: Layout,
-    ) -> Float[Array, "B N block-1 D"]:
-        """For training: the hidden states of the block − 1 drafts after each index in `targets`.
+    ) -> Any:
+        """For training: the hidden states [B N block-1 D] of the drafts after each index in `targets`.
 
-        `embedded` holds the rows' token embeddings, from `backbone.embed`.
+        `embedded` holds the rows' token embeddings, from `backbone.embed`. A pointer returns `Pointed`.
         """
         raise NotImplementedError
 

@@ -19,14 +19,14 @@ class DrafterConfig:
     Attributes:
       layers: The number of DFlash's layers.
       block: The length of a block: the anchor and the drafts after it. MTP has one depth for each draft.
-      taps: How many backbone layers DFlash reads, spread from the first to the last. MTP reads the last.
-      vocabulary: If set, it drafts only this many tokens, with a head of its own.
+      taps: How many backbone layers it reads, spread from the first to the last. MTP reads the last.
+      vocabulary: If set, it drafts only this many tokens, with a head of its own. A pointer needs one.
       temperature: The drafts' temperature, as a multiple of the request's. 0 drafts the most likely token.
-      tap_layers: The depths of the layers that DFlash reads. If set, `taps` is ignored.
+      tap_layers: The depths of the layers that it reads. If set, `taps` is ignored.
       value_scale: Like `rope_theta` and `norm_eps`, an override for a released DFlash that needs one.
     """
 
-    kind: Literal["dflash", "mtp"] = "dflash"
+    kind: Literal["dflash", "mtp", "pointer"] = "dflash"
     layers: int = 5
     block: int = 8
     window: int = 1024
@@ -49,13 +49,19 @@ class DrafterConfig:
         require(self, "temperature", 0 <= self.temperature < math.inf, "0 or more")
         wanted = f"2 to {_MAX_DEPTHS + 1} for MTP, which has block − 1 depths"
         require(self, "block", self.kind != "mtp" or self.block <= _MAX_DEPTHS + 1, wanted)
+        require(self, "vocabulary", self.kind != "pointer" or bool(self.vocabulary), "set for a pointer")
+
+    @property
+    def in_turn(self) -> bool:
+        """Whether each draft depends on the drafts before it."""
+        return self.kind != "dflash"
 
     @property
     def cached_layers(self) -> int:
-        return self.block - 1 if self.kind == "mtp" else self.layers
+        return {"dflash": self.layers, "mtp": self.block - 1, "pointer": 1}[self.kind]
 
     def tapped(self, backbone: ModelConfig) -> tuple[int, ...]:
-        if self.tap_layers and self.kind == "dflash":
+        if self.tap_layers and self.kind != "mtp":
             if self.tap_layers[-1] >= len(backbone.layers):
                 raise UserError(
                     f"the drafter taps layer {self.tap_layers[-1]}, and the model has {len(backbone.layers)}"

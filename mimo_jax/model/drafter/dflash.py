@@ -70,6 +70,7 @@ class DFlash(Drafter):
 
     def over_packed_rows(
         self,
+        tokens: Int[Array, "B T"],
         embedded: Float[Array, "B T D"],
         targets: Int[Array, "B N"],
         taps: Float[Array, "B T taps D"],

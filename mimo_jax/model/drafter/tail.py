@@ -1,4 +1,4 @@
-"""The backbone's last few hidden states of each sequence, which MTP pairs with the tokens to come."""
+"""The last few hidden states of each sequence, which drafting in turn starts from, or its last tokens."""
 
 from typing import Self
 
