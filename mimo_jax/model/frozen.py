@@ -1,6 +1,6 @@
 """Lets a hand-written backward pass skip the gradients of frozen weights.
 
-The compiler drops a gradient that nothing reads, but not one that a loop carries. So the backward passes
+The compiler drops a gradient that nothing reads, but not one that nested loops carry. So the backward passes
 that are loops ask which gradients are wanted. A weight is frozen if the caller does not differentiate by it.
 """
 

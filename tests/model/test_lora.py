@@ -11,6 +11,7 @@ from support.models import MIMO, random_params, randomized
 from mimo_jax.checkpoint import huggingface
 from mimo_jax.data.packing import BatchShape, pack
 from mimo_jax.errors import UserError
+from mimo_jax.losses.logprobs import token_logprobs
 from mimo_jax.losses.supervised import SupervisedLoss, supervised_examples
 from mimo_jax.losses.targets import AdaptedLoss
 from mimo_jax.mesh import MeshConfig, make_mesh
@@ -46,7 +47,7 @@ ODD = ModelConfig(
     vocab_size=43,
     width=40,
     ffn_width=56,
-    layers=("global_dense", "global_moe"),
+    layers=("global_dense", "global_moe") * 2,  # Two rounds, so that the loops over layers are nested.
     global_attention=AttentionConfig(2, 2, 22, 22, 22),
     moe=MoEConfig(experts=2, top_k=2, width=72),  # No rounding can change the experts chosen.
 )
@@ -78,7 +79,7 @@ def weight_sized_products(compiled):
 def through_the_sum():
     """The base, an adapter, its gradient by way of the full matrices', and the program that made that."""
     shapes = jax.eval_shape(lambda: lora.init_adapter(lora.LoraConfig(rank=3), ODD, jax.random.key(0)))
-    params, adapter = random_params(ODD), jax.tree.map(lambda x: x / 2, randomized(shapes))
+    params, adapter = jax.tree.map(lambda x: x / 2, (random_params(ODD), randomized(shapes)))
     loss, batch = SupervisedLoss(Backbone(ODD)), batch_for(Execution())
     gradient = jax.grad(
         lambda adapter, params, batch: loss(lora.merged(params, adapter, 3.0), None, batch)[0]
@@ -107,6 +108,18 @@ def test_the_gradient_is_that_of_the_sum_and_no_product_has_a_frozen_matrixs_sha
     for path, ours in flatten_dict(jax.device_get(compiled(*inputs)[0])).items():
         error = np.linalg.norm(ours - expected[path]) / np.linalg.norm(expected[path])
         assert error < (1e-5 if dtype == "float32" else 0.1), path
+
+
+@pytest.mark.parametrize("kernels", ["xla", "interpret"])
+def test_the_loss_makes_no_array_for_the_gradient_of_a_frozen_head(kernels):
+    def loss(hidden, head):
+        return token_logprobs(hidden, head, TOKENS, execution=Execution(kernels=kernels)).sum()
+
+    def writes_rows_of_the_head(*by):
+        program = jax.make_jaxpr(jax.grad(loss, by))(np.zeros((4, 10, 40), "f"), np.zeros((43, 40), "f"))
+        return bool(re.search(r"f32\[43,40\] = (scatter|dynamic_update_slice)", str(program)))
+
+    assert writes_rows_of_the_head(0, 1) and not writes_rows_of_the_head(0)
 
 
 def test_publishing_by_layer_rounds_the_sum_to_mxfp4_as_publishing_it_whole_does():
