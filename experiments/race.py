@@ -18,8 +18,10 @@ PARTS = {
     "decoding": ("cache", "repeats"),
     "utilization": ("cache", "repeats"),
     "rollouts": ("cache", "repeats"),
-    "speculation": ("cache", "repeats", "data"),
+    "speculation": ("cache", "repeats", "data", "held_out"),
 }
+# The flags that a part has another name for. Speculation must not be timed on the rows that it trains on.
+_RENAMED = {"speculation": {"data": "train", "held_out": "data"}}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -29,13 +31,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS), help="Default: all")
     parser.add_argument("--repeats", type=harness.count, help="Of each timing. Default: each part's own")
     parser.add_argument("--data", help="GSM8K's training split, as a file. Default: from the hub")
+    parser.add_argument("--held_out", help="Its test split, likewise")
     results = harness.ROOT / "experiments" / "results"
     parser.add_argument("--out", type=Path, default=results, help="A folder. Default: experiments/results")
     return parser
 
 
 def command(part: str, flags: argparse.Namespace) -> list[str]:
-    given = [f"--{name}={getattr(flags, name)}" for name in PARTS[part] if getattr(flags, name) is not None]
+    values = {_RENAMED.get(part, {}).get(name, name): getattr(flags, name) for name in PARTS[part]}
+    given = [f"--{name}={value}" for name, value in values.items() if value is not None]
     return [sys.executable, "-m", f"experiments.{part}", f"--out={flags.out / part}.json", *given]
 
 
