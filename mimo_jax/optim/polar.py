@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import Buffer, buffer_callback
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -55,11 +56,15 @@ def newton_schulz(
     if jnp.dtype(dtype) != jnp.float32 or not beats_products(matrices.shape, steps):
         return iterate(matrices)
 
+    def evaluate(_: object, result: Buffer, x: Buffer) -> None:
+        np.asarray(result)[...] = through_eigenvalues(np.asarray(x), table, _NORM_FLOOR)
+
     @jax.custom_jvp
     def on_host(x: Array) -> Array:
-        evaluate = functools.partial(through_eigenvalues, table=table, norm_floor=_NORM_FLOOR)
+        # `pure_callback` would hang on a mesh: it copies `x` on the threads that the devices are holding.
+        result = buffer_callback(evaluate, x, vmap_method="expand_dims")(x)
         # The zeros carry over the axes along which `x` varies inside a `shard_map`.
-        return jnp.zeros_like(x) + jax.pure_callback(evaluate, x, x, vmap_method="expand_dims")
+        return jnp.zeros_like(x) + result
 
     # A callback has no derivative of its own.
     on_host.defjvp(lambda primals, tangents: jax.jvp(iterate, primals, tangents))

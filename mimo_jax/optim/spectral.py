@@ -11,12 +11,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from jax.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
 _SHORTEST_SIDE = 192  # Below it, the products are so cheap that little is gained.
 _COST_IN_STEPS = 4  # A decomposition takes a core about as long as this many steps of products.
 _SIDE_PER_THREAD = 512  # With less to do, BLAS's threads mostly wait for each other.
+_MOST_GAIN = 1e6  # Beyond it, many steps would blow up the eigenvalues' rounding errors. Ten reach 2e4.
 _ONE_CALL_AT_A_TIME = threading.Lock()  # Each call uses every core, and BLAS's thread count is global.
 
 
@@ -27,9 +27,8 @@ def beats_products(shape: tuple[int, ...], steps: int) -> bool:
     return steps * math.prod(_workers_and_their_threads(shape)) >= _COST_IN_STEPS * _cores()
 
 
-def through_eigenvalues(matrices: ArrayLike, table: np.ndarray, norm_floor: float) -> np.ndarray:
+def through_eigenvalues(stack: np.ndarray, table: np.ndarray, norm_floor: float) -> np.ndarray:
     """What the steps (a, b, c) in `table` make of each normalised matrix, computed in float64."""
-    stack = np.asarray(matrices)
     flat = stack.reshape(-1, *stack.shape[-2:])
     results = np.empty_like(flat)
 
@@ -68,7 +67,7 @@ def _one_matrix(x: np.ndarray, table: np.ndarray, norm_floor: float) -> np.ndarr
     gains = np.full_like(squares, 1 / norm)  # By how much each singular value has been multiplied.
     for a, b, c in table:
         current = squares * gains**2
-        gains *= a + b * current + c * current**2
+        gains = np.minimum(gains * (a + b * current + c * current**2), _MOST_GAIN / norm)
     # V·diag(gains)·Vᵀ as one matrix times its own transpose, for which NumPy does half the work.
     least = gains.min()
     vectors *= np.sqrt(gains - least)

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,6 +113,12 @@ def test_large_matrices_of_any_spectrum_and_scale_match_float64(options, tall):
     assert_allclose(result, on_singular_values(matrices, **options), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("steps", [25, 100])
+def test_many_steps_leave_no_singular_value_of_a_low_rank_matrix_above_one(steps):
+    result = orthogonalize(like_gradients(seed=0).astype(np.float32)[-3:], steps=steps)
+    assert_allclose(np.linalg.norm(result, ord=2, axis=(1, 2)), 1, atol=1e-3)
+
+
 def test_a_large_zero_matrix_stays_zero_and_a_bad_entry_spoils_its_own_matrix_alone():
     matrices = np.random.default_rng(0).normal(size=(2, 3, *LARGE)).astype(np.float32)
     matrices[0, 0], matrices[0, 1, 5, 7], matrices[0, 2, 5, 7] = 0, np.nan, np.inf
@@ -148,3 +158,24 @@ def test_large_matrices_work_under_shard_map_vmap_and_jvp():
     x, change = matrices[:2].astype(np.float64)
     slope = (on_singular_values(x + 1e-5 * change) - on_singular_values(x - 1e-5 * change)) / 2e-5
     assert_allclose(jax.jvp(orthogonalize, (matrices[0],), (matrices[1],))[1], slope, atol=1e-3)
+
+
+ON_A_MESH = """
+import jax, numpy as np
+from mimo_jax.optim import newton_schulz
+from mimo_jax.training.whole_matrices import map_whole_matrices
+
+layout = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P(None, "a"))
+step = jax.jit(lambda x: map_whole_matrices(newton_schulz, 2 * x, layout, 1 << 19), donate_argnums=0)
+x = jax.device_put(np.random.default_rng(0).normal(size=(8, 192, 1024)).astype(np.float32), layout)
+assert "callback" in step.lower(x).as_text()
+x = np.asarray(step(step(x)))
+np.testing.assert_allclose(x @ x.mT, np.broadcast_to(np.eye(192), (8, 192, 192)), atol=1e-4)
+"""
+
+
+@pytest.mark.slow
+def test_devices_that_hold_all_of_xlas_threads_do_not_wait_for_another():
+    """In a process of its own, since the fault is a deadlock."""
+    own = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", ON_A_MESH], env=os.environ | own, check=True, timeout=300)
