@@ -142,10 +142,7 @@ class _Planner:
 
     def _digest(self, keys: Mapping[str, Any]) -> str:
         """Names a shared run by its config, so that it keeps its folder when arms are added or renamed."""
-        # Stored folders were named when this was the default type.
-        changed = changed_keys(
-            {"model": {"dtype": "bfloat16"}}, load_config(self._ablation.base, keys), FREE_KEYS
-        )
+        changed = changed_keys({}, load_config(self._ablation.base, keys), FREE_KEYS)
         values = {key: value for key, (_, value) in changed.items()}
         return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
 
