@@ -27,8 +27,8 @@ struct SpanLookahead {
 // Eight numbers from `start` on, of every other column. Lane j of to[i] gets pair i of column 2j.
 INLINE void transpose_eight(Words (&to)[4], const Half* const* columns, Index start) {
   auto two = [&](int i) {
-    return _mm256_loadu2_m128i((const __m128i*)(columns[2 * i + kLanes] + start),
-                               (const __m128i*)(columns[2 * i] + start));
+    return _mm256_set_m128i(_mm_loadu_si128((const __m128i*)(columns[2 * i + kLanes] + start)),
+                            _mm_loadu_si128((const __m128i*)(columns[2 * i] + start)));
   };
   __m256i a = two(0), b = two(1), c = two(2), d = two(3);
   __m256i low_ab = _mm256_unpacklo_epi32(a, b), high_ab = _mm256_unpackhi_epi32(a, b);
