@@ -51,7 +51,7 @@ def _in_turn(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms:
 
 
 def _pointing(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
-    """A pointer drafts in turn too. Its entries are the rows of its head, and then the cached tokens."""
+    """A pointer drafts in turn too. It draws an entry: a row of its head, or a token of the context."""
     assert spec.drafter is not None
     execution, lengths, count = spec.execution, slots.cursor.lengths[:, None], len(uniforms)
 
@@ -63,18 +63,20 @@ def _pointing(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms
     back = jnp.arange(seen.shape[1], 0, -1)
     places = Places(seen, lengths - back, embedded(seen))
     visible = (back <= jnp.minimum(lengths, spec.drafter.window))[:, None]
-    entries = jnp.concatenate([jnp.tile(weights.drafter["tokens"].astype(jnp.int32), (count, 1)), seen], 1)
+    # The newest come first. What the slot held before then comes last, where it cannot change a draw.
+    vocabulary = jnp.tile(weights.drafter["tokens"].astype(jnp.int32), (count, 1))
+    entries = jnp.concatenate([vocabulary, seen[:, ::-1]], axis=1)
     rows, numbers = jnp.arange(count)[:, None], jnp.arange(entries.shape[1])
-    first = (
-        jnp.full((count, spec.model.vocab_size), len(numbers)).at[rows, entries].min(numbers)[rows, entries]
-    )
+    by_token = jnp.full((count, spec.model.vocab_size), len(numbers)).at[rows, entries].min(numbers)
+    first = by_token[rows, entries]  # For each entry, the first that holds the same token.
     temperature = spec.drafter.temperature * slots.filters.temperature
 
     def draft(carry: tuple[Array, Array], uniforms: Array) -> Any:
         hidden, latest = carry
         hidden = run_drafter(spec, weights, hidden, embedded(latest[:, -1:]))
         copies = run_drafter(spec, weights, hidden, latest[:, None], places, visible, method="point")
-        logits = jnp.concatenate([head_logits(spec, Weights(weights.drafter), hidden), copies], axis=-1)[:, 0]
+        of_head = head_logits(spec, Weights(weights.drafter), hidden)
+        logits = jnp.concatenate([of_head, copies[..., ::-1]], axis=-1)[:, 0]
         # A token's first entry takes the mass of all its entries, so that the temperature acts on tokens.
         merged = jnp.zeros_like(logits).at[rows, first].add(jax.nn.softmax(logits))
         q = tempered(jnp.log(merged), temperature)

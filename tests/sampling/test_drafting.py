@@ -18,7 +18,7 @@ from mimo_jax.data.packing import BatchShape, pack
 from mimo_jax.losses.drafts import DraftLoss, draft_examples
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.cache import Cursor
-from mimo_jax.model.drafter import DrafterConfig, make_drafter
+from mimo_jax.model.drafter import DrafterConfig, Tail, make_drafter
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.fp8 import widened
 from mimo_jax.model.parameters import Precision, publish
@@ -28,7 +28,7 @@ from mimo_jax.sampling.engine import Counts, Engine
 from mimo_jax.sampling.feeding import commit, feed
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.slots import Slots
-from mimo_jax.sampling.state import Spec, Weights, allocate
+from mimo_jax.sampling.state import SEEN, Spec, Weights, allocate
 from mimo_jax.sampling.tuning import Tuner
 
 MODEL = dataclasses.replace(MIMO, vocab_size=7, layers=("window_dense",), moe=None)
@@ -106,6 +106,24 @@ def test_drafts_in_turn_have_the_references_probabilities(config):
                 config, weights, [*tokens[row, : length + 1], *drafts[row, :depth]], length
             )
             np.testing.assert_allclose(q[row, depth], expected, atol=1e-5)
+
+
+def test_a_pointers_drafts_do_not_depend_on_what_the_slot_held_before():
+    """Or a seed would not fix the samples, and a resumed run would go another way."""
+    config, rows, rng = dataclasses.replace(POINTER, vocabulary=2), 64, np.random.default_rng(0)
+    spec, slots = spec_of(config), Slots.idle(rows, 1)
+    weights = Weights(random_params(MODEL), random_drafter(config, MODEL))
+    own, uniforms = rng.integers(7, size=(4, rows, 1)), rng.random((rows, 3, 2), np.float32)
+    slots = slots._replace(cursor=Cursor(np.full(rows, len(own)), slots.cursor.pages))
+
+    @jax.jit
+    def drafts(stale):
+        state = allocate(spec, rows, 1, 1, 16)[0]
+        state.rings[SEEN] = Tail(jax.numpy.concatenate([stale, own]))
+        return propose(spec, weights, state, slots, uniforms)[1]
+
+    # An engine for longer sequences has a longer ring.
+    np.testing.assert_array_equal(*(drafts(rng.integers(7, size=(size, rows, 1))) for size in (6, 300)))
 
 
 @pytest.mark.slow
