@@ -250,6 +250,16 @@ def test_greedy_samples_are_one_devices(layout):
         assert_same_samples(generate(spec, weights, GREEDY, 2), rollouts(skewed, GREEDY))
 
 
+def test_a_pointers_samples_are_one_devices():
+    """They are not greedy, so they depend on the drafts. The rows take other slots on the mesh."""
+
+    def samples(execution):
+        weights = Weights(*(placed(params, execution.mesh) for params in weights_of(False, POINTER)))
+        return generate(Spec(MODEL, execution, (), POINTER, POINTER.block), weights, Sampling(12), 2)
+
+    assert_same_samples(samples(execution_of(MIXED[2])), samples(execution_of({})))
+
+
 @pytest.mark.parametrize("kernels", ["auto", "interpret"])
 def test_a_sampler_on_another_layout_holds_packed_experts_and_samples_the_same(kernels):
     precision, trainer = Precision(mxfp4=True), execution_of({"fsdp": 4, "tensor": 2, "kernels": kernels})

@@ -115,6 +115,17 @@ def test_a_pointer_starts_from_the_policys_head_and_learns_in_minibatches(projec
     assert open_model("run").checkpoint.state["progress"]["updates"] == 2
 
 
+@pytest.mark.slow
+def test_a_pointer_goes_on_learning_in_rl_and_resumes_exactly(project):
+    keys = ("sft.steps=0", "draft.model.kind=pointer", "draft.model.vocabulary=2", "draft.minibatches=2")
+    flags = [f"--config.{key}" for key in keys]
+    runs.train("run", *flags, config=runs.DRAFTING)
+    rows = [row for row in mimo_jax.read_metrics("run") if row["stage"] == "rl"]
+    assert len(rows) == 2 and all(row["logprob_gap"] < 1e-4 < row["draft/grad_norm"] for row in rows)
+    runs.train(again := runs.rewound("run", "rl:1"), *flags, config=runs.DRAFTING)
+    runs.assert_same_run(again, "run")
+
+
 def test_the_rows_answers_are_encoded_once_for_all_stages(project):
     with mock.patch.object(answers, "transcript_for", wraps=answers.transcript_for) as encode:
         assert mimo_jax.dry_run("tiny.py:drafting")["rows"]["train"] == encode.call_count == 7
