@@ -21,6 +21,7 @@ from mimo_jax import storage
 
 # Replicas share the writing of a shard only in slices this large, since each slice costs a compile.
 _SHARED_WRITE_BYTES = 16 << 20
+_LEAST_READ_BYTES = 64 << 20  # So many may always be on their way from a disk at once.
 
 
 class _Checksummed(NoCompression):
@@ -51,7 +52,7 @@ def _hush_echoes() -> None:
 
 
 @functools.cache
-def _checkpointer(ocdbt: bool = True) -> ocp.Checkpointer:
+def _checkpointer(ocdbt: bool = True, read_bytes: int | None = None) -> ocp.Checkpointer:
     _hush_echoes()
     arrays = ocp.type_handlers.ArrayHandler(
         min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
@@ -60,7 +61,9 @@ def _checkpointer(ocdbt: bool = True) -> ocp.Checkpointer:
     registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
     options: dict[str, Any] = {"use_ocdbt": ocdbt, "use_zarr3": True, "type_handler_registry": registry}
     # Only the inner handler takes a codec.
-    inner = BasePyTreeCheckpointHandler(compression_spec=_Checksummed(), **options)
+    inner = BasePyTreeCheckpointHandler(
+        compression_spec=_Checksummed(), restore_concurrent_bytes=read_bytes, **options
+    )
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(handler_impl=inner, **options))
 
 
@@ -74,4 +77,8 @@ def write(folder: epath.Path, leaves: Mapping[str, jax.Array]) -> None:
 def read(folder: epath.Path, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     """Restores arrays with the shardings of `like`. The folder records whether it has checksums."""
     layouts = ocp.checkpoint_utils.construct_restore_args(like)
-    return _checkpointer().restore(folder, ocp.args.PyTreeRestore(like, layouts))
+    # A shard is held three times over on its way, so reading all at once more than doubles the peak. Orbax
+    # refuses a read that reaches the limit, and none exceeds its array. A bucket needs many reads at once.
+    largest = max(leaf.size * leaf.dtype.itemsize for leaf in like.values())
+    limit = max(largest + 1, _LEAST_READ_BYTES) if storage.is_local(folder) else None
+    return _checkpointer(read_bytes=limit).restore(folder, ocp.args.PyTreeRestore(like, layouts))

@@ -1,13 +1,15 @@
+import asyncio
 import json
 import pathlib
 
 import jax
 import numpy as np
 import pytest
+from orbax.checkpoint._src.serialization import serialization
 from support.workdirs import make_workdir
 
 from mimo_jax import mesh
-from mimo_jax.checkpoint import store
+from mimo_jax.checkpoint import arrays, store
 from mimo_jax.errors import UserError
 
 VALUES = {"w": np.arange(8 * 1024, dtype=np.float32).reshape(8, -1), "nested": {"count": np.int32(3)}}
@@ -50,6 +52,22 @@ def test_what_four_devices_saved_is_restored_on_any_mesh(tmp_path):
         assert restored["w"].addressable_shards[0].data.shape == (8 // fsdp, 1024)
     with pytest.raises(UserError, match="does not have this run's shapes"):
         checkpoint.restore("policy", like({"w": placed(1)["w"]}))
+
+
+def test_no_more_than_the_largest_array_is_on_its_way_at_once(tmp_path, monkeypatch):
+    tree, read, under_way, counts = dict.fromkeys("abc", placed(1)["w"]), serialization._read_shard, [], []
+
+    async def counted(*arguments, **options):
+        under_way.append(None)
+        await asyncio.sleep(0.05)
+        counts.append(len(under_way))
+        return (await read(*arguments, **options), under_way.pop())[0]
+
+    arrays.write(folder := store.absolute(tmp_path / "item"), tree)
+    monkeypatch.setattr(serialization, "_read_shard", counted)
+    monkeypatch.setattr(arrays, "_LEAST_READ_BYTES", 1)
+    np.testing.assert_equal(jax.device_get(arrays.read(folder, like(tree))), jax.device_get(tree))
+    assert counts == [1, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["a b/c@3", "{}/x/../y", "50%25 #1?é", "lr[1e-3]", "a*"])
