@@ -1,6 +1,5 @@
 """The options of a multiple-choice row, labelled in the way that the file's answers name them."""
 
-import contextlib
 import dataclasses
 import itertools
 import re
@@ -8,7 +7,7 @@ import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from mimo_jax.data.rows import Row, as_text, is_blank, parsed
+from mimo_jax.data.rows import CURLY_QUOTES, Row, as_text, is_blank, parsed
 from mimo_jax.errors import UserError
 
 Labelling = Literal["letters", "from 0", "from 1", "dashes"]
@@ -52,8 +51,11 @@ def _label_themselves(texts: Sequence[str]) -> bool:
 def choices_in(value: Any, column: str) -> Choices | None:
     """A list, an object by label, ARC's two lists, or text that lists them. None for anything else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(UserError):
+        try:
             value = parsed(value, column)
+        except UserError:  # Text such as "[A] one [B] two" lists the choices itself.
+            if value.lstrip("[{ \t\n").startswith((*CURLY_QUOTES,)):
+                raise
     if isinstance(value, Mapping) and all(isinstance(value.get(key), list) for key in ("text", "label")):
         return Choices(value["text"], [column], value["label"])
     if isinstance(value, Mapping):

@@ -1,11 +1,10 @@
 """A row's messages and tools, as OpenAI, TRL, ShareGPT and Alpaca write them, in the form templates read."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.data.media.parts import Supply, marked, read_content, text_only
-from mimo_jax.data.rows import fold, parsed
+from mimo_jax.data.rows import fold, parsed, start_of_objects
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.media import media_in
 
@@ -17,7 +16,7 @@ _ROLES |= dict.fromkeys(("function", "ipython", "observation", "function_respons
 _UNLEARNT = dict.fromkeys(("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"), False)
 _UNLEARNT |= {"masked": True}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's.
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_CHAT_AS_TEXT = start_of_objects("role", "content", "from", "value")
 
 
 def is_chat(value: Any) -> bool:

@@ -15,6 +15,8 @@ from mimo_jax.errors import UserError
 
 MAX_DEPTH = 100  # The deepest nesting of lists and objects.
 MAX_SIZE = 1 << 27  # Of one row: its bytes in a file of lines, or else its characters and list entries.
+CURLY_QUOTES = "“”„‟‘’‚‛«»"  # Word processors put these in place of JSON's.
+_CURLED = re.compile(rf"[\[{{,:]\s*+[{CURLY_QUOTES}]")  # Where a key or a value would begin.
 _ABSENT = object()
 _TEXTS, _LISTS = (str, bytes), (list, tuple)  # A union such as `str | bytes` is built anew at each use.
 
@@ -79,7 +81,14 @@ def parsed(value: Any, where: str) -> Any:
             raise too_deep(where) from None
         except (ValueError, TypeError, SyntaxError):
             continue
-    raise UserError(f"{where} is {value!r:.60}, which is not valid JSON; mend it")
+    remedy = "put straight quotes in place of the curly ones" if _CURLED.search(value) else "mend it"
+    raise UserError(f"{where} is {value!r:.60}, which is not valid JSON; {remedy}")
+
+
+def start_of_objects(*keys: str) -> re.Pattern[str]:
+    """Matches text that begins as a list of objects with one of these keys, in quotes of any kind."""
+    quote = rf"""\s*+["'{CURLY_QUOTES}]\s*+"""
+    return re.compile(rf"\s*+\[\s*+\{{{quote}({'|'.join(keys)}){quote}:", re.IGNORECASE)
 
 
 def is_blank(value: Any) -> bool:

@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mimo_jax.data.column_names import USUAL
-from mimo_jax.data.rows import Row, check_value, fold, parsed
+from mimo_jax.data.rows import Row, check_value, fold, parsed, start_of_objects
 from mimo_jax.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _FILLED_LINE = re.compile(r"^[^\n]+", re.MULTILINE)
 _TOP_LINES = 20  # The header must be among this many first lines.
 _USUAL_NAMES = {*itertools.chain(*USUAL.values()), "tokens", "text", "content", "env", "id", "task_id"}
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_MESSAGES = start_of_objects("role", "content")
 _QUOTED = "\ud800"  # Put at the start of a quoted cell. No decoded text holds half a surrogate pair.
 _RAW_COLUMNS = ("prompt", "completion")
 _STRUCTURED_COLUMNS = (

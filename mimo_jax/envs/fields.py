@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mimo_jax.data.rows import Row, is_blank, parsed
+from mimo_jax.data.rows import CURLY_QUOTES, Row, is_blank, parsed
 from mimo_jax.data.tool_calls import strict_json
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.rl.types import Task
@@ -13,7 +13,8 @@ from mimo_jax.rl.types import Task
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
 _KINDS |= {dict: "an object"}
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
-_NESTED = re.compile(r"""\s*+(?:\[|\{\s*+["'}])""")  # The start of a list or an object, unlike "{name}".
+# The start of a list or an object, unlike "{name}".
+_NESTED = re.compile(rf"""\s*+(?:\[|\{{\s*+["'{CURLY_QUOTES}}}])""")
 _REQUIRED: Any = object()
 MOST_SECONDS = 86_400
 

@@ -9,9 +9,12 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from mimo_jax.data.choices import choices_in
+from mimo_jax.data.messages import is_chat
 from mimo_jax.data.parquet import parquet_rows
 from mimo_jax.data.python_text import python_literal
 from mimo_jax.data.readers import read_rows
+from mimo_jax.envs.fields import structure
 from mimo_jax.errors import UserError
 
 ROWS = [{"question": 'Café "A", B;\nC\u2028D?', "answer": "02134"}, {"question": "Two", "answer": "2"}]
@@ -140,6 +143,28 @@ def test_messages_in_cells_are_decoded_and_other_brackets_are_not(read, encode):
     [row] = read("a.csv", table([{"prompt": encode(chat), "reward_model": encode(model), "a": "[1, 2]"}]))
     assert row.values == {"prompt": chat, "reward_model": model, "a": "[1, 2]"}
     assert row.get("Reward Model.ground_truth") == "3"
+
+
+@pytest.mark.parametrize("quoted", ["“{}”", "‘{}’", "„{}“", "”{}”", "« {} »"])
+def test_json_in_curly_quotes_is_refused_by_name(read, quoted):
+    role, user, content, hi = map(quoted.format, ("role", "user", "content", "Hi"))
+    chat, message = f"[{{{role}: {user}, {content}: {hi}}}]", "not valid JSON; put straight quotes"
+    with pytest.raises(UserError, match=f"line 2: column 'question' .* {message}"):
+        read("a.csv", table([{"question": chat}]))
+    assert is_chat(chat) and is_chat(chat.replace("role", "from"))  # As text in a file of any format.
+    with pytest.raises(UserError, match=message):
+        choices_in(f"[{user}, {hi}]", "choices")
+    with pytest.raises(UserError, match=message):
+        structure(*read("a.csv", table([{"tests": f"{{{role}: {hi}}}"}])), "tests")
+
+
+def test_curly_quotes_in_prose_and_inside_json_stay(read):
+    prose = ["“role”: a part", "[“role”: sic] he wrote", "[{“a”, “b”}] is a list", "{“role”}", "[A] so: “x”"]
+    rows = [{"question": text} for text in prose]
+    assert values(read("a.csv", table(rows))) == rows and not any(map(is_chat, prose))
+    assert choices_in(prose[-1], "choices").items == prose[-1:]
+    chat = [{"role": "user", "content": "Say: “it’s”"}]
+    assert values(read("a.csv", table([{"q": json.dumps(chat, ensure_ascii=False)}]))) == [{"q": chat}]
 
 
 def test_origins_count_the_lines_of_the_file(read):
