@@ -36,9 +36,14 @@ def torch_emulates_bfloat16() -> bool:
 
     def seconds(dtype: torch.dtype) -> float:
         x = torch.ones(256, 256, dtype=dtype)
-        return min(timeit.repeat(lambda: x @ x, number=1, repeat=5))
+        return min(timeit.repeat(lambda: x @ x, number=1, repeat=9))
 
-    return seconds(torch.bfloat16) > 10 * seconds(torch.float32)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Threads that wait for a busy core would blur the difference.
+    try:
+        return seconds(torch.bfloat16) > 10 * seconds(torch.float32)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def once(folder: Path, make: Callable[[Path], None]) -> Path:

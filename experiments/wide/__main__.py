@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from experiments import harness
+from experiments import avx2, harness
 from experiments.wide import inputs
 from experiments.wide.cases import CASES, Case
 from experiments.wide.jobs import Job
@@ -33,13 +33,14 @@ class Runner:
     def __init__(self, flags: argparse.Namespace) -> None:
         # Named after what they are made from, so that a change is never served from the cache.
         made_from = zlib.crc32(Path(inputs.__file__).read_bytes() + flags.model.encode())
+        made_from += avx2.is_capped()  # The peer's type is among the inputs, and depends on it.
         self._job, self._warm = Job(flags.model, str(flags.cache / f"wide-{made_from:08x}")), flags.warm
         self._compiled = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or flags.cache / "compiled")
         self._rivals: dict[Any, Outcome] = {}
 
     def _arm(self, role: str, name: str) -> Outcome:
         environment = {"JAX_COMPILATION_CACHE_DIR": str(self._compiled)}
-        environment |= harness.KEEP_FREED_MEMORY if role == "peer" else {}
+        environment |= harness.KEEP_FREED_MEMORY | harness.HUGE_PAGES if role == "peer" else {}
         before, job = {*self._compiled.glob("*")}, dataclasses.replace(self._job, started=time.time())
         try:
             outcome = harness.run_arm("experiments.wide.arms", f"{role}:{name}", job, environment)

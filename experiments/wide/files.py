@@ -162,6 +162,7 @@ def pyav_video(job: Job) -> Done:
     import av
 
     with av.open(job.input(inputs.media) / "video") as container:  # It has a frame a second.
+        container.streams.video[0].thread_type = "AUTO"
         values = [_normalised(frame.to_image()) for frame in container.decode(video=0)]
     return Done(len(values), value=sum(values))
 
