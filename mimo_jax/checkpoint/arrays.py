@@ -41,9 +41,10 @@ def _hush_echoes() -> None:
         return not (disk_is_full or "_SignalingThread.run() raised" in str(record.msg))
 
     def report_unless_abandoned(event: Any) -> None:
-        of_a_save = event.object is None and str(event.exc_value) == "Event loop is closed"
+        is_transfer = event.object is None or "_read_array_index" in getattr(event.object, "__name__", "")
+        was_cut_off = is_transfer and str(event.exc_value) == "Event loop is closed"
         of_a_read = "See full TensorStore details" in str(event.exc_value)
-        if not (of_a_save or of_a_read):
+        if not (was_cut_off or of_a_read):
             report(event)
 
     for logger in ("absl", "asyncio"):
