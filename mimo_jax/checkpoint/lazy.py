@@ -78,9 +78,8 @@ class _Leaf:
         if self.factors:
             factors = {name: factor[stack] for name, factor in self.factors.items()}
             value = np.asarray(lora.merged({"w": value}, {"w": factors}, self.scale)["w"])
-        return np.array(
-            value[index[len(stack) :]], np.float32
-        )  # A view would keep the whole chunk in memory.
+        # A view would keep the whole chunk in memory.
+        return np.array(value[index[len(stack) :]], np.float32)
 
 
 def lazy_params(checkpoint: Checkpoint, item: str) -> dict[str, Any]:

@@ -56,6 +56,8 @@ def lazily(checkpoint):
 def test_no_flipped_bit_in_any_file_changes_what_is_read(tmp_path, name, read):
     folder, rng, refused = saved(tmp_path / name), random.Random(0), set()
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.stat().st_size)
+    # A lazy read widens bfloat16, which changes no value.
+    expected = {k: x.astype(np.float32 if read is lazily else x.dtype).tobytes() for k, x in VALUES.items()}
     for file in files:
         for bit in rng.sample(range(8 * file.stat().st_size), 3):
             flip(file, bit)
@@ -66,9 +68,7 @@ def test_no_flipped_bit_in_any_file_changes_what_is_read(tmp_path, name, read):
                 assert str(folder) in str(error)
                 refused.add(file)
             else:
-                assert {k: x.tobytes() for k, x in found.items()} == {
-                    k: x.tobytes() for k, x in VALUES.items()
-                }
+                assert {k: x.tobytes() for k, x in found.items()} == expected
             flip(file, bit)
     unread = {file for file in files if "ocdbt.process_0" in file.parts or file.parent.name == "d"}
     assert refused >= set(files) - unread | {max(files, key=lambda file: file.stat().st_size)}
