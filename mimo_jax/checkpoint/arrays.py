@@ -78,7 +78,7 @@ def write(folder: epath.Path, leaves: Mapping[str, jax.Array]) -> None:
 def read(folder: epath.Path, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     """Restores arrays with the shardings of `like`. The folder records whether it has checksums."""
     layouts = ocp.checkpoint_utils.construct_restore_args(like)
-    # A shard is held three times over on its way, so reading all at once more than doubles the peak. Orbax
+    # A shard is held three times over on its way, so only so many bytes are read at a time. Orbax
     # refuses a read that reaches the limit, and none exceeds its array. A bucket needs many reads at once.
     largest = max(leaf.size * leaf.dtype.itemsize for leaf in like.values())
     limit = max(largest + 1, _LEAST_READ_BYTES) if storage.is_local(folder) else None

@@ -7,6 +7,7 @@ from support import runs
 
 import mimo_jax
 from mimo_jax import inference
+from mimo_jax.cli import commands
 from mimo_jax.loaded.model import LoadedModel
 
 STOP = 1
@@ -117,6 +118,11 @@ def test_rows_are_scored_tightly_packed_and_in_their_order(project, monkeypatch)
         passes.clear()
         np.testing.assert_allclose(np.hstack(scores(model, rows)[2:6]), np.hstack(alone), atol=1e-5)
         assert passes == [64] * count
+
+
+def test_numbers_that_json_lacks_are_printed_as_null(capsys):
+    commands._print_rows([{"a": [0.5, float("nan")], "b": float("-inf")}, {"a": "NaN"}])
+    assert capsys.readouterr().out == '{"a": [0.5, null], "b": null}\n{"a": "NaN"}\n'
 
 
 def test_a_long_row_is_padded_by_less_than_half():
