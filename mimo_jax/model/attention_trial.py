@@ -16,6 +16,10 @@ _TILE = 128
 # row has tiles that are seen whole, causally and in part. A second row is one context, with another mask.
 _TOKENS, _REACH = (200, 30, 150, 110, 22), (380, 230, 380, 490, 512)
 _FIRST_POSITIONS = (0, 200, 200, 0)
+# Short rows, windows and prefills call a single tile, which may be oblong, and which a kernel divides again.
+# Each is (the first rows, the last queries, the first keys, causal). In the first, some queries see none of
+# the first 380 keys.
+_SINGLE_TILES = ((1, 512, 512, True), (2, 150, 512, False), (1, 512, 100, False))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,14 +44,28 @@ class AttentionTrial:
         return *qkv, rng.uniform(2, 4, self.heads).astype(np.float32)  # Sinks that take a fair share.
 
     def fast(self, *inputs: Array) -> Array:
-        small = dataclasses.replace(self.tiles, queries=_TILE, keys=_TILE)
-        out = flash.in_spans(*softmax.by_kv_head(*inputs[:3]), _spans(), inputs[3], small)
-        return softmax.by_token(out)
+        qkv, sinks = softmax.by_kv_head(*inputs[:3]), inputs[3]
+        long = flash.in_spans(
+            *qkv, _spans(), sinks, dataclasses.replace(self.tiles, queries=_TILE, keys=_TILE)
+        )
+        single = (
+            flash.in_one_tile(*_cut(*qkv, *size), sinks, self.tiles, causal)
+            for *size, causal in _SINGLE_TILES
+        )
+        return jnp.concatenate([softmax.by_token(out).ravel() for out in (long, *single)])
 
     def plain(self, *inputs: Array) -> Array:
-        visible = visibility.in_spans(_spans(), jnp.int32(0), sum(_TOKENS))
-        piece = softmax.attend(*softmax.by_kv_head(*inputs[:3]), visible)
-        return softmax.normalize(piece, inputs[3]).astype(self.dtype)
+        qkv, sizes = softmax.by_kv_head(*inputs[:3]), [(2, 512, 512), *(tile[:3] for tile in _SINGLE_TILES)]
+        outputs = (softmax.normalize(softmax.attend(*_cut(*qkv, *size)), inputs[3]) for size in sizes)
+        return jnp.concatenate([out.ravel() for out in outputs]).astype(self.dtype)
+
+
+def _cut(
+    q: Array, k: Array, v: Array, rows: int, queries: int, keys: int
+) -> tuple[Array, Array, Array, Array]:
+    """The operands and the mask of one tile."""
+    visible = visibility.in_spans(_spans(), jnp.int32(0), keys)
+    return q[:rows, ..., -queries:, :], k[:rows, :, :keys], v[:rows, :, :keys], visible[:rows, -queries:]
 
 
 def _spans() -> visibility.Spans:

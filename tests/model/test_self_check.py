@@ -87,6 +87,37 @@ def with_the_first_rows_bias(q, k, v, bias, *rest, **options):
     return cudnn.forward(q, k, v, jnp.broadcast_to(bias[:1], bias.shape), *rest, **options)
 
 
+def without_a_bias_if(condition):
+    """A forward pass whose fault shows only at some sizes of tile."""
+
+    def forward(q, k, v, bias, *rest, **options):
+        return cudnn.forward(
+            q, k, v, bias * (not condition(len(q), q.shape[2], k.shape[2])), *rest, **options
+        )
+
+    return forward
+
+
+SIZES = {
+    "one_row": lambda rows, queries, keys: rows == 1,
+    "large": lambda rows, queries, keys: queries == keys > 256,
+    "wide": lambda rows, queries, keys: queries < keys,
+    "tall": lambda rows, queries, keys: queries > keys,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+@pytest.mark.parametrize("sizes", SIZES)
+def test_a_fault_in_one_class_of_sizes_shows_in_the_trial(sizes, monkeypatch):
+    cudnn.stand_in(monkeypatch, without_a_bias_if(SIZES[sizes]))
+    trial = AttentionTrial(gpu.BACKEND.attention_tiles, 2, 2, 8, 8, jnp.bfloat16)
+    found, expected = (
+        np.float32(jax.jit(lambda *x, f=f: f(*x))(*trial.inputs())) for f in (trial.fast, trial.plain)
+    )
+    assert np.linalg.norm(found - expected) > 2 * self_check.TOLERANCE * np.linalg.norm(expected)
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("kernels", "fault"),
