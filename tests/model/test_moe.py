@@ -122,6 +122,22 @@ def test_work_follows_the_active_experts(count):
     assert useful <= flops < 2 * useful
 
 
+def test_the_xla_path_stops_after_the_last_tile_that_holds_a_token(monkeypatch):
+    """The buffers are for the worst load. A row of them that no product reached stays zero."""
+    monkeypatch.setattr(
+        grouped, "_COPIED_WEIGHTS", 2 * 3 * 7
+    )  # Two tiles at a time, in no other test's shape.
+    x, w, execution = np.ones((80, 3), np.float32), np.ones((5, 3, 7), np.float32), Execution(kernels="xla")
+
+    @jax.jit
+    def rows_reached(sizes):
+        y, pullback = jax.vjp(lambda x: grouped.grouped_matmul(x, w, sizes, 8, execution), x)
+        return [each.any(axis=1).sum() for each in (y, *pullback(jnp.ones_like(y)))]
+
+    for sizes, rows in (([0] * 5, 0), ([0, 8, 0, 16, 0], 32), ([16] * 5, 80)):
+        assert rows_reached(np.array(sizes)) == [rows, rows]
+
+
 def equations(jaxpr):
     for equation in jaxpr.eqns:
         yield equation
