@@ -74,6 +74,26 @@ for topology in ("a100:1", "h100:3", "h200:8", "b200:16"):
     assert [line.partition(":")[0] for line in done.stderr.splitlines()] == ["Devices"]
 
 
+def test_a_gpu_that_cannot_be_used_is_reported_with_the_way_to_plan_beside_it():
+    script = """
+import os, sys, jax
+from jax._src import hardware_utils
+from mimo_jax import UserError, runtime
+from mimo_jax.training.planning.slices import slice_devices
+hardware_utils.has_visible_nvidia_gpu = lambda: True
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+jax.config.update("jax_platforms", sys.argv[1] or None)
+runtime.prepare_cuda()
+try:
+    print(len(slice_devices("h100:2")))
+except UserError as error:
+    print(error)
+"""
+    refused = python("-c", script, "")
+    assert "set JAX_PLATFORMS=cpu" in refused.stdout and "_check_cuda_versions" in refused.stderr
+    assert python("-c", script, "cpu").stdout == "2\n"
+
+
 # Each script below follows this one. `compiled` takes a function and the shapes of its arguments.
 BOTH_PASSES = """
 import json, re, jax, jax.numpy as jnp

@@ -74,7 +74,15 @@ def gpu_devices(name: str, count: int) -> list[Any]:
     # Each host is a partition, which is XLA's word for the GPUs that NVLink joins.
     layout = f"{max(count // _PER_HOST, 1)}x1x{min(count, _PER_HOST)}"
     target = GPUS[name].description
-    return list(topologies.get_topology_desc(platform="cuda", target_config=target, topology=layout).devices)
+    try:
+        return list(
+            topologies.get_topology_desc(platform="cuda", target_config=target, topology=layout).devices
+        )
+    except NotImplementedError as error:  # Beside a real GPU, the plugin loads only if it could run there.
+        raise UserError(
+            "JAX's CUDA plugin cannot use this machine's GPU, for the reason above. To plan without it, set"
+            " JAX_PLATFORMS=cpu; to run on it, pip install 'mimo-jax[cuda]'"
+        ) from error
 
 
 def usable_memory(kind: str) -> int | None:
