@@ -140,7 +140,8 @@ def embed(table: Float[Array, "V shard"], tokens: Int[Array, "*B"], execution: E
 def _narrow_kinds(config: ModelConfig, dtype: Any, execution: Execution) -> tuple[str, ...]:
     """The kinds of layer that are computed again from a bfloat16 copy of their input.
 
-    Their products round it so in any case. An expert layer is left out, as it might choose other experts.
+    That adds an error like the one that their products make by rounding. An expert layer is left out, since
+    from a rounded input it might choose other experts than the forward pass did.
     """
     allowed = execution.tuning.narrow_inputs and execution.remat == "full" and dtype == jnp.bfloat16
     return tuple(kind for kind in config.kinds if allowed and kind.endswith("dense"))

@@ -52,7 +52,10 @@ def _cudnn(
 
 
 def _cheapest(call: Callable[..., Any], visible: Bool[Array, "B T S"], causal: bool | None) -> Any:
-    """`call(bias, causal)`. A bias is slow to read, and a causal mask lets cuDNN skip half of the tile."""
+    """Runs `call(bias, causal)` in the cheapest way that gives the mask `visible`.
+
+    A bias is slow to read, and a causal mask lets cuDNN skip half of the tile.
+    """
 
     def with_bias(causal: bool) -> Any:
         return call(bias=jnp.where(visible, 0, _HIDDEN).astype(jnp.bfloat16)[:, None], causal=causal)
@@ -69,7 +72,7 @@ def _cheapest(call: Callable[..., Any], visible: Bool[Array, "B T S"], causal: b
 
 
 def _tile(q: Array, k: Array, v: Array, visible: Array, causal: bool | None, *saved: Array) -> list[Array]:
-    """`_cudnn` for any sizes, and for queries that see no key, whose results it does not define."""
+    """Pads the operands to sizes that cuDNN takes. For a query that sees no key, its results are replaced."""
     widths = (q.shape[-1], v.shape[-1])
     if widths != _UNEQUAL_WIDTHS:
         widths = (round_up(max(widths), _WIDTH_UNIT),) * 2
