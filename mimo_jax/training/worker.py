@@ -26,7 +26,7 @@ from mimo_jax.model import lora
 from mimo_jax.model.backbone import head_matrix
 from mimo_jax.model.drafter import init_drafter
 from mimo_jax.model.execution import from_storage
-from mimo_jax.model.parameters import publish, rounding_error, with_part
+from mimo_jax.model.parameters import in_float32, publish, rounding_error, with_part
 from mimo_jax.rollout.statistics import load_statistics
 from mimo_jax.sampling.state import Weights
 from mimo_jax.shapes import laid_out
@@ -39,10 +39,6 @@ from mimo_jax.training.update import TrainState
 
 _DRAFTER_OPTIMIZER = "drafter_optimizer"  # The checkpoint's item, where RL trains the drafter too.
 _annotated = jax.profiler.annotate_function
-
-
-def _stored(checkpoint: store.Checkpoint | None, item: str, like: Any) -> Any:
-    return checkpoint.restore(item, like) if checkpoint and checkpoint.holds(item, like) else None
 
 
 def _one_if_equal(copy: jax.Array, original: jax.Array) -> jax.Array:
@@ -171,17 +167,25 @@ class Worker:
         if programs.stage.trains_backbone:
             self._rows = {}
         if online := programs.online:
-            stored = _stored(checkpoint, _DRAFTER_OPTIMIZER, online.trainer.abstract_state.optimizer)
-            self._optimizers[True] = stored or online.trainer.init_optimizer(self.masters.drafter)
+            like = online.trainer.abstract_state.optimizer
+            if checkpoint and checkpoint.holds(_DRAFTER_OPTIMIZER, like):
+                self._optimizers[True] = checkpoint.restore(_DRAFTER_OPTIMIZER, like)
+            else:
+                self._optimizers[True] = online.trainer.init_optimizer(self.masters.drafter)
         if starting := programs.references.get(STARTING_POLICY):
             self._frozen["backbone"] = self._starting_weights(starting, checkpoint)
 
     def _starting_weights(self, programs: Programs, checkpoint: store.Checkpoint | None) -> Any:
         layouts = jax.tree.map(lambda x: x.sharding, programs.published.backbone)
         like = laid_out(jax.eval_shape(from_storage, programs.published.backbone), layouts)
-        if weights := _stored(checkpoint, "reference", like):
+        if checkpoint and checkpoint.state["items"].get("reference"):
+            # A fork may have another `model.dtype`. Either type can be read as float32.
+            wide = laid_out(jax.eval_shape(in_float32, like), layouts)
+            weights = checkpoint.restore("reference", like if checkpoint.holds("reference", like) else wide)
+            weights = jax.tree.map(lambda x, wanted: x.astype(wanted.dtype), weights, like)
             weights["layers"] = programs.execution.to_storage(weights["layers"])
-        weights = weights or jax.tree.map(jnp.copy, self.models[None].weights.backbone)
+        else:
+            weights = jax.tree.map(jnp.copy, self.models[None].weights.backbone)
         if self.programs.adapts and programs.mesh == self._mesh:  # A new adapter starts at the base itself.
             weights = jax.tree.map(_one_if_equal, weights, self.masters.backbone)
         return jax.device_put(weights, layouts)

@@ -60,6 +60,12 @@ def test_lora_with_ppo_epochs_and_a_kl_term_resumes_and_exports_merged(project):
         merged["layers"]["global_dense"]["ffn"]["up"]["kernel"], base[name] + change, atol=1e-6
     )
 
+    # A fork keeps the reference in another type too.
+    for origin, dtype in (("lora", "bfloat16"), ("bfloat16", "float32")):
+        train(dtype, f"--from={origin}", *flags, f"--config.model.dtype={dtype}")
+        kept = arrays(dtype, "reference")[name]
+        assert kept.dtype == dtype and np.array_equal(kept, base[name].astype("bfloat16"))
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),
