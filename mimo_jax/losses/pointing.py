@@ -59,10 +59,7 @@ def pointer_loss(model: Backbone, drafter: Drafter, weights: Weights, batch: Bat
         model, drafter, weights, batch, read, lambda hidden, head, _: _likeliest(hidden, head, execution)
     )
     tokens = jnp.concatenate([jnp.tile(vocabulary, (*copied.shape[:2], 1)), copied], axis=-1)
-    p, q, shares = (
-        p[:, :, None],
-        jax.vmap(jax.vmap(_by_token))(probs, tokens, ids),
-        batch.values["draft_weights"],
-    )
+    p, q = p[:, :, None], jax.vmap(jax.vmap(_by_token))(probs, tokens, ids)
+    shares = batch.values["draft_weights"]
     accepted, cross_entropy = jnp.minimum(p, q).sum(axis=-1), -jnp.sum(p * jnp.log(q + FLOOR), axis=-1)
     return jnp.sum(shares * (1 - accepted + CROSS_ENTROPY * cross_entropy)), jnp.sum(shares * accepted)

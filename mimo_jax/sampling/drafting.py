@@ -21,7 +21,7 @@ def propose(
     spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Float[Array, "S block-1 2"]
 ) -> Drafts:
     assert spec.drafter is not None
-    draft = {"dflash": _at_once, "mtp": _in_turn, "pointer": _pointing}[spec.drafter.kind]
+    draft = {"dflash": _at_once, "mtp": _by_depth, "pointer": _pointing}[spec.drafter.kind]
     return draft(spec, weights, state, slots, uniforms)
 
 
@@ -37,7 +37,7 @@ def _at_once(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms:
     return _drawn(spec, weights, hidden[:, 0], slots, uniforms)
 
 
-def _in_turn(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
+def _by_depth(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
     """MTP drafts one token at a time, each conditioned on the drafts before it."""
     tokens, states = slots.anchors[:, None], recent_states(spec, state, len(uniforms))
     qs: list[Array] = []
@@ -51,7 +51,7 @@ def _in_turn(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms:
 
 
 def _pointing(spec: Spec, weights: Weights, state: State, slots: Slots, uniforms: Array) -> Drafts:
-    """A pointer drafts in turn too. It draws an entry: a row of its head, or a token of the context."""
+    """Draws one entry at a time. An entry is a row of the pointer's head, or a token of the context."""
     assert spec.drafter is not None
     execution, lengths, count = spec.execution, slots.cursor.lengths[:, None], len(uniforms)
 

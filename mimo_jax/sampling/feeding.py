@@ -44,10 +44,10 @@ def _drafters_context(
     spec: Spec, weights: Weights, state: State, tokens: Array, positions: Array, taps: Array
 ) -> dict[str, Any]:
     """The drafter's new cache entries for these tokens, keyed by the name of the cache."""
-    if SEEN in state.rings:
+    if SEEN in state.rings:  # A pointer.
         states = run_drafter(spec, weights, taps, method="context")
         return {TAIL: spec.execution.own(states, "width", -1), SEEN: tokens[..., None]}
-    if TAIL not in state.rings:
+    if TAIL not in state.rings:  # DFlash.
         return {DRAFT: run_drafter(spec, weights, taps, positions, method="context")}
     embedded, own = embed(weights.backbone["embedding"], tokens, spec.execution), taps[:, :, -1]
     states = jnp.concatenate([recent_states(spec, state, len(tokens)), own], axis=1)

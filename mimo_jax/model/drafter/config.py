@@ -58,6 +58,7 @@ class DrafterConfig:
 
     @property
     def cached_layers(self) -> int:
+        """Those with a cache in the sampler. A pointer's one state counts as one."""
         return {"dflash": self.layers, "mtp": self.block - 1, "pointer": 1}[self.kind]
 
     def tapped(self, backbone: ModelConfig) -> tuple[int, ...]:

@@ -1,9 +1,9 @@
 """The pointer: drafts one token after another, from its vocabulary or by copying one from the context.
 
-It has no attention layers. A state starts as the backbone's before the anchor, and one small network updates
-it with each token. One softmax covers the head's rows and the places of the context (Merity et al., arXiv
-1609.07843). A place scores higher if the tokens before it repeat the latest ones. So the drafter starts out
-as n-gram lookup, and needs little text to learn the rest.
+It has no attention layers. Its state starts from the backbone's hidden states just before the anchor, and one
+small network updates it with each token. One softmax covers the head's rows and the places of the context
+(Merity et al., arXiv 1609.07843). A place scores higher if the tokens before it repeat the latest ones. So
+the drafter starts out as n-gram lookup, and needs little text to learn the rest.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The last few hidden states of each sequence, which drafting in turn starts from, or its last tokens."""
+"""The end of each sequence: the hidden states that drafts start from, or the tokens that a pointer copies."""
 
 from typing import Self
 
