@@ -11,7 +11,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from mimo_jax import mesh as mesh_lib
-from mimo_jax import sections, storage
+from mimo_jax import progress, sections, storage
 from mimo_jax.checkpoint import huggingface, migrations, store
 from mimo_jax.checkpoint.huggingface import ModelCard, released
 from mimo_jax.errors import UserError, suggest
@@ -155,7 +155,11 @@ def open_model(source: str | os.PathLike[str], weights: bool = True) -> ModelSou
     """Without `weights`, those of a hub model are not downloaded, and only the card serves."""
     source = os.path.expanduser(source)
     if store.is_workdir(source):
-        return from_checkpoint(store.find_checkpoint(source))
+        checkpoint = store.find_checkpoint(source)
+        if store.names_best(source):
+            rate = checkpoint.state["progress"]["pass_rate"]
+            progress.say(f"{source} is {checkpoint.place}, chosen for its held-out pass rate of {rate:.1%}.")
+        return from_checkpoint(checkpoint)
     folder = huggingface.locate(source, weights=weights)
     card, hub_id = huggingface.read_card(folder), None if folder == epath.Path(source) else source
     if hub_id and card.origin:  # The cache may be cleared, or be another machine's, by the time of an export.

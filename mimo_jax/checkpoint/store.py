@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from mimo_jax.checkpoint import migrations
 from mimo_jax.errors import UserError, at_least
 
 FORMAT_VERSION = 2
+_BEST = "best"
 _STATE = "state.json"
 # Folders whose files TensorStore checks as it reads them: OCDBT's nodes and values, and Zarr's chunks.
 _SELF_CHECKING = re.compile(r"[^/]+/(d|ocdbt\..+|[^/]+/c)")
@@ -37,6 +39,7 @@ class CheckpointConfig:
     every: int = 25  # 0: only at the end of a stage.
     keep: int = 2
     keep_every: int | None = None
+    keep_best: bool = True  # Whether a new highest held-out pass rate is saved, and kept.
 
     def __post_init__(self) -> None:
         at_least(self, 0, "every", "keep_every")
@@ -253,11 +256,31 @@ def list_checkpoints(workdir: epath.PathLike) -> list[Checkpoint]:
     return whole + [checkpoint for checkpoint in newer if checkpoint.place == noted]
 
 
+def pass_rates(workdir: epath.PathLike) -> dict[Checkpoint, float]:
+    """The held-out pass rate of each checkpoint that this run has evaluated, oldest first."""
+    # A fork's first checkpoint has the other run's rate, which may be on other tasks.
+    inherited, rates = (_record(workdir).get("forked_from") or "").rpartition("@")[2], {}
+    for checkpoint in list_checkpoints(workdir):
+        with contextlib.suppress(UserError):  # An old checkpoint that is damaged must not stop the run.
+            rate = checkpoint.state["progress"].get("pass_rate")
+            if rate is not None and math.isfinite(rate) and checkpoint.place != inherited:
+                rates[checkpoint] = rate
+    return rates
+
+
+def _best(workdir: epath.PathLike) -> Checkpoint | None:
+    """Of equals, the newest."""
+    rates = pass_rates(workdir)
+    return max(reversed(rates), key=rates.__getitem__, default=None)
+
+
 def prune(workdir: epath.PathLike, rule: CheckpointConfig) -> None:
-    """Keeps each stage's last checkpoint, the `keep` newest, and multiples of `keep_every`."""
+    """Keeps each stage's last checkpoint, the `keep` newest, multiples of `keep_every`, and the best."""
     whole = list_checkpoints(workdir)
     kept = {*whole[-rule.keep :], *{checkpoint.stage: checkpoint for checkpoint in whole}.values()}
     kept |= {checkpoint for checkpoint in whole if rule.keep_every and checkpoint.step % rule.keep_every == 0}
+    if rule.keep_best and len(kept) < len(whole) and (best := _best(workdir)):
+        kept.add(best)
     for checkpoint in _folders(workdir):
         if checkpoint not in kept:
             _remove(checkpoint.folder)
@@ -279,21 +302,27 @@ def _split(source: str) -> tuple[str, str]:
         return (folder, place) if folder and not epath.Path(source).exists() else (source, "")
 
 
+def names_best(source: str) -> bool:
+    return _split(source)[1] == _BEST
+
+
 def could_name(source: str, checkpoint: str) -> bool:
     """Whether `source` may once have named `str(checkpoint)`. That run may since have moved on, or gone."""
     workdir, _, place = checkpoint.rpartition("@")
     folder, _, named = source.rpartition("@")
-    fits = named.lstrip("0") in ("", place, *place.split(":"))
+    fits = named.lstrip("0") in ("", _BEST, place, *place.split(":"))
     return absolute(workdir) in map(absolute, (source, folder) if folder and fits else (source,))
 
 
 def find_checkpoint(source: str) -> Checkpoint:
-    """The checkpoint that `DIR`, `DIR@STEP`, `DIR@STAGE` or `DIR@STAGE:STEP` names: the newest that fits."""
+    """The newest checkpoint that fits `DIR`, `DIR@STEP`, `DIR@STAGE`, `DIR@STAGE:STEP` or `DIR@best`."""
     workdir, place = _split(source)
     storage.read_run(workdir)
     whole = list_checkpoints(workdir)
     if not whole:
         raise UserError(f"{workdir} has no checkpoint yet; let the run reach checkpoint.every steps")
+    if place == _BEST:
+        return _named_best(workdir, whole)
     # A bare step counts in the newest stage, so that it never names an SFT step by accident.
     place = f"{whole[-1].stage}:{place.lstrip('0') or 0}" if place.isdecimal() else place
     fitting = [c for c in whole if place in ("", c.stage, c.place)]
@@ -301,3 +330,18 @@ def find_checkpoint(source: str) -> Checkpoint:
         kept = ", ".join(c.place for c in whole)
         raise UserError(f"{workdir} has no checkpoint {place}; it has {kept}")
     return fitting[-1]
+
+
+def _named_best(workdir: str, whole: Sequence[Checkpoint]) -> Checkpoint:
+    kept = ", ".join(checkpoint.place for checkpoint in whole)
+    if (best := _best(workdir)) is None:
+        raise UserError(
+            f"{workdir} has no best checkpoint, since none has a held-out pass rate (that needs data.eval and"
+            f" a check); name one of {kept}"
+        )
+    if not _record(workdir)["config"].get("checkpoint", {}).get("keep_best"):
+        raise UserError(
+            f"{workdir} was trained without checkpoint.keep_best, so its best may be gone; name one of {kept}"
+            f" (of these, {best.place} has the highest held-out pass rate)"
+        )
+    return best

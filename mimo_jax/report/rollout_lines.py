@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,10 @@ import numpy as np
 from mimo_jax import storage
 from mimo_jax.data.media import stored
 from mimo_jax.errors import UserError
+from mimo_jax.report.strict_json import as_text, finite, jsonable, line_of, text_or_none
 from mimo_jax.rl import types
-from mimo_jax.rl.media import Media
 
 FORMAT_VERSION = 1
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False)
 
 _Row = dict[str, Any]
 Arrays = Mapping[str, np.ndarray]
@@ -38,7 +34,7 @@ def encode(step: int, samples: Sequence[types.Sample], replay: bool) -> tuple[by
     """A step's JSONL and its arrays of routes and candidate sets, which are empty without `replay`."""
     records = _ReplayRecords(keep=replay)
     lines = [
-        _line(row) for group, sample in enumerate(samples) for row in _rows(step, group, sample, records)
+        line_of(row) for group, sample in enumerate(samples) for row in _rows(step, group, sample, records)
     ]
     return b"".join(lines), records.arrays()
 
@@ -79,7 +75,7 @@ class _ReplayRecords:
 
 def _rows(step: int, group: int, sample: types.Sample, records: _ReplayRecords) -> list[_Row]:
     task = stored.without_files(sample.task)
-    answer = _jsonable(task.answer)
+    answer = jsonable(task.answer)
     shared = {
         "format_version": FORMAT_VERSION,
         "step": int(step),
@@ -88,45 +84,44 @@ def _rows(step: int, group: int, sample: types.Sample, records: _ReplayRecords) 
         "index": int(sample.index),
         "origin": task.origin,
         "prompt": sample.prompt,
-        "answer": answer if answer is None or isinstance(answer, str) else _ENCODER.encode(answer),
+        "answer": text_or_none(answer),
         "rejection": sample.rejection,
         "harness": sample.harness,
         "source": sample.source,
         "version": int(sample.version),
-        "group_scores": {name: _number(score) for name, score in sample.scores.items()},
+        "group_scores": {name: finite(score) for name, score in sample.scores.items()},
     }
     rows = [
         shared | {"member": member} | _sequence_fields(sequence, records)
         for member, sequence in enumerate(sample.sequences)
     ] or [shared]
-    # As text, because columnar readers refuse a field whose type varies from line to line.
     fields = {"prompt": task.prompt, "answer": answer, "columns": task.columns}
     fields |= {name: value for name in ("tools", "template_kwargs") if (value := getattr(task, name))}
-    rows[0]["task"] = _ENCODER.encode(_jsonable(fields))
+    rows[0]["task"] = as_text(fields)
     return rows
 
 
 def _sequence_fields(sequence: types.Sequence, records: _ReplayRecords) -> _Row:
     return {
         "completion": sequence.text,
-        "reward": _number(sequence.reward),
-        "advantage": _number(sequence.advantage),
-        "scores": {name: _number(score) for name, score in sequence.scores.items()},
+        "reward": finite(sequence.reward),
+        "advantage": finite(sequence.advantage),
+        "scores": {name: finite(score) for name, score in sequence.scores.items()},
         "length": sequence.length,
         "reasons": "\n".join(" ".join(reason.splitlines()) for reason in sequence.reasons),
         "failure": sequence.failure,
         "passed": None if sequence.passed is None else bool(sequence.passed),
         "hacked": bool(sequence.hacked),
-        "quality": _number(sequence.quality),
+        "quality": finite(sequence.quality),
         "turns": [
-            {"hits": list(turn.hits), "masked": turn.masked, "advantage": _number(turn.advantage)}
+            {"hits": list(turn.hits), "masked": turn.masked, "advantage": finite(turn.advantage)}
             for turn in sequence.turns
         ],
         "contexts": [
             {
                 "segments": [_segment_fields(segment, records) for segment in context.segments],
                 "routes": records.add("routes", context.routes),
-                "messages": _ENCODER.encode(_jsonable(context.messages)),
+                "messages": as_text(context.messages),
             }
             for context in sequence.contexts
         ],
@@ -141,44 +136,6 @@ def _segment_fields(segment: types.Segment, records: _ReplayRecords) -> _Row:
         fields["candidates"] = records.add("candidate_sizes", sets.sizes)
     fields["media"] = [*map(stored.inset_fields, segment.media)] or None
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _number(value: float | None) -> float | None:
-    return float(value) if value is not None and math.isfinite(value) else None
-
-
-def _jsonable(value: Any) -> Any:
-    """The nearest value that strict JSON holds; the same in every process."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return _number(value)
-    if isinstance(value, Mapping):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted((_jsonable(item) for item in value), key=repr)
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.longdouble):
-        return _jsonable(value.tolist())
-    if isinstance(value, Media):
-        return stored.media_fields(value)
-    if isinstance(value, bytes | bytearray):
-        return f"<{len(value)} bytes>"
-    if type(value).__str__ is object.__str__:  # Its repr may hold an address.
-        return f"<{type(value).__name__}>"
-    return str(value)
-
-
-def _line(row: _Row) -> bytes:
-    try:
-        return _ENCODER.encode(row).encode() + b"\n"
-    except ValueError:  # A number that is not finite, or a lone surrogate, which UTF-8 cannot hold.
-        row = _jsonable(row)
-    if _SURROGATE.search(_ENCODER.encode(row)):
-        # pyarrow refuses a lone surrogate even when escaped, but not when escaped twice.
-        row["escaped"] = json.dumps(row)
-    return _SURROGATE.sub("\ufffd", _ENCODER.encode(row)).encode() + b"\n"
 
 
 def _parse(line: bytes, where: str) -> _Row:

@@ -4,7 +4,10 @@ import dataclasses
 import re
 from typing import Any
 
+from etils import epath
+
 from mimo_jax import progress
+from mimo_jax.report.evals import answers_of, eval_path, write_answers
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.rewards import Progress
@@ -17,9 +20,11 @@ from mimo_jax.stages.shared_config import SharedConfig
 _HEADLINES = {"eval/pass_rate": "pass rate", "eval/loss": "loss", "eval/reverse_kl": "reverse KL"}
 
 
-def evaluate(stage: Stage[Any], feed: Feed, models: Models, step: int) -> dict[str, Any]:
-    """Returns the evaluation's row of `metrics.jsonl`, and prints its main figures."""
+def evaluate(stage: Stage[Any], feed: Feed, models: Models, step: int, workdir: epath.Path) -> dict[str, Any]:
+    """Stores the answers, prints the main figures, and returns the evaluation's row of `metrics.jsonl`."""
     samples = _played(stage, feed, models.sampler, step) if feed.plays_held_out else []
+    if samples:
+        write_answers(eval_path(workdir, stage.name, step), models.sampler.pool.call(answers_of, samples))
     metrics = _pass_metrics(stage.config, samples) | feed.held_out_metrics(samples, models)
     row = {"stage": stage.name, "step": step, **{f"eval/{name}": x for name, x in metrics.items()}}
     labels = dict(_HEADLINES)

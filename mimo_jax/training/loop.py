@@ -167,7 +167,7 @@ class Loop:
 
         def record_evaluation() -> None:
             self._unevaluated = True
-            log.write(row := self.evaluate())
+            log.write(row := self.evaluate(workdir))
             self.pass_rate, self._unevaluated = row.get("eval/pass_rate"), False
 
         if not self.finished:
@@ -196,11 +196,18 @@ class Loop:
                 self._unevaluated = evaluates and due(stage.eval_every)  # If stuck, a resume evaluates.
                 if self._unevaluated and not stuck:
                     record_evaluation()
-                if self.updates > 0 if stuck else due(self.config.checkpoint.every):
+                if self.updates > 0 if stuck else due(self.config.checkpoint.every) or self._leads(workdir):
                     log.sync()  # The metrics must be on disk before the checkpoint of their step is.
                     self.save(workdir)
                 if stuck:
                     raise stuck
+
+    def _leads(self, workdir: epath.Path) -> bool:
+        """Whether this step's held-out pass rate is above that of every checkpoint."""
+        if self.pass_rate is None or not self.config.checkpoint.keep_best:
+            return False
+        rates = store.pass_rates(workdir)
+        return all(self.pass_rate > rate for rate in rates.values())
 
     def _store_rollouts(self, workdir: epath.Path, samples: list[Sample]) -> None:
         folder, log = self.stage.rollouts_folder(workdir), self.config.log
@@ -324,7 +331,7 @@ class Loop:
         progress.say(f"{where}: skipped the update, since {cause}")
         return None
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self, workdir: epath.Path) -> dict[str, Any]:
         self.policy.refresh(self.step, to_sampler=self.feed.plays_held_out)
         with self._rolling_out():
-            return evaluate(self.stage, self.feed, self._models, self.step)
+            return evaluate(self.stage, self.feed, self._models, self.step, workdir)

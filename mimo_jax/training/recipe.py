@@ -19,6 +19,7 @@ from mimo_jax.config.files import ConfigSource, load_config, overridden_keys
 from mimo_jax.config.root import Config
 from mimo_jax.config.stored import with_stored_dtype
 from mimo_jax.errors import UserError, about
+from mimo_jax.report.evals import drop_evals_after
 from mimo_jax.report.html import write_report
 from mimo_jax.report.metrics import MetricsLog, read_metrics
 from mimo_jax.report.rollouts import drop_rollouts_after
@@ -179,6 +180,7 @@ def _run_stages(plan: _Plan, folder: epath.Path, log: MetricsLog) -> None:
     stage, step = (next(iter(STAGES)), -1) if start is None or forked else (start.stage, start.step)
     unevaluated = start is not None and start.state["progress"].get("unevaluated", False)
     log.rewind([*STAGES], stage, step, evaluation=not unevaluated)
+    drop_evals_after(folder, [*STAGES], stage, step)
     for name in stages_from(stage):
         if STAGES[name].on_policy:
             drop_rollouts_after(STAGES[name].rollouts_folder(folder), step if name == stage else 0)

@@ -319,7 +319,7 @@ def files(folder):
 
 def assert_same_run(found, expected):
     assert timeless_metrics(found) == timeless_metrics(expected)
-    for folder in ("rollouts", "mopd", "transcripts"):
+    for folder in ("rollouts", "evals", "mopd", "transcripts"):
         assert files(f"{found}/{folder}") == files(f"{expected}/{folder}")
     assert bool(files(f"{found}/rollouts")) == any(place.startswith("rl") for place in checkpoints(expected))
     assert checkpoints(found) == checkpoints(expected)

@@ -1,0 +1,94 @@
+"""Each evaluation's answers are stored, and the best checkpoint is kept."""
+
+import json
+import pathlib
+
+import numpy as np
+import pyarrow.json
+import pytest
+from support.runs import PLAIN, assert_same_run, checkpoints, rewound, run, state_bits, train
+
+import mimo_jax
+from mimo_jax.checkpoint import store
+
+# Of the four held-out tasks, so many pass at each step.
+SCRIPTED = """
+PASSING = [4, 1, 3, 2, 3, 0, 1]
+
+def scripted(completions, trainer_state, **_):
+    return [float(place < len(completions) * PASSING[trainer_state.global_step] // 4)
+            for place in range(len(completions))]
+
+def noise(completions, **_):
+    return [float(completion[-1]["content"].count("7")) + len(completion[-1]["content"]) / 16
+            for completion in completions]
+"""
+FLAGS = (
+    "--config.data.eval=my data/test.csv",
+    "--config.eval.every=1",
+    "--config.eval.n=2",
+    "--config.reward=scripted.py:noise,scripted.py:scripted",
+    "--config.check=scripted",
+    "--config.checkpoint.every=3",
+    "--config.checkpoint.keep=1",
+)
+
+
+@pytest.fixture
+def scripted(project):
+    pathlib.Path("scripted.py").write_text(SCRIPTED)
+
+
+def test_the_stored_answers_give_the_logged_metrics(project):
+    workdir = project.recipe()
+    evaluations = [row for row in mimo_jax.read_metrics(workdir) if "eval/reward" in row]
+    names = [f"{row['stage']}-{row['step']:06d}.jsonl" for row in evaluations]
+    assert len(names) > 2 and sorted(names) == sorted(path.name for path in (workdir / "evals").iterdir())
+    questions = [line.split(",") for line in pathlib.Path("my data/test.csv").read_text().splitlines()[1:]]
+    tasks = set()
+    for row, name in zip(evaluations, names, strict=True):
+        answers = pyarrow.json.read_json(workdir / "evals" / name).to_pylist()
+        assert [answer["answer"] for answer in answers] == [pair[1] for pair in questions for _ in range(2)]
+        assert all(pair[0] in answer["prompt"] for pair, answer in zip(questions, answers[::2], strict=True))
+        for answer in answers:
+            text = answer["completion"]
+            assert answer["reward"] == answer["scores"]["sevens"] == text.count("7") + len(text) / 16
+        assert np.mean([answer["reward"] for answer in answers]) == pytest.approx(row["eval/reward"])
+        assert np.mean([answer["passed"] for answer in answers]) == row["eval/pass_rate"]
+        tasks |= {answer["task"] for answer in answers}
+    assert len(tasks) == 4
+
+
+def test_the_best_checkpoint_is_saved_kept_and_named(scripted):
+    train("run", *FLAGS, "--config.steps=6")
+    rates = [row["eval/pass_rate"] for row in mimo_jax.read_metrics("run") if "eval/pass_rate" in row]
+    assert rates == [1, 0.25, 0.75, 0.5, 0.75, 0, 0.25]
+    # Step 0 is the model that the run began with, and step 4 only equals step 2.
+    assert checkpoints("run") == ["rl:2", "rl:6"]
+    assert store.find_checkpoint("run@best").step == 2
+    train("short", *FLAGS, "--config.steps=2")
+    assert state_bits("run@best") == state_bits("short")
+
+    train(resumed := rewound("run", "rl:2"), *FLAGS, "--config.steps=3")
+    assert sorted(path.name for path in pathlib.Path(resumed, "evals").iterdir())[-1] == "rl-000003.jsonl"
+    train(resumed, *FLAGS, "--config.steps=6")
+    assert_same_run(resumed, "run")
+
+    # A fork's rates are its own, though they are lower than the one that it starts with.
+    train("fork", *FLAGS, "--config.steps=3", "--from=run@best")
+    assert store.find_checkpoint("fork@best").step == 3
+    train("fork", *FLAGS, "--config.steps=3", "--from=run@best")
+
+    result = run("sample", "--model=run@best", "--prompt=12", "--max_new_tokens=3")
+    assert result.status == 0 and "rl:2" in result.err and "75.0%" in result.err
+    assert result.out == run("sample", "--model=run@2", "--prompt=12", "--max_new_tokens=3").out
+
+
+def test_a_run_that_has_no_best_says_why(scripted, project):
+    assert (
+        "none has a held-out pass rate" in run("export", f"--model={project.plain()}@best", "--out=x").error
+    )
+    train("run", *FLAGS, "--config.steps=3", "--noconfig.checkpoint.keep_best", config=PLAIN)
+    assert checkpoints("run") == ["rl:3"]
+    assert "without checkpoint.keep_best" in run("export", "--model=run@best", "--out=x").error
+    assert json.loads(pathlib.Path("run/evals/rl-000002.jsonl").read_text().splitlines()[0])["passed"]
