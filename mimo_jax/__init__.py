@@ -29,6 +29,7 @@ _HOMES = {
     "load_config": "config.files",
     "connect": "cluster.start",
     "train": "training.recipe",
+    "StopTraining": "training.callbacks",
     "dry_run": "training.preflight",
     "Ablation": "ablation.design",
     "Claim": "ablation.design",

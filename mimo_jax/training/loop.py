@@ -24,12 +24,12 @@ from mimo_jax.data.packing import Batch, Examples
 from mimo_jax.errors import Diverged, InfrastructureError, UserError
 from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.losses.forward import batch_shardings
-from mimo_jax.report.metrics import MetricsLog
 from mimo_jax.report.rollouts import prune_rollouts, write_rollouts
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.advantages import explain_no_signal
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.stages.feed import Models, StepBatch
+from mimo_jax.training.callbacks import RunLog
 from mimo_jax.training.evaluation import evaluate
 from mimo_jax.training.profiling import training_speed
 from mimo_jax.training.programs import Programs
@@ -134,7 +134,7 @@ class Loop:
         self.feed.write_extras(checkpoint.folder)
         return shapes
 
-    def run(self, workdir: epath.Path, log: MetricsLog) -> None:
+    def run(self, workdir: epath.Path, log: RunLog) -> None:
         """On a signal, or if rollouts fail, drops the step under way, saves the last, and raises."""
         try:
             self._run(workdir, log)
@@ -158,7 +158,7 @@ class Loop:
                 preemption.check()  # A signal to the process group also ends the processes of rewards.
             raise
 
-    def _run(self, workdir: epath.Path, log: MetricsLog) -> None:
+    def _run(self, workdir: epath.Path, log: RunLog) -> None:
         stage, feed = self.stage, self.feed
         evaluates = stage.eval_every is not None and (feed.plays_held_out or feed.scores_held_out)
 
@@ -181,6 +181,7 @@ class Loop:
             saved = store.Checkpoint(workdir, stage.name, self.step)
             saved.amend(unevaluated=False, pass_rate=self.pass_rate)
         self._unevaluated = False
+        log.callbacks.check()
         with progress.bar(stage.name, self.stage.steps, self.step) as advance:
             while not self.finished:
                 preemption.check()
@@ -194,13 +195,15 @@ class Loop:
                 advance("  ".join(f"{name.rpartition('/')[2]} {row[name]:.3g}" for name in shown))
                 stuck = self._why_stuck(batch)
                 self._unevaluated = evaluates and due(stage.eval_every)  # If stuck, a resume evaluates.
-                if self._unevaluated and not stuck:
+                if self._unevaluated and not (stuck or log.callbacks.raised):
                     record_evaluation()
-                if self.updates > 0 if stuck else due(self.config.checkpoint.every) or self._leads(workdir):
+                saves = log.callbacks.raised or due(self.config.checkpoint.every) or self._leads(workdir)
+                if self.updates > 0 if stuck else saves:
                     log.sync()  # The metrics must be on disk before the checkpoint of their step is.
                     self.save(workdir)
                 if stuck:
                     raise stuck
+                log.callbacks.check()
 
     def _leads(self, workdir: epath.Path) -> bool:
         """Whether this step's held-out pass rate is above that of every checkpoint."""

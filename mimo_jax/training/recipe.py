@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -21,12 +21,13 @@ from mimo_jax.config.stored import with_stored_dtype
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.evals import drop_evals_after
 from mimo_jax.report.html import write_report
-from mimo_jax.report.metrics import MetricsLog, read_metrics
+from mimo_jax.report.metrics import read_metrics
 from mimo_jax.report.rollouts import drop_rollouts_after
 from mimo_jax.stages.base import Need
 from mimo_jax.stages.table import STAGES, stages_from
 from mimo_jax.training import resume, retention
 from mimo_jax.training import workdir as workdir_lib
+from mimo_jax.training.callbacks import Callback, CallbackSink, RunLog, StopTraining, checked_callbacks
 from mimo_jax.training.config_plugins import check_device_code, device_code
 from mimo_jax.training.loop import Loop
 from mimo_jax.training.models import LATER_RUNS
@@ -46,7 +47,11 @@ class _Plan(NamedTuple):
 
 
 def train(
-    config: ConfigSource, workdir: str | os.PathLike[str], *, fork_from: str | None = None
+    config: ConfigSource,
+    workdir: str | os.PathLike[str],
+    *,
+    fork_from: str | None = None,
+    callbacks: Iterable[Callback] = (),
 ) -> list[dict[str, Any]]:
     """Runs the config's stages, or resumes the run that `workdir` holds.
 
@@ -57,6 +62,8 @@ def train(
       config: What `load_config` returns, or anything that it takes.
       workdir: Where metrics, checkpoints, rollouts and the report go.
       fork_from: `DIR@STEP` of another run, whose full state this one starts from.
+      callbacks: Each is called with a copy of each new row of metrics. One may raise `StopTraining` to end
+        the run. Whatever else it raises is raised here. Either way, the last step is saved first.
 
     Returns:
       The rows of the workdir's `metrics.jsonl`.
@@ -74,14 +81,18 @@ def train(
         return []
     with mine.run():
         config, folder = load_config(config), epath.Path(os.path.expanduser(workdir))
+        callbacks = checked_callbacks(callbacks)
         check_later_runs(config)
         named = overridden_keys(config)
-        _lead(mine, dataclasses.replace(config, then={}), named, folder, fork_from)
+        heard = CallbackSink(callbacks)
+        _lead(mine, dataclasses.replace(config, then={}), named, folder, heard, fork_from)
         for name, run in config.later_runs.items():
+            if heard.raised:
+                break
             progress.say(f"Then {name}.")
             with about(f"then.{name}"):
-                own = retention.named_for_later_run(config, name, named)
-                _lead(mine, run, own, folder / LATER_RUNS / name, None, folder)
+                own, heard = retention.named_for_later_run(config, name, named), CallbackSink(callbacks, name)
+                _lead(mine, run, own, folder / LATER_RUNS / name, heard, None, folder)
     return read_metrics(folder)
 
 
@@ -90,6 +101,7 @@ def _lead(
     config: Config,
     named: Collection[str],
     folder: epath.Path,
+    callbacks: CallbackSink,
     fork_from: str | None,
     first: epath.Path | None = None,
 ) -> None:
@@ -105,16 +117,16 @@ def _lead(
             plan = _plan(leader, config, folder, fork_from, first)
         workdir_lib.write_run(folder, setup := plan.setup, plan.forked_from, plan.start)
         try:
-            with contextlib.closing(setup), MetricsLog(folder, config.log) as log:
+            with contextlib.closing(setup), RunLog(folder, config.log, callbacks) as log:
                 for name in sources_to_transcribe(setup, plan.start):
                     setup.taught[name] = transcribe(leader, setup, folder, name)
-                _run_stages(plan, folder, log)
+                try:
+                    _run_stages(plan, folder, log)
+                except StopTraining:
+                    _say_stopped("a callback", folder)
         except preemption.Preempted:
             cause = "Ctrl-C" if preemption.requested() == signal.SIGINT else "SIGTERM"
-            saved = store.list_checkpoints(folder)
-            progress.say(
-                f"Stopped by {cause}. The same command goes on from {saved[-1] if saved else 'the start'}."
-            )
+            _say_stopped(cause, folder)
             if cause == "Ctrl-C":  # After SIGTERM, a kill is soon to come.
                 _report_so_far(folder)
             raise
@@ -123,6 +135,11 @@ def _lead(
             raise
         plan.worker().release()
         progress.say(f"Report: {write_report([folder])}")
+
+
+def _say_stopped(cause: str, folder: epath.Path) -> None:
+    saved = store.list_checkpoints(folder)
+    progress.say(f"Stopped by {cause}. The same command goes on from {saved[-1] if saved else 'the start'}.")
 
 
 def _report_so_far(folder: epath.Path) -> None:
@@ -173,7 +190,7 @@ def _plan(
     return _Plan(setup, worker, start, fork_from)
 
 
-def _run_stages(plan: _Plan, folder: epath.Path, log: MetricsLog) -> None:
+def _run_stages(plan: _Plan, folder: epath.Path, log: RunLog) -> None:
     setup, worker, start = plan.setup, plan.worker(), plan.start
     config, workdir = setup.config, store.absolute(folder)
     forked = start is not None and start.workdir != workdir
