@@ -27,6 +27,7 @@ _HOMES = {
     "default_config": "config.files",
     "read_config": "config.files",
     "load_config": "config.files",
+    "workdir_config": "training.reopening",
     "connect": "cluster.start",
     "train": "training.recipe",
     "StopTraining": "training.callbacks",

@@ -28,7 +28,7 @@ FLAGS: Flags = {
         "A shipped config or file.py, with an optional :variant. Set keys with --config.a.b=value.",
     ),
     "source": (TEXT, "Of a mixture, the source whose prompts, environment or reward to use."),
-    "workdir": (TEXT, "Where the run is kept. If it holds one, that run resumes."),
+    "workdir": (TEXT, "Where the run is kept. If it holds one, that resumes, and needs no --config."),
     "from": (TEXT, "DIR@STEP of another run, whose full state this one starts from."),
     "dry_run": (SWITCH, "Check everything; show the config, a rendered prompt and its reward."),
     "topology": (
@@ -37,7 +37,7 @@ FLAGS: Flags = {
     ),
     "only": (TEXT, "train leaves out the sampler; decode gives it the whole slice."),
     "json": (SWITCH, "Print one JSON object."),
-    "model": (TEXT, "A hub id, a Hugging Face folder, a workdir or DIR@STEP."),
+    "model": (TEXT, "A hub id, a Hugging Face folder, a workdir, DIR@STEP or DIR@best."),
     "prompt": (TEXT, "One prompt: a user's turn, or raw text for a model that knows only that."),
     "image": (REPEATED, "A picture to put before --prompt. It may be repeated,"),
     "video": (REPEATED, "as may a video,"),
@@ -116,9 +116,26 @@ def _aside(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
         return function(*arguments, **options)
 
 
+def _config_to_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Any:
+    """Without --config, it is that of the run in --workdir, or else that of the run to fork."""
+    if given.get("config"):
+        return mimo_jax.load_config(given["config"], overrides)
+    from mimo_jax.checkpoint import store  # It loads JAX, which --help must not wait for.
+
+    workdir, flags = given.get("workdir"), [f"--{name}={value}" for name, value in given.items()]
+    if workdir and store.is_workdir(workdir):
+        return mimo_jax.workdir_config(workdir, overrides, flags=flags)
+    if given.get("from"):
+        return mimo_jax.workdir_config(store.find_checkpoint(given["from"]).workdir, overrides, flags=flags)
+    unless = (
+        f", since {workdir} holds no run to resume" if workdir else ", or --workdir=DIR of a run to resume"
+    )
+    raise UserError(f"train needs --config=NAME or file.py{unless}")
+
+
 def _train(call: Invocation) -> None:
     given = call.flags
-    config = _aside(mimo_jax.load_config, given["config"], call.overrides)
+    config = _aside(_config_to_train, given, call.overrides)
     if given.get("dry_run"):
         if "from" in given:
             raise UserError("--dry_run checks a new run, not a fork; leave out --from")
@@ -214,7 +231,7 @@ _GENERATING = (*_SAMPLING, *_LOADING, *_PROMPTING)
 _LIMITS = ("slots", "max_queue", "max_body_bytes", "max_media", "context_tokens", "cache_tokens")
 COMMANDS = {
     "train": Command(
-        _train, "Run a config's stages, or resume them.", ("config",), ("workdir", "from", "dry_run")
+        _train, "Run a config's stages, or resume them.", (), ("config", "workdir", "from", "dry_run")
     ),
     "ablate": Command(
         _ablate,

@@ -1,5 +1,6 @@
 """`mimo-jax COMMAND --flag=value…`: a user's mistake is one line on standard error, and status 1."""
 
+import importlib.metadata
 import io
 import os
 import sys
@@ -66,6 +67,7 @@ def _usage(name: str) -> str:
         start, width = f"mimo-jax {name}".rstrip(), max(map(len, _under(name))) + 2
         listed = "\n".join(f"  {word:<{width}}{summary}" for word, summary in _under(name).items())
         more = f"{start} COMMAND --help lists its flags."
+        more += "" if name else " mimo-jax --version prints the version."
         return f"Usage: {start} COMMAND [--flag=value…]\n\n{listed}\n\n{more}"
     command = _COMMANDS[name]
     words = ["Usage: mimo-jax", name, *(f"--{flag}=…" for flag in command.required), command.operands]
@@ -119,6 +121,9 @@ def _parse(name: str, command: Command, arguments: Sequence[str]) -> Invocation:
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
+    if [*arguments] == ["--version"]:
+        print(f"mimo-jax {importlib.metadata.version('mimo-jax')}")
+        return 0
     if not arguments or arguments[0] == "help":
         arguments = [*arguments[1:], "--help"]
     name = _name(arguments)

@@ -85,7 +85,7 @@ def train(
         check_later_runs(config)
         named = overridden_keys(config)
         heard = CallbackSink(callbacks)
-        _lead(mine, dataclasses.replace(config, then={}), named, folder, heard, fork_from)
+        _lead(mine, config, named, folder, heard, fork_from)
         for name, run in config.later_runs.items():
             if heard.raised:
                 break
@@ -106,6 +106,7 @@ def _lead(
     first: epath.Path | None = None,
 ) -> None:
     """Leads one run. `named` has the overridden keys, and `first` is the recipe's first workdir."""
+    later_runs, config = config.later_runs, dataclasses.replace(config, then={})
     store.check_place(folder)
     # A new run is checked before its folder is made, and an old one only under the lock.
     plan = None if _taken(folder) else _plan(leader, config, folder, fork_from, first)
@@ -115,7 +116,7 @@ def _lead(
             if run := workdir_lib.read_started(folder):
                 config = retention.with_own_retention(config, run["config"], named)
             plan = _plan(leader, config, folder, fork_from, first)
-        workdir_lib.write_run(folder, setup := plan.setup, plan.forked_from, plan.start)
+        workdir_lib.write_run(folder, setup := plan.setup, later_runs, plan.forked_from, plan.start)
         try:
             with contextlib.closing(setup), RunLog(folder, config.log, callbacks) as log:
                 for name in sources_to_transcribe(setup, plan.start):

@@ -2,15 +2,18 @@
 
 import json
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
+from flax.traverse_util import flatten_dict
 
 from mimo_jax import mesh, progress, storage
 from mimo_jax.checkpoint import huggingface, store
+from mimo_jax.config.root import Config
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
-from mimo_jax.sections import to_json
+from mimo_jax.sections import plain, to_json
 from mimo_jax.stages.table import STAGES
 from mimo_jax.training.models import LATER_RUNS
 from mimo_jax.training.setup import Setup
@@ -45,13 +48,25 @@ def note_saved(checkpoint: store.Checkpoint) -> None:
     _write(checkpoint.workdir, storage.read_run(checkpoint.workdir) | {"last_saved": checkpoint.place})
 
 
+def _is_object(value: Any) -> bool:
+    """Whether JSON holds only its name, as for a function."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_object, value))
+    return not isinstance(value, str | int | float | None)
+
+
 def _write(workdir: epath.Path, run: dict[str, Any]) -> None:
     storage.write_whole(workdir / "config.json", json.dumps(run, indent=2) + "\n")
 
 
 def write_run(
-    workdir: epath.Path, setup: Setup, forked_from: str | None, start: store.Checkpoint | None
+    workdir: epath.Path,
+    setup: Setup,
+    later_runs: Mapping[str, Config],
+    forked_from: str | None,
+    start: store.Checkpoint | None,
 ) -> None:
+    given = flatten_dict(plain(setup.config) | {"then": plain(later_runs)})
     present, earlier = versions(), read_started(workdir) or {}
     history = earlier.get("earlier_versions", [])
     if changed := [name for name, old in earlier.get("versions", {}).items() if present.get(name) != old]:
@@ -65,6 +80,8 @@ def write_run(
         "format_version": storage.WORKDIR_VERSION,
         "id": earlier.get("id") or uuid.uuid4().hex,
         "config": to_json(setup.config),
+        "later_runs": to_json(later_runs),
+        "from_python": [".".join(map(str, path)) for path, value in given.items() if _is_object(value)],
         "stages": [*STAGES],
         "forked_from": forked_from,
         "hashes": setup.hashes,
