@@ -14,8 +14,8 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 import ml_collections
 
@@ -83,12 +83,15 @@ class _Reader:
     root: type
     stored: bool
     finite: bool = False
+    _converted: dict[tuple[int, Any], Any] = dataclasses.field(default_factory=dict)
 
     def value(self, value: Any, kind: Any, key: str) -> Any:
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
         if origin in (types.UnionType, typing.Union):  # Always `X | None`.
             absent = value is None or (isinstance(value, FlagText) and value.lower() in ("", "none", "null"))
             return None if absent else self.value(value, arguments[0], key)
+        if origin is Annotated:
+            return self.value(self._convert(value, arguments[1], key), arguments[0], key)
         if isinstance(value, FlagText):
             value = _parse(value, kind)
         if kind is Any:
@@ -107,8 +110,15 @@ class _Reader:
             raise UserError(f"{key} must be finite, not {value!r}")
         return _scalar(value, origin or kind, key)
 
+    def _convert(self, value: Any, convert: Callable[[Any, str], Any], key: str) -> Any:
+        """Keys that inherit one value start from its first conversion: it may be large, or an iterator."""
+        known = id(value), convert
+        _, start = self._converted.get(known, (value, value))
+        self._converted[known] = value, convert(start, key)  # Holding the value keeps its id from reuse.
+        return self._converted[known][1]
+
     def section(self, values: Any, kind: Any, key: str) -> Any:
-        kinds, prefix = typing.get_type_hints(kind), f"{key}." if key else ""
+        kinds, prefix = typing.get_type_hints(kind, include_extras=True), f"{key}." if key else ""
         if not isinstance(values, dict):
             raise UserError(f"{key} is a section; set one of its keys, such as {prefix}{next(iter(kinds))}")
         if not self.stored and (unknown := [name for name in values if name not in kinds]):

@@ -8,11 +8,13 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from mimo_jax import sections
 from mimo_jax.ablation.design import SHARED, TUNING_SEED, Ablation, Tuned
 from mimo_jax.ablation.sharing import Variant, shared_stages
 from mimo_jax.config.files import load_config
 from mimo_jax.config.run_references import in_order, named_runs
 from mimo_jax.config.stored import changed_keys
+from mimo_jax.data.held_rows import is_in_memory
 from mimo_jax.errors import UserError, about, suggest
 
 # No figure depends on these keys, so they may change between two commands.
@@ -110,11 +112,21 @@ class _Planner:
             raise UserError(f"{min(tuned)} is Tuned, and no claim says by which metric; add one, or a value")
         choices = itertools.product(*(each.values for each in tuned.values()))
         tried = [keys | dict(zip(tuned, values, strict=True)) for values in choices]
-        variants = [Variant(own, load_config(self._ablation.base, own)) for own in tried]
+        variants = [self._variant(own) for own in tried]
         if variants[0].config.then:
             raise UserError("an arm is one run, and this config has `then`; make those runs arms, as run:ARM")
-        self._arms[arm] = Variant(keys, variants[0].config)
+        self._arms[arm] = Variant({**variants[0].keys, **tuned}, variants[0].config)
         self._trials[arm] = {f"{arm}/trial{at}": each for at, each in enumerate(variants) if tuned}
+
+    def _variant(self, keys: Mapping[str, Any]) -> Variant:
+        """Rows in memory give way to the config's copy, which compares by content and is not read again."""
+        values = sections.plain(config := load_config(self._ablation.base, keys))
+        loaded = {
+            key: functools.reduce(lambda x, name: (x or {}).get(name), key.split("."), values) for key in keys
+        }
+        return Variant(
+            {key: loaded[key] if is_in_memory(loaded[key]) else x for key, x in keys.items()}, config
+        )
 
     def arm(self, arm: str, seed: int) -> Cell:
         trials = [

@@ -16,6 +16,7 @@ from mimo_jax.config.files import load_config
 from mimo_jax.config.root import Config
 from mimo_jax.config.run_references import reference
 from mimo_jax.config.stored import changed_keys
+from mimo_jax.data.held_rows import is_in_memory
 from mimo_jax.errors import UserError, about
 from mimo_jax.report.html import may_replace
 from mimo_jax.report.metrics import Row, read_metrics
@@ -160,9 +161,14 @@ class Folder:
         actual = storage.read_run(workdir).get("forked_from")
         return planned if actual and store.could_name(planned, actual) else None
 
+    def why_no_command(self, cell: Cell) -> str | None:
+        if is_in_memory(dict(cell.keys)):
+            return "its rows are in memory, and a command needs a file"
+        return self.why_untuned(cell)
+
     def command(self, cell: Cell) -> str | None:
-        """The `train` command of the cell, or None while it waits for tuning."""
-        if self.why_untuned(cell):
+        """The `train` command of the cell, if it has one."""
+        if self.why_no_command(cell):
             return None
         keys = (
             f"--config.{key}={x if isinstance(x, str) else repr(x)}" for key, x in self.keys(cell).items()

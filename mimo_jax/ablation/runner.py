@@ -102,7 +102,7 @@ def _listed(cells: Sequence[Cell], folder: Folder) -> list[dict[str, Any]]:
             "wave": cell.wave,
             "finished": folder.ended(cell),
             "command": folder.command(cell),
-            "why_no_command": folder.why_untuned(cell),
+            "why_no_command": folder.why_no_command(cell),
         }
         for cell in cells
     ]

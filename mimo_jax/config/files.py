@@ -13,6 +13,7 @@ from flax.traverse_util import unflatten_dict
 
 from mimo_jax import sections
 from mimo_jax.config.root import FIRST_RUN, Config
+from mimo_jax.data.held_rows import HeldRows
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.plugins import blaming, load_module
 from mimo_jax.rollout.config import INHERITED
@@ -93,7 +94,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
     Args:
       source: What `read_config` takes or returns, a nested dict, or a `Config`.
-      overrides: Maps dotted keys to values, or to their text as it would follow a flag.
+      overrides: Maps dotted keys to values, or to their text as it would follow a flag. A key that
+        names data may have the rows themselves, which are copied.
 
     Returns:
       The frozen, typed config.
@@ -113,7 +115,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
             section = section[name]
             if not isinstance(section, dict):
                 raise UserError(f"unknown config key {key}: {name} is a value, and has no keys")
-        section[last] = sections.FlagText(value) if isinstance(value, str) else sections.plain(value)
+        is_text = isinstance(value, str) and not isinstance(value, HeldRows)
+        section[last] = sections.FlagText(value) if is_text else sections.plain(value)
     config = sections.checked(Config, _with_inherited(_with_later_runs(values)))
     # This is not a field, so two configs are equal, and are stored alike, however their values were given.
     object.__setattr__(config, "_overridden", overridden_keys(source) | set(overrides or ()))

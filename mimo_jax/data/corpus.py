@@ -7,7 +7,7 @@ import json
 import os
 import pathlib
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import filelock
@@ -18,9 +18,11 @@ from jaxtyping import Int
 from mimo_jax import compile_cache, progress, storage
 from mimo_jax.data import documents
 from mimo_jax.data.chat_format import ChatFormat, conversation_before
-from mimo_jax.data.documents import Piece
+from mimo_jax.data.documents import Piece, read_pieces
+from mimo_jax.data.held_rows import HeldRows
 from mimo_jax.data.media.index import MediaIndex, index_writer
 from mimo_jax.data.media.placeholders import by_key, keyed
+from mimo_jax.data.readers import name_of
 from mimo_jax.data.stream import shuffled
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.data.transcripts import Transcript
@@ -83,11 +85,6 @@ def mixture(corpora: Sequence[Corpus], weights: Sequence[float], length: int, se
     return grain.MapDataset.mix([windows(*pair) for pair in enumerate(corpora)], list(weights))
 
 
-def read_pieces(files: Mapping[str, epath.Path], column: str | None) -> Iterator[Piece]:
-    for name, path in files.items():
-        yield from documents.read_documents(name, path, column)
-
-
 def cache_folder() -> pathlib.Path:
     if (compiled := compile_cache.default_folder()) is None:
         raise UserError("tokenized text needs a cache folder, and there is no home; set XDG_CACHE_HOME")
@@ -96,11 +93,7 @@ def cache_folder() -> pathlib.Path:
 
 def open_corpus(source: str, column: str | None, tokenizer: Tokenizer, end_token: int) -> Corpus:
     """Tokenizes the source, unless the cache already has tokens for files of the same sizes and times."""
-    files = documents.find_files(source)
-    with storage.explained("read", source):
-        stats = [
-            (os.fspath(path.resolve()), (s := path.stat()).length, _time(path, s)) for path in files.values()
-        ]
+    stats, name = _stamps(source), name_of(source)
     key = json.dumps([FORMAT_VERSION, stats, column, tokenizer.digest, repr(tokenizer.encoders), end_token])
     folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     dtype = np.dtype("<u2" if max(tokenizer.vocab_size, end_token + 1) <= 1 << 16 else "<u4")
@@ -108,11 +101,19 @@ def open_corpus(source: str, column: str | None, tokenizer: Tokenizer, end_token
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             if (corpus := _mapped(folder, dtype)) is None:
-                progress.say(f"Tokenizing {source} into {folder}")
-                _write(folder, _encoded(read_pieces(files, column), tokenizer, end_token), dtype, source)
+                progress.say(f"Tokenizing {name} into {folder}")
+                _write(folder, _encoded(read_pieces(source, column), tokenizer, end_token), dtype, name)
                 corpus = _mapped(folder, dtype)
     assert corpus is not None
     return corpus
+
+
+def _stamps(source: str) -> list[Any]:
+    if isinstance(source, HeldRows):
+        return [source, os.getcwd()]  # Its rows' paths of media start there.
+    paths = documents.find_files(source).values()
+    with storage.explained("read", source):
+        return [(os.fspath(path.resolve()), (s := path.stat()).length, _time(path, s)) for path in paths]
 
 
 def _time(path: epath.Path, stat: Any) -> int:

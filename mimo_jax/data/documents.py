@@ -9,6 +9,7 @@ from etils import epath
 
 from mimo_jax.data import hub, readers
 from mimo_jax.data.data_files import DataFile
+from mimo_jax.data.held_rows import HeldRows, refuse_stored
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.media.parts import Supply, beside, marked, read_content
 from mimo_jax.data.messages import checked_text
@@ -36,6 +37,7 @@ def find_files(source: str, split: str = "train") -> dict[str, epath.Path]:
 
 def all_files(source: str, split: str = "train") -> dict[str, epath.Path]:
     """The files of a path, a folder, a pattern or a hub data set, in order, keyed by a name for messages."""
+    refuse_stored(source)
     if hub.is_dataset(source) and not glob.has_magic(source):
         return hub.download(source, split)
     path = epath.Path(os.path.expanduser(source))
@@ -65,6 +67,20 @@ def _walk(folder: epath.Path) -> Iterator[epath.Path]:
         yield from _walk(path) if path.is_dir() else [path]
 
 
+def each_row(source: str, split: str = "train") -> Iterator[Row]:
+    """The rows of all the source's files, or those that it holds."""
+    if isinstance(source, HeldRows):
+        return iter(source.rows())
+    return (row for name, path in find_files(source, split).items() for row in readers.file_rows(name, path))
+
+
+def read_pieces(source: str, column: str | None) -> Iterator[Piece]:
+    if isinstance(source, HeldRows):
+        return (piece for row in source.rows() for piece in row_pieces(row, column))
+    files = find_files(source).items()
+    return (piece for name, path in files for piece in read_documents(name, path, column))
+
+
 def read_documents(name: str, path: epath.Path, column: str | None = None) -> Iterator[Piece]:
     """A text file is one document. So is each row of any other, with text or with a chat."""
     with readers.reading(path):
@@ -75,8 +91,7 @@ def read_documents(name: str, path: epath.Path, column: str | None = None) -> It
 
 
 def read_transcripts(source: str, split: str, options: RowOptions | None = None) -> Iterator[Transcript]:
-    for name, path in find_files(source, split).items():
-        yield from (transcript_of(row, options) for row in readers.file_rows(name, path))
+    return (transcript_of(row, options) for row in each_row(source, split))
 
 
 def _blocks(file: DataFile) -> Iterator[str]:

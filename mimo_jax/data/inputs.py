@@ -2,25 +2,25 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
 
 import numpy as np
 from jaxtyping import Int
 
 from mimo_jax.data.chat_format import ChatFormat, Conversation, joined
+from mimo_jax.data.in_memory import Data, copied_rows
 from mimo_jax.data.media.parts import Supply
 from mimo_jax.data.prompt_template import columns_in, filled
 from mimo_jax.data.prompts import encode_tasks
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions
-from mimo_jax.data.rows import Row, check_value, parsed
+from mimo_jax.data.rows import Row, parsed
 from mimo_jax.data.tasks import tasks_of
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError, about
 from mimo_jax.rl.types import Message, Segment, Task
 
-Inputs = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+Inputs = Data
 _TOO_LONG = "shorten it to fit the model's positions"
 
 
@@ -35,11 +35,12 @@ def read_inputs(
     """Each row's tokens and media. `with_replies` keeps a row's completion, or its model's last turn.
 
     Prompts are read as in training, except that all text is raw for a model without a chat template.
+    Without `with_replies`, a row in memory may be a bare string, which is read as `--prompt` is.
     """
     if isinstance(inputs, str | os.PathLike):
-        file, rows = inputs, read_rows(inputs)
+        file, rows = inputs, read_rows(inputs) if with_replies else _prompts_in(inputs)
     else:
-        file, rows = None, [_row(values, f"input {number}") for number, values in enumerate(inputs, 1)]
+        file, rows = None, copied_rows(inputs, "input", None if with_replies else "question")
     if not rows:
         raise UserError("there are no inputs")
     encoded = {}
@@ -64,6 +65,17 @@ def read_inputs(
             _check_length(len(prompt.tokens) + len(rest), task.origin, limit)
             encoded[at] = Segment(np.append(prompt.tokens, np.array(rest, np.int32)), media=prompt.media)
     return [encoded[at] for at in range(len(rows))]
+
+
+def _prompts_in(file: str | os.PathLike[str]) -> list[Row]:
+    try:
+        return read_rows(file)
+    except UserError as error:
+        if isinstance(file, str) and re.search("no such file|name too long", str(error)):
+            raise UserError(
+                f'{error} (a string names a file: to give one prompt, pass the list ["…"], or use --prompt)'
+            ) from None
+        raise
 
 
 def _tasks(rows: list[Row], options: RowOptions, file: str | os.PathLike[str] | None) -> list[Task]:
@@ -123,13 +135,6 @@ def _reply_tokens(
 def _check_length(length: int, origin: str, limit: int) -> None:
     if length > limit:
         raise UserError(f"{origin} has {length} tokens, over the limit of {limit}; {_TOO_LONG}")
-
-
-def _row(values: Any, origin: str) -> Row:
-    if not isinstance(values, Mapping):
-        raise UserError(f'{origin} is {values!r:.40}; write it as {{"prompt": …}} or {{"tokens": […]}}')
-    plain = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in values.items()}
-    return Row(check_value(plain, origin), origin)
 
 
 def _token_ids(row: Row, vocab_size: int, limit: int) -> Int[np.ndarray, "length"]:

@@ -18,6 +18,8 @@ from etils import epath
 
 from mimo_jax.data import generated, hub
 from mimo_jax.data.data_files import DataFile
+from mimo_jax.data.held_rows import HeldRows, refuse_stored
+from mimo_jax.data.in_memory import Data, copied_rows
 from mimo_jax.data.parquet import parquet_rows
 from mimo_jax.data.rows import MAX_SIZE, Row, checked_row, too_deep, too_large
 from mimo_jax.data.tables import table_rows
@@ -26,8 +28,15 @@ from mimo_jax.errors import UserError
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Joined files leave byte-order marks in the middle.
 
 
-def read_rows(source: str | os.PathLike[str], *, split: str = "train") -> list[Row]:
-    """All rows of a file or a hub data set. `split` serves a hub data set that names none."""
+def read_rows(source: Data, *, split: str = "train") -> list[Row]:
+    """All rows of a file, a hub data set or data in memory. `split` serves a hub data set that names none."""
+    if isinstance(source, HeldRows):
+        return source.rows()
+    if not isinstance(source, str | os.PathLike):
+        if not (rows := copied_rows(source)):
+            raise UserError("the data has no rows")
+        return rows
+    refuse_stored(os.fspath(source))
     if isinstance(source, str) and source.startswith(generated.PREFIX):
         return generated.generate_rows(source, split)
     if isinstance(source, str) and hub.is_dataset(source):
@@ -38,6 +47,13 @@ def read_rows(source: str | os.PathLike[str], *, split: str = "train") -> list[R
     if not (rows := [row for name, path in files.items() for row in file_rows(name, path, whole=True)]):
         raise UserError(f"{source} has no rows")
     return rows
+
+
+def name_of(source: Data) -> str:
+    """What messages call the data."""
+    if isinstance(source, HeldRows):
+        return source.key
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The rows"
 
 
 def read_each_line(file: str | os.PathLike[str]) -> Iterator[tuple[str, Row | UserError]]:

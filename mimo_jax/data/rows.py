@@ -26,7 +26,7 @@ class Row:
     values: dict[str, Any]
     origin: str  # Such as "train.jsonl line 7", for messages.
     folder: str | None = dataclasses.field(default=None, compare=False)  # Relative paths start here.
-    padded: bool = dataclasses.field(default=False, compare=False)  # Whether it is from a Parquet file.
+    padded: bool = dataclasses.field(default=False, compare=False)  # Whether it is from Parquet or Arrow.
 
     def unpadded(self, value: Any) -> Any:
         """Drops the nulls with which Parquet pads objects, or each call would have every tool's arguments."""

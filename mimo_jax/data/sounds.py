@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from mimo_jax.data import documents
+from mimo_jax.data.held_rows import HeldRows
 from mimo_jax.data.media.files import SUFFIXES, open_media
 from mimo_jax.data.media.parts import Supply
-from mimo_jax.data.readers import file_rows
 from mimo_jax.data.rows import Row
 from mimo_jax.data.tasks import has_prompt, task_from_row
 from mimo_jax.data.transcripts import is_transcript, transcript_of
@@ -15,13 +15,12 @@ from mimo_jax.rl.media import Media, media_in
 
 def read_sounds(source: str) -> Iterator[Media]:
     """In a folder that has sound files, the other files are passed over."""
-    files = documents.all_files(source)
+    files = {} if isinstance(source, HeldRows) else documents.all_files(source)
     if sounds := {name: path for name, path in files.items() if name.lower().endswith(SUFFIXES["audio"])}:
         yield from (open_media(path, "audio", name) for name, path in sounds.items())
         return
-    for name, path in documents.find_files(source).items():
-        for row in file_rows(name, path):
-            yield from (media for media in _media_of(row) if media.kind == "audio")
+    for row in documents.each_row(source):
+        yield from (media for media in _media_of(row) if media.kind == "audio")
 
 
 def _media_of(row: Row) -> list[Media]:

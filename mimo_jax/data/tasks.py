@@ -1,7 +1,6 @@
 """Turns rows into tasks: TRL rows, verl rows, whole chats, and plain question and answer columns."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,9 +10,10 @@ from mimo_jax.data.choices import Labelling, labelling_of
 from mimo_jax.data.column_names import REPLY_COLUMNS, USUAL
 from mimo_jax.data.columns import Columns
 from mimo_jax.data.fingerprints import digest_of
+from mimo_jax.data.in_memory import Data
 from mimo_jax.data.media.files import SUFFIXES
 from mimo_jax.data.messages import checked_text, is_chat, read_messages
-from mimo_jax.data.readers import read_rows
+from mimo_jax.data.readers import name_of, read_rows
 from mimo_jax.data.row_options import NO_COLUMN, PromptFormat, RowOptions
 from mimo_jax.data.row_prompts import VARIABLES, Chat, RowPrompt, choices_of, read_prompt
 from mimo_jax.data.rows import Row, fold
@@ -29,7 +29,7 @@ _ABOUT_THE_ROW = re.compile(
 
 
 def load_tasks(
-    source: str | os.PathLike[str],
+    source: Data,
     *,
     columns: Mapping[str, str] | None = None,
     system_prompt: str | None = None,
@@ -38,10 +38,10 @@ def load_tasks(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     split: str = "train",
 ) -> list[Task]:
-    """Reads every row of a file or a hub data set as a task. docs/data.md describes the layouts.
+    """Reads every row of the data as a task. docs/data.md describes the layouts.
 
     Args:
-      source: A path, the name of a hub data set, or `generated:NAME`.
+      source: A path, the name of a hub data set, `generated:NAME`, or the rows themselves.
       columns: The column for each role, such as `{"prompt": "body"}`. Other roles are detected.
       system_prompt: Opens every chat, in place of a row's own system text.
       prompt_format: "chat" makes text a user turn, "text" keeps it raw, and "auto" decides as TRL does.
@@ -66,9 +66,7 @@ def task_from_row(row: Row, **options: Any) -> Task:
     return tasks_of([row], RowOptions.of(options))[0]
 
 
-def tasks_of(
-    rows: Sequence[Row], options: RowOptions, source: str | os.PathLike[str] | None = None
-) -> list[Task]:
+def tasks_of(rows: Sequence[Row], options: RowOptions, source: Data | None = None) -> list[Task]:
     """Makes a task of each row. With a `source`, it prints which columns the model does and does not see."""
     # Reward functions get each column for every row, as they do from a Hugging Face data set.
     blank = dict.fromkeys(key for row in rows for key in row.values)
@@ -79,8 +77,8 @@ def tasks_of(
         read = read_prompt(columns, options, labelling)
         joined |= dict.fromkeys(read.joined)
         tasks.append(with_system_prompt(_task(columns, read), options.system_prompt))
-    if source is not None and not (options.prompt_template or str(source).startswith(generated.PREFIX)):
-        _tell(source, [*joined], labelling, _unseen(table, tasks, [*blank]))
+    if source is not None and not (options.prompt_template or name_of(source).startswith(generated.PREFIX)):
+        _tell(name_of(source), [*joined], labelling, _unseen(table, tasks, [*blank]))
     return tasks
 
 
@@ -156,7 +154,7 @@ def _unseen(table: Sequence[Columns], tasks: Sequence[Task], names: Sequence[str
     return [name for name in names if any(is_unseen(name, *row) for row in zip(table, tasks, strict=True))]
 
 
-def _tell(source: Any, joined: Sequence[str], labelling: Labelling, unseen: Sequence[str]) -> None:
+def _tell(source: str, joined: Sequence[str], labelling: Labelling, unseen: Sequence[str]) -> None:
     if joined:
         numbered = f", with choices numbered {labelling}" if labelling.startswith("from") else ""
         say(

@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-import os
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.data import generated
+from mimo_jax.data.in_memory import Data
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.rows import Row, check_version
 from mimo_jax.envs.base import Environment
@@ -70,9 +70,7 @@ def environment_of(row: Row) -> str:
     raise UserError(f"{row.origin} is not a task of {', '.join(BUILT_IN)}; name its environment with --env")
 
 
-def read_task_rows(
-    source: str | os.PathLike[str], split: str = "train", kind: type[Environment] | None = None
-) -> list[Row]:
+def read_task_rows(source: Data, split: str = "train", kind: type[Environment] | None = None) -> list[Row]:
     """As `read_rows`, with the generators of this environment, or else of the built-in ones."""
     if not (isinstance(source, str) and source.startswith(generated.PREFIX)):
         return read_rows(source, split=split)

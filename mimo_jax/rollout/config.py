@@ -5,6 +5,7 @@ import math
 from typing import Any, Literal
 
 from mimo_jax.agents.config import AgentConfig
+from mimo_jax.data.held_rows import DataKey
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.envs.registry import EnvConfig
 from mimo_jax.errors import UserError, at_least
@@ -17,10 +18,10 @@ from mimo_jax.sandbox.load import SandboxConfig
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
-    train: str | None = None
-    eval: str | None = None
-    transcripts: str | None = None  # What SFT learns, in place of the answers of `train`.
-    eval_transcripts: str | None = None
+    train: DataKey | None = None
+    eval: DataKey | None = None
+    transcripts: DataKey | None = None  # What SFT learns, in place of the answers of `train`.
+    eval_transcripts: DataKey | None = None
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
     system_prompt: str | None = None
     prompt_format: Literal["auto", "chat", "text"] = "auto"

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from mimo_jax.data.held_rows import without_rows
 from mimo_jax.envs import Reward, load_reward
 from mimo_jax.judges.load import load_judge
 from mimo_jax.rl.types import PASS_REWARD
@@ -16,7 +17,7 @@ class Source:
     """Holds no tasks, so that a host in another process can build it from the config alone."""
 
     def __init__(self, name: str, config: SourceConfig) -> None:
-        self.name, self.config = name, config
+        self.name, self.config = name, without_rows(config)
         self.pass_reward = PASS_REWARD if config.pass_reward is None else config.pass_reward
         self.reward = (
             load_reward(config.reward, config.check, self.pass_reward)

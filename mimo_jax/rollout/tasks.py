@@ -1,12 +1,12 @@
 """Reads the rows of a source's data and turns each into a task."""
 
 import dataclasses
-import os
 
 from mimo_jax.agents.chat import messages_of, statement_of
 from mimo_jax.data.column_names import USUAL
 from mimo_jax.data.columns import Columns
-from mimo_jax.data.readers import read_rows
+from mimo_jax.data.in_memory import Data
+from mimo_jax.data.readers import name_of, read_rows
 from mimo_jax.data.row_options import NO_COLUMN, RowOptions
 from mimo_jax.data.row_prompts import from_template, opened_with, system_of, template_kwargs_of
 from mimo_jax.data.rows import Row, as_text, fold
@@ -19,9 +19,7 @@ from mimo_jax.rl.types import Task
 from mimo_jax.rollout.agent_loop import AgentLoop
 
 
-def read_tasks(
-    source: str | os.PathLike[str], split: str, agents: AgentLoop | None, options: RowOptions
-) -> list[Task]:
+def read_tasks(source: Data, split: str, agents: AgentLoop | None, options: RowOptions) -> list[Task]:
     if agents is None:
         return tasks_of(read_rows(source, split=split), options, source)
     if options.prompt_format == "text":
@@ -34,7 +32,8 @@ def read_tasks(
     rows = read_task_rows(source, split, type(environment))
     tasks = [_environments_own(environment, row, options) for row in rows]
     if not options.prompt_template and (shown := _context_shown(rows[0], tasks[0])):
-        say(f"{source}: the prompt takes in the column {shown!r}; columns.context=none leaves it out.")
+        name = name_of(source)
+        say(f"{name}: the prompt takes in the column {shown!r}; columns.context=none leaves it out.")
     return tasks
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mimo_jax.data.held_rows import DataKeys
 from mimo_jax.data.media.items import mel_frames, mel_of
 from mimo_jax.data.packing import HeldExamples
 from mimo_jax.data.sounds import read_sounds
@@ -32,7 +33,7 @@ _TOKENIZER_ALONE = Trained(
 @dataclasses.dataclass(frozen=True)
 class AudioTokenizerStageConfig:
     steps: int = 0
-    sounds: tuple[str, ...] = ()
+    sounds: DataKeys = ()
     batch: int = 32  # Stretches of sound in a step.
     length: int = 1000  # The most mel frames in a stretch.
     eval_every: int = 0

@@ -10,6 +10,7 @@ import numpy as np
 
 from mimo_jax.data.corpus import Corpus, mixture, open_corpus
 from mimo_jax.data.documents import find_files
+from mimo_jax.data.held_rows import DataKeys, HeldRows
 from mimo_jax.data.packing import HeldExamples
 from mimo_jax.errors import UserError, about, at_least
 from mimo_jax.losses.drafts import next_token_examples
@@ -35,7 +36,7 @@ class PretrainConfig:
     """Report, section 3. The optimizer and the three weights are MiMo-V2-Flash's."""
 
     steps: int = 0
-    text: tuple[str, ...] = ()
+    text: DataKeys = ()
     weights: tuple[float, ...] = ()  # Of each text in the mixture; by default, its size.
     column: str | None = None
     batch: int = 32  # Windows of text in a step.
@@ -119,7 +120,8 @@ class TextStage(Stage[PretrainConfig]):
             raise UserError(f"{key} is not set; pass --config.{key}=FILE")
         with about(key):
             for text in self.options.text:
-                find_files(text)
+                if not isinstance(text, HeldRows):
+                    find_files(text)
 
     def open_data(self, run: RunInputs) -> None:
         options, card = self.options, run.model.card

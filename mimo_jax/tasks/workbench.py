@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from mimo_jax import progress
 from mimo_jax.agents.client import ChatClient, EndpointConfig, TooLong
 from mimo_jax.agents.threads import cores
+from mimo_jax.data.in_memory import Data, copied_rows
 from mimo_jax.data.readers import read_each_line
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
@@ -27,7 +28,7 @@ from mimo_jax.tasks.reasons import Unusable, fatal
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Source = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+Source = Data
 
 _GRACE_SECONDS = 5.0  # For interrupted work to clean up. A thread that waits on an endpoint is left behind.
 
@@ -43,7 +44,7 @@ def rows_of(
     require_at_least(1, limit=limit)
     if isinstance(source, str | os.PathLike):
         return registry.read_task_rows(source, split, kind)[:limit]
-    return [Row(dict(values), f"row {number}") for number, values in enumerate(source, 1)][:limit]
+    return copied_rows(source)[:limit]
 
 
 class _Client(ChatClient):

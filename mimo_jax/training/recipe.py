@@ -183,7 +183,7 @@ def _plan(
             if setup.sources[name].agents or (rewarded and not own):
                 setup.try_reward(name)
     check_stages(setup, start)  # Also on resume, which may be on a smaller mesh.
-    leader.ask_followers(check_device_code, config, device_code(config))
+    leader.ask_followers(check_device_code, setup.config, device_code(config))
     arguments = (setup.config, setup.model.for_weights(), setup.draft_tokens(), start is not None)
     worker = functools.cache(lambda: leader.create(Worker, *arguments))
     if not sources_to_transcribe(setup, start):  # Otherwise a teacher needs the devices first.

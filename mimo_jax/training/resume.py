@@ -9,6 +9,7 @@ from mimo_jax import storage
 from mimo_jax.checkpoint import store
 from mimo_jax.config.root import Config
 from mimo_jax.config.stored import changed_keys
+from mimo_jax.data.held_rows import is_in_memory
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
 from mimo_jax.stages.table import STAGES, stages_from
@@ -61,6 +62,8 @@ def check_config(workdir: epath.Path, run: Mapping[str, Any], config: Config) ->
     changes = [
         f"{key} changed from {old!r} to {new!r}"
         for key, (old, new) in changed_keys(run["config"], config, keys).items()
+        # Rows in memory have no name to compare. `check_setup` compares their content.
+        if not (old and new and is_in_memory([old, new]))
     ]
     if changes:
         raise _refuse(workdir, " and ".join(changes[:3]))

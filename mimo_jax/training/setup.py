@@ -21,6 +21,8 @@ from mimo_jax.config.root import Config
 from mimo_jax.data.corpus import text_of
 from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.fingerprints import released_fingerprint
+from mimo_jax.data.held_rows import without_rows
+from mimo_jax.data.readers import name_of
 from mimo_jax.data.tasks import fingerprint
 from mimo_jax.envs import Score
 from mimo_jax.errors import UserError, about
@@ -169,7 +171,7 @@ def prepare(
     for stage in config.stages.values():
         stage.open_data(setup)
     _add_code_hashes(setup)
-    return setup
+    return dataclasses.replace(setup, config=without_rows(config))  # It is sent to every host.
 
 
 def _trainer_mesh(config: Config) -> Mesh:
@@ -205,14 +207,15 @@ def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> No
 
 
 def _add_transcripts(setup: Setup, source: Source) -> None:
-    config, data, name = setup.config, source.config.data, source.name
+    config, name = setup.config, source.name
+    data = config.mixture[name].data
     needs, drops = config.needs(source.config), data.overlong == "drop"
 
     def read(key: str, file: str, split: str) -> list[Demonstration]:
         with config.about_source(name):
             transcripts = list(read_transcripts(file, split, data.row_options))
             check_alphabet(config.model, ((each.origin, text_of(each)) for each in transcripts))
-            shown = demonstrations(transcripts, setup.model.card, setup.longest_context, drops, file)
+            shown = demonstrations(transcripts, setup.model.card, setup.longest_context, drops, name_of(file))
         rows = (
             Task(t.messages, (t.learnt, t.raw), {"tools": t.tools, **t.template_kwargs}, "")
             for t in transcripts

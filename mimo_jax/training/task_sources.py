@@ -69,7 +69,7 @@ def _require_check(config: Config, source: Source) -> None:
 
 
 def _load_tasks(config: Config, source: Source) -> dict[str, list[Task]]:
-    data, agents, tasks = source.config.data, source.agents, {}
+    data, agents, tasks = config.mixture[source.name].data, source.agents, {}
     needs = config.needs(source.config)
     for key, rows, split in (("data.train", data.train, "train"), ("data.eval", data.eval, "test")):
         if rows is not None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from mimo_jax.config.root import Config
 from mimo_jax.data.chat_format import ChatFormat
-from mimo_jax.data.corpus import read_pieces, text_of
-from mimo_jax.data.documents import find_files
+from mimo_jax.data.corpus import text_of
+from mimo_jax.data.documents import read_pieces
 from mimo_jax.data.media.items import Encoders
 from mimo_jax.data.media.placeholders import special_tokens
 from mimo_jax.data.new_tokenizers import MIN_VOCAB_SIZE
@@ -54,7 +54,7 @@ def _trained(texts: Sequence[tuple[str, str | None]], size: int, specials: list[
 
     def beginning(text: str, column: str | None) -> Iterator[str]:
         room = _STUDIED_CHARACTERS // len(texts)
-        for piece in read_pieces(find_files(text), column):
+        for piece in read_pieces(text, column):
             content = text_of(piece.content)[:room]
             yield content
             room -= len(content)
