@@ -30,6 +30,7 @@ from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Rotation, matrix_param, rotation
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.matmul import take_rows
+from mimo_jax.model.moe import expert_scores
 from mimo_jax.model.parameters import Params, gathered
 
 
@@ -60,6 +61,9 @@ class _Shared(NamedTuple):
 class Backbone(nn.Module):
     config: ModelConfig
     execution: Execution = Execution()
+    reads_in_place: bool = (
+        False  # As with a cache, so that the sampler's repacked weights serve. No gradient.
+    )
 
     @nn.compact
     def __call__(
@@ -94,7 +98,7 @@ class Backbone(nn.Module):
         if self.is_initializing():  # Running the layers would declare nothing more.
             return Output(final_norm(jnp.zeros(config.width)), None, None, None, None)
         apart: dict[str, in_place.Matrices] = {}
-        if past is not None:
+        if past is not None or self.reads_in_place:
             stacks, apart = in_place.split(stacks, embedding.dtype, execution)
 
         x = embed(embedding, tokens, execution).astype(jnp.float32)
@@ -208,12 +212,12 @@ class _Layer:
                     params = in_place.joined(params, shared.in_place[kind], index, execution)
             inputs = (x, shared.rotations.get(kind), mix, shared.layout.real, replay)
             block = _block(config, kind, execution)
-            if balance is None or not kind.endswith("moe"):
+            if balance is None or config.moe is None or not kind.endswith("moe"):
                 return block.apply({"params": params}, *inputs), balance
             result, sown = block.apply({"params": params}, *inputs, mutable="intermediates")
             (logits,) = sown["intermediates"]["ffn"]["router"]["logits"]
-            bias = params["ffn"]["router"]["bias"]
-            own = layer_balance(jax.nn.sigmoid(logits), result[2], bias, shared.layout, execution)
+            scores, bias = expert_scores(logits, config.moe), params["ffn"]["router"].get("bias")
+            own = layer_balance(scores, result[2], bias, shared.layout, execution)
             return result, jax.tree.map(jnp.add, balance, own)
 
         if past is None:

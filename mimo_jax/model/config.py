@@ -78,18 +78,24 @@ class DeltaConfig:
 
 @dataclasses.dataclass(frozen=True)
 class MoEConfig:
-    """A sigmoid top-k mixture of SwiGLU experts."""
+    """A top-k mixture of SwiGLU experts."""
 
     experts: int
     top_k: int
     width: int
     normalize: bool = True  # Whether the chosen experts' gates sum to 1.
     scale: float = 1.0
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"  # MiMo's router, or Qwen3-MoE's.
 
     def __post_init__(self) -> None:
         above_zero(self, "width")
         if not 1 <= self.top_k <= self.experts:
             raise UserError(f"top_k ({self.top_k}) must be between 1 and experts ({self.experts})")
+
+    @property
+    def biased(self) -> bool:
+        """Whether the router has a bias that steers its choice towards idle experts."""
+        return self.scoring == "sigmoid"
 
 
 @dataclasses.dataclass(frozen=True)

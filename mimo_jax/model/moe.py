@@ -1,6 +1,7 @@
-"""A dropless mixture of experts behind a sigmoid router (report, sections 2 and 6.4)."""
+"""A dropless mixture of experts behind a sigmoid or a softmax router (report, sections 2 and 6.4)."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -14,23 +15,40 @@ from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import matrix_param
 
 
+def expert_scores(logits: Float[Array, "*B E"], config: MoEConfig) -> Float[Array, "*B E"]:
+    if config.scoring == "sigmoid":
+        return jax.nn.sigmoid(logits)
+    weights = jnp.exp(logits - _in_halves(jnp.maximum, jax.lax.stop_gradient(logits), -jnp.inf))
+    return weights / _in_halves(jnp.add, weights, 0)
+
+
+def _in_halves(
+    combine: Callable[..., Array], x: Float[Array, "*B E"], neutral: float
+) -> Float[Array, "*B 1"]:
+    """Reduces the last axis. XLA's own reductions, and an exp beside them, round by the batch's size."""
+    while (count := x.shape[-1]) > 1:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count % 2)], constant_values=neutral)
+        x = combine(*jnp.split(x, 2, axis=-1))
+    return x
+
+
 def route(
     logits: Float[Array, "*B E"],
-    bias: Float[Array, "E"],
+    bias: Float[Array, "E"] | None,
     config: MoEConfig,
     replay: Int[Array, "*B k"] | None,
 ) -> tuple[Int[Array, "*B k"], Float[Array, "*B k"]]:
-    """The experts I and their gates s_i / Σ_{j∈I} s_j, where s = sigmoid(logits).
+    """The experts I and their gates s_i / Σ_{j∈I} s_j, where s is the sigmoid or the softmax of the logits.
 
     I is the top k of s + bias, so the bias steers the choice and stays out of the gates. Where
     `replay` holds the sampler's choice, that is I (Rollout Routing Replay, section 6.4).
     """
-    scores = jax.nn.sigmoid(logits)
-    _, experts = jax.lax.top_k(jax.lax.stop_gradient(scores + bias), config.top_k)
+    scores = expert_scores(logits, config)
+    _, experts = jax.lax.top_k(jax.lax.stop_gradient(scores if bias is None else scores + bias), config.top_k)
     if replay is not None:
         experts = jnp.where(replay == NO_ROUTE, experts, replay)
     # A masked sum is used because the gradient of a gather would be a slow scatter.
-    gates = jnp.where(experts[..., None] == jnp.arange(len(bias)), scores[..., None, :], 0).sum(axis=-1)
+    gates = jnp.where(experts[..., None] == jnp.arange(config.experts), scores[..., None, :], 0).sum(axis=-1)
     if config.normalize:  # Added one by one, since the order of XLA's sum depends on the batch size.
         gates /= sum(jnp.split(gates, config.top_k, axis=-1)) + 1e-20
     return experts, gates * config.scale
@@ -44,10 +62,9 @@ class Router(nn.Module):
     def __call__(
         self, x: Float[Array, "B T D"], replay: Int[Array, "B T k"] | None, backend: Backend
     ) -> tuple[Array, Array]:
-        kernel = self.param(
-            "kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.config.experts)
-        )
-        bias = self.param("bias", nn.initializers.zeros, (self.config.experts,))
+        count = self.config.experts
+        kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], count))
+        bias = self.param("bias", nn.initializers.zeros, (count,)) if self.config.biased else None
         product = backend.router_logits or functools.partial(jnp.matmul, precision="highest")
         logits = product(x, kernel.astype(jnp.float32))
         self.sow("intermediates", "logits", logits)

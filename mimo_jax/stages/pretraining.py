@@ -46,12 +46,14 @@ class PretrainConfig:
     mtp_weight: float = 0.3
     balance_weight: float = 1e-5
     bias_step: float = 1e-3
+    softmax_balance_weight: float = 1e-3  # Qwen3-MoE's. Its router has no bias, so this loss works alone.
     optimizer: OptimizerConfig = dataclasses.field(
         default_factory=lambda: OptimizerConfig("adamw", 3.2e-4, warmup=100, weight_decay=0.1, b1=0.9)
     )
 
     def __post_init__(self) -> None:
         at_least(self, 0, "steps", "eval_every", "eval_tokens", "mtp_weight", "balance_weight", "bias_step")
+        at_least(self, 0, "softmax_balance_weight")
         at_least(self, 1, "batch", "length")
         if self.weights and (
             len(self.weights) != len(self.text) or not all(0 < w < math.inf for w in self.weights)
@@ -86,9 +88,11 @@ class TextStage(Stage[PretrainConfig]):
         return TextFeed(self, run)
 
     def goal(self, backbone: Backbone, drafter: DrafterConfig | None) -> Goal:
-        options = self.options
-        if not backbone.config.moe_layers:
+        options, moe = self.options, backbone.config.moe
+        if moe is None or not backbone.config.moe_layers:
             return next_token_goal(backbone, drafter, options.mtp_weight)
+        if not moe.biased:
+            return next_token_goal(backbone, drafter, options.mtp_weight, options.softmax_balance_weight)
         goal = next_token_goal(backbone, drafter, options.mtp_weight, options.balance_weight)
         return dataclasses.replace(goal, bias_step=options.bias_step)
 

@@ -8,6 +8,7 @@ import pytest
 from mimo_jax.checkpoint.huggingface import tensor_names
 from mimo_jax.checkpoint.huggingface.config_export import to_hf_config
 from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
+from mimo_jax.checkpoint.huggingface.released import LAYOUTS, released_fields
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import DELTA, LAYER_KINDS, AttentionConfig, ModelConfig, MoEConfig, RopeScaling
 
@@ -21,6 +22,7 @@ LLAMA = {
     "num_key_value_heads": 2,
 }
 QWEN2 = LLAMA | {"model_type": "qwen2"}
+QWEN3_MOE = LLAMA | {"model_type": "qwen3_moe"}
 MIMO = LLAMA | {"model_type": "mimo_v2_flash"}
 # The sizes of MiMo-V2.6-Flash under Xiaomi's field names.
 FLASH = {
@@ -105,6 +107,11 @@ def test_qwens_window_counts_only_when_switched_on():
         (QWEN2 | {"layer_types": ["full_attention"]}, "each of the 3 layers"),
         (QWEN2 | {"layer_types": ["linear_attention"] * 3}, "'linear_attention', which is not supported"),
         (QWEN2 | {"layer_types": ["sliding_attention"] * 3}, "set use_sliding_window"),
+        (QWEN3_MOE | {"scoring_func": "sigmoid"}, "scoring_func='sigmoid'"),
+        (QWEN3_MOE | {"decoder_sparse_step": 0}, "decoder_sparse_step must be a whole number from 1"),
+        (QWEN3_MOE | {"mlp_only_layers": "0"}, "mlp_only_layers must be a list"),
+        (QWEN3_MOE | {"num_experts": 4}, r"top_k \(8\) must be between 1 and experts \(4\)"),
+        (QWEN3_MOE | {"use_sliding_window": True, "layer_types": ["full_attention"] * 3}, "covers all"),
         (MIMO | {"n_group": 4, "topk_group": 2}, "expert groups"),
         (MIMO | {"n_shared_experts": 1}, "n_shared_experts=1"),
         (MIMO | {"scoring_func": "softmax"}, "scoring_func"),
@@ -168,9 +175,34 @@ def test_a_model_that_transformers_cannot_express_is_refused_with_the_reason(cha
         to_hf_config(config)
 
 
+def test_random_qwen3_moe_configs_survive_export():
+    rng = random.Random(0)
+    for _ in range(100):
+        fields = QWEN3_MOE | {
+            "num_hidden_layers": 6,
+            rng.choice(["num_experts", "num_local_experts"]): rng.choice([0, 8, 9]),
+            "decoder_sparse_step": rng.randint(1, 3),
+            "mlp_only_layers": rng.sample(range(6), rng.randrange(4)),
+            **{key: rng.random() < 0.5 for key in ("norm_topk_prob", "use_sliding_window", "attention_bias")},
+        }
+        config = from_hf_config(fields)
+        kept, bare = to_hf_config(config, fields), to_hf_config(config)
+        assert kept["model_type"] == "qwen3_moe" and from_hf_config(kept) == config == from_hf_config(bare)
+        # Version 4 of transformers reads only this name.
+        assert not config.moe or kept["num_experts"] == bare["num_experts"] == config.moe.experts
+
+
+def test_no_export_changes_a_routers_function():
+    qwen, mimo = from_hf_config(QWEN3_MOE), from_hf_config(MIMO)
+    with pytest.raises(UserError, match=r"qwen3_moe, needs moe\.scale=1\.0 instead of 2\.5"):
+        to_hf_config(dataclasses.replace(qwen, moe=dataclasses.replace(qwen.moe, scale=2.5)))
+    with pytest.raises(UserError, match=r"they need moe\.scoring=sigmoid instead of softmax"):
+        released_fields(dataclasses.replace(mimo, moe=qwen.moe), LAYOUTS["v2.6"], None)
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    "fields", [LLAMA, QWEN2, QWEN2 | {"model_type": "qwen3"}, MIMO | {"num_hidden_layers": 13}]
+    "fields", [LLAMA, QWEN2, QWEN2 | {"model_type": "qwen3"}, QWEN3_MOE, MIMO | {"num_hidden_layers": 13}]
 )
 def test_absent_fields_take_transformers_defaults(fields):
     filled = pytest.importorskip("transformers").AutoConfig.for_model(**fields).to_dict()

@@ -43,6 +43,14 @@ def test_replay_keeps_the_samplers_experts_and_takes_gates_from_the_trainers_log
     assert jit_route(logits, bias, TOP_TWO, np.int16([NO_ROUTE] * 2))[0].tolist() == [0, 2]
 
 
+@pytest.mark.parametrize(("normalize", "expected"), [(False, [0.1, 0.3]), (True, [0.25, 0.75])])
+def test_a_softmax_router_replays_with_shares_of_all_experts_or_of_the_chosen(normalize, expected):
+    config = MoEConfig(3, 2, 1, normalize, scoring="softmax")
+    logits = np.float32(np.log([0.1, 0.6, 0.3]) + 100)  # exp(100) overflows float32.
+    assert jit_route(logits, None, config, None)[0].tolist() == [1, 2]
+    np.testing.assert_allclose(jit_route(logits, None, config, np.int16([0, 2]))[1], expected, rtol=1e-4)
+
+
 def dense_loop(x, experts, gates, weights):
     y = 0
     for e in range(len(weights["gate"])):
@@ -170,9 +178,13 @@ def test_the_xla_path_never_copies_a_matrix_for_every_tile():
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * x.size
 
 
-def test_a_tokens_gates_do_not_depend_on_its_batch():
-    logits, config = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32), MoEConfig(16, 4, 32)
-    gates = jax.jit(lambda logits: route(logits, np.zeros(16, np.float32), config, None)[1])
+@pytest.mark.parametrize(
+    "config", [MoEConfig(16, 4, 32), *(MoEConfig(n, 8, 32, False, scoring="softmax") for n in (13, 128))]
+)
+def test_a_tokens_gates_do_not_depend_on_its_batch(config):
+    logits = np.random.default_rng(0).normal(size=(64, config.experts)).astype(np.float32)
+    bias = np.zeros(config.experts, np.float32) if config.biased else None
+    gates = jax.jit(lambda logits: route(logits, bias, config, None)[1])
     np.testing.assert_array_equal(np.concatenate([gates(row[None]) for row in logits]), gates(logits))
 
 

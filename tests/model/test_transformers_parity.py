@@ -6,12 +6,21 @@ import jax
 import numpy as np
 import pytest
 from support.chats import chat_ids
+from support.models import engine_for
 
 from mimo_jax.checkpoint import huggingface as hf
+from mimo_jax.checkpoint.huggingface.config_import import from_hf_config
+from mimo_jax.config.files import load_config
+from mimo_jax.data.packing import BatchShape, pack
 from mimo_jax.data.tokenizer import Tokenizer
+from mimo_jax.losses.supervised import SupervisedLoss, supervised_examples
 from mimo_jax.model.backbone import Backbone, head_matrix, init_params
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig
+from mimo_jax.model.execution import Execution
 from mimo_jax.model.layout import Layout
+from mimo_jax.rl.types import Context, Segment
+from mimo_jax.sampling.requests import Request, Sampling
+from mimo_jax.sampling.state import Spec, Weights
 
 pytestmark = pytest.mark.oracle
 
@@ -42,7 +51,31 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 36,
+    "num_attention_heads": 6,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 11,
+}
+QWEN3_MOE_CASES = {
+    "qwen3_moe": QWEN3_MOE
+    | {"num_hidden_layers": 5, "mlp_only_layers": [0, 3], "head_dim": 10, "norm_topk_prob": True},
+    "qwen3_moe_unnormalised_windowed_tied_biased": QWEN3_MOE
+    | {
+        "num_hidden_layers": 6,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "max_window_layers": 2,  # Unlike the dense Qwen3, it ignores this.
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+    },
+}
 CASES = {
+    **QWEN3_MOE_CASES,
     "mimo": MIMO
     | {
         "num_hidden_layers": 7,
@@ -84,6 +117,8 @@ CASES = {
         "layer_types": [SLIDING, FULL, SLIDING],
     },
 }
+# PyTorch's grouped product refuses uneven widths.
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 TOKENS = np.random.default_rng(0).integers(61, size=(2, 40))
 
 
@@ -113,7 +148,7 @@ def their_logprobs(torch, model, tokens):
 
 def load(transformers, folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype="float32", attn_implementation="eager", output_loading_info=True
+        folder, dtype="float32", **EAGER, output_loading_info=True
     )
     assert not any(report.values()), report
     return model
@@ -123,7 +158,7 @@ def random_model(torch, transformers, fields):
     """Norms, sinks, biases and the router's bias all far from their initial values."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**(SIZES | fields))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, **EAGER).eval()
     for name, value in model.state_dict().items():
         if "norm" in name:
             value.uniform_(0.5, 1.5)
@@ -158,8 +193,68 @@ def test_import_and_export(torch, transformers, tmp_path, case):
         assert_close(their_logprobs(torch, reloaded, TOKENS), expected, 1e-6)
 
 
-def test_transformers_in_memory_layout_is_read_too(torch, transformers, tmp_path):
-    model = random_model(torch, transformers, CASES["mimo"]).bfloat16()
+def imported(model, folder):
+    model.save_pretrained(folder)
+    config = hf.read_card(folder).config
+    return config, hf.read_params(folder, config)
+
+
+@pytest.mark.parametrize("case", QWEN3_MOE_CASES)
+def test_the_trainers_loss_and_gradients(torch, transformers, tmp_path, case):
+    model = random_model(torch, transformers, CASES[case])
+    config, params = imported(model, tmp_path / "weights")
+    their_loss = model(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss
+    their_loss.backward()
+    for weight in model.parameters():
+        weight.data = weight.grad
+    _, expected = imported(model, tmp_path / "gradients")
+
+    examples = supervised_examples([Context((Segment(x[:1]), Segment(x[1:], True))) for x in TOKENS])
+    (batch,) = pack(examples, BatchShape(1, 96, 96, config.vocab_size, False))
+    gradient = jax.jit(jax.value_and_grad(SupervisedLoss(Backbone(config)), has_aux=True))
+    (loss, _), grads = jax.device_get(gradient(params, None, batch))
+    assert_close(loss, their_loss.item())
+    errors = jax.tree.map(
+        lambda ours, theirs: np.abs(ours - theirs).max() / np.abs(theirs).max(), grads, expected
+    )
+    assert_close(np.array(jax.tree.leaves(errors)), 0)
+
+
+@pytest.mark.parametrize("case", QWEN3_MOE_CASES)
+def test_cached_decoding_has_their_logprobs_and_records_their_routes(torch, transformers, tmp_path, case):
+    model = random_model(torch, transformers, CASES[case])
+    config, params = imported(model, tmp_path)
+    engine = engine_for(Spec(config, Execution()), 2, 40, 30)
+    engine.replica.load(Weights(params))
+    (group,) = engine.generate([Request(TOKENS[0], Sampling(30), n=2)])
+    tokens, ours = np.stack([c.tokens for c in group]), np.stack([c.segments[-1].logprobs for c in group])
+    with torch.no_grad():
+        steps = model.generate(
+            torch.tensor(tokens[:, :40]),
+            max_new_tokens=30,
+            prefix_allowed_tokens_fn=lambda row, so_far: [tokens[row, len(so_far)]],
+            output_logits=True,
+            return_dict_in_generate=True,
+        ).logits
+        routers = model(torch.tensor(tokens[:, :-1]), output_router_logits=True).router_logits
+    theirs = torch.stack(steps, 1).log_softmax(-1).numpy()
+    assert_close(ours, np.take_along_axis(theirs, tokens[:, 40:, None], axis=2)[..., 0])
+    chosen = torch.stack(routers, 1).topk(config.moe.top_k).indices
+    np.testing.assert_array_equal(np.concatenate([c.routes[:-1] for c in group]), chosen)
+
+
+def test_the_shipped_qwen3_moe_has_the_sizes_that_transformers_gives_its_class(torch, transformers):
+    """Their defaults are Qwen3-30B-A3B's, but for these fields of its `config.json`."""
+    own = {"num_hidden_layers": 48, "head_dim": 128, "max_position_embeddings": 40_960}
+    config = transformers.Qwen3MoeConfig(**own, rope_theta=1e6, norm_topk_prob=True)
+    assert load_config("qwen3_moe").model.architecture == from_hf_config(config.to_dict())
+    with torch.device("meta"):
+        assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() == 30_532_122_624
+
+
+@pytest.mark.parametrize("case", ["mimo", "qwen3_moe"])
+def test_transformers_in_memory_layout_is_read_too(torch, transformers, tmp_path, case):
+    model = random_model(torch, transformers, CASES[case]).bfloat16()
     model.save_pretrained(tmp_path / "split")
     model.save_pretrained(tmp_path / "fused", save_original_format=False)
     assert b"gate_up_proj" in (tmp_path / "fused" / "model.safetensors").read_bytes()

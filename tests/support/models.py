@@ -31,6 +31,14 @@ LLAMA = ModelConfig(
     global_attention=AttentionConfig(4, 2, 8, 8, 8),
     tie_embeddings=True,
 )
+QWEN3_MOE = ModelConfig(
+    vocab_size=43,
+    width=32,
+    ffn_width=40,
+    layers=("global_moe", "global_dense", "global_moe"),
+    global_attention=AttentionConfig(4, 2, 12, 12, 12, qk_norm=True),
+    moe=MoEConfig(experts=12, top_k=3, width=20, normalize=False, scoring="softmax"),
+)
 QWEN3_5 = ModelConfig(
     vocab_size=43,
     width=32,

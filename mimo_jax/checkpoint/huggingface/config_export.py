@@ -10,6 +10,7 @@ from mimo_jax.checkpoint.huggingface.config_fields import (
     EXPERTS,
     HEADS,
     LLAMA3_ROPE,
+    QWEN_EXPERTS,
     rope_parameters,
     written,
 )
@@ -41,13 +42,15 @@ def to_hf_config(config: ModelConfig, original: Mapping[str, Any] | None = None)
         kept = _without(original, _STALE_FIELDS)
     elif config.recurrent or config.centered_norms:
         families = [qwen3_5.TEXT]
+    elif config.moe and config.moe_layers and config.moe.scoring == "softmax":
+        families = ["qwen3_moe"]
     elif config.moe_layers or any(config.attention(kind).sinks for kind in config.attention_kinds):
         families = ["mimo_v2_flash"]
     misfits = {}
     for family in families:
         fields = _shared_fields(config, family)
         own = {"mimo_v2_flash": _mimo_fields, qwen3_5.TEXT: qwen3_5.config_fields}.get(family)
-        fields |= own(config) if own else _dense_fields(config, family)
+        fields |= own(config) if own else _llama_or_qwen_fields(config, family)
         misfits[family] = _misfits(config, fields)
         if not misfits[family]:
             return kept | fields
@@ -109,12 +112,14 @@ def differences(config: ModelConfig, described: ModelConfig) -> list[str]:
 
 
 def _in_use(config: ModelConfig) -> dict[str, Any]:
-    """Returns the layer pattern, the kind of norm, and the attention settings that some layer uses."""
+    """Returns the layer pattern, the kind of norm, and the other settings that some layer uses."""
     fields: dict[str, Any] = {"layers": config.layers, "centered_norms": config.centered_norms}
     for kind in config.attention_kinds:
         name = kind.split("_")[0]
         attention = dataclasses.asdict(config.attention(kind))
         fields |= {f"{name}_attention.{key}": value for key, value in attention.items()}
+    if config.moe and config.moe_layers:
+        fields |= {f"moe.{key}": value for key, value in vars(config.moe).items()}
     return fields
 
 
@@ -146,7 +151,7 @@ def _shared_fields(config: ModelConfig, family: str) -> dict[str, Any]:
     }
 
 
-def _dense_fields(config: ModelConfig, family: str) -> dict[str, Any]:
+def _llama_or_qwen_fields(config: ModelConfig, family: str) -> dict[str, Any]:
     attention, window = _main_attention(config), _window_attention(config)
     # Every version of transformers reads these two; `rope_parameters` needs version 5.
     fields: dict[str, Any] = {"rope_theta": float(attention.rope_theta), "rope_scaling": None}
@@ -155,8 +160,14 @@ def _dense_fields(config: ModelConfig, family: str) -> dict[str, Any]:
     if family != "qwen2":
         fields["attention_bias"] = attention.qkv_bias
     if family != "llama":
-        fields |= {"layer_types": _layer_types(config), "use_sliding_window": window is not None}
+        fields["use_sliding_window"] = window is not None
         fields |= {"sliding_window": window.window} if window else {}
+    if family == "qwen3_moe":
+        dense = [depth for depth, kind in enumerate(config.layers) if kind.endswith("dense")]
+        fields |= {"mlp_only_layers": dense, "decoder_sparse_step": 1}
+        fields |= written(config.moe, QWEN_EXPERTS) if config.moe else {}
+    elif family != "llama":
+        fields["layer_types"] = _layer_types(config)
     return fields
 
 

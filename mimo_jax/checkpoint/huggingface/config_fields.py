@@ -30,6 +30,7 @@ EXPERTS = {
     "normalize": "norm_topk_prob",
     "scale": "routed_scaling_factor",
 }
+QWEN_EXPERTS = {ours: key for ours, key in EXPERTS.items() if ours != "scale"} | {"experts": "num_experts"}
 LLAMA3_ROPE = {name: name for name in ("factor", "low_freq_factor", "high_freq_factor")}
 LLAMA3_ROPE["original_max_positions"] = "original_max_position_embeddings"
 

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from mimo_jax.checkpoint.huggingface import qwen3_5
-from mimo_jax.checkpoint.huggingface.config_fields import EXPERTS, LLAMA3_ROPE, Fields, backbone_sizes
+from mimo_jax.checkpoint.huggingface.config_fields import (
+    EXPERTS,
+    LLAMA3_ROPE,
+    QWEN_EXPERTS,
+    Fields,
+    backbone_sizes,
+)
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AttentionConfig, ModelConfig, MoEConfig, RopeScaling
 
@@ -13,6 +19,7 @@ ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
     "mimo_v2_flash": "MiMoV2FlashForCausalLM",
     qwen3_5.TEXT: qwen3_5.TEXT_CLASS,
     qwen3_5.MULTIMODAL: "Qwen3_5ForConditionalGeneration",
@@ -28,6 +35,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+    "qwen3_moe": _QWEN_DEFAULTS
+    | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "mimo_v2_flash": {
         "max_position_embeddings": 131_072,
         "num_key_value_heads": 4,
@@ -47,7 +56,6 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "mlp_bias": (False,),
     "is_causal": (True,),
     "n_shared_experts": (0,),
-    "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
     "attention_projection_layout": ("split",),
     "attn_output_gate": (True,),
@@ -66,7 +74,7 @@ def from_hf_config(hf_config: Mapping[str, Any]) -> ModelConfig:
     fields = Fields(_DEFAULTS[family] | dict(hf_config))
     if family == "mimo_v2_flash":
         return _mimo(fields)
-    return _dense(fields, family)
+    return _llama_or_qwen(fields, family)
 
 
 def _refuse_unsupported(fields: Fields) -> None:
@@ -85,11 +93,12 @@ def _refuse_unsupported(fields: Fields) -> None:
         raise UserError(f"architectures {classes} is not supported: use a {ARCHITECTURES[family]} checkpoint")
     for key, supported in _SUPPORTED_VALUES.items():
         fields.choice(key, *supported)
+    fields.choice("scoring_func", "softmax" if family == "qwen3_moe" else "sigmoid")
     if fields.count("topk_group", 1) < fields.count("n_group", 1):
         raise UserError(f"routing by expert groups (n_group={fields.get('n_group')}) is not supported")
 
 
-def _dense(fields: Fields, family: str) -> ModelConfig:
+def _llama_or_qwen(fields: Fields, family: str) -> ModelConfig:
     heads, depth = fields.count("num_attention_heads"), fields.count("num_hidden_layers")
     head_dim = fields.count("head_dim", fields.count("hidden_size") // heads)
     rope = fields.rope()
@@ -104,21 +113,43 @@ def _dense(fields: Fields, family: str) -> ModelConfig:
         rope_dim=head_dim,
         rope_theta=rope.number("rope_theta", 10_000),
         rope_scaling=_rope_scaling(rope),
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         qkv_bias=biased or family == "qwen2",
         output_bias=biased,
     )
-    windowed = [False] * depth
-    if family != "llama":
-        sliding = fields.flag("use_sliding_window") and fields.get("sliding_window") is not None
-        if sliding:
-            windowed = [layer >= fields.count("max_window_layers", least=0) for layer in range(depth)]
-        windowed = fields.pattern("layer_types", "full_attention", "sliding_attention") or windowed
-        if any(windowed) and not sliding:
-            raise UserError("layer_types has sliding_attention: set use_sliding_window and sliding_window")
+    windowed = [False] * depth if family == "llama" else _qwen_windows(fields, family)
     window = dataclasses.replace(attention, window=fields.count("sliding_window")) if any(windowed) else None
-    layers, sizes = _layers(windowed, [False] * depth), backbone_sizes(fields)
-    return ModelConfig(layers=layers, global_attention=attention, window_attention=window, **sizes)
+    sparse, moe = _qwen_experts(fields) if family == "qwen3_moe" else ([False] * depth, None)
+    layers, sizes = _layers(windowed, sparse), backbone_sizes(fields)
+    return ModelConfig(layers=layers, global_attention=attention, window_attention=window, moe=moe, **sizes)
+
+
+def _qwen_windows(fields: Fields, family: str) -> list[bool]:
+    """Whether each layer has a window. Qwen3-MoE gives one to all of its layers or to none."""
+    depths = range(fields.count("num_hidden_layers"))
+    sliding = fields.flag("use_sliding_window") and fields.get("sliding_window") is not None
+    listed = fields.pattern("layer_types", "full_attention", "sliding_attention")
+    if listed and any(listed) and not sliding:
+        raise UserError("layer_types has sliding_attention: set use_sliding_window and sliding_window")
+    if family != "qwen3_moe":
+        return listed or [sliding and depth >= fields.count("max_window_layers", least=0) for depth in depths]
+    if listed and sliding and not all(listed):
+        raise UserError(
+            f"layer_types has full_attention, but use_sliding_window covers all of {family}'s layers"
+        )
+    return [sliding] * len(depths)
+
+
+def _qwen_experts(fields: Fields) -> tuple[list[bool], MoEConfig | None]:
+    """Whether each layer has experts, and what they are. transformers 5 has a new name for their count."""
+    count = fields.count("num_local_experts", fields.count("num_experts", least=0), least=0)
+    step, dense = fields.count("decoder_sparse_step", 1), fields.counts("mlp_only_layers", ())
+    depths = range(fields.count("num_hidden_layers"))
+    sparse = [count > 0 and depth not in dense and (depth + 1) % step == 0 for depth in depths]
+    if not any(sparse):
+        return sparse, None
+    own = Fields({**fields.values, "num_experts": count}).read(MoEConfig, QWEN_EXPERTS, normalize=False)
+    return sparse, MoEConfig(**own, scoring="softmax")
 
 
 def _rope_scaling(rope: Fields) -> RopeScaling | None:

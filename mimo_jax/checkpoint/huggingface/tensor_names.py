@@ -132,7 +132,8 @@ def swiglu(width: int, hidden: int, bias: bool = False) -> Iterator[Tensor]:
 
 def _experts(config: MoEConfig, width: int) -> Iterator[Tensor]:
     yield from linear("mlp.gate", "ffn/router", config.experts, width)
-    yield Tensor("mlp.gate.e_score_correction_bias", "ffn/router/bias", (config.experts,))
+    if config.biased:
+        yield Tensor("mlp.gate.e_score_correction_bias", "ffn/router/bias", (config.experts,))
     for expert in range(config.experts):
         for name, shape in _swiglu_shapes(width, config.width).items():
             stored = f"mlp.experts.{expert}.{name}_proj.weight"
