@@ -18,8 +18,8 @@ from mimo_jax.config.run_references import reference
 from mimo_jax.config.stored import changed_keys
 from mimo_jax.data.held_rows import is_in_memory
 from mimo_jax.errors import UserError, about
-from mimo_jax.report.html import may_replace
 from mimo_jax.report.metrics import Row, read_metrics
+from mimo_jax.report.page import may_replace
 from mimo_jax.stages.table import STAGES
 from mimo_jax.training.resume import has_ended
 

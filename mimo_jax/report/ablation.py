@@ -8,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from mimo_jax.report import plots
-from mimo_jax.report.html import write_page
+from mimo_jax.report.page import write_page
 
 # An interval over a few seeds may reach values that its metric cannot have. Metrics are counts, sizes, times
 # and shares, and so at least 0, except for these.

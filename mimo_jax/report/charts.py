@@ -50,6 +50,7 @@ _PANELS = (
     ("Lost actors", ("pool/restarts",), "Ray actors that were replaced in each step."),
     ("Time split", ("time/rollout", "time/reward", "time/train"), "Seconds; grading may overlap the others."),
 )
+_SET = re.compile(r"eval/set/(.+)/(pass_rate|reward)", re.DOTALL)
 _SOURCE = re.compile(r"(eval/)?source/([^/]+)/(.+)", re.DOTALL)
 _SOURCE_LEADING = {
     "share": ("Share", "Each source's part of the groups trained on."),
@@ -105,6 +106,7 @@ class Sources(NamedTuple):
 class Stage:
     name: str
     leading: list[Chart]
+    sets: list[Chart]  # One for each named held-out set.
     sources: list[Sources]
     panels: list[Chart]  # Here and in `folded`, a constant one is listed and not drawn.
     timed: dict[int, dict[str, Series]]  # The metrics of each run that has timed its rollouts.
@@ -114,7 +116,8 @@ class Stage:
     @property
     def drawn(self) -> list[Chart]:
         of_sources = [chart for sources in self.sources for chart in sources.leading + sources.folded]
-        return self.leading + of_sources + [x for x in self.panels + self.folded if not x.constant]
+        changing = [chart for chart in self.panels + self.folded if not chart.constant]
+        return self.leading + self.sets + of_sources + changing
 
 
 def stage(name: str, runs: Sequence[Run]) -> Stage:
@@ -130,7 +133,9 @@ def stage(name: str, runs: Sequence[Run]) -> Stage:
     learns_from_rewards = "reward" in metrics and "reverse_kl" not in metrics
     notes = _LEADING | ({"loss": _RL_LOSS_NOTE} if learns_from_rewards else {})
     leading = [overlaid(metric, note) for metric, note in notes.items() if metric in metrics]
-    placed, panels = set(_LEADING), []
+    of_sets = _of_sets(metrics)
+    sets = [dataclasses.replace(overlaid(metric), title=title) for metric, title in of_sets.items()]
+    placed, panels = {*_LEADING, *of_sets}, []
     for title, patterns, note in _PANELS:
         found = [m for pattern in patterns for m in metrics if fnmatch.fnmatchcase(m, pattern)][:MAX_LINES]
         placed.update(found)
@@ -144,7 +149,15 @@ def stage(name: str, runs: Sequence[Run]) -> Stage:
     others = [overlaid(metric) for metric in rest[: MAX_CHARTS - len(leading)]]
     sources = [each for run in runs if (each := _sources(run, name, only_leading=several)).series]
     timed = {index: series for index, series in enumerate(own) if {"seconds", "time/rollout"} <= {*series}}
-    return Stage(name, leading, sources, panels, timed, others, omitted=len(rest) - len(others))
+    return Stage(name, leading, sets, sources, panels, timed, others, omitted=len(rest) - len(others))
+
+
+def _of_sets(metrics: Sequence[str]) -> dict[str, str]:
+    """Each held-out set's pass rate, or else its reward, with the title of its chart."""
+    chosen: dict[str, re.Match[str]] = {}
+    for match in filter(None, map(_SET.fullmatch, sorted(metrics))):
+        chosen.setdefault(match[1], match)
+    return {m[0]: f"{m[1]}: held-out {m[2].replace('_', ' ')}" for m in [*chosen.values()][:MAX_LINES]}
 
 
 def _marks(run: Run, stage: str) -> list[int]:

@@ -1,13 +1,19 @@
 """The answers of an evaluation, a JSON line for each rollout; and a workdir's `evals/`, which holds them."""
 
+import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from etils import epath
 
 from mimo_jax import storage
 from mimo_jax.data.fingerprints import digest_of
+from mimo_jax.data.readers import file_rows
+from mimo_jax.data.rows import Row, check_version, fold, is_blank, parsed
+from mimo_jax.envs import Reward
+from mimo_jax.envs.fields import as_number
+from mimo_jax.errors import UserError
 from mimo_jax.report.strict_json import as_text, finite, line_of, text_or_none
 from mimo_jax.rl.types import Sample
 
@@ -16,6 +22,17 @@ FOLDER = "evals"
 Answer = dict[str, Any]
 
 _FILE_NAME = re.compile(r"(\w+)-([0-9]{6,})\.jsonl")
+_TEXTS = ("set", "source", "task", "origin", "prompt", "answer", "completion", "finish", "reasons", "failure")
+_TEXTS_OF_GRADERS = ("rewarded_by", "checked_by")
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class _Source(Protocol):
+    """What `with_graders` reads of a `rollout.sources.Source`."""
+
+    config: Any
+    reward: Reward
+    pass_reward: float
 
 
 def answers_of(samples: Iterable[Sample], held_out_set: str | None = None) -> list[Answer]:
@@ -51,10 +68,68 @@ def answers_of(samples: Iterable[Sample], held_out_set: str | None = None) -> li
     return answers
 
 
+def with_graders(answers: Iterable[Answer], sources: Mapping[str, _Source]) -> list[Answer]:
+    """Names each answer's reward and check, so that a comparison knows whether two sides share them."""
+    graders = {name: _graders(source) for name, source in sources.items()}
+    return [answer | graders[answer["source"]] for answer in answers]
+
+
+def _graders(source: _Source) -> dict[str, str | None]:
+    if (environment := source.config.env.name) is not None:
+        name = f"the environment {environment.rpartition(':')[2]}"
+        return {"rewarded_by": name, "checked_by": f"{name} >= {source.pass_reward:g}"}
+    reward = source.reward
+    terms = sorted(f.name if f.weight == 1 else f"{f.name}*{f.weight:g}" for f in reward.functions)
+    check = reward.deciding and f"{reward.deciding} >= {reward.pass_reward:g}"
+    return {"rewarded_by": ",".join(terms) or None, "checked_by": check}
+
+
 def write_answers(path: epath.PathLike, answers: Iterable[Answer]) -> None:
     with storage.streamed(path) as write:
         for answer in answers:
             write(line_of(answer))
+
+
+def read_answers(path: epath.Path) -> list[Answer]:
+    """Reads a file of answers, also as CSV or Parquet, which is how a table's tools may have saved it."""
+    if not (answers := [checked_answer(row) for row in file_rows(path.name, path)]):
+        raise UserError(f"{path} has no answers")
+    return answers
+
+
+def checked_answer(row: Row) -> Answer:
+    """The fields that comparisons and pages use, each with its type or else None."""
+    given = {fold(key): value for key, value in row.values.items()}
+    if given.get("format_version") != FORMAT_VERSION:
+        check_version(row, FORMAT_VERSION)
+    if is_blank(given.get("task")) or not ("passed" in given or "reward" in given) or "contexts" in given:
+        raise UserError(
+            f"{row.origin} is no evaluation's answer, which has a task and passed or reward (it has"
+            f" {row.names}); name a workdir, or a file of its evals/ or of eval --out"
+        )
+
+    def number(name: str, value: Any) -> float | None:
+        if is_blank(value):
+            return None
+        if not math.isfinite(read := as_number(value)):
+            raise UserError(f"{row.origin}: {name} is {value!r:.60}; write a number such as 0.5, or null")
+        return read
+
+    answer: Answer = {name: _text(given.get(name)) for name in (*_TEXTS, *_TEXTS_OF_GRADERS)}
+    answer |= {name: number(name, given.get(name)) for name in ("reward", "member")}
+    answer["task"], passed = answer["task"].strip(), given.get("passed")
+    answer["passed"] = _TRUTHS.get(str(passed).strip().lower())
+    if answer["passed"] is None and not is_blank(passed):
+        raise UserError(f"{row.origin}: passed is {passed!r:.60}; write true, false or null")
+    scores = {} if is_blank(given.get("scores")) else parsed(given["scores"], f"{row.origin}: scores")
+    if not isinstance(scores, Mapping):
+        raise UserError(f"{row.origin}: scores is {scores!r:.60}; write an object of names and numbers")
+    answer["scores"] = {str(name): number(name, x) for name, x in scores.items() if not is_blank(x)}
+    return answer
+
+
+def _text(value: Any) -> str | None:
+    return (value if isinstance(value, str) else text_or_none(value)) or None
 
 
 def eval_path(workdir: epath.PathLike, stage: str, step: int) -> epath.Path:

@@ -1,114 +1,98 @@
 """report.html: a run, or several side by side, in one page that needs no network and no scripts."""
 
-import functools
-import os
-import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 from etils import epath
 
-from mimo_jax import storage
 from mimo_jax.errors import UserError
-from mimo_jax.report import charts, groups, plots
+from mimo_jax.report import answers, charts, evals, groups, plots
+from mimo_jax.report.comparison import Comparison, compare_evaluations, page_values
+from mimo_jax.report.evaluation import Evaluation, Location, locate, read_evaluation, short_names
+from mimo_jax.report.page import MAX_RUNS, check_out, printable, write_page
 from mimo_jax.report.runs import load_run
 
-MAX_RUNS = 24
 
-_HEAD_BYTES, _END_OF_TITLE = 4096, " · mimo-jax</title>".encode()
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
+class Report(NamedTuple):
+    path: epath.Path
+    comparisons: list[Comparison]  # Of each later operand with the first.
+    unpaired: list[str]  # For each one that has no comparison, why not.
+
+    @property
+    def summary(self) -> str:
+        """The comparisons as plain lines. A single run has none."""
+        return "\n\n".join([*map(str, self.comparisons), *map(printable, self.unpaired)])
 
 
 def write_report(workdirs: Sequence[epath.PathLike], out: epath.PathLike | None = None) -> epath.Path:
     """Writes the report of one run, or the comparison of several, and returns its path.
 
     Args:
-      workdirs: The folders of 1 to 24 runs, which may still be training.
+      workdirs: The folders of 1 to 24 runs, which may still be training. Each later run's held-out answers
+        are compared with the first's. `DIR@STEP`, `DIR@best` and files of answers are taken as by `compare`.
       out: Where to write. By default report.html in the first workdir, or comparison.html for several runs.
 
     Raises:
-      UserError: If a folder is not a workdir, or `out` exists and is not a report.
+      UserError: If a folder is not a workdir, an evaluation that is named cannot be read or compared, or
+        `out` exists and is not a report.
     """
-    if not 1 <= len(workdirs) <= MAX_RUNS:
-        raise UserError(f"a report takes from 1 to {MAX_RUNS} workdirs, not {len(workdirs)}")
-    if out is not None and not may_replace(epath.Path(out)):
-        raise UserError(f"{out} exists and is no report; choose another name")
-    paths = [epath.Path(workdir) for workdir in workdirs]
-    runs = [load_run(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+    return make_report(workdirs, out).path
+
+
+def make_report(operands: Sequence[epath.PathLike], out: epath.PathLike | None = None) -> Report:
+    """As `write_report`, but returns the comparisons too."""
+    if not 1 <= len(operands) <= MAX_RUNS:
+        raise UserError(f"a report takes from 1 to {MAX_RUNS} workdirs, not {len(operands)}")
+    locations = [locate(operand) for operand in operands]
+    names, first = short_names([each.path for each in locations]), locations[0]
+    default = "report.html" if len(locations) == 1 else "comparison.html"
+    if out is None and not first.is_workdir:
+        out = first.path.with_name(f"{first.path.stem}-{default}")
+    path = first.path / default if out is None else check_out(out)
+    baseline, comparisons, unpaired = _compared(locations, names)
+    values = page_values(comparisons) | {"unpaired": unpaired}
+    if baseline and len(locations) == 1:
+        values["held_out"] = baseline.name, answers.sections(baseline)
+    if all(each.is_workdir for each in locations):
+        workdirs = {name: each.path for name, each in zip(names, locations, strict=True)}
+        write_page("report.html.jinja", path, **values, **_of_runs(workdirs))
+    else:
+        write_page("comparison.html.jinja", path, **values)
+    return Report(path, comparisons, unpaired)
+
+
+def _compared(
+    locations: Sequence[Location], names: Sequence[str]
+) -> tuple[Evaluation | None, list[Comparison], list[str]]:
+    """Plain workdirs have their curves to show, so it is no error if their answers cannot be paired."""
+    optional = all(each.is_workdir and not each.place for each in locations)
+    baseline, comparisons, unpaired = None, [], []
+    for index, (location, name) in enumerate(zip(locations, names, strict=True)):
+        if optional and not evals.stored_evals(location.path):
+            unpaired += [f"Not compared task by task: {name} has no stored evaluation."] * (len(names) > 1)
+        elif index == 0:
+            baseline = read_evaluation(location, name)
+        elif baseline:
+            other = read_evaluation(location, name)
+            try:
+                comparisons.append(compare_evaluations(baseline, other))
+            except UserError as error:
+                if not optional:
+                    raise
+                unpaired.append(f"Not compared task by task: {error}.")
+    return baseline, comparisons, unpaired
+
+
+def _of_runs(workdirs: dict[str, epath.Path]) -> dict[str, Any]:
+    runs = [load_run(path, name) for name, path in workdirs.items()]
     stages = [charts.stage(name, runs) for name in dict.fromkeys(name for run in runs for name in run.steps)]
     drawn = [chart for stage in stages for chart in stage.drawn]
     keys = sorted({key for run in runs for key in run.config})
-    default = paths[0] / ("report.html" if len(runs) == 1 else "comparison.html")
-    return write_page(
-        "report.html.jinja",
-        default if out is None else epath.Path(out),
-        runs=runs,
-        stages=stages,
-        examples=[groups.examples(path, only_last=len(paths) > 1) for path in paths],
-        svgs=dict(zip(drawn, plots.draw([chart.plot for chart in drawn]), strict=True)),
-        differing=[key for key in keys if len({run.config.get(key) for run in runs}) > 1],
-        max_points=plots.MAX_POINTS,
-    )
-
-
-def may_replace(path: epath.Path) -> bool:
-    """Whether the file is absent, empty, or a page that `write_page` wrote, so that no work would be lost."""
-    with storage.explained("write", path):
-        if not path.exists():
-            return True
-        if storage.is_local(path) and not os.path.isfile(path):
-            return False
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
-    return not head or _END_OF_TITLE in head
-
-
-def write_page(template: str, path: epath.Path, **values: Any) -> epath.Path:
-    styles = [plots.line_style(index) for index in range(max(MAX_RUNS, charts.MAX_LINES))]
-    page = _environment().get_template(template).render(styles=styles, **values)
-    storage.write_whole(path, _UNPRINTABLE.sub("\ufffd", page))
-    return path
-
-
-@functools.cache  # It keeps the compiled templates.
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mimo_jax.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"number": _number, "signed": _signed, "percent": _percent, "duration": _duration}
-    environment.filters["clip"] = groups.clip
-    return environment
-
-
-def _names(paths: Sequence[epath.Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
-    parts = [(path.resolve() if storage.is_local(path) else path).parts for path in paths]
-    depth = 1
-    while len({each[-depth:] for each in parts}) < len(set(parts)):
-        depth += 1
-    return [os.path.join(*each[-depth:]) for each in parts]
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "none"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
-
-
-def _signed(value: float) -> str:
-    return "+" * (value > 0) + _number(value or 0.0)  # No "-0".
-
-
-def _percent(value: float) -> str:
-    return f"{100 * value:.1f}%"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    return {
+        "runs": runs,
+        "stages": stages,
+        "examples": [groups.examples(path, only_last=len(runs) > 1) for path in workdirs.values()],
+        "svgs": dict(zip(drawn, plots.draw([chart.plot for chart in drawn]), strict=True)),
+        "differing": [key for key in keys if len({run.config.get(key) for run in runs}) > 1],
+        "max_points": plots.MAX_POINTS,
+    }

@@ -80,11 +80,15 @@ def _series(rows: Sequence[Row]) -> dict[str, Series]:
         for metric, value in row.items():
             if metric != "step" and _is_number(value):
                 points[metric][row["step"]] = value
-    band = [points.pop(name) for name in (f"{PASS_RATE}_low", f"{PASS_RATE}_high") if name in points]
+    bands = {
+        metric: [points.pop(name) for name in (f"{metric}_low", f"{metric}_high") if name in points]
+        for metric in [*points]
+        if metric.startswith("eval/") and metric.endswith("/pass_rate")
+    }
     found = {}
     for metric, own in points.items():
         steps, values = np.array([*own], float), np.array([*own.values()], float)
-        ends = [np.array([end.get(step, math.nan) for step in own]) for end in band if metric == PASS_RATE]
+        ends = [np.array([end.get(step, math.nan) for step in own]) for end in bands.get(metric, ())]
         curve = plots.thin(plots.Curve(0, steps, values, *ends))
         found[metric] = Series(curve, float(values[-1]), sum(own.values()))
     return found

@@ -1,5 +1,4 @@
 import dataclasses
-import html.parser
 import json
 import re
 
@@ -7,6 +6,7 @@ import numpy as np
 import pytest
 from support import workdirs
 from support.chats import chat_tokenizer
+from support.pages import Page
 from support.runs import leave_plots_blank
 
 from mimo_jax.errors import UserError
@@ -15,22 +15,6 @@ from mimo_jax.report.charts import MAX_CHARTS
 from mimo_jax.report.html import write_report
 from mimo_jax.report.rollouts import read_rollouts, write_rollouts
 from mimo_jax.rl import types
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.attributes, self.pieces = [], [], []
-        self.source = path.read_bytes().decode()
-        self.feed(self.source)
-        self.text = " ".join(" ".join(self.pieces).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.pieces.append(data)
 
 
 def evaluation(stage, step, rate):

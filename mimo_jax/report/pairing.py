@@ -1,0 +1,162 @@
+"""Pairs two evaluations' tasks, and chooses a measure that means the same on both sides."""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from mimo_jax.report.evals import Answer
+from mimo_jax.report.evaluation import PASS_RATE, REWARD, UNNAMED_SET, Evaluation, Graders, values_of
+
+_SAMPLING_KEYS = ("eval.temperature", "rollout.top_p", "rollout.top_k", "rollout.max_new_tokens")
+_MAX_NAMED = 5
+
+
+class Measure(NamedTuple):
+    name: str
+    comparable: bool = True  # False if each side was graded in its own way.
+
+
+class Pair(NamedTuple):
+    """One task, with each side's rollouts and their mean."""
+
+    task: str
+    set: str
+    measure: Measure
+    a: float
+    b: float
+    answers_a: list[Answer]
+    answers_b: list[Answer]
+
+    @property
+    def difference(self) -> float:
+        return 0.0 if math.isclose(self.a, self.b, abs_tol=1e-12) else self.b - self.a
+
+
+def _same_reward(a: Graders, b: Graders) -> bool:
+    if a.reward and b.reward:
+        return a.reward == b.reward
+    return a.functions == b.functions or not (a.functions and b.functions)
+
+
+def _same_check(a: Graders, b: Graders) -> bool:
+    if a.check and b.check:
+        return a.check == b.check
+    return _same_reward(a, b) or bool(a.functions & b.functions)
+
+
+def _measures(a: Graders, b: Graders) -> list[Measure]:
+    checked = a.checked and b.checked
+    if checked and _same_check(a, b):
+        return [Measure(PASS_RATE)]
+    if _same_reward(a, b):
+        return [Measure(REWARD)]
+    shared = [Measure(f"score {name}") for name in sorted(a.functions & b.functions)]
+    return shared or [Measure(PASS_RATE if checked else REWARD, comparable=False)]
+
+
+def _merged(sets: Mapping[str, list[Answer]]) -> list[Answer]:
+    return [answer for own in sets.values() for answer in own]
+
+
+def paired(a: Evaluation, b: Evaluation) -> tuple[list[Pair], list[Pair]]:
+    """The pairs within each held-out set; and those over all sets, in which each task counts once."""
+
+    def pairs(task: str, name: str, of_a: list[Answer], of_b: list[Answer]) -> list[Pair]:
+        found = []
+        for measure in _measures(a.graders[of_a[0]["source"]], b.graders[of_b[0]["source"]]):
+            x, y = values_of(of_a, measure.name), values_of(of_b, measure.name)
+            if x and y:
+                found.append(Pair(task, name, measure, sum(x) / len(x), sum(y) / len(y), of_a, of_b))
+        return found
+
+    within, overall = [], []
+    for task, sets_a in a.tasks.items():
+        if not (sets_b := b.tasks.get(task)):
+            continue
+        shared = [name for name in sets_a if name in sets_b]
+        names = shared or [name for name in (*sets_a, *sets_b) if name != UNNAMED_SET]
+        overall += (merged := pairs(task, " = ".join(names), _merged(sets_a), _merged(sets_b)))
+        if not shared or len(sets_a) == len(sets_b) == 1:
+            within += merged
+        else:
+            within += [pair for name in shared for pair in pairs(task, name, sets_a[name], sets_b[name])]
+    return within, overall
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def notes(a: Evaluation, b: Evaluation, pairs: Sequence[Pair]) -> Iterator[str]:
+    """What a reader must know to trust the figures."""
+    yield from _on_graders(a, b, pairs)
+    tasks = {pair.task: pair for pair in pairs}
+    if ungraded := len(a.tasks.keys() & b.tasks.keys()) - len(tasks):
+        yield f"Left out, since a side has no reward for them: {counted(ungraded, 'task')}."
+    for letter, own, other in (("A", a, b), ("B", b, a)):
+        if alone := [sets for task, sets in own.tasks.items() if task not in other.tasks]:
+            names = collections.Counter(name for sets in alone for name in sets if name != UNNAMED_SET)
+            where = ", ".join(f"{count:,} in {name}" for name, count in names.most_common(_MAX_NAMED))
+            count = counted(len(alone), "task") + (where and f" ({where})")
+            yield f"Left out, since only {letter} has them: {count}."
+        yield from _on_side(letter, own, [own.tasks[task] for task in tasks])
+    for key in _SAMPLING_KEYS if a.config and b.config else ():
+        section, name = key.split(".")
+        x, y = ((side.config or {}).get(section, {}).get(name) for side in (a, b))
+        if x != y:
+            yield f"The sides sampled differently: {key} is {x} in A and {y} in B."
+
+
+def _on_side(letter: str, side: Evaluation, tasks: Sequence[Mapping[str, list[Answer]]]) -> Iterator[str]:
+    rollouts = [_merged(sets) for sets in tasks]
+    if repeated := sum([answer["member"] for answer in own].count(0) > 1 for own in rollouts):
+        count = counted(repeated, "task")
+        yield f"{letter} has {count} more than once. Each counts once, with all its rollouts."
+    answers = [answer for own in rollouts for answer in own]
+    if causes := collections.Counter(answer["failure"] for answer in answers if answer["failure"]):
+        commonest = " ".join(causes.most_common(1)[0][0].split())
+        yield (
+            f"{causes.total():,} of {letter}'s {counted(len(answers), 'rollout')} failed, most often with"
+            f' "{commonest:.100}". They count as not passed, and have no reward.'
+        )
+    if cut := sum(answer["finish"] == "length" for answer in answers):
+        yield f"{cut:,} of {letter}'s {counted(len(answers), 'rollout')} reached the token limit."
+    if side.selected:
+        yield f"{letter} was selected by its pass rate on these tasks, so that rate is optimistic."
+
+
+def _on_graders(a: Evaluation, b: Evaluation, pairs: Sequence[Pair]) -> Iterator[str]:
+    def named(graders: Graders) -> str:
+        return graders.reward or ",".join(sorted(graders.functions)) or "unnamed"
+
+    sources = dict.fromkeys((pair.answers_a[0]["source"], pair.answers_b[0]["source"]) for pair in pairs)
+    said = []
+    for x, y in ((a.graders[of_a], b.graders[of_b]) for of_a, of_b in sources):
+        if not _same_reward(x, y):
+            said.append(f"The rewards differ: {named(x)} in A, and {named(y)} in B.")
+        if x.checked != y.checked:
+            said.append(f"Only {'A' if x.checked else 'B'} has a check, so pass rates are not compared.")
+        elif x.checked and not _same_check(x, y):
+            said.append(f"The checks differ: {x.check or named(x)} in A, and {y.check or named(y)} in B.")
+    yield from list(dict.fromkeys(said))[: 2 * _MAX_NAMED]
+    if not all(pair.measure.comparable for pair in pairs):
+        yield "Sides that share no grader get no verdict. Evaluate both models with one reward."
+    if regraded := len({pair.task for pair in pairs if pair.measure.comparable and _is_regraded(pair)}):
+        yield (
+            f"On {counted(regraded, 'task')} both sides gave the same answer, and it was graded differently."
+            " The grader is random, or has changed under the same name."
+        )
+
+
+def _is_regraded(pair: Pair) -> bool:
+    """Only reward functions' answers count, since an environment grades more than the text."""
+
+    def grades(answers: Sequence[Answer]) -> dict[str, list[float]]:
+        plain = (x for x in answers if x["completion"] and any("/" not in name for name in x["scores"]))
+        return {x["completion"]: values_of([x], pair.measure.name) for x in plain}
+
+    if {x["completion"] for x in pair.answers_a}.isdisjoint(x["completion"] for x in pair.answers_b):
+        return False
+    of_a = grades(pair.answers_a)
+    return any(of_a.get(text, values) != values for text, values in grades(pair.answers_b).items())
