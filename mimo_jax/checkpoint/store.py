@@ -288,13 +288,13 @@ def prune(workdir: epath.PathLike, rule: CheckpointConfig) -> None:
 
 def is_workdir(source: str) -> bool:
     """Whether `source` is `DIR` or `DIR@…` for a workdir, rather than a Hugging Face model."""
-    stored = epath.Path(_split(source)[0]) / "config.json"
+    stored = epath.Path(split_source(source)[0]) / "config.json"
     with storage.explained("read", stored):
         keys = storage.read_json(stored) if stored.exists() else {}
     return "config" in keys and "model_type" not in keys
 
 
-def _split(source: str) -> tuple[str, str]:
+def split_source(source: str) -> tuple[str, str]:
     """A folder, and what follows its `@`. A name that exists as it stands is not split."""
     source = os.path.expanduser(source)
     folder, _, place = source.rpartition("@")
@@ -303,7 +303,7 @@ def _split(source: str) -> tuple[str, str]:
 
 
 def names_best(source: str) -> bool:
-    return _split(source)[1] == _BEST
+    return split_source(source)[1] == _BEST
 
 
 def could_name(source: str, checkpoint: str) -> bool:
@@ -316,7 +316,7 @@ def could_name(source: str, checkpoint: str) -> bool:
 
 def find_checkpoint(source: str) -> Checkpoint:
     """The newest checkpoint that fits `DIR`, `DIR@STEP`, `DIR@STAGE`, `DIR@STAGE:STEP` or `DIR@best`."""
-    workdir, place = _split(source)
+    workdir, place = split_source(source)
     storage.read_run(workdir)
     whole = list_checkpoints(workdir)
     if not whole:

@@ -220,8 +220,16 @@ def _serve(call: Invocation) -> None:
 def _report(call: Invocation) -> None:
     if not call.operands:
         raise UserError("report needs one or more workdirs: mimo-jax report DIR…")
-    out = call.flags.get("out")  # A shell leaves the ~ of --out=~/x as it is.
-    print(mimo_jax.write_report(call.operands, os.path.expanduser(out) if out else None))
+    from mimo_jax.report.html import make_report
+
+    report = make_report(call.operands, call.flags.get("out") or None)
+    if report.summary:  # Scripts take the standard output for the page's path.
+        print(report.summary, file=sys.stderr)
+    if call.flags.get("json"):
+        comparisons = [each.as_dict() for each in report.comparisons]
+        _print_rows([{"path": str(report.path), "comparisons": comparisons}], indent=2)
+    else:
+        print(report.path)
 
 
 _PROMPTING = ("source", "system_prompt", "prompt_format", "prompt_template", "chat_template_kwargs")
@@ -272,6 +280,10 @@ COMMANDS = {
         _export, "Write a Hugging Face folder.", ("model", "out"), ("dtype", "layout", "carry")
     ),
     "report": Command(
-        _report, "Write report.html for a run, or compare several.", (), ("out",), operands="DIR…"
+        _report,
+        "Write report.html for a run, or compare several task by task, each with the first.",
+        (),
+        ("out", "json"),
+        operands="DIR[@STEP|@best]…",
     ),
 }

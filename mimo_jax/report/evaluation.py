@@ -56,7 +56,7 @@ def values_of(rollouts: Sequence[Answer], measure: str) -> list[float]:
 
 
 def locate(source: epath.PathLike) -> Location:
-    folder, place = store._split(os.fspath(source))
+    folder, place = store.split_source(os.fspath(source))
     path = epath.Path(folder)
     with storage.explained("read", path):
         is_workdir = bool(place) or (path / "config.json").exists()

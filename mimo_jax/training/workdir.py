@@ -11,6 +11,7 @@ from flax.traverse_util import flatten_dict
 from mimo_jax import mesh, progress, storage
 from mimo_jax.checkpoint import huggingface, store
 from mimo_jax.config.root import Config
+from mimo_jax.data.held_rows import is_in_memory
 from mimo_jax.errors import UserError
 from mimo_jax.report.metrics import read_metrics
 from mimo_jax.sections import plain, to_json
@@ -49,10 +50,10 @@ def note_saved(checkpoint: store.Checkpoint) -> None:
 
 
 def _is_object(value: Any) -> bool:
-    """Whether JSON holds only its name, as for a function."""
+    """Whether JSON holds only its name, as for a function or for rows."""
     if isinstance(value, list | tuple):
         return any(map(_is_object, value))
-    return not isinstance(value, str | int | float | None)
+    return is_in_memory(value) or not isinstance(value, str | int | float | None)
 
 
 def _write(workdir: epath.Path, run: dict[str, Any]) -> None:
