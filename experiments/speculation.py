@@ -55,7 +55,7 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     run = stored_config(model.checkpoint)
     sampling = run.rollout.sampling
     count = (flags.repeats + 1) * max(round_up(flags.prompts, batch) for batch in flags.batches)
-    names = filter(None, [run.data.eval, *flags.data])
+    names = [*run.data.held_out.values(), *flags.data]
     tasks = {harness.public_name(name): held_out(model, run, name, count) for name in names}
     longest = max(len(request.prompt) for requests in tasks.values() for request in requests)
     usual = sorted({max(model.drafter.block // 2, 2), model.drafter.block})
@@ -93,7 +93,7 @@ def held_out(model: ModelSource, run: Config, source: str, count: int) -> list[R
         run.rollout.sampling,
         {key: getattr(run.data, key) for key in ("system_prompt", "prompt_format")},
     )
-    columns = run.data.columns if source == run.data.eval else None
+    columns = run.data.columns if source in run.data.held_out.values() else None
     tasks = load_tasks(source, columns=columns, split="test", **options)[:count]
     assert model.card.tokenizer is not None
     prompts = encode_tasks(tasks, model.card.tokenizer, run.rollout.max_prompt_tokens, None)

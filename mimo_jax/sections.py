@@ -78,6 +78,10 @@ def _parse(text: str, kind: Any) -> Any:
     return _WORDS.get(stripped.lower(), str(text))
 
 
+def _is_mapping(value: Any) -> bool:
+    return value.lstrip().startswith("{") if isinstance(value, FlagText) else isinstance(value, dict)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Reader:
     root: type
@@ -87,9 +91,10 @@ class _Reader:
 
     def value(self, value: Any, kind: Any, key: str) -> Any:
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-        if origin in (types.UnionType, typing.Union):  # Always `X | None`.
+        if origin in (types.UnionType, typing.Union):  # `X | None`, or `X | dict[str, X] | None`.
             absent = value is None or (isinstance(value, FlagText) and value.lower() in ("", "none", "null"))
-            return None if absent else self.value(value, arguments[0], key)
+            is_named = len(arguments) > 2 and _is_mapping(value)
+            return None if absent else self.value(value, arguments[is_named], key)
         if origin is Annotated:
             return self.value(self._convert(value, arguments[1], key), arguments[0], key)
         if isinstance(value, FlagText):

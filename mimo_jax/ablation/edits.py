@@ -38,7 +38,7 @@ def _asked_for(name: str, config: Mapping[str, Any]) -> str:
         naming = (x for x in jax.tree.leaves(config) if isinstance(x, str) and stem in x)
         return json.dumps(sorted({text.rpartition(":")[0] for text in naming}))
     section = name.rpartition(".")[0]
-    deciding = _OF_TASKS if section.endswith("data") else (*_OF_TEXT, f"{section}.column")
+    deciding = _OF_TASKS if section.endswith(("data", "data.eval")) else (*_OF_TEXT, f"{section}.column")
     return json.dumps(
         {key: x for key, x in config.items() if key == name or unsourced(key).startswith(deciding)},
         sort_keys=True,

@@ -110,7 +110,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         *path, last = key.split(".")
         section = values
         for name in path:
-            if section.get(name) is None:
+            replaced = name == "eval" and _replaces_one_set(key, overrides or {})
+            if section.get(name) is None or (replaced and not isinstance(section[name], dict)):
                 section[name] = {}
             section = section[name]
             if not isinstance(section, dict):
@@ -121,6 +122,16 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     # This is not a field, so two configs are equal, and are stored alike, however their values were given.
     object.__setattr__(config, "_overridden", overridden_keys(source) | set(overrides or ()))
     return config
+
+
+def _replaces_one_set(key: str, overrides: Mapping[str, Any]) -> bool:
+    """Whether `key` is `data.eval.NAME`, which takes the place of a config's one held-out set."""
+    outer = key.rpartition(".")[0]
+    if not f".{outer}".endswith(".data.eval"):
+        return False
+    if outer in overrides:
+        raise UserError(f"{outer} and {key} are both given; name every held-out set, as {outer}.NAME")
+    return True
 
 
 def overridden_keys(config: ConfigSource) -> frozenset[str]:

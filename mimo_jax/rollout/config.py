@@ -8,7 +8,7 @@ from mimo_jax.agents.config import AgentConfig
 from mimo_jax.data.held_rows import DataKey
 from mimo_jax.data.row_options import RowOptions
 from mimo_jax.envs.registry import EnvConfig
-from mimo_jax.errors import UserError, at_least
+from mimo_jax.errors import UserError, at_least, require_plain_names
 from mimo_jax.judges.config import JudgeConfig
 from mimo_jax.rollout.grading.config import GradingConfig
 from mimo_jax.rollout.penalties.config import PenaltyConfig
@@ -19,7 +19,7 @@ from mimo_jax.sandbox.load import SandboxConfig
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
     train: DataKey | None = None
-    eval: DataKey | None = None
+    eval: DataKey | dict[str, DataKey | None] | None = None  # One held-out set, or several by name.
     transcripts: DataKey | None = None  # What SFT learns, in place of the answers of `train`.
     eval_transcripts: DataKey | None = None
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -32,6 +32,13 @@ class DataConfig:
     def __post_init__(self) -> None:
         # A flag gives "false" as text. The parsed value is kept, so that the stored config has it too.
         object.__setattr__(self, "chat_template_kwargs", self.row_options.chat_template_kwargs)
+        require_plain_names("eval", self.eval if isinstance(self.eval, dict) else ())
+
+    @property
+    def held_out(self) -> dict[str | None, str]:
+        """The held-out sets in the order of their names. One that has no name is under None."""
+        named = self.eval.items() if isinstance(self.eval, dict) else [(None, self.eval)]
+        return {name: data for name, data in sorted(named, key=lambda pair: str(pair[0])) if data is not None}
 
     @property
     def row_options(self) -> RowOptions:

@@ -134,21 +134,24 @@ class MopdFeed(RolloutFeed):
 
     def held_out_metrics(self, samples: list[Sample], models: Models) -> dict[str, float]:
         """log π − log π_teacher over the whole vocabulary, averaged over the student's own tokens."""
-        gaps = {}  # By source, each prompt's sum and its number of tokens.
-        for name, teacher in self._stage.references().items():
-            own = [sample for sample in samples if sample.source == name]
-            pair = models.policy, models.references[teacher]
-            ours, theirs = (rollout_logprobs(model, own, models.sampler, False) for model in pair)
-            groups = [np.concatenate(a) - np.concatenate(b) for a, b in zip(ours, theirs, strict=True)]
-            if any(map(len, groups)):
-                gaps[name] = np.array([(x.sum(dtype=np.float64), len(x)) for x in groups])
+        gaps, teachers = {}, self._stage.references()  # By set, each prompt's sum and its number of tokens.
+        for each, own in self.run.by_set(samples).items():
+            if each.source in teachers:
+                pair = models.policy, models.references[teachers[each.source]]
+                ours, theirs = (rollout_logprobs(model, own, models.sampler, False) for model in pair)
+                groups = [np.concatenate(a) - np.concatenate(b) for a, b in zip(ours, theirs, strict=True)]
+                if any(map(len, groups)):
+                    gaps[each] = np.array([(x.sum(dtype=np.float64), len(x)) for x in groups])
         if not gaps:
             return {}
-        metrics = {
-            f"source/{name}/reverse_kl": _ratio(x)[0] for name, x in gaps.items() if self.config.sources
-        }
-        mean, error = _ratio(np.concatenate([*gaps.values()]))
-        return metrics | {"reverse_kl": mean, "reverse_kl_error": error}
+        metrics, labels = {}, self.run.set_labels
+        for name in dict.fromkeys(each.source for each in gaps) if self.config.sources else ():
+            of_source = np.concatenate([x for each, x in gaps.items() if each.source == name])
+            metrics[f"source/{name}/reverse_kl"] = _ratio(of_source)[0]
+        parts = {f"set/{labels[each]}/": x for each, x in gaps.items() if labels}
+        for prefix, prompts in (parts | {"": np.concatenate([*gaps.values()])}).items():
+            metrics[f"{prefix}reverse_kl"], metrics[f"{prefix}reverse_kl_error"] = _ratio(prompts)
+        return metrics
 
     def write_extras(self, folder: epath.Path) -> None:
         """Groups that wait for a step are rolled out again after a restart."""

@@ -72,7 +72,7 @@ class Sft(Stage[SftConfig]):
         return step >= self.steps or (enough is not None and pass_rate is not None and pass_rate >= enough)
 
     def keys_that_read_passes(self, source: SourceConfig) -> list[str]:
-        stops_early = self.options.until_pass_rate is not None and source.data.eval
+        stops_early = self.options.until_pass_rate is not None and source.data.held_out
         return [self.key("until_pass_rate")] if stops_early else []
 
     def check_keys(self) -> None:
@@ -81,7 +81,7 @@ class Sft(Stage[SftConfig]):
             raise UserError(
                 "a pointer learns from a fixed policy; set sft.draft_weight=0, and set draft.steps"
             )
-        evaluates = self.eval_every and any(source.data.eval for source in self.config.mixture.values())
+        evaluates = self.eval_every and any(source.data.held_out for source in self.config.mixture.values())
         if self.steps and self.options.until_pass_rate is not None and not evaluates:
             raise UserError(
                 "sft.until_pass_rate needs data.eval and sft.eval_every; set them, or set it to None"

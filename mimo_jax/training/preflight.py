@@ -30,7 +30,7 @@ def dry_run(config: ConfigSource) -> dict[str, Any]:
 
     Returns:
       JSON with the resolved `config` and, for each source, its first rendered prompt and the reward that
-      the row's own answer earns.
+      the row's own answer earns. `overlap` has the held-out sets with prompts that occur in training too.
 
     Raises:
       UserError: For whatever would stop the run before its first step.
@@ -49,6 +49,8 @@ def dry_run(config: ConfigSource) -> dict[str, Any]:
     if setup.model.folder is not None:
         huggingface.check_params(setup.model.folder, setup.model.card.config)
     shown = {"sources": tried} if config.sources else tried.get(ONLY_SOURCE, {})
+    if setup.overlaps:
+        shown = shown | {"overlap": {key: each._asdict() for key, each in setup.overlaps.items()}}
     return {"config": to_json(setup.config), **({"text_tokens": texts} if texts else {}), **shown}
 
 
@@ -61,8 +63,9 @@ def _tried(setup: Setup, source: str) -> dict[str, Any]:
     if source not in setup.train:
         return shown
     first, (completion, score) = setup.train[source][0], setup.try_reward(source)
+    sizes: dict[Any, Any] = {x.name: len(own) for x, own in setup.held_out.items() if x.source == source}
     return shown | {
-        "rows": {"train": len(setup.train[source]), "eval": len(setup.held_out.get(source, ()))},
+        "rows": {"train": len(setup.train[source]), "eval": sizes.pop(None, sizes or 0)},
         "prompt": render_task(first.task, setup.tokenizer),
         "prompt_tokens": len(first.tokens),
         "completion": completion,

@@ -12,7 +12,7 @@ from mimo_jax.training.vocabulary import check_alphabet, task_texts
 
 
 def prompts_of(run: RunInputs, source: Source, key: str, needs: Need, tasks: list[Task]) -> list[Prompt]:
-    """`key` is "data.train" or "data.eval"."""
+    """`key` is "data.train", or that of a held-out set."""
     config, answer = run.config, learns_rows_answers(source.config, needs)
     check_alphabet(config.model, ((task.origin, "".join(task_texts(task, answer))) for task in tasks))
     limit = config.rollout.max_prompt_tokens

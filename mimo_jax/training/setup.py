@@ -22,6 +22,8 @@ from mimo_jax.data.corpus import text_of
 from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.fingerprints import released_fingerprint
 from mimo_jax.data.held_rows import without_rows
+from mimo_jax.data.overlap import Hashes, Overlap, chat_hashes, overlaps, task_hashes
+from mimo_jax.data.prompts import Prompt
 from mimo_jax.data.readers import name_of
 from mimo_jax.data.tasks import fingerprint
 from mimo_jax.envs import Score
@@ -37,7 +39,7 @@ from mimo_jax.rollout.sources import Source
 from mimo_jax.shapes import ceil_div
 from mimo_jax.stages.base import Need, Stage
 from mimo_jax.stages.demonstrations import Demonstration, demonstrations
-from mimo_jax.stages.inputs import RunInputs
+from mimo_jax.stages.inputs import HeldOutSet, RunInputs
 from mimo_jax.training import models
 from mimo_jax.training.config_plugins import load_plugins, plugin_specs
 from mimo_jax.training.prompts import check_room, prompts_of
@@ -55,6 +57,7 @@ class Setup(RunInputs):
     mesh: Mesh
     teachers: Mapping[str, ModelSource]  # By the names that the config gives them.
     started_from: str | None = None  # Under `then`: the identity of the run whose model it takes.
+    overlaps: dict[str, Overlap] = dataclasses.field(default_factory=dict)  # By the held-out set's key.
     # By source: for its training prompts, or else its transcripts, whether they are raw text.
     _raw: dict[str, set[bool]] = dataclasses.field(default_factory=dict)
     _released_hashes: dict[str, Callable[[], str | None]] = dataclasses.field(default_factory=dict)
@@ -163,14 +166,16 @@ def prepare(
     )
     models.check_drafter(config, model.card.config, setup.drafter)
     setup.hashes.update({f"teacher {name}": models.identity(each) for name, each in teachers.items()})
+    chats: dict[str, list[Hashes]] = {}
     for name, source in sources.items():
         _add_tasks(setup, source, tasks[name])
-        _add_transcripts(setup, source)
+        chats |= _add_transcripts(setup, source)
         if Need.TEACHER_SCORES in config.needs(source.config):
             _check_teacher(setup, source)
     for stage in config.stages.values():
         stage.open_data(setup)
     _add_code_hashes(setup)
+    _add_overlaps(setup, chats)
     return dataclasses.replace(setup, config=without_rows(config))  # It is sent to every host.
 
 
@@ -193,6 +198,7 @@ def _check_meshes(model: ModelSource, precision: Precision, mesh: Mesh, rollout_
 
 def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> None:
     config, name = setup.config, source.name
+    sets = {(each := HeldOutSet(name, own)).key: each for own in source.config.data.held_out}
     for key, rows in tasks.items():
         with config.about_source(name):
             prompts = prompts_of(setup, source, key, config.needs(source.config), rows)
@@ -200,14 +206,15 @@ def _add_tasks(setup: Setup, source: Source, tasks: dict[str, list[Task]]) -> No
             setup.train[name] = prompts
             setup._raw[name] = {isinstance(prompt.task.prompt, str) for prompt in prompts}
         else:
-            setup.held_out[name] = prompts[: config.eval.limit]
+            setup.held_out[sets[key]] = prompts[: config.eval.limit]
         key, options = config.source_key(name, key), source.config.data.row_options
         setup.hashes[key] = fingerprint(rows)
         setup._released_hashes[key] = functools.partial(released_fingerprint, rows, options)
 
 
-def _add_transcripts(setup: Setup, source: Source) -> None:
-    config, name = setup.config, source.name
+def _add_transcripts(setup: Setup, source: Source) -> dict[str, list[Hashes]]:
+    """Returns their prompts, by config key."""
+    config, name, chats = setup.config, source.name, {}
     data = config.mixture[name].data
     needs, drops = config.needs(source.config), data.overlong == "drop"
 
@@ -223,12 +230,36 @@ def _add_transcripts(setup: Setup, source: Source) -> None:
         if key == "data.transcripts":
             setup._raw.setdefault(name, {transcript.raw for transcript in transcripts})
         setup.hashes[config.source_key(name, key)] = fingerprint(rows)
+        chats[config.source_key(name, key)] = [chat_hashes(t.messages, t.origin) for t in transcripts]
         return shown
 
     if data.transcripts is not None and needs & (Need.ANSWERS | Need.PREFIXES):
         setup.transcripts[name] = read("data.transcripts", data.transcripts, "train")
     if data.eval_transcripts is not None and Need.EVAL_TRANSCRIPTS in needs:
         setup.held_out_transcripts[name] = read("data.eval_transcripts", data.eval_transcripts, "test")
+    return chats
+
+
+def _add_overlaps(setup: Setup, chats: dict[str, list[Hashes]]) -> None:
+    """Compares each held-out set with all sources' training data, since one model learns them all."""
+
+    def hashed(source: str, prompts: list[Prompt]) -> Iterator[Hashes]:
+        template = setup.sources[source].config.data.prompt_template
+        return (task_hashes(prompt.task, template) for prompt in prompts)
+
+    key_of = setup.config.source_key
+    held_out = {key_of(x.source, x.key): [*hashed(x.source, own)] for x, own in setup.held_out.items()}
+    held_out |= {key: own for key, own in chats.items() if key.endswith("eval_transcripts")}
+    rows = {
+        key_of(name, "data.train"): hashed(name, own)
+        for name, own in setup.train.items()
+        # Transcripts take the place of the rows in SFT.
+        if name not in setup.transcripts or Need.TASKS in setup.config.needs(setup.sources[name].config)
+    }
+    transcripts = {key: own for key, own in chats.items() if key not in held_out}
+    setup.overlaps.update(overlaps(held_out, {**rows, **transcripts}))
+    for key, overlap in setup.overlaps.items():
+        say(f"{key}: {overlap}")
 
 
 def _check_teacher(setup: Setup, source: Source) -> None:
@@ -243,7 +274,8 @@ def _check_teacher(setup: Setup, source: Source) -> None:
 
 
 def _insets(setup: Setup, source: str) -> Iterator[Inset]:
-    for prompt in (*setup.train.get(source, ()), *setup.held_out.get(source, ())):
+    held_out = (x for each, own in setup.held_out.items() if each.source == source for x in own)
+    for prompt in (*setup.train.get(source, ()), *held_out):
         yield from prompt.media
     for shown in setup.transcripts.get(source, ()):
         yield from (inset for context in shown.contexts for inset in context.media)

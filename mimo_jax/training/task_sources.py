@@ -12,10 +12,11 @@ from mimo_jax.rollout.pools.load import check_pool
 from mimo_jax.rollout.sources import Source
 from mimo_jax.rollout.tasks import read_tasks
 from mimo_jax.stages.base import Need
+from mimo_jax.stages.inputs import HeldOutSet
 
 
 def open_sources(config: Config) -> tuple[dict[str, Source], dict[str, dict[str, list[Task]]]]:
-    """By name, the sources, and their tasks under "data.train" and "data.eval"."""
+    """By name, the sources, and their tasks under the keys that name them, such as "data.train"."""
     if not config.stages:
         raise UserError("steps, sft.steps and every other stage's steps are all 0; give one of them some")
     load_sinks(config.log)
@@ -71,10 +72,11 @@ def _require_check(config: Config, source: Source) -> None:
 def _load_tasks(config: Config, source: Source) -> dict[str, list[Task]]:
     data, agents, tasks = config.mixture[source.name].data, source.agents, {}
     needs = config.needs(source.config)
-    for key, rows, split in (("data.train", data.train, "train"), ("data.eval", data.eval, "test")):
+    held_out = {HeldOutSet(source.name, name).key: rows for name, rows in data.held_out.items()}
+    for key, rows in {"data.train": data.train, **held_out}.items():
         if rows is not None:
-            tasks[key] = read_tasks(rows, split, agents, data.row_options)
-            if agents is None and (Need.REWARDS in needs or key == "data.eval"):
+            tasks[key] = read_tasks(rows, "test" if key in held_out else "train", agents, data.row_options)
+            if agents is None and (Need.REWARDS in needs or key in held_out):
                 source.reward.check(tasks[key])
     if Need.GRADING in needs:
         source.grader.check(tasks["data.train"])
