@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from mimo_jax import progress
-from mimo_jax.report.evals import answers_of, eval_path, write_answers
+from mimo_jax.report.evals import answers_of, eval_path, with_graders, write_answers
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.rewards import Progress
@@ -33,7 +33,7 @@ def evaluate(stage: Stage[Any], feed: Feed, models: Models, step: int, workdir: 
             apart = _pass_metrics(stage.config, own, by_source=False)
             metrics |= {f"set/{labels[each]}/{name}": x for name, x in apart.items()}
     if answers:
-        write_answers(eval_path(workdir, stage.name, step), answers)
+        write_answers(eval_path(workdir, stage.name, step), with_graders(answers, feed.run.sources))
     metrics |= feed.held_out_metrics(samples, models)
     if shown := _figures(metrics, ""):
         sets = (f"; {x}: {text}" for x in labels.values() if (text := _figures(metrics, f"set/{x}/")))
