@@ -13,6 +13,7 @@ from mimo_jax.loaded.devices import DeviceModel
 from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.losses.supervised import supervised_examples
 from mimo_jax.rl.types import Context
+from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.engine import Engine
 
 
@@ -59,6 +60,15 @@ class LoadedModel:
         self._devices.publish(to_sampler)
         if not (self.engine.busy and self.engine.version == version):
             self.engine.restart(version)
+
+    def resize(self, capacity: Capacity) -> None:
+        """Replaces the engine and its caches, in whatever state they are, by new ones of these sizes."""
+        vars(self).pop("engine", None)
+        self._devices.sample("resize", capacity)
+
+    def release(self) -> None:
+        """Frees the weights and the caches at once, whoever still refers to the model or its engine."""
+        self._devices.release()
 
     def score(self, examples: Examples, shape: BatchShape | None = None) -> list[Scored]:
         """Packs the examples, and returns the scores of their targets: by default, log-probabilities."""

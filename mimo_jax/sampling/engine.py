@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mimo_jax import progress
 from mimo_jax.errors import Diverged
 from mimo_jax.rl.media import within
 from mimo_jax.rl.types import Context
@@ -23,7 +24,7 @@ from mimo_jax.sampling.media import Embeddings
 from mimo_jax.sampling.offload import Mover
 from mimo_jax.sampling.pool import PagePool
 from mimo_jax.sampling.replica import Chunk, Replica
-from mimo_jax.sampling.requests import Request, Update, Usage
+from mimo_jax.sampling.requests import Request, Sampling, Update, Usage
 from mimo_jax.sampling.slots import MAX_ALTERNATIVES, TICK_STEPS, Emitted, Slots
 from mimo_jax.sampling.tuning import Tuner
 from mimo_jax.shapes import ceil_div
@@ -136,6 +137,20 @@ class Engine:
         finally:
             if groups:  # A tick failed, or the caller stopped iterating.
                 self.clear()
+
+    def warm_up(self) -> None:
+        """Runs each width of batch once, so that later requests do not wait for the compiler.
+
+        Media, sequences that pause, and a tuner's further blocks still compile when they first occur.
+        """
+        capacity = self.capacity
+        counts = dict.fromkeys((1, *(capacity.lanes * width for width in capacity.widths)))
+        request = Request([0, 0][: capacity.max_tokens - 1], Sampling(1), replay=False)
+        with progress.bar("compile", len(counts), transient=True) as advance:
+            for count in counts:
+                list(self.generate([request] * count))
+                advance()
+        self._devices.move(np.full(capacity.lanes * capacity.slots, -1, np.int32))
 
     def _check(self, request: Request) -> None:
         tokens, vocabulary = request.tokens, self.spec.model.vocab_size

@@ -83,8 +83,23 @@ class Replica:
         if self.converts(weights):
             self._weights = self._converter(weights)(self.spec, self._source(weights), self._weights)
         if not self._caches:
-            state, prompts = self._allocate(self.spec, *self._sizes)
-            self._caches = {"pages": state.pages, "slots": state.rings, "prompts": prompts}
+            self._make_caches()
+
+    def resize(self, capacity: Capacity) -> None:
+        """Starts again with empty caches of these sizes, which need a new engine. The weights stay."""
+        self.capacity, self._caches = capacity, {}  # Frees the old caches first.
+        self.host = HostStore(self.spec, self._mesh, capacity.lanes)
+        self._make_caches()
+
+    def _make_caches(self) -> None:
+        state, prompts = self._allocate(self.spec, *self._sizes)
+        self._caches = {"pages": state.pages, "slots": state.rings, "prompts": prompts}
+
+    @property
+    def weights(self) -> Weights:
+        """Those that it samples from, which may be repacked."""
+        assert self._weights is not None
+        return self._weights
 
     def _needed(self, weights: Weights) -> Weights:
         return weights if self.spec.drafter else Weights(weights.backbone)

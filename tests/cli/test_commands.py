@@ -6,8 +6,8 @@ import pytest
 from support import runs
 
 import mimo_jax
-from mimo_jax import inference
 from mimo_jax.cli import commands
+from mimo_jax.inference import scoring
 from mimo_jax.loaded.model import LoadedModel
 
 STOP = 1
@@ -112,9 +112,9 @@ def test_rows_are_scored_tightly_packed_and_in_their_order(project, monkeypatch)
         return found
 
     monkeypatch.setattr(LoadedModel, "score", counted)
-    monkeypatch.setattr(inference, "_SCORE_WIDTH", 64)
+    monkeypatch.setattr(scoring, "_SCORE_WIDTH", 64)
     for group_tokens, count in ((1000, 4), (150, 5)):  # In all, the rows fill four passes exactly.
-        monkeypatch.setattr(inference, "_GROUP_TOKENS", group_tokens)
+        monkeypatch.setattr(scoring, "_GROUP_TOKENS", group_tokens)
         passes.clear()
         np.testing.assert_allclose(np.hstack(scores(model, rows)[2:6]), np.hstack(alone), atol=1e-5)
         assert passes == [64] * count
@@ -126,7 +126,7 @@ def test_numbers_that_json_lacks_are_printed_as_null(capsys):
 
 
 def test_a_long_row_is_padded_by_less_than_half():
-    widths = {tokens: inference._score_width(tokens) for tokens in range(1025, 20_000)}
+    widths = {tokens: scoring._score_width(tokens) for tokens in range(1025, 20_000)}
     assert all(tokens <= width < 1.5 * tokens for tokens, width in widths.items())
     assert len(set(widths.values())) <= 12
 

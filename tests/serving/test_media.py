@@ -171,7 +171,8 @@ def test_sample_takes_files_beside_its_prompt(folder, tmp_path):
     for kind, content in files.items():
         (tmp_path / kind).write_bytes(content)  # Their names say nothing of their formats.
     flags = [f"--model={folder / 'model'}", "--prompt=?", *(f"--{kind}={tmp_path / kind}" for kind in files)]
-    with mock.patch("mimo_jax.inference._load", return_value=mock.Mock(engine=(engine := mock.Mock()))):
+    with mock.patch("mimo_jax.inference.opened.Opened._load") as load:
+        engine = load.return_value.engine
         engine.generate.return_value = []
         assert runs.run("sample", *flags, f"--image={folder / 'private.png'}").status == 0
     ((request,),) = engine.generate.call_args.args

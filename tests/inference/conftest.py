@@ -1,0 +1,1 @@
+from support.runs import project  # noqa: F401
