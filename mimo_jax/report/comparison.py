@@ -57,8 +57,8 @@ class Difference(NamedTuple):
         difference, low, high = map(self.change, (self.difference, self.low, self.high))
         return (
             f"{self.measure} on {counted(self.tasks, 'task')}: A {self.level(self.a)},"
-            f" B {self.level(self.b)}, difference {difference}{self.unit} (95% interval {low} to {high}):"
-            f" {self.verdict}. B won {self.won:,}, lost {self.lost:,}, tied {self.tied:,}."
+            f" B {self.level(self.b)}. B won {self.won:,}, lost {self.lost:,}, tied {self.tied:,}.\n"
+            f"  Difference {difference}{self.unit} (95% interval {low} to {high}): {self.verdict}."
         )
 
 
@@ -87,7 +87,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         lines = [f"A: {self.a}", f"B: {self.b}", *(f"Held-out {each}" for each in self.overall)]
-        lines += [f"  {each.set}, {each}" for each in self.shown_sets]
+        lines += [f"{each.set}: {each}" for each in self.shown_sets]
         return page.printable("\n".join([*lines, *self.notes]))
 
     def _repr_html_(self) -> str:

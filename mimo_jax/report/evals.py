@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from etils import epath
 
@@ -11,9 +11,9 @@ from mimo_jax import storage
 from mimo_jax.data.fingerprints import digest_of
 from mimo_jax.data.readers import file_rows
 from mimo_jax.data.rows import Row, check_version, fold, is_blank, parsed
-from mimo_jax.envs import Reward
 from mimo_jax.envs.fields import as_number
 from mimo_jax.errors import UserError
+from mimo_jax.report.graders import with_graders as with_graders
 from mimo_jax.report.strict_json import as_text, finite, line_of, text_or_none
 from mimo_jax.rl.types import Sample
 
@@ -25,14 +25,6 @@ _FILE_NAME = re.compile(r"(\w+)-([0-9]{6,})\.jsonl")
 _TEXTS = ("set", "source", "task", "origin", "prompt", "answer", "completion", "finish", "reasons", "failure")
 _TEXTS_OF_GRADERS = ("rewarded_by", "checked_by")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-
-
-class _Source(Protocol):
-    """What `with_graders` reads of a `rollout.sources.Source`."""
-
-    config: Any
-    reward: Reward
-    pass_reward: float
 
 
 def answers_of(samples: Iterable[Sample], held_out_set: str | None = None) -> list[Answer]:
@@ -66,22 +58,6 @@ def answers_of(samples: Iterable[Sample], held_out_set: str | None = None) -> li
             }
             answers.append(shared | own)
     return answers
-
-
-def with_graders(answers: Iterable[Answer], sources: Mapping[str, _Source]) -> list[Answer]:
-    """Names each answer's reward and check, so that a comparison knows whether two sides share them."""
-    graders = {name: _graders(source) for name, source in sources.items()}
-    return [answer | graders[answer["source"]] for answer in answers]
-
-
-def _graders(source: _Source) -> dict[str, str | None]:
-    if (environment := source.config.env.name) is not None:
-        name = f"the environment {environment.rpartition(':')[2]}"
-        return {"rewarded_by": name, "checked_by": f"{name} >= {source.pass_reward:g}"}
-    reward = source.reward
-    terms = sorted(f.name if f.weight == 1 else f"{f.name}*{f.weight:g}" for f in reward.functions)
-    check = reward.deciding and f"{reward.deciding} >= {reward.pass_reward:g}"
-    return {"rewarded_by": ",".join(terms) or None, "checked_by": check}
 
 
 def write_answers(path: epath.PathLike, answers: Iterable[Answer]) -> None:

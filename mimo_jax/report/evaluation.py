@@ -13,6 +13,7 @@ from mimo_jax.data.rows import checked_row
 from mimo_jax.errors import UserError
 from mimo_jax.report import evals
 from mimo_jax.report.evals import Answer
+from mimo_jax.report.graders import Graders
 from mimo_jax.rl.types import ONLY_SOURCE
 
 PASS_RATE, REWARD = "pass rate", "reward"  # Any other measure is "score NAME".
@@ -26,15 +27,6 @@ class Location(NamedTuple):
     path: epath.Path
     place: str  # What follows the `@`.
     is_workdir: bool
-
-
-class Graders(NamedTuple):
-    """What graded the rollouts of one source. A file of the user's own may name neither function."""
-
-    reward: str | None
-    check: str | None
-    functions: frozenset[str]  # The reward functions that gave a score.
-    checked: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -119,13 +111,4 @@ def _grouped(
         name = "/".join(filter(None, (source, answer["set"]))) or UNNAMED_SET
         tasks.setdefault(answer["task"], {}).setdefault(name, []).append(answer)
         sources.setdefault(answer["source"], []).append(answer)
-    return tasks, {source: _graders(own) for source, own in sources.items()}
-
-
-def _graders(answers: Sequence[Answer]) -> Graders:
-    reward, check = (
-        " or ".join(sorted({answer[key] for answer in answers} - {None})) or None
-        for key in ("rewarded_by", "checked_by")
-    )
-    functions = frozenset(name for answer in answers for name in answer["scores"] if "/" not in name)
-    return Graders(reward, check, functions, any(answer["passed"] is not None for answer in answers))
+    return tasks, {source: Graders.of(own) for source, own in sources.items()}

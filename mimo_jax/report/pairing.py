@@ -1,12 +1,16 @@
 """Pairs two evaluations' tasks, and chooses a measure that means the same on both sides."""
 
 import collections
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from mimo_jax.report.evals import Answer
-from mimo_jax.report.evaluation import PASS_RATE, REWARD, UNNAMED_SET, Evaluation, Graders, values_of
+from mimo_jax.report.evaluation import PASS_RATE, REWARD, UNNAMED_SET, Evaluation, values_of
+from mimo_jax.report.graders import Graders
 
 _SAMPLING_KEYS = ("eval.temperature", "rollout.top_p", "rollout.top_k", "rollout.max_new_tokens")
 _MAX_NAMED = 5
@@ -33,55 +37,44 @@ class Pair(NamedTuple):
         return 0.0 if math.isclose(self.a, self.b, abs_tol=1e-12) else self.b - self.a
 
 
-def _same_reward(a: Graders, b: Graders) -> bool:
-    if a.reward and b.reward:
-        return a.reward == b.reward
-    return a.functions == b.functions or not (a.functions and b.functions)
-
-
-def _same_check(a: Graders, b: Graders) -> bool:
-    if a.check and b.check:
-        return a.check == b.check
-    return _same_reward(a, b) or bool(a.functions & b.functions)
-
-
 def _measures(a: Graders, b: Graders) -> list[Measure]:
     checked = a.checked and b.checked
-    if checked and _same_check(a, b):
+    if checked and a.same_check(b):
         return [Measure(PASS_RATE)]
-    if _same_reward(a, b):
+    if a.same_reward(b):
         return [Measure(REWARD)]
-    shared = [Measure(f"score {name}") for name in sorted(a.functions & b.functions)]
+    shared = [Measure(f"score {name}") for name in a.shared_functions(b)]
     return shared or [Measure(PASS_RATE if checked else REWARD, comparable=False)]
-
-
-def _merged(sets: Mapping[str, list[Answer]]) -> list[Answer]:
-    return [answer for own in sets.values() for answer in own]
 
 
 def paired(a: Evaluation, b: Evaluation) -> tuple[list[Pair], list[Pair]]:
     """The pairs within each held-out set; and those over all sets, in which each task counts once."""
-
-    def pairs(task: str, name: str, of_a: list[Answer], of_b: list[Answer]) -> list[Pair]:
-        found = []
-        for measure in _measures(a.graders[of_a[0]["source"]], b.graders[of_b[0]["source"]]):
-            x, y = values_of(of_a, measure.name), values_of(of_b, measure.name)
-            if x and y:
-                found.append(Pair(task, name, measure, sum(x) / len(x), sum(y) / len(y), of_a, of_b))
-        return found
-
-    within, overall = [], []
+    measures, within, overall = functools.cache(_measures), list[Pair](), list[Pair]()
     for task, sets_a in a.tasks.items():
-        if not (sets_b := b.tasks.get(task)):
-            continue
-        shared = [name for name in sets_a if name in sets_b]
-        names = shared or [name for name in (*sets_a, *sets_b) if name != UNNAMED_SET]
-        overall += (merged := pairs(task, " = ".join(names), _merged(sets_a), _merged(sets_b)))
-        if not shared or len(sets_a) == len(sets_b) == 1:
-            within += merged
-        else:
-            within += [pair for name in shared for pair in pairs(task, name, sets_a[name], sets_b[name])]
+        sets_b, found = b.tasks.get(task, {}), dict[Measure, list[Pair]]()
+        # The sides may have given the task's set different names.
+        for names in [(x, x) for x in sets_a if x in sets_b] or itertools.product(sets_a, sets_b):
+            of_a, of_b = sets_a[names[0]], sets_b[names[1]]
+            name = " = ".join(dict.fromkeys(x for x in names if x != UNNAMED_SET)) or UNNAMED_SET
+            for measure in measures(a.graders[of_a[0]["source"]], b.graders[of_b[0]["source"]]):
+                x, y = values_of(of_a, measure.name), values_of(of_b, measure.name)
+                if x and y:
+                    within.append(Pair(task, name, measure, fmean(x), fmean(y), of_a, of_b))
+                    found.setdefault(measure, []).append(within[-1])
+        overall += map(_across_sets, found.values())
     return within, overall
+
+
+def _across_sets(pairs: Sequence[Pair]) -> Pair:
+    if len(pairs) == 1:
+        return pairs[0]
+    return pairs[0]._replace(
+        set=", ".join(pair.set for pair in pairs),
+        a=fmean(pair.a for pair in pairs),
+        b=fmean(pair.b for pair in pairs),
+        answers_a=[*{id(x): x for pair in pairs for x in pair.answers_a}.values()],
+        answers_b=[*{id(x): x for pair in pairs for x in pair.answers_b}.values()],
+    )
 
 
 def counted(count: int, noun: str) -> str:
@@ -109,7 +102,7 @@ def notes(a: Evaluation, b: Evaluation, pairs: Sequence[Pair]) -> Iterator[str]:
 
 
 def _on_side(letter: str, side: Evaluation, tasks: Sequence[Mapping[str, list[Answer]]]) -> Iterator[str]:
-    rollouts = [_merged(sets) for sets in tasks]
+    rollouts = [[answer for own in sets.values() for answer in own] for sets in tasks]
     if repeated := sum([answer["member"] for answer in own].count(0) > 1 for own in rollouts):
         count = counted(repeated, "task")
         yield f"{letter} has {count} more than once. Each counts once, with all its rollouts."
@@ -127,18 +120,15 @@ def _on_side(letter: str, side: Evaluation, tasks: Sequence[Mapping[str, list[An
 
 
 def _on_graders(a: Evaluation, b: Evaluation, pairs: Sequence[Pair]) -> Iterator[str]:
-    def named(graders: Graders) -> str:
-        return graders.reward or ",".join(sorted(graders.functions)) or "unnamed"
-
     sources = dict.fromkeys((pair.answers_a[0]["source"], pair.answers_b[0]["source"]) for pair in pairs)
     said = []
     for x, y in ((a.graders[of_a], b.graders[of_b]) for of_a, of_b in sources):
-        if not _same_reward(x, y):
-            said.append(f"The rewards differ: {named(x)} in A, and {named(y)} in B.")
+        if not x.same_reward(y):
+            said.append(f"The rewards differ: {x} in A, and {y} in B.")
         if x.checked != y.checked:
             said.append(f"Only {'A' if x.checked else 'B'} has a check, so pass rates are not compared.")
-        elif x.checked and not _same_check(x, y):
-            said.append(f"The checks differ: {x.check or named(x)} in A, and {y.check or named(y)} in B.")
+        elif x.checked and not x.same_check(y):
+            said.append(f"The checks differ: {x.check or x} in A, and {y.check or y} in B.")
     yield from list(dict.fromkeys(said))[: 2 * _MAX_NAMED]
     if not all(pair.measure.comparable for pair in pairs):
         yield "Sides that share no grader get no verdict. Evaluate both models with one reward."

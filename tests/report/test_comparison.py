@@ -1,4 +1,6 @@
+import functools
 import json
+import re
 
 import pyarrow.csv
 import pyarrow.parquet
@@ -6,12 +8,13 @@ import pytest
 from support import workdirs
 from support.answers import answers, evaluated
 from support.pages import Page
-from support.runs import leave_plots_blank
+from support.runs import leave_plots_blank, project  # noqa: F401
 
 import mimo_jax
 from mimo_jax import UserError, compare
 from mimo_jax.checkpoint import store
 from mimo_jax.report import evals
+from mimo_jax.report.graders import with_graders
 from mimo_jax.report.html import make_report
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.sources import Source
@@ -24,8 +27,8 @@ def test_the_lines_and_figures_of_a_published_table():
         names=("old", "new"),
     )
     assert str(result) == (
-        "A: old\nB: new\nHeld-out pass rate on 161 tasks: A 46.6%, B 40.4%, difference -6.2 points"
-        " (95% interval -12.4 to -0.5): A is better. B won 6, lost 16, tied 139."
+        "A: old\nB: new\nHeld-out pass rate on 161 tasks: A 46.6%, B 40.4%. B won 6, lost 16, tied 139.\n"
+        "  Difference -6.2 points (95% interval -12.4 to -0.5): A is better."
     )
     (overall,) = json.loads(json.dumps(result.as_dict(), allow_nan=False))["overall"]
     assert (overall["difference"], overall["low"]) == pytest.approx((-10 / 161, -0.1240), abs=5e-5)
@@ -74,7 +77,7 @@ def test_each_set_stands_apart_and_a_task_in_two_counts_once_overall():
         ("math", 3, 2 / 3),
         (None, 5, 0.1),
     ]
-    assert "\n  code, pass rate on 2 tasks: A 100.0%, B 50.0%" in str(result)
+    assert "\ncode: pass rate on 2 tasks: A 100.0%, B 50.0%" in str(result)
     renamed = compare(side("0", "1", ""), answers("1", "math", set=None) + answers("1", "code", set="py"))
     assert [x.set for x in renamed.sets] == ["code = py", "math"]
 
@@ -109,7 +112,7 @@ def graded(outcomes, reward, **settings):
         | ({} if source.reward.deciding else {"passed": None})
         for row in answers(outcomes)
     ]
-    return evals.with_graders(rows, {"main": source})
+    return with_graders(rows, {"main": source})
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_sides_are_compared_on_a_grader_that_they_share(a, b, measure, note):
     for (overall,) in (compare(a, b).overall, compare(*unnamed).overall):
         expected = (measure, "B is better") if measure else ("pass rate", "not comparable")
         assert (overall.measure, overall.verdict) == expected
-    assert note in str(compare(a, b)) if note else not compare(a, b).notes
+    assert note in re.sub("#[0-9a-f]{6}", "", str(compare(a, b))) if note else not compare(a, b).notes
 
 
 def test_other_weights_thresholds_and_code_are_noticed():
@@ -136,6 +139,41 @@ def test_other_weights_thresholds_and_code_are_noticed():
     assert compare(graded("0", brief), graded("1", brief, pass_reward=0.9)).overall[0].measure == "reward"
     edited = compare(answers("0 1", completion="Same"), answers("1 1", completion="Same"))
     assert "On 1 task both sides gave the same answer, and it was graded differently" in str(edited)
+
+
+def test_two_functions_of_one_name_are_told_apart_by_their_code():
+    def verdict(a, b):
+        return compare(graded("0 " * 9, a), graded("1 " * 9, b)).overall[0].verdict
+
+    def short(completion, most=5, **_):
+        return len(completion) < most
+
+    assert (
+        verdict(lambda completion, **_: "a" in completion, lambda completion, **_: "b" in completion)
+        == "not comparable"
+    )
+    assert verdict(short, functools.partial(short, most=9)) == "not comparable"
+    first = graded("0", lambda completion, **_: any(x in {"a", "b"} for x in completion))
+    assert graded("0", lambda completion, **_: any(x in {"a", "b"} for x in completion)) == first
+    assert graded("0", "number")[0]["checked_by"] == "number >= 0.5"
+
+
+def test_a_task_that_two_sources_grade_differently_is_not_pooled():
+    def side(checked, unchecked):
+        return answers(checked, source="math") + answers(unchecked, source="style", passed=None)
+
+    assert [x[1:5] for x in compare(side("1", "3"), side("1", "5")).overall] == [
+        ("pass rate", 1, 1, 1),
+        ("reward", 1, 3, 5),
+    ]
+
+
+def test_a_real_run_compares_with_its_own_sft_as_its_metrics_do(project):  # noqa: F811
+    run = project.recipe()
+    rates = [row["eval/pass_rate"] for row in mimo_jax.read_metrics(run) if "eval/pass_rate" in row]
+    result = compare(f"{run}@sft", run)
+    assert (result.b, *result.overall[0][1:5]) == ("recipe@rl:4", "pass rate", 4, rates[0], rates[-1])
+    assert "Held-out answers" in Page(run / "report.html").text
 
 
 def test_each_way_to_name_an_evaluation(tmp_path, monkeypatch):
