@@ -10,6 +10,7 @@ from mimo_jax.data import generated
 from mimo_jax.data.in_memory import Data
 from mimo_jax.data.readers import read_rows
 from mimo_jax.data.rows import Row, check_version
+from mimo_jax.envs import xiaomi
 from mimo_jax.envs.base import Environment
 from mimo_jax.errors import UserError, suggest
 from mimo_jax.judges.base import Judge
@@ -60,6 +61,8 @@ def load_environment(
 def environment_of(row: Row) -> str:
     """Returns the name of a row's built-in environment. A file of tasks must never make code load."""
     if isinstance(name := row.get("env"), str) and name in BUILT_IN:
+        return name
+    if name := xiaomi.environment_of(row):
         return name
     for name in BUILT_IN:
         if environment_class(name).recognizes(row):

@@ -34,7 +34,7 @@ class Spec:
     """A sandbox's initial state. It never has a network, or any of the host's environment variables.
 
     Attributes:
-      files: The contents of its files, by path relative to `workdir`.
+      files: The contents of its files, by path: relative to `workdir`, or absolute in one of `folders`.
       executables: The paths among `files` that may be run.
       image: A container image, which needs Docker or Podman.
       workdir: The absolute path of the folder in which commands start.
@@ -42,6 +42,8 @@ class Spec:
       mounts: Files or folders of the host to show read-only, by their path in the sandbox.
       ports: Unix sockets of the host, by the port of the sandbox's own loopback that leads to each.
       limits: Its limits. If None, those of the config apply.
+      folders: The absolute paths of further writable folders, outside `workdir` and /tmp.
+      image_if_any: An image that the config's sandbox uses if it runs images anyway, and else goes without.
     """
 
     files: Files = dataclasses.field(default_factory=dict)
@@ -52,6 +54,8 @@ class Spec:
     mounts: Mapping[str, Path] = dataclasses.field(default_factory=dict)
     ports: Mapping[int, Path] = dataclasses.field(default_factory=dict)
     limits: Limits | None = None
+    folders: tuple[str, ...] = ()
+    image_if_any: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,7 @@ _MARK = "MIMO_JAX_COMMAND"
 _ENTER = 'cd "$1" 2>/dev/null || { chmod u+rwx "$1" && cd "$1"; } || exit 126; shift; exec "$@"'
 # The relay ends with the last command, so every command starts it. A second copy fails harmlessly.
 _RELAY = f'{_MARK}= python3 -IS -c "$1" {SOCKETS} $2 </dev/null >/dev/null 2>&1; shift 2; '
+_MAKE_FOLDER = '[ -d "$1" ] || mkdir -p -m 777 "$1"'
 # These exit with an errno.
 _READ = f'[ -e "$1" ] || exit {errno.ENOENT}; [ -f "$1" ] || exit {errno.EINVAL}; exec cat "$1"'
 _WRITE = f"""[ -d "$1" ] && [ ! -h "$1" ] && exit {errno.EISDIR}
@@ -70,7 +71,9 @@ class Container(specs.BuiltInSandbox):
         needs = ["tar", "cat", "mkdir", "mv", "rm", *(["python3"] if self.spec.ports else [])]
         script = f"for need in {' '.join(needs)}; do command -v $need >/dev/null || echo $need; done; "
         try:
-            lacks = self._script(script + '[ -d "$1" ] || mkdir -p -m 777 "$1"', "", as_root=True)
+            lacks = self._script(script + _MAKE_FOLDER, "", as_root=True)
+            for folder in self.spec.folders:
+                self._script(_MAKE_FOLDER, folder, as_root=True)
         except OSError as error:
             raise InfrastructureError(f"cannot set up the image {self.spec.image}: {error}") from error
         if lacks:

@@ -20,7 +20,8 @@ class UnsafeHost(specs.BuiltInSandbox):
     def _create(self) -> None:
         spec = self.spec
         moved = any(Path(place) != source for place, source in spec.mounts.items())
-        for need, needed in {"an image": spec.image, "a port": spec.ports, "a mount": moved}.items():
+        needs = {"an image": spec.image, "a port": spec.ports, "a mount": moved, "a folder": spec.folders}
+        for need, needed in needs.items():
             if needed:
                 raise UserError(
                     f"a task needs {need}, which unsafe_host cannot give; choose another sandbox.name"

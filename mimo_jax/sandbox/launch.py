@@ -112,7 +112,7 @@ def _spawn(
         else:
             words += ["--uid", str(keeper.USER), "--gid", str(keeper.USER)]
         words += [str(view.python()), "-ISB", "-c", _BOOT, str(code), os.path.normpath(spec.workdir)]
-        words += map(str, (limits.memory_mib << 20, limits.processes, disk, *spec.ports))
+        words += map(str, (limits.memory_mib << 20, limits.processes, disk, *spec.ports, *spec.folders))
         return subprocess.Popen(
             words,
             stdin=channel.fileno(),

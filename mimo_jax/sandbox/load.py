@@ -49,13 +49,17 @@ def load_sandboxes(config: SandboxConfig) -> Sandboxes:
     specs.check(extra)
 
     def sandboxes(spec: Spec) -> Sandbox:
+        if spec.image_if_any and config.name not in ("bubblewrap", "unsafe_host"):
+            spec = dataclasses.replace(spec, image=spec.image_if_any)
         added = Spec() if spec.image else extra  # A task's own image has its own programs and PATH.
         mounts = {place: Path(path).absolute() for place, path in {**added.mounts, **spec.mounts}.items()}
         ports = {port: Path(path).absolute() for port, path in spec.ports.items()}
         variables, limits = {**added.variables, **spec.variables}, spec.limits or config.limits
         if "PYTHONPATH" in added.variables and "PYTHONPATH" in spec.variables:
             variables["PYTHONPATH"] += f":{added.variables['PYTHONPATH']}"
-        made = make(dataclasses.replace(spec, mounts=mounts, ports=ports, variables=variables, limits=limits))
+        folders = tuple(path for path in spec.folders if not any(map(Path(path).is_relative_to, mounts)))
+        spec = dataclasses.replace(spec, mounts=mounts, ports=ports, folders=folders)
+        made = make(dataclasses.replace(spec, variables=variables, limits=limits))
         if not isinstance(made, Sandbox):
             raise UserError(f"sandbox {config.name!r} made a {type(made).__name__}; it must make a Sandbox")
         return made

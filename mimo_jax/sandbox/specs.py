@@ -115,7 +115,7 @@ def _check_variables(variables: Mapping[str, str]) -> None:
 
 
 def check(spec: Spec) -> None:
-    for path in (spec.workdir, *spec.mounts):
+    for path in (spec.workdir, *spec.folders, *spec.mounts):
         if not path.startswith("/") or not path.strip("/") or ".." in path.split("/") or "\0" in path:
             raise UserError(f"{path!r} is no place in a sandbox; give an absolute path such as /workspace")
     for source in (*spec.mounts.values(), *spec.ports.values()):

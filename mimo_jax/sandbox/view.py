@@ -37,7 +37,8 @@ def python() -> Path:
 
 def arguments(spec: Spec, disk_bytes: int | None, texts: dict[str, int]) -> list[str]:
     """Returns bwrap's file options. `texts` maps each path of TEXTS to a descriptor with its content."""
-    writable, size = ("/tmp", "/dev/shm", spec.workdir), ("--size", str(disk_bytes)) if disk_bytes else ()
+    writable = ("/tmp", "/dev/shm", *sorted((spec.workdir, *spec.folders)))  # Outer folders come first.
+    size = ("--size", str(disk_bytes)) if disk_bytes else ()
     steps = [*_system(), *_private(), ("--proc", "/proc"), ("--dev", "/dev")]
     steps += [("--file", str(descriptor), path) for path, descriptor in texts.items()]
     steps += [(*size, "--tmpfs", folder) for folder in writable]

@@ -8,11 +8,11 @@ from typing import Any
 
 from mimo_jax import storage
 from mimo_jax.data.rows import Row
-from mimo_jax.envs import registry
+from mimo_jax.envs import registry, xiaomi
 from mimo_jax.envs.code.environment import read_code_task
 from mimo_jax.envs.code.function_rows import FunctionTask
 from mimo_jax.envs.code.repair_rows import RepairTask
-from mimo_jax.envs.code.xiaomi import ImageTask, is_xiaomis
+from mimo_jax.envs.code.xiaomi import ImageTask
 from mimo_jax.errors import UserError
 from mimo_jax.limits import require_counts
 from mimo_jax.tasks.authoring import prompts
@@ -135,7 +135,7 @@ def extend_tasks(
         return f"{registry.task_id(row)}-extended"
 
     def make(row: Row) -> dict[str, Any]:
-        if registry.environment_of(row) != "code" or is_xiaomis(row):
+        if registry.environment_of(row) != "code" or xiaomi.type_of(row):
             raise LeftOut("only function tasks, and repair tasks that hold their files, can be extended")
         bench.open_task(row)
         base = read_code_task(row)

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.sandboxes import sandboxes  # noqa: F401
+from support.sandboxes import engine, sandboxes, write_program  # noqa: F401
 
 from mimo_jax.sandbox import launch
 from mimo_jax.sandbox.load import SandboxConfig, load_sandboxes
@@ -18,28 +18,6 @@ def open_folder():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         yield Path(folder)
-
-
-def write_program(path, script):
-    path.write_text(f"#!/bin/sh\n{script}\n")
-    path.chmod(0o755)
-
-
-@pytest.fixture
-def engine(sandboxes, tmp_path, monkeypatch):  # noqa: F811
-    """The state of a stand-in, which is the only Docker or Podman that the test can find."""
-    if not shutil.which("nsenter"):
-        pytest.skip("the stand-in for Docker needs nsenter")
-    state = tmp_path / "engine"
-    for folder in "bin", "containers", "images/plain", "registry":
-        (state / folder).mkdir(parents=True)
-    for name in "bwrap", "nsenter":
-        (state / "bin" / name).symlink_to(shutil.which(name))
-    script = Path(__file__).with_name("engine.sh")
-    for name in "docker", "podman":
-        write_program(state / "bin" / name, f'set -- "{state}" "$@"; . "{script}"')
-    monkeypatch.setenv("PATH", str(state / "bin"))
-    return state
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from mimo_jax.data.rows import Row
+from mimo_jax.envs import xiaomi
 from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
 from mimo_jax.envs.code import generators, repair_grading
 from mimo_jax.envs.code.changes import changes_between, diff, is_product
@@ -15,7 +16,7 @@ from mimo_jax.envs.code.function_grading import first_failure
 from mimo_jax.envs.code.function_rows import FunctionTask, function_reader, read_function_task
 from mimo_jax.envs.code.repair_rows import RepairTask, is_repair, read_repair_task
 from mimo_jax.envs.code.replies import code_of
-from mimo_jax.envs.code.xiaomi import ImageTask, controls_of, image_episode, is_xiaomis, read_image_task
+from mimo_jax.envs.code.xiaomi import ImageTask, controls_of, image_episode, read_image_task
 from mimo_jax.envs.fields import MOST_SECONDS, row_of
 from mimo_jax.envs.options import WithOptions, number
 from mimo_jax.judges.base import Candidate
@@ -52,7 +53,7 @@ class CodeEnvironment(WithOptions):
 
     @classmethod
     def recognizes(cls, row: Row) -> bool:
-        return is_xiaomis(row) or function_reader(row) is not None
+        return function_reader(row) is not None
 
     def task(self, row: Row) -> Task:
         read = read_code_task(row)
@@ -141,8 +142,8 @@ class CodeEnvironment(WithOptions):
 
 
 def read_code_task(row: Row) -> FunctionTask | RepairTask | ImageTask:
-    if is_xiaomis(row):
-        return read_image_task(row)
+    if instance := xiaomi.instance_of(row, "code"):
+        return read_image_task(instance)
     return read_repair_task(row) if is_repair(row) and not function_reader(row) else read_function_task(row)
 
 

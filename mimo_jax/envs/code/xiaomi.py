@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from mimo_jax.data.rows import Row
-from mimo_jax.envs import fields
+from mimo_jax.envs import fields, xiaomi
 from mimo_jax.envs.base import Episode, Verdict, all_or_nothing
 from mimo_jax.envs.code.changes import is_product, is_setting, is_test_module
 from mimo_jax.envs.code.controls import failing_copies
 from mimo_jax.envs.code.repair_grading import MOST_CHANGED_BYTES
-from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.errors import InfrastructureError
 from mimo_jax.judges.base import Candidate
 from mimo_jax.sandbox.base import Outcome, Sandbox, Sandboxes, Spec, last_words
 
-_TYPE, _COLUMN = "opensource-code", "extra_info.instance_json"
 _GIT_SECONDS = 300.0
 # Makes a repository if the image has none. Prints the base commit, then any commit outside its history.
 _PREPARE = """
@@ -69,22 +68,9 @@ class ImageTask:
     seconds: float
 
 
-def is_xiaomis(row: Row) -> bool:
-    return row.get(_COLUMN) is not None or row.get("dataset_type") is not None
-
-
 def read_image_task(row: Row) -> ImageTask:
-    if row.get(_COLUMN) is not None:
-        if not isinstance(instance := fields.structure(row, _COLUMN), dict):
-            raise fields.mistake(row, _COLUMN, "the task as a JSON object")
-        row = Row(instance, f"{row.origin}: {_COLUMN}")
-    if (kind := row.get("dataset_type")) != _TYPE:
-        raise UserError(
-            f"{row.origin} has the dataset_type {kind!r:.60}, which needs Xiaomi's own services; "
-            f"keep only the rows of {_TYPE!r}"
-        )
-    if not (folder := fields.text(row, "cwd")).startswith("/"):
-        raise fields.mistake(row, "cwd", "an absolute path in the image")
+    """Reads the instance that `xiaomi.instance_of` found."""
+    folder = xiaomi.working_folder(row)
     if (seconds := fields.seconds(row, "verifier_timeout_sec")) is None:
         raise fields.mistake(row, "verifier_timeout_sec", "a number of seconds")
     statement, image = fields.text(row, "problem_statement"), fields.text(row, "docker_image")

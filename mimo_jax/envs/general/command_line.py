@@ -8,13 +8,13 @@ from typing import Any
 from mimo_jax.agents.tools import ToolError
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.general.programs import Operation, Program
-from mimo_jax.envs.general.software import Software, as_text
+from mimo_jax.envs.general.software import Toolbox, as_text
 from mimo_jax.errors import suggest
 
 _HELP = (["--help"], ["-h"], ["help"])
 
 
-def run_command(software: Software, words: Sequence[str]) -> tuple[int, str]:
+def run_command(software: Toolbox, words: Sequence[str]) -> tuple[int, str]:
     """Runs one command line, and returns its exit status and its output."""
     try:
         program = _named(software.programs, words[0], "program")

@@ -6,7 +6,7 @@ from typing import Any
 
 from mimo_jax.agents.tools import ToolError
 from mimo_jax.data.tool_calls import ToolCall
-from mimo_jax.envs.general.software import Software
+from mimo_jax.envs.general.software import Toolbox
 
 # The versions that begin with `initialize`. Later clients fall back to it if `server/discover` fails.
 _VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -17,7 +17,7 @@ def failure(code: int, message: str, request_id: Any = None) -> dict[str, Any]:
     return {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}
 
 
-def respond(software: Software, message: Any) -> dict[str, Any] | None:
+def respond(software: Toolbox, message: Any) -> dict[str, Any] | None:
     """Returns the response to one JSON-RPC message, or None for a notification."""
     if not (isinstance(message, dict) and isinstance(message.get("method"), str)):
         return failure(INVALID_REQUEST, "send one JSON-RPC request, as an object with a method")
@@ -50,7 +50,7 @@ def respond(software: Software, message: Any) -> dict[str, Any] | None:
     return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 
-def _called(software: Software, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _called(software: Toolbox, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
         text, failed = software.call(name, arguments), False
     except ToolError as error:

@@ -1,4 +1,4 @@
-"""Serves one episode's software over HTTP: MCP at /mcp, and the workspace's commands at /cli."""
+"""One episode's HTTP servers. Its software has MCP at /mcp, and the workspace's commands at /cli."""
 
 import contextlib
 import http.server
@@ -8,43 +8,61 @@ import selectors
 import socket
 import threading
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from mimo_jax.envs.general.command_line import run_command
 from mimo_jax.envs.general.protocol import INVALID_REQUEST, PARSE_ERROR, failure, respond
-from mimo_jax.envs.general.software import Software
+from mimo_jax.envs.general.software import Toolbox
 from mimo_jax.errors import InfrastructureError
 from mimo_jax.sandbox.children import temporary_folder
 
 MAX_BODY_BYTES = 1 << 20
+_NOT_FOUND = 404, failure(INVALID_REQUEST, "there is nothing at this path")
+
+Route = Callable[[str, Any], tuple[int, object]]  # From a POST's path and JSON, to the status and the reply.
+
+
+def route_to(software: Toolbox) -> Route:
+    def route(path: str, request: Any) -> tuple[int, object]:
+        if path == "/mcp":
+            reply = respond(software, request)
+            return 200 if reply else 202, reply
+        if path != "/cli":
+            return _NOT_FOUND
+        if not (isinstance(request, list) and request and all(isinstance(word, str) for word in request)):
+            return 400, failure(INVALID_REQUEST, "send a command as a list of words")
+        status, text = run_command(software, request)
+        return 200, {"status": status, "text": text}
+
+    return route
 
 
 @contextlib.contextmanager
-def on_socket(software: Software) -> Iterator[Path]:
+def on_socket(route: Route) -> Iterator[Path]:
     """Serves on a Unix socket, for a sandbox. Any user may open it, but its folder is private."""
-    with _serving(software, socket.AF_UNIX, "") as address:
+    with _serving(route, socket.AF_UNIX, "") as address:
         Path(address).chmod(0o666)
         yield Path(address)
 
 
 @contextlib.contextmanager
-def on_loopback(software: Software) -> Iterator[str]:
+def on_loopback(route: Route) -> Iterator[str]:
     """Serves on loopback, for an agent on the host. Yields the MCP URL, whose path is a secret."""
     prefix = f"/{secrets.token_urlsafe(24)}"
-    with _serving(software, socket.AF_INET, prefix) as (host, port):
+    with _serving(route, socket.AF_INET, prefix) as (host, port):
         yield f"http://{host}:{port}{prefix}/mcp"
 
 
 @contextlib.contextmanager
-def _serving(software: Software, family: int, prefix: str) -> Iterator[Any]:
+def _serving(route: Route, family: int, prefix: str) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         try:
             on_disk = family == socket.AF_UNIX
             address: Any = f"{stack.enter_context(temporary_folder())}/s" if on_disk else ("127.0.0.1", 0)
             listener = stack.enter_context(socket.create_server(address, family=family, backlog=128))
-            stack.callback(_Server(software, listener, prefix).close)
+            stack.callback(_Server(route, listener, prefix).close)
         except OSError as error:
             raise InfrastructureError(f"cannot serve the task's software: {error}") from error
         yield listener.getsockname()
@@ -53,8 +71,8 @@ def _serving(software: Software, family: int, prefix: str) -> Iterator[Any]:
 class _Server:
     """Serves one connection at a time, so that a policy cannot use up the host's threads or descriptors."""
 
-    def __init__(self, software: Software, listener: socket.socket, prefix: str) -> None:
-        self.software, self.prefix, self._listener = software, prefix, listener
+    def __init__(self, route: Route, listener: socket.socket, prefix: str) -> None:
+        self.route, self.prefix, self._listener = route, prefix, listener
         self._lock, self._stopped = threading.Lock(), False
         self._connection: socket.socket | None = None
         self._bell, self._ringer = socket.socketpair()
@@ -101,29 +119,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(length))
         if not self._is_local():
             return self._send(403, failure(INVALID_REQUEST, "web pages may not call this server"))
-        if not (self._is_route("/mcp") or self._is_route("/cli")):
-            return self._send(404, failure(INVALID_REQUEST, "there is nothing at this path"))
+        prefix = self.server.prefix
+        if not secrets.compare_digest(self.path[: len(prefix)].encode(), prefix.encode()):
+            return self._send(*_NOT_FOUND)
         try:
             request = json.loads(body)
             json.dumps(request, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
         except (ValueError, RecursionError):
             return self._send(400, failure(PARSE_ERROR, "the request is not JSON in UTF-8"))
-        if self._is_route("/mcp"):
-            reply = respond(self.server.software, request)
-            return self._send(200 if reply else 202, reply)
-        if not (isinstance(request, list) and request and all(isinstance(word, str) for word in request)):
-            return self._send(400, failure(INVALID_REQUEST, "send a command as a list of words"))
-        status, text = run_command(self.server.software, request)
-        return self._send(200, {"status": status, "text": text})
+        return self._send(*self.server.route(self.path[len(prefix) :], request))
 
     def do_GET(self) -> None:
         """Status 405 tells an MCP client that this server opens no stream and keeps no session."""
         self._send(405, None)
 
     do_DELETE = do_GET
-
-    def _is_route(self, route: str) -> bool:
-        return secrets.compare_digest(self.path.encode(), (self.server.prefix + route).encode())
 
     def _is_local(self) -> bool:
         try:

@@ -1,5 +1,6 @@
 """One episode's running mock software. A policy's values reach SQL only as bound parameters."""
 
+import dataclasses
 import json
 import re
 import threading
@@ -14,34 +15,50 @@ from mimo_jax.envs.general.programs import Operation, Program
 _MAX_RESULT_BYTES = 64 << 10
 
 
-class Software:
-    def __init__(self, programs: Sequence[Program], database: Database) -> None:
-        self.programs = programs
-        self.tools = tuple(self._tool(operation) for program in programs for operation in program.operations)
-        self._database, self._lock, self._running = database, threading.Lock(), True
+class Toolbox:
+    """Tools that take one call at a time, until they are stopped."""
+
+    programs: Sequence[Program] = ()  # Those that can be run as commands.
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self.tools = tuple(map(self._in_turn, tools))
+        self._lock, self._running = threading.Lock(), True
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> str:
         """Calls one of `tools` by name. Raises ToolError if the call is refused."""
-        [tool] = [tool for tool in self.tools if tool.name == name]
+        tool = next(tool for tool in self.tools if tool.name == name)
         tool.check(arguments)
         return tool.function(**arguments)
 
     def stop(self) -> None:
-        """Waits for the call under way and refuses later ones, so that the database can be graded."""
+        """Waits for the call under way and refuses later ones, so that the state can be graded."""
         with self._lock:
             self._running = False
 
-    def _tool(self, operation: Operation) -> Tool:
+    def _in_turn(self, tool: Tool) -> Tool:
         def call(**arguments: Any) -> str:
             with self._lock:
                 if not self._running:
                     raise ToolError("the task is over")
-                try:
-                    return _perform(operation, _bound(operation, arguments), self._database)
-                except SqlError as error:
-                    raise ToolError(str(error)) from None
+                return tool.function(**arguments)
 
-        return Tool(operation.name, operation.description, operation.parameters, call)
+        return dataclasses.replace(tool, function=call)
+
+
+class Software(Toolbox):
+    def __init__(self, programs: Sequence[Program], database: Database) -> None:
+        super().__init__([_tool(each, database) for program in programs for each in program.operations])
+        self.programs = programs
+
+
+def _tool(operation: Operation, database: Database) -> Tool:
+    def call(**arguments: Any) -> str:
+        try:
+            return _perform(operation, _bound(operation, arguments), database)
+        except SqlError as error:
+            raise ToolError(str(error)) from None
+
+    return Tool(operation.name, operation.description, operation.parameters, call)
 
 
 def _bound(operation: Operation, arguments: Mapping[str, Any]) -> dict[str, Any]:

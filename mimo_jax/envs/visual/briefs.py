@@ -4,17 +4,28 @@ import base64
 import dataclasses
 
 from mimo_jax.data.rows import Row, is_blank
-from mimo_jax.envs import fields
+from mimo_jax.envs import fields, xiaomi
 from mimo_jax.envs.visual import pictures
 from mimo_jax.envs.visual.sources import MAX_SOURCE, clean_svg
 from mimo_jax.errors import UserError
+from mimo_jax.sandbox.base import WORKDIR
 
 _CANVASES = {"svg": (256, 256), "html": (800, 600)}
+_WEBSITE_WINDOW = 1440, 900  # As in Xiaomi's grader.
 _SMALLEST_SIDE = 8
 _MAX_ITEMS = 64
 _RUBRIC_COLUMNS = ("texts", "colors", "criteria")
 
 Colour = tuple[int, int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Website:
+    """One of Xiaomi's `webdev` tasks. The whole page is shown, and only a model can judge it."""
+
+    request: str
+    folder: str  # The agent's working folder.
+    image: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +39,15 @@ class Brief:
     texts: tuple[str, ...] = ()
     colors: tuple[Colour, ...] = ()
     criteria: tuple[str, ...] = ()
+    website: Website | None = None
 
 
 def read_brief(row: Row, workspace: bool) -> Brief:
     """Parses a row. With `workspace`, a row that names no deliverable gets a default one."""
+    if instance := xiaomi.instance_of(row, "visual"):
+        request, image = fields.text(instance, "problem_statement"), fields.text(instance, "docker_image")
+        website = Website(request, xiaomi.working_folder(instance, WORKDIR), image.strip())
+        return Brief("html", *_WEBSITE_WINDOW, "dist/index.html", None, None, website=website)
     kind = fields.checked_choice(_text(row, "kind").strip().lower(), _CANVASES, "kind", row.origin)
     source, png = _text(row, "target"), _png(row)
     texts, colors, criteria = (_texts(row, column) for column in _RUBRIC_COLUMNS)

@@ -52,10 +52,15 @@ class Browser:
             if not path.is_relative_to("/usr"):  # A sandbox already has /usr.
                 self._mounts[str(path.parent)] = path.parent
 
-    def show(self, files: Mapping[str, bytes], entry: str, width: int, height: int, live: bool) -> Screenshot:
-        """Takes a screenshot. Only a `live` page may run scripts and show pictures. Raises NoPicture."""
+    def show(
+        self, files: Mapping[str, bytes], entry: str, width: int, height: int, live: bool, tallest: int = 0
+    ) -> Screenshot:
+        """Takes a screenshot. Only a `live` page may run scripts and show pictures. Raises NoPicture.
+
+        With `tallest`, the page is shown beyond the window, down to that many pixels, and is not measured.
+        """
         places = {name: str(number) for number, name in enumerate(files)}  # Policy names never become paths.
-        job = {"programs": self._programs, "files": places, "entry": entry, "live": live}
+        job = {"programs": self._programs, "files": places, "entry": entry, "live": live, "tallest": tallest}
         own = {
             name: Path(__file__).with_name(name).read_bytes() for name in ("browser_driver.py", "measure.js")
         }

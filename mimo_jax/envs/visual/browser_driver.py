@@ -30,6 +30,8 @@ _UNUSED = "InitialWebUI,PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimP
 _STILL = "default-src 'none'; style-src 'self' 'unsafe-inline'; sandbox allow-same-origin"
 _LIVE = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _SETTLE_SECONDS = 0.3  # For scripts to finish what they begin on loading.
+_SCROLL_SECONDS = 0.1
+_HEIGHT = "document.documentElement?.scrollHeight ?? 0"
 _MAX_ERRORS = 10
 
 
@@ -66,10 +68,7 @@ class Page:
         frame = self.call("Page.navigate", url=_ORIGIN + urllib.parse.quote(self.job["entry"]))["frameId"]
         while not self.loaded:
             self.receive()
-        end = time.monotonic() + (_SETTLE_SECONDS if self.job["live"] else 0)
-        while (left := end - time.monotonic()) > 0:
-            self.receive(left)
-        self.call("Emulation.setScriptExecutionDisabled", value=True)
+        self.wait(_SETTLE_SECONDS if self.job["live"] else 0)
         # The page's scripts cannot reach into this world, to change what its functions return.
         world = self.call("Page.createIsolatedWorld", frameId=frame)["executionContextId"]
 
@@ -79,13 +78,32 @@ class Page:
                 raise RuntimeError("it cannot be measured")
             return reply["result"].get("value")
 
+        if tallest := self.job["tallest"]:
+            for top in range(0, tallest, self.job["height"] // 2):  # Parts may appear only once in view.
+                if top >= evaluate(_HEIGHT):
+                    break
+                evaluate(f"scrollTo({{top: {top}, behavior: 'instant'}})")
+                self.wait(_SCROLL_SECONDS)
+            evaluate("scrollTo({top: 0, behavior: 'instant'})")
+            self.wait(_SCROLL_SECONDS)
+        self.call("Emulation.setScriptExecutionDisabled", value=True)
         evaluate(f"{Path('measure.js').read_text()}\nstopAnimations()")
+        if tallest:
+            height = min(max(evaluate(_HEIGHT), self.job["height"]), tallest)
+            clip = {"x": 0, "y": 0, "width": self.job["width"], "height": height, "scale": 1}
+            picture = self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)["data"]
+            return {"picture": picture, "errors": self.errors}
         seen: dict[str, Any] = {"picture": self.call("Page.captureScreenshot")["data"]}
         if self.job["live"]:
             seen |= evaluate("measure()")
             evaluate("hideText()")
             seen["without_text"] = self.call("Page.captureScreenshot")["data"]
         return seen | {"errors": self.errors}
+
+    def wait(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            self.receive(left)
 
     def send(self, method: str, **parameters: Any) -> int:
         message = {"id": next(self.numbers), "method": method, "params": parameters, **self.session}

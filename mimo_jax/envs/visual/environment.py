@@ -18,14 +18,14 @@ from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.envs.base import Episode, Solution, Verdict, all_or_nothing
 from mimo_jax.envs.fields import row_of
 from mimo_jax.envs.options import WithOptions, number
-from mimo_jax.envs.visual import design, looks, pictures
-from mimo_jax.envs.visual.briefs import Brief, read_brief
+from mimo_jax.envs.visual import design, looks, pictures, websites
+from mimo_jax.envs.visual.briefs import Brief, Website, read_brief
 from mimo_jax.envs.visual.browser import Browser
 from mimo_jax.envs.visual.generators import GENERATORS
 from mimo_jax.envs.visual.pictures import NoPicture
 from mimo_jax.envs.visual.sources import MAX_SOURCE, clean_svg, markup_in
 from mimo_jax.envs.visual.svg import SvgRenderer
-from mimo_jax.errors import InfrastructureError, UserError
+from mimo_jax.errors import InfrastructureError, UserError, about
 from mimo_jax.judges.base import Candidate
 from mimo_jax.plugins import require_extra
 from mimo_jax.rl.types import Task
@@ -59,9 +59,15 @@ class VisualEnvironment(WithOptions):
         self._svg = SvgRenderer(seconds, concurrency)
         self._browser = Browser(self.sandboxes, self.chromium, self.image, seconds, concurrency)
         self._drawn_target = functools.lru_cache(_CACHED_TARGETS)(self._draw_target)
+        self._met: set[str] = set()  # The images of websites whose needs have been checked.
 
     def task(self, row: Row) -> Task:
-        brief, task = read_brief(row, self.workspace), super().task(row)
+        if (brief := read_brief(row, self.workspace)).website:
+            with about(row.origin):
+                self._check_needs(brief, brief.website)
+            chat = ({"role": "user", "content": websites.prompt_of(brief)},)
+            return Task(chat, None, row.values, row.origin)
+        task = super().task(row)
         if brief.criteria and not self.judge.reads:
             raise UserError(
                 f"{row.origin}: 'criteria' need a model to judge them;"
@@ -79,9 +85,12 @@ class VisualEnvironment(WithOptions):
     def start(self, task: Task) -> Iterator[Episode]:
         brief = self._brief(task)
         target = None if brief.target is None else self._target(brief, task)
-        with self.sandboxes(Spec()) if brief.deliverable else contextlib.nullcontext() as workspace:
+        spec = websites.workspace_spec(brief.website) if brief.website else Spec()
+        with self.sandboxes(spec) if brief.deliverable else contextlib.nullcontext() as workspace:
 
             def grade(answer: str) -> Verdict:
+                if workspace and brief.website:  # A build's packages alone can pass the limits on files.
+                    workspace.run(["rm", "-rf", "node_modules"])
                 try:
                     entry, site = _saved(workspace, brief) if workspace else _replied(answer, brief)
                     if target is None:
@@ -125,6 +134,13 @@ class VisualEnvironment(WithOptions):
 
     def _brief(self, task: Task) -> Brief:
         return read_brief(row_of(task), self.workspace)
+
+    def _check_needs(self, brief: Brief, website: Website) -> None:
+        if not self._met:
+            websites.check_graders(self._browser, self.judge, brief)
+        if website.image not in self._met:
+            self.sandboxes(websites.workspace_spec(website)).close()
+            self._met.add(website.image)
 
     def _renderer(self, workspace: Sandbox, brief: Brief) -> Tool:
         """Returns the `render` tool, which shows the policy the same picture that would be graded."""
@@ -175,6 +191,8 @@ class VisualEnvironment(WithOptions):
 
     def _design(self, site: Site, entry: str, brief: Brief) -> looks.Design:
         """Measures an open design. An SVG goes to the browser too, since only that can locate its text."""
+        if brief.website:
+            return websites.shown(self._browser, site, entry, brief)
         source, shown = _source(site, entry), site
         if brief.kind == "svg":
             shown = {entry: clean_svg(source, brief.width, brief.height).encode()}

@@ -33,10 +33,14 @@ class _RootsRelay(Relay):
 
 
 class Keeper:
-    def __init__(self, workdir: str, memory: str, processes: str, disk: str, *ports: str) -> None:
+    def __init__(self, workdir: str, memory: str, processes: str, disk: str, *rest: str) -> None:
+        """`rest` has the ports to forward, and the paths of further writable folders."""
+        ports = [word for word in rest if word.isdigit()]
         self.workdir = os.fsencode(workdir)
         self.memory, self.processes, self.disk = int(memory), int(processes), int(disk)
-        self.folders = list({self.workdir, b"/tmp", b"/dev/shm"})
+        self.folders = list(
+            {self.workdir, b"/tmp", b"/dev/shm", *(os.fsencode(x) for x in rest if x[0] == "/")}
+        )
         self.channel = _socket.socket(fileno=0)
         self.relay = (Relay if os.getuid() else _RootsRelay)({int(p): f"{SOCKETS}/{p}" for p in ports})
         # For each command's pid, the socket on which the host asks to stop it and hears how it ended.

@@ -243,7 +243,8 @@ def test_new_tests_of_other_languages_fail_at_their_end(path, test, failure):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dataset_type": "webdev"}, "row 1.*dataset_type 'webdev'.*keep only the rows of 'opensource-code'"),
+        ({"dataset_type": "arvo"}, "row 1.*dataset_type 'arvo'.*keep only the rows of opensource-code"),
+        ({"dataset_type": "webdev"}, "row 1.*dataset_type 'webdev'.*to the visual environment"),
         ({"test_command": None}, "instance_json has no 'test_command'"),
         ({"cwd": "testbed"}, "absolute path"),
     ],

@@ -1,1 +1,1 @@
-from support.sandboxes import sandboxes  # noqa: F401
+from support.sandboxes import engine, sandboxes  # noqa: F401

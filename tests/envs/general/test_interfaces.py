@@ -152,7 +152,7 @@ def test_the_hosts_server_starts_on_demand_and_only_its_url_opens_it():
 
 
 def test_a_bad_request_gets_an_error_and_the_server_goes_on(software):
-    with server.on_loopback(software) as url:
+    with server.on_loopback(server.route_to(software)) as url:
         for body, status, code in [
             (b"{", 400, -32700),
             (b"[" * 100_000, 400, -32700),
@@ -182,7 +182,7 @@ def test_a_silent_client_does_not_keep_a_server_alive(software, monkeypatch):
     serving, handle = threading.Event(), server._Handler.handle
     monkeypatch.setattr(server._Handler, "handle", lambda self: (serving.set(), handle(self)))
     with socket.socket(socket.AF_UNIX) as silent:
-        with server.on_socket(software) as path:
+        with server.on_socket(server.route_to(software)) as path:
             assert path.parent.stat().st_mode & 0o077 == 0
             silent.connect(str(path))
             assert serving.wait(60)

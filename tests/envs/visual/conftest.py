@@ -2,7 +2,7 @@ import contextlib
 import shutil
 
 import pytest
-from support.sandboxes import sandboxes  # noqa: F401
+from support.sandboxes import engine, sandboxes  # noqa: F401
 
 from mimo_jax.envs.visual import browser
 from mimo_jax.envs.visual.environment import VisualEnvironment
