@@ -71,9 +71,9 @@ class Container(specs.BuiltInSandbox):
         needs = ["tar", "cat", "mkdir", "mv", "rm", *(["python3"] if self.spec.ports else [])]
         script = f"for need in {' '.join(needs)}; do command -v $need >/dev/null || echo $need; done; "
         try:
-            lacks = self._script(script + _MAKE_FOLDER, "", as_root=True)
-            for folder in self.spec.folders:
+            for folder in sorted(self.spec.folders):
                 self._script(_MAKE_FOLDER, folder, as_root=True)
+            lacks = self._script(script + _MAKE_FOLDER, "", as_root=True)
         except OSError as error:
             raise InfrastructureError(f"cannot set up the image {self.spec.image}: {error}") from error
         if lacks:

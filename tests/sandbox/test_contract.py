@@ -27,6 +27,13 @@ def test_commands_get_their_files_variables_and_input(every_kind):
         assert sandbox.run("yes | head -1") == Outcome(0, b"y\n", b"")
 
 
+def test_further_folders_can_be_written_inside_one_another(isolating):
+    spec = Spec(files={"/work/a": "1", "b": "2"}, workdir="/work/inner", folders=("/logs/deep", "/work"))
+    with isolating(spec) as sandbox:
+        assert sandbox.run("cat ../a b >/logs/deep/c && cp b /work/d").status == 0
+        assert (sandbox.read("/logs/deep/c"), sandbox.files()) == (b"12", {"b": b"2"})
+
+
 def test_files_last_until_reset(every_kind):
     with every_kind(Spec(files={"kept": "1", "run": "#!/bin/sh"}, executables=frozenset({"run"}))) as sandbox:
         sandbox.write("new/deep/file", "2")

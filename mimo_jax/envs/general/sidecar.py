@@ -29,8 +29,8 @@ def spec_of(
     outer = {workdir, "/tmp", *wanted}
     folders = [path for path in wanted if outer.isdisjoint(_parents(path)) and path not in (workdir, "/tmp")]
     scripts = frozenset(path for path, content in files.items() if content.startswith(b"#!"))
-    rest = {"limits": _LIMITS, "folders": tuple(sorted(folders)), "image_if_any": task.image} | rest
-    return Spec(files, scripts, workdir=workdir, **rest)
+    rest.setdefault("limits", _LIMITS)
+    return Spec(files, scripts, workdir=workdir, folders=tuple(folders), image_if_any=task.image, **rest)
 
 
 def check_programs(sandboxes: Sandboxes, image: str, packages: frozenset[str]) -> None:

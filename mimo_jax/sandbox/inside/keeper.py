@@ -38,9 +38,8 @@ class Keeper:
         ports = [word for word in rest if word.isdigit()]
         self.workdir = os.fsencode(workdir)
         self.memory, self.processes, self.disk = int(memory), int(processes), int(disk)
-        self.folders = list(
-            {self.workdir, b"/tmp", b"/dev/shm", *(os.fsencode(x) for x in rest if x[0] == "/")}
-        )
+        further = [os.fsencode(word) for word in rest if not word.isdigit()]
+        self.folders = list({self.workdir, b"/tmp", b"/dev/shm", *further})
         self.channel = _socket.socket(fileno=0)
         self.relay = (Relay if os.getuid() else _RootsRelay)({int(p): f"{SOCKETS}/{p}" for p in ports})
         # For each command's pid, the socket on which the host asks to stop it and hears how it ended.

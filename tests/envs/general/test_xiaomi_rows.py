@@ -104,11 +104,11 @@ def test_the_verifier_its_state_and_its_score_are_out_of_reach(opened):
         assert episode.verdict("").reward == 0
 
 
-def test_the_runs_judge_rules_for_the_verifier(opened, monkeypatch):
-    with judging(lambda prompt: str(int("two dollars" in prompt.partition("EVIDENCE")[2]))) as (
-        judge,
-        server,
-    ):
+def test_the_runs_judge_rules_for_the_verifier(opened):
+    def rule(prompt):
+        return str(int("two dollars" in prompt.partition("EVIDENCE")[2]))
+
+    with judging(rule) as (judge, server):
         environment, task = opened(judge=judge, items=(RULE, JUDGED), options={"partial_credit": True})
         right = played(environment, task, calls=[CHARGE], answer="I charged two dollars.")
         # A link to the rubric would show the judge the right answer.
