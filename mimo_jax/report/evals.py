@@ -105,7 +105,7 @@ def checked_answer(row: Row) -> Answer:
 
 
 def _text(value: Any) -> str | None:
-    return (value if isinstance(value, str) else text_or_none(value)) or None
+    return (value if value is None or isinstance(value, str) else text_or_none(value)) or None
 
 
 def eval_path(workdir: epath.PathLike, stage: str, step: int) -> epath.Path:

@@ -107,7 +107,8 @@ def _on_side(letter: str, side: Evaluation, tasks: Sequence[Mapping[str, list[An
         count = counted(repeated, "task")
         yield f"{letter} has {count} more than once. Each counts once, with all its rollouts."
     answers = [answer for own in rollouts for answer in own]
-    if causes := collections.Counter(answer["failure"] for answer in answers if answer["failure"]):
+    failed = (x for x in answers if x["reward"] is None and (x["failure"] or x["passed"] is None))
+    if causes := collections.Counter(answer["failure"] or "no reward was given" for answer in failed):
         commonest = " ".join(causes.most_common(1)[0][0].split())
         yield (
             f"{causes.total():,} of {letter}'s {counted(len(answers), 'rollout')} failed, most often with"

@@ -45,6 +45,7 @@ def test_the_unit_is_the_task_whatever_its_rollouts_and_their_order():
         '1 of B\'s 7 rollouts failed, most often with "the sandbox died". They count as not passed, and have'
         " no reward."
     ]
+    assert "1 of A's 2 rollouts failed" in str(compare(answers("1x", failure=None), answers("1")))
     assert compare(answers("0000 1111"), answers("1111 1111")).overall == (
         compare(answers("0 1"), answers("1 1")).overall
     )
