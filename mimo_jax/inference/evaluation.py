@@ -20,7 +20,8 @@ from mimo_jax.inference.opened import Opened, Path
 from mimo_jax.inference.signatures import with_options_of
 from mimo_jax.limits import MAX_COMPLETIONS, require_counts, require_product
 from mimo_jax.report.comparison import compare
-from mimo_jax.report.evals import answers_of, with_graders, write_answers
+from mimo_jax.report.evals import answers_of, write_answers
+from mimo_jax.report.graders import with_graders
 from mimo_jax.rl.types import ONLY_SOURCE, Sample
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot

@@ -67,9 +67,12 @@ class ContextCache:
         while self.bytes > capacity.host_bytes:
             self._remove(next(iter(self._idle)))
 
+    def needs_routes(self, job: Job) -> bool:
+        return self._has_experts and job.request.replay
+
     def find(self, job: Job, lane: int | None = None) -> Idle | None:
         """The longest context that the job's tokens extend."""
-        tokens, needs_routes = job.identities, self._has_experts and job.request.replay
+        tokens, needs_routes = job.identities, self.needs_routes(job)
         for length in sorted((length for length in self._index if length < len(tokens)), reverse=True):
             for idle in self._index[length].get(tokens[:length][-_TAIL:].tobytes(), ()):
                 extends = lane in (None, idle.lane) and np.array_equal(idle.tokens, tokens[:length])

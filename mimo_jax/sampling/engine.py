@@ -1,8 +1,8 @@
 """The slot engine: keeps a batch of sequences decoding, and refills slots as they end.
 
 Prompts are prefilled a chunk at a time, into rows of their own. From there each member of a group forks
-into a free slot of the same lane, sharing the prompt's full pages. The engine advances in ticks, and
-decides everything between them; it touches no device. One thread drives it.
+into a free slot of the same lane, sharing the prompt's full pages. So do other prompts that begin alike. The
+engine advances in ticks, and decides everything between them; it touches no device. One thread drives it.
 """
 
 import collections
@@ -77,7 +77,7 @@ class Engine:
         self.clear()
         self.version = version
         for job in jobs:
-            job.pages, job.cached = [], 0
+            job.pages, job.cached, job.old_routes = [], 0, bool(job.routes)
             self._waiting.append(job)
 
     @property

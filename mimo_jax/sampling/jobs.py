@@ -49,14 +49,14 @@ class Job:
     pages: list[Page] = dataclasses.field(default_factory=list)
     cached: int = 0  # Tokens whose KV is in `pages`.
     reused: int = 0  # How many tokens of `given` came from the Context Cache and were never prefilled.
+    old_routes: bool = False  # Whether some of `routes` may have been chosen by earlier weights.
 
     @classmethod
     def of(cls, ticket: int, request: Request, members: range) -> Self:
         routes = request.history.routes if request.history and request.replay else None
         given = request.tokens.astype(np.int32)
-        return cls(
-            ticket, request, members, given, [] if routes is None else [routes[:-1]], reused=len(given)
-        )
+        known = [] if routes is None else [routes[:-1]]
+        return cls(ticket, request, members, given, known, reused=len(given), old_routes=bool(known))
 
     @property
     def seniority(self) -> tuple[int, int]:
@@ -103,6 +103,12 @@ class Job:
     @functools.cached_property
     def _key(self) -> np.ndarray:
         return self.request.key(self.members[0])
+
+    def in_common(self, other: Self) -> int:
+        """How many of their first given tokens are the same."""
+        length = min(len(self.given), len(other.given))
+        differs = self._given_identities[:length] != other._given_identities[:length]
+        return int(first) if differs[first := differs.argmax()] else length
 
     def split(self) -> Self:
         """Removes the first of several members, and returns it as a job of its own."""

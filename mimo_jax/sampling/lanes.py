@@ -9,6 +9,8 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.context_cache import ContextCache
 from mimo_jax.sampling.jobs import Job
@@ -24,6 +26,13 @@ class Start(NamedTuple):
     slot: int
     row: int
     copy: tuple[Page, Page] | None  # The prompt's last page, and the member's own.
+
+
+class Beginning(NamedTuple):
+    """What a prompt can take over from another, in place of prefilling it."""
+
+    pages: list[Page]
+    routes: list[np.ndarray]
 
 
 def occupied(places: list[Job | None]) -> Iterator[tuple[int, Job]]:
@@ -80,7 +89,8 @@ class Lane:
         if None not in self.prompts:
             return False
         idle, needed = self._cache.find(job, self.number), self._capacity.pages_for(job.length)
-        in_use = sum(page.users > 0 for page in idle.pages) if idle else 0
+        beginning = Beginning([], []) if idle else self._beginning_of(job)
+        in_use = sum(page.users > 0 for page in (idle or beginning).pages)
         if needed - in_use + 1 > self._headroom:  # One more, so that a member can always start.
             return False
         row = self.prompts.index(None)
@@ -90,9 +100,34 @@ class Lane:
                 self.arriving.add(job)
         if not job.generated:  # After a pause, the cache holds the job's own prefill, which is not reuse.
             job.reused = min(job.reused, job.cached)
+        if beginning.pages:
+            job.pages, job.routes = self.pool.share(beginning.pages), beginning.routes
+            job.cached = len(job.pages) * self._capacity.page_size
         job.pages += self.pool.take(needed - len(job.pages))
         self.prompts[row] = job
         return True
+
+    def _beginning_of(self, job: Job) -> Beginning:
+        """The most full pages of another prompt under way that this one begins with, as a system prompt's.
+
+        A ring cannot be wound back to where two prompts part. Dialogues are left out, since they arrive in
+        any order, and where a prefill starts can change its rounding.
+        """
+        size, needs_routes = self._capacity.page_size, self._cache.needs_routes(job)
+        most = (len(job.given) - 1) // size * size  # The page of the last token will be written to.
+        if not most or self._capacity.ring_bytes or job.routes or job.request.keep or job.request.history:
+            return Beginning([], [])
+        others = {  # Old routes would be handed on from prompt to prompt, and never be chosen anew.
+            other.ticket: other
+            for other in filter(None, (*self.prompts, *self.running))
+            if not (other in self.arriving or other.old_routes) and (other.routes or not needs_routes)
+        }
+        shared = {other: min(job.in_common(other), other.cached, most) // size for other in others.values()}
+        if not any(shared.values()):
+            return Beginning([], [])
+        best = max(shared, key=shared.__getitem__)
+        routes = best.replayed(0, shared[best] * size) if needs_routes else []
+        return Beginning(best.pages[: shared[best]], routes)
 
     def start_members(self) -> list[Start]:
         """Moves prefilled members into free slots."""

@@ -196,6 +196,35 @@ def test_a_groups_prompt_is_prefilled_once(plain):
     assert plain.prefilled - before == 69 + 20
 
 
+def test_prompts_that_begin_alike_share_those_pages_and_their_routes():
+    config = dataclasses.replace(MIMO, layers=("global_moe",))
+    engine, weights = engine_for(Spec(config, Execution(), (STOP,)), 4, 150, 40), weights_of(config)
+    prompts = [np.r_[prompt(40), prompt(5, seed)] for seed in range(4)] + [prompt(40)[:32]]
+    requests = [Request(tokens, Sampling(30), seed=(seed,)) for seed, tokens in enumerate(prompts)]
+
+    def after_the_first(later, updated=None):
+        """Returns their contexts, and how many of their tokens were prefilled."""
+        engine.submit(requests[0])
+        engine.tick(1)
+        if updated:
+            engine.replica.load(updated)
+            engine.restart(1)
+            engine.tick(1)
+        before, tickets, ended = engine.prefilled, [*map(engine.submit, later)], {}
+        while engine.busy:
+            ended |= {update.ticket: update.context for update in engine.tick()}
+        return [ended[ticket] for ticket in tickets], engine.prefilled - before
+
+    engine.replica.load(weights)
+    contexts, prefilled = after_the_first(requests[2:])
+    assert_records_equal_a_full_pass(config, weights, requests[2:], contexts)
+    assert prefilled == 2 * (44 - 32) + (31 - 16)
+    # The first now replays routes that the new weights would not choose, so it has nothing to share.
+    contexts, prefilled = after_the_first(requests[1:2], updated := weights_of(config, seed=1))
+    assert_records_equal_a_full_pass(config, updated, requests[1:2], contexts)
+    assert prefilled == 44
+
+
 def test_alternatives_are_the_likeliest_tokens_that_could_be_drawn(engine):
     engine.replica.load(weights := weights_of(engine.spec.model))
     for sampling in (Sampling(5, 0.8, top_k=3), Sampling(5, 0)):

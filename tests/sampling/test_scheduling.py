@@ -63,7 +63,8 @@ class Replica:
         """Appends to a row, and returns all its tokens."""
         lane, row = divmod(place, len(cursor.lengths) // self.capacity.lanes)
         length, table, pool = cursor.lengths[place], cursor.pages[place], self.caches["pages"][lane]
-        assert length == 0 or self.caches[rings][lane, row] == digest(pool[table].ravel()[:length])
+        if length and self.capacity.ring_bytes:
+            assert self.caches[rings][lane, row] == digest(pool[table].ravel()[:length])
         positions = length + np.arange(len(new))
         pool[table[positions // PAGE], positions % PAGE] = new
         cursor.lengths[place] += len(new)
@@ -130,10 +131,11 @@ def unstoppable(prompt, count, **options):
     return next(request for request in requests if STOP not in expected(request, 0))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_mix_of_requests_gets_its_own_tokens_and_leaks_nothing(seed):
-    rng = np.random.default_rng(seed)
+    rng, alike = np.random.default_rng(seed), seed >= 40  # Without rings, prompts share their beginnings.
     engine = engine_with(
+        ring_bytes=int(not alike),
         block=rng.choice([1, 3]),
         lanes=rng.choice([1, 2]),
         widths=[(5,), (1, 2, 6)][rng.integers(2)],
@@ -151,7 +153,10 @@ def test_any_mix_of_requests_gets_its_own_tokens_and_leaks_nothing(seed):
             history = history if history and len(history.tokens) < 60 else None
             prompt = rng.integers(1, 30, rng.integers(history is None, 12 if history else 50))
             sampling, n = Sampling(int(rng.integers(1, 28))), int(rng.choice([1, 1, 2, 7]))
-            request = Request(prompt, sampling, n, (submitted,), history=history, keep=rng.random() < 0.8)
+            keep = rng.random() < 0.8
+            if alike and rng.random() < 0.8:
+                prompt, history, keep = np.r_[np.arange(1, rng.integers(2, 30)), prompt[:3]], None, False
+            request = Request(prompt, sampling, n, (submitted,), history=history, keep=keep)
             ticket, submitted = engine.submit(request), submitted + 1
             open_ |= {(ticket, member): request for member in range(n)}
         if open_ and rng.random() < 0.05:
