@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pyarrow
 import pytest
+import soundfile
 from PIL import Image
 from support import runs
 
@@ -18,6 +19,7 @@ from mimo_jax.data.documents import read_transcripts
 from mimo_jax.data.held_rows import is_in_memory, without_rows
 from mimo_jax.data.inputs import read_inputs
 from mimo_jax.data.readers import read_rows
+from mimo_jax.data.sounds import read_sounds
 from mimo_jax.data.tasks import fingerprint, load_tasks
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.sections import to_json
@@ -192,6 +194,18 @@ def test_text_in_memory_gives_the_files_corpus(tmp_path, monkeypatch):
     assert digests([["a b", "b"]]) != [expected]
     with pytest.raises(UserError, match=r"pretrain.text\[1\] row 2 holds 5"):
         digests([rows, ["a", {"text": 5}]])
+
+
+def test_sounds_are_read_from_rows():
+    soundfile.write(file := io.BytesIO(), np.zeros(8000), 16000, format="WAV")
+    rows = [{"audio": {"bytes": file.getvalue(), "path": "a.wav"}}]
+    config = mimo_jax.load_config({}, {"audio_tokenizer.sounds": pyarrow.Table.from_pylist(rows)})
+    assert [sound.seconds for sound in read_sounds(*config.audio_tokenizer.sounds)] == [0.5]
+
+
+def test_the_tasks_functions_take_a_table():
+    rows = mimo_jax.generate_tasks("repairs", limit=1)
+    assert mimo_jax.clean_tasks(pyarrow.Table.from_pylist(rows)) == mimo_jax.clean_tasks(rows)
 
 
 def test_bare_strings_are_prompts_and_a_lone_one_is_a_path():

@@ -108,3 +108,22 @@ def test_a_dry_run_counts_overlap_across_sources_and_transcripts(project, capsys
         "sources.b.data.eval_transcripts": (1, 2, {"sources.a.data.train": 1}),
     }
     assert "sources.a.data.eval.near row 1 is also sources.a.data.train row 3" in capsys.readouterr().err
+
+
+def test_each_set_has_its_own_distance_from_the_teacher(project):
+    keys = {
+        "steps": 0,
+        "mopd.steps": 1,
+        "mopd.prompts": 6,
+        "mopd.rollouts": 2,
+        "rollout.max_prompt_tokens": 16,
+    }
+    keys |= {"teacher.model": project.plain(), "reward": "none", "mopd.optimizer.name": "adamw"}
+
+    def first(workdir, **held_out):
+        return mimo_jax.train(mimo_jax.load_config("tiny.py", keys | {"data.eval": held_out}), workdir)[0]
+
+    both, one = first("both", a=questions(2, 0), b=questions(3, 0)), first("one", b=questions(3, 0))
+    for name in ("reverse_kl", "reverse_kl_error"):
+        assert both[f"eval/set/b/{name}"] == pytest.approx(one[f"eval/{name}"], rel=1e-3)
+        assert both[f"eval/set/b/{name}"] != pytest.approx(both[f"eval/{name}"], rel=1e-3)

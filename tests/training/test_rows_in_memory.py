@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import pickle
 
 import pyarrow
 import pytest
@@ -9,10 +10,11 @@ from support import runs
 
 import mimo_jax
 from mimo_jax import UserError
+from mimo_jax.training.setup import prepare
 
 
-def file_rows():
-    with open("my data/train@1.jsonl") as file:
+def file_rows(path="my data/train@1.jsonl"):
+    with open(path) as file:
         return [*map(json.loads, file)]
 
 
@@ -48,3 +50,20 @@ def test_an_ablations_arms_share_a_stage_only_on_equal_rows(project):
     cells = mimo_jax.ablate(ablation, "out", dry_run=True)["cells"]
     assert sum(cell["name"].startswith("shared/sft") for cell in cells) == 2
     assert all(cell["command"] is None and "in memory" in cell["why_no_command"] for cell in cells)
+
+
+def test_other_hosts_and_actors_are_sent_no_rows(project):
+    keys = {
+        "data.train": [{"question": "1", "note": "private"}],
+        "pretrain.text": [["private"]],
+        "sources.a": {},
+    }
+    setup = prepare(config := mimo_jax.load_config("tiny.py", keys))
+    assert b"private" in pickle.dumps(config) and setup.config == config
+    assert b"private" not in pickle.dumps((setup.config, setup.sources["a"].config))
+
+
+def test_pre_training_on_rows_learns_the_tokenizer_and_the_tokens_of_their_files(project):
+    texts = [[pathlib.Path("a.txt").read_text()], file_rows("b.jsonl")]
+    held, filed = (prepare(mimo_jax.load_config("tiny.py:text", x)) for x in ({"pretrain.text": texts}, {}))
+    assert held.tokenizer.digest == filed.tokenizer.digest and held.hashes == filed.hashes
