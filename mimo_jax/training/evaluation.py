@@ -9,7 +9,8 @@ from typing import Any
 from etils import epath
 
 from mimo_jax import progress
-from mimo_jax.report.evals import answers_of, eval_path, with_graders, write_answers
+from mimo_jax.report.evals import answers_of, eval_path, write_answers
+from mimo_jax.report.graders import with_graders
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.rewards import Progress

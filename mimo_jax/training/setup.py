@@ -244,8 +244,8 @@ def _add_overlaps(setup: Setup, chats: dict[str, list[Hashes]]) -> None:
     """Compares each held-out set with all sources' training data, since one model learns them all."""
 
     def hashed(source: str, prompts: list[Prompt]) -> Iterator[Hashes]:
-        template = setup.sources[source].config.data.prompt_template
-        return (task_hashes(prompt.task, template) for prompt in prompts)
+        own = setup.sources[source].config
+        return (task_hashes(prompt.task, own.data.prompt_template, own.has_agents) for prompt in prompts)
 
     key_of = setup.config.source_key
     held_out = {key_of(x.source, x.key): [*hashed(x.source, own)] for x, own in setup.held_out.items()}

@@ -62,3 +62,12 @@ def test_rows_without_a_prompt_are_compared_by_their_columns():
         ]
 
     assert (count(row(1), row(2)), count(row(1), row(1))) == (0, 1)
+
+
+def test_an_agents_tasks_are_also_compared_whole_apart_from_their_ids():
+    def tasks(split, *files):
+        rows = [{"task_id": f"{split}{at}", "prompt": "Fix it.", "files": x} for at, x in enumerate(files)]
+        return [task_hashes(task, None, for_agent=True) for task in load_tasks(rows)]
+
+    found = overlaps({"held": tasks("test", "a", "b", "c")}, {"train": tasks("train", "c", "d")})["held"]
+    assert (found.prompts, found.same_rows) == (3, 1) and "1 of them are the same row" in str(found)

@@ -107,7 +107,10 @@ def test_a_dry_run_counts_overlap_across_sources_and_transcripts(project, capsys
         "sources.a.data.eval.near": (3, 5, near),
         "sources.b.data.eval_transcripts": (1, 2, {"sources.a.data.train": 1}),
     }
-    assert "sources.a.data.eval.near row 1 is also sources.a.data.train row 3" in capsys.readouterr().err
+    assert (
+        "sources.a.data.eval.near row 1 has the prompt of sources.a.data.train row 3"
+        in capsys.readouterr().err
+    )
 
 
 def test_each_set_has_its_own_distance_from_the_teacher(project):
