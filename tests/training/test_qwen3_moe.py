@@ -41,7 +41,7 @@ def unchanged(workdir, config, before):
     return {path for path in before if np.array_equal(before[path], after[path])}
 
 
-def test_grpo_replays_the_samplers_routes_and_is_the_same_with_experts_on_four_devices(base):
+def test_grpo_has_the_samplers_logprobs_and_is_the_same_with_experts_on_four_devices(base):
     alone, split = train("alone"), train("split", "mesh.expert=4")
     assert len(split) == 2 and all(row["logprob_gap"] < 1e-5 for row in alone + split)
     for key in ("reward", "grad_norm", "experts/load_cv"):
