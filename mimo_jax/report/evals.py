@@ -13,7 +13,6 @@ from mimo_jax.data.readers import file_rows
 from mimo_jax.data.rows import Row, check_version, fold, is_blank, parsed
 from mimo_jax.envs.fields import as_number
 from mimo_jax.errors import UserError
-from mimo_jax.report.graders import with_graders as with_graders
 from mimo_jax.report.strict_json import as_text, finite, line_of, text_or_none
 from mimo_jax.rl.types import Sample
 
