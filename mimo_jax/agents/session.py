@@ -53,6 +53,7 @@ class Session:
         self.dialogues = Dialogues(terms.format, terms.tokenizer, terms.stop_tokens, terms.task)
         self.turns, self.exhausted, self.last_reply = 0, False, ""
         self.halted = False
+        self._calling: dict[str, Message] = {}  # The replies that had calls, by the id of the first.
 
     async def chat(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], read: Reader | None = None
@@ -77,7 +78,7 @@ class Session:
     ) -> Answer:
         """Samples the next reply. It joins the dialogue only when complete, so cancelling it is safe."""
         terms = self.terms
-        turn = await asyncio.to_thread(self._open, conversation)
+        turn = await asyncio.to_thread(self._prepared, conversation)
         self._refuse_if_halted()
         self.exhausted = turn is None or self.turns >= terms.max_turns
         if self.turns >= terms.max_turns:
@@ -117,6 +118,8 @@ class Session:
         assert context is not None
         branch = self.dialogues.close(turn, context.cut(turn.length + choice.generated), message, choice.stop)
         self.last_reply = whole.content
+        if whole.calls:
+            self._calling[message["tool_calls"][0]["id"]] = message
         read = read or functools.partial(CallFormat().attempt, schemas=turn.prompt.schemas or {})
         await self.review(branch, functools.partial(read, message))
         self._refuse_if_halted()
@@ -127,8 +130,29 @@ class Session:
         self.exhausted = True
         return ContextFull(f"This model's maximum context length is {self.terms.max_prompt_tokens} tokens")
 
-    def _open(self, conversation: Conversation) -> Turn | None:
-        if turn := self.dialogues.open(conversation, self.terms.max_prompt_tokens):
+    def open(self, conversation: Conversation, limit: int) -> Turn | None:
+        """Encodes a request, or returns None if it is over `limit` tokens. It changes nothing."""
+        messages = [*map(self._as_given, conversation.messages)]
+        return self.dialogues.open(dataclasses.replace(conversation, messages=messages), limit)
+
+    def _as_given(self, message: Message) -> Message:
+        """Undoes what a client does to a reply with calls by merely holding it.
+
+        It may reorder an object's keys, write 1.0 as 1, or drop blank text. Each would open a new Context.
+        """
+        calls = message.get("tool_calls")
+        if (
+            not calls
+            or (given := self._calling.get(calls[0].get("id"))) is None
+            or calls != given["tool_calls"]
+        ):
+            return message
+        if (message.get("content") or "").strip() != given["content"].strip():
+            return message
+        return {**message, "content": given["content"], "tool_calls": given["tool_calls"]}
+
+    def _prepared(self, conversation: Conversation) -> Turn | None:
+        if turn := self.open(conversation, self.terms.max_prompt_tokens):
             prepare(turn.suffix.media, self.terms.tokenizer.encoders)
         return turn
 

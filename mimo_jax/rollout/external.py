@@ -118,6 +118,8 @@ class CommandAgent:
             "OPENAI_BASE_URL": base_url,
             "OPENAI_API_BASE": base_url,  # LiteLLM's name.
             "OPENAI_API_KEY": api_key,
+            "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),  # Its clients add that themselves.
+            "ANTHROPIC_API_KEY": api_key,
         }
         text = in_words(messages_of(task)[-1])
         if "\0" not in text and len(text.encode()) <= _MAX_VARIABLE_BYTES:

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 import pydantic_core
@@ -13,9 +13,9 @@ from mimo_jax.errors import suggest
 from mimo_jax.rl.media import Kind
 from mimo_jax.sampling.slots import MAX_ALTERNATIVES
 from mimo_jax.serving.attachments import Attachment, Attachments, Content
-from mimo_jax.serving.errors import ApiError, invalid
+from mimo_jax.serving.errors import ApiError, invalid, unsupported
 
-_MAX_MESSAGES, _MAX_TOOLS = 16384, 1024  # Rendering more would take seconds.
+MAX_MESSAGES, MAX_TOOLS = 16384, 1024  # Rendering more would take seconds.
 _URL_KINDS: dict[str, Kind] = {"image_url": "image", "audio_url": "audio", "video_url": "video"}
 # They label a request, or advise on how to serve it, and cannot change its answer.
 _IGNORED = {"user", "safety_identifier", "metadata", "service_tier", "prediction"}
@@ -105,12 +105,12 @@ def _not_strict(strict: Any) -> Any:
 
 
 _Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]
+List = Annotated[list[_Item], Field(fail_fast=True)]
 _Name = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class _Object(pydantic.BaseModel, extra="forbid", strict=True):
+class Object(pydantic.BaseModel, extra="forbid", strict=True):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _tidied(cls, fields: Any) -> Any:
@@ -120,38 +120,77 @@ class _Object(pydantic.BaseModel, extra="forbid", strict=True):
         whole = {k: int(v) for k, v in fields.items() if isinstance(v, float) and v.is_integer()}
         return {k: v for k, v in fields.items() if v is not None} | whole
 
+    @classmethod
+    def checked(cls, fields: Any, place: str = "") -> Self:
+        """Validates the part of a body that lies at `place`."""
+        try:
+            return cls.model_validate(fields)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            place += "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in first["loc"])
+            problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise invalid(place.removeprefix("."), problem.removeprefix("Value error, ")) from error
 
-class _Function(_Object):
+
+class Parameters(Object):
+    """A whole body. It also takes the names in `IGNORED`, and those in `NEUTRAL` with that value."""
+
+    IGNORED: ClassVar[set[str]] = _IGNORED
+    NEUTRAL: ClassVar[dict[str, Any]] = _NEUTRAL
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not JSON in UTF-8: {error}", code="invalid_json") from error
+        if not isinstance(fields, dict):
+            raise ApiError(400, "The body must be a JSON object", code="invalid_json")
+        known = cls.model_fields
+        for name, value in fields.items():
+            if value is None or name in known or name in cls.IGNORED:
+                continue
+            if name not in cls.NEUTRAL:
+                problem = f"unknown parameter; {suggest(name[:100], known)}"
+                raise invalid(name[:100], problem, "unknown_parameter")
+            if value != cls.NEUTRAL[name] and (name, value) != ("best_of", fields.get("n")):
+                raise unsupported(
+                    name, f"not supported; leave it out, or give {json.dumps(cls.NEUTRAL[name])}"
+                )
+        return cls.checked({name: value for name, value in fields.items() if name in known})
+
+
+class _Function(Object):
     name: _Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: Annotated[bool, BeforeValidator(_not_strict), Field(exclude=True)] = False
 
 
-class _Tool(_Object):
+class _Tool(Object):
     type: Literal["function"]
     function: _Function
 
 
 # Clients send a reply back with whatever they added to it, such as `index` and `parsed_arguments`.
-class _CalledFunction(_Object, extra="ignore"):
+class _CalledFunction(Object, extra="ignore"):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)]
 
 
-class _Call(_Object, extra="ignore"):
+class _Call(Object, extra="ignore"):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
 
 
-class _Message(_Object):
+class _Message(Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Any, BeforeValidator(_content), Field(exclude=True)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: _List[_Call] | None = None
+    tool_calls: List[_Call] | None = None
     tool_call_id: str | None = None
     refusal: str = Field("", exclude=True)
     annotations: Any = Field(None, exclude=True)
@@ -173,16 +212,16 @@ class _Message(_Object):
         return self
 
 
-class _StreamOptions(_Object):
+class _StreamOptions(Object):
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
-class _TemplateOptions(_Object, extra="allow"):
+class _TemplateOptions(Object, extra="allow"):
     enable_thinking: bool | None = None
 
 
-class Body(_Object):
+class Body(Parameters):
     model: str | None = None
     n: int = Field(1, ge=1)
     max_tokens: int | None = Field(None, ge=1)
@@ -190,37 +229,11 @@ class Body(_Object):
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[_List[_Stop], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = Field(
+    stop: Annotated[List[_Stop], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = Field(
         [], max_length=16
     )
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"The body is not JSON in UTF-8: {error}", code="invalid_json") from error
-        if not isinstance(fields, dict):
-            raise ApiError(400, "The body must be a JSON object", code="invalid_json")
-        known = cls.model_fields
-        for name, value in fields.items():
-            if value is None or name in known or name in _IGNORED:
-                continue
-            if name not in _NEUTRAL:
-                problem = f"unknown parameter; {suggest(name[:100], known)}"
-                raise invalid(name[:100], problem, "unknown_parameter")
-            if value != _NEUTRAL[name] and (name, value) != ("best_of", fields.get("n")):
-                problem = f"not supported; leave it out, or give {json.dumps(_NEUTRAL[name])}"
-                raise invalid(name, problem, "unsupported_parameter")
-        try:
-            return cls.model_validate({name: value for name, value in fields.items() if name in known})
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            place = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in first["loc"])
-            problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-            raise invalid(place[1:], problem.removeprefix("Value error, ")) from error
 
 
 class CompletionBody(Body):
@@ -229,11 +242,13 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: _List[_Message] = Field(min_length=1, max_length=_MAX_MESSAGES)
+    SHRINKS_TO_FIT: ClassVar[bool] = False  # Whether `asked` may pass the room that the context has left.
+
+    messages: List[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    tools: _List[_Tool] = Field([], max_length=_MAX_TOOLS)
+    tools: List[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[str | list[str], BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none"] | None = None
@@ -277,9 +292,7 @@ class ChatBody(Body):
         thinking = False if self.reasoning_effort else self.chat_template_kwargs.enable_thinking
         if thinking not in (None, format.markup.reasons) and not format.traits.switches_thinking:
             param = "reasoning_effort" if self.reasoning_effort else "chat_template_kwargs"
-            raise invalid(
-                param, "this model's chat template has no switch for reasoning", "unsupported_parameter"
-            )
+            raise unsupported(param, "this model's chat template has no switch for reasoning")
 
         contents = attachments.read([message.content for message in self.messages])
         messages = [

@@ -48,6 +48,7 @@ class Choice:
 
     Attributes:
       generated: The tokens read, with those that ended the completion.
+      reasoned: Those of them up to the end of the reasoning's text.
       cached: The prompt's tokens that needed no prefill.
       calls: The tool calls given out.
       stop: The stop string that ended it, if one did.
@@ -59,7 +60,7 @@ class Choice:
         self._held = ""  # Text that may begin a stop string.
         self._given = 0  # The length of the text before that.
         self._tokens: list[Token] = []  # Those whose text has not been given out.
-        self.generated = self.cached = self.calls = 0
+        self.generated = self.reasoned = self.cached = self.calls = 0
         self.finish: Finish | None = None
         self.stop = ""
 
@@ -106,5 +107,7 @@ class Choice:
         if self._reading.one_call and reply.calls:
             reply.calls, ending = reply.calls[:1], "stop"
         delta.extend(reply)
+        if reply.reasoning:
+            self.reasoned = self.generated
         self.calls += len(reply.calls)
         self.finish = delta.finish = "tool_calls" if ending == "stop" and self.calls else ending

@@ -8,10 +8,12 @@ import asyncio
 import sys
 from typing import Any
 
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.http import LEAST_BYTES_A_SECOND, json_response
+from mimo_jax.serving.http import LEAST_BYTES_A_SECOND, refusal
 
 IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is reused.
 _GRACE_SECONDS = 2  # For a client to send its request, even when the server is full.
@@ -42,9 +44,7 @@ class Connection(H11Protocol):
         if len(self.connections) > self._limit + _BEING_REFUSED:
             return self._drop()
         if len(self.connections) > self._limit and not self._displace():
-            message = f"The server has all its {self._limit} connections in use; try again shortly"
-            error = ApiError(503, message, code="too_many_connections")
-            self.app = json_response(error.body, 503, {"Connection": "close", "Retry-After": "1"})
+            self.app = self._refuse
             self._patience = _GRACE_SECONDS
         self._watch()
 
@@ -60,6 +60,13 @@ class Connection(H11Protocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._watch()
+
+    async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
+        message = f"The server has all its {self._limit} connections in use; try again shortly"
+        error = ApiError(503, message, code="too_many_connections")
+        await refusal(Request(scope), error, {"Connection": "close", "Retry-After": "1"})(
+            scope, receive, send
+        )
 
     @property
     def _between_requests(self) -> bool:

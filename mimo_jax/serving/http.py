@@ -7,7 +7,8 @@ import functools
 import hmac
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable
+import re
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import Any
 
 from starlette.applications import Starlette
@@ -19,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from mimo_jax.serving.choices import Delta
 from mimo_jax.serving.errors import ApiError
-from mimo_jax.serving.wire import Job, Json
+from mimo_jax.serving.wire import Job, Json, Writer
 
 LEAST_BYTES_A_SECOND = 8192  # The slowest rate at which a client may send a body or read an answer.
 _BODY_SECONDS = 60  # The longest silence in the middle of a body.
@@ -28,6 +29,7 @@ _ERROR_HEADERS = {
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
+_MESSAGES_PATH = re.compile(r"/messages(/|$)")
 
 Deltas = AsyncIterator[tuple[int, Delta]]
 
@@ -42,11 +44,18 @@ def application(routes: list[Route], listed: str) -> Starlette:
 def check_key(request: Request, expected: str | None) -> None:
     if expected is None:
         return
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    matches = hmac.compare_digest(key.strip().encode(), expected.encode())
-    if scheme.lower() != "bearer" or not matches:
-        message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    if not any(hmac.compare_digest(key.strip().encode(), expected.encode()) for key in keys):
+        message = (
+            "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+        )
         raise ApiError(401, message, code="invalid_api_key")
+
+
+def is_anthropic(request: Request) -> bool:
+    """Whether the client expects Anthropic's formats. Its header tells on shared and unknown paths."""
+    return "anthropic-version" in request.headers or bool(_MESSAGES_PATH.search(request.scope["path"]))
 
 
 @dataclasses.dataclass
@@ -73,6 +82,23 @@ class Intake:
             self._requests -= 1
             self._held_bytes -= sum(map(len, pieces))
 
+    @contextlib.contextmanager
+    def recalling(self, body_bytes: int, more: int) -> Iterator[None]:
+        """Counts the `more` bytes that a body names by their ids, as if it had held them."""
+        if body_bytes + more > self.max_body_bytes:
+            message = f"The body and the history that it names are larger than {self.max_body_bytes} bytes"
+            raise ApiError(413, message, code="request_too_large")
+        self._hold(more)
+        try:
+            yield
+        finally:
+            self._held_bytes -= more
+
+    def _hold(self, count: int) -> None:
+        if self._held_bytes + count > self.max_held_bytes:
+            raise _busy(f"The requests under way would hold over {self.max_held_bytes} bytes")
+        self._held_bytes += count
+
     async def _read(self, request: Request, pieces: list[bytes]) -> None:
         limit, length, clock = self.max_body_bytes, 0, asyncio.get_running_loop().time
         too_large = ApiError(413, f"The body is larger than {limit} bytes", code="request_too_large")
@@ -84,10 +110,8 @@ class Intake:
                 async for piece in request.stream():
                     if (length := length + len(piece)) > limit:
                         raise too_large
-                    if self._held_bytes + len(piece) > self.max_held_bytes:
-                        raise _busy(f"The requests under way would hold over {self.max_held_bytes} bytes")
+                    self._hold(len(piece))
                     pieces.append(piece)
-                    self._held_bytes += len(piece)
                     # Each byte earns a little time, so that a trickle cannot keep the connection for ever.
                     deadline.reschedule(min(clock(), start + length / LEAST_BYTES_A_SECOND) + _BODY_SECONDS)
         except TimeoutError as error:
@@ -100,16 +124,18 @@ def _busy(cause: str) -> ApiError:
     return ApiError(429, f"{cause}; wait for an answer, and try again", code="too_many_requests")
 
 
-async def respond(job: Job, deltas: Deltas, scope: Scope, receive: Receive, send: Send) -> None:
+async def respond(
+    job: Job, writer: Writer, deltas: Deltas, scope: Scope, receive: Receive, send: Send
+) -> None:
     """Sends the answer, whole or as a stream."""
     if job.body.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        stream = StreamingResponse(_events(job, deltas), headers=headers, media_type="text/event-stream")
+        stream = StreamingResponse(_events(writer, deltas), headers=headers, media_type="text/event-stream")
         return await stream.stream_response(send)
     wholes = [Delta() for _ in job.choices]
     async for index, delta in deltas:
         wholes[index].extend(delta)
-    await json_response(job.whole(wholes))(scope, receive, send)
+    await json_response(writer.whole(wholes))(scope, receive, send)
 
 
 async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
@@ -127,24 +153,25 @@ async def unless_abandoned(work: Awaitable[None], receive: Receive) -> None:
         leaving.cancel()
 
 
-async def _events(job: Job, deltas: Deltas) -> AsyncIterator[str]:
-    logprobs, usage = job.logprobs, job.body.stream_options.include_usage
-
-    def event(chunk: Json) -> str:
-        return f"data: {_dumps({'usage': None} | chunk if usage else chunk)}\n\n"
-
+async def _events(writer: Writer, deltas: Deltas) -> AsyncIterator[str]:
     try:
-        for chunk in job.opening_chunks():
-            yield event(chunk)
+        for event in writer.opening():
+            yield _framed(event)
         async for index, delta in deltas:
-            if (delta if logprobs else dataclasses.replace(delta, tokens=[])) != Delta():
-                yield event(job.chunk(index, delta))
-        if usage:
-            yield event(job.usage_chunk())
-    except ApiError as error:  # The status has been sent. Clients raise on this event.
-        yield f"data: {_dumps(error.body)}\n\n"
-    else:
-        yield "data: [DONE]\n\n"
+            for event in writer.events(index, delta):
+                yield _framed(event)
+        for last in writer.closing():
+            yield _framed(last)
+    except ApiError as error:
+        for event in writer.failure(error):
+            yield _framed(event)
+
+
+def _framed(event: Json | str) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {_dumps(event)}\n\n"
 
 
 def _dumps(value: Any) -> str:
@@ -159,6 +186,13 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
     return Response(_dumps(value), status, headers, "application/json")
 
 
+def refusal(request: Request, error: ApiError, headers: dict[str, str]) -> Response:
+    headers = headers | _ERROR_HEADERS.get(error.status, {})
+    if is_anthropic(request):
+        return json_response(error.anthropic_body, error.anthropic_status, headers)
+    return json_response(error.body, error.status, headers)
+
+
 async def _error_response(routes: str, request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
@@ -169,4 +203,4 @@ async def _error_response(routes: str, request: Request, error: Exception) -> Re
         error = ApiError(400, "The connection closed before the body ended")
     elif not isinstance(error, ApiError):  # Starlette raises it again, and uvicorn logs it.
         error = ApiError(500, "The server failed; its log says why")
-    return json_response(error.body, error.status, headers | _ERROR_HEADERS.get(error.status, {}))
+    return refusal(request, error, headers)

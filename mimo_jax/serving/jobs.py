@@ -1,14 +1,16 @@
 """Turns a validated request body into the engine's requests, and decoders for their tokens."""
 
+import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from mimo_jax.checkpoint.huggingface.card import ModelCard
-from mimo_jax.data.chat_format import ChatFormat
+from mimo_jax.data.chat_format import ChatFormat, ChatPrompt, Conversation
 from mimo_jax.data.media.placeholders import KEY
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.errors import UserError
+from mimo_jax.rl.types import Segment
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.serving.access import Access
 from mimo_jax.serving.attachments import Attachments, TooManyTokens
@@ -36,7 +38,7 @@ class ServedModel:
     def __post_init__(self) -> None:
         assert self.card.tokenizer is not None
         self._tokenizer: Tokenizer = self.card.tokenizer
-        self._format = ChatFormat(self._tokenizer)
+        self.format = ChatFormat(self._tokenizer)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -51,25 +53,20 @@ class ServedModel:
         choices = [Choice(reading) for _ in range(len(requests) * body.n)]
         return Job(self.name, body, requests, choices, body.logprobs is not None)
 
+    def count(self, body: ChatBody) -> int:
+        """The prompt's tokens, even if they pass the context, unless it is far too long to encode."""
+        with self._refusing():
+            return len(self._encoded(body)[2].tokens)
+
     def chat(self, body: ChatBody) -> Job:
-        self._check(body, 1)
-        if not self._tokenizer.has_chat_template:
-            raise invalid("messages", "this model has no chat template; use /v1/completions")
-        attachments = Attachments(self._tokenizer.encoders, self.max_media, self.max_tokens, self.access)
-        try:
-            conversation = body.conversation(self._format, attachments)
-            self._check_characters(conversation.characters, "messages")
-            prompt = self._format.prompt(conversation)
-            self._check_characters(len(KEY.sub("", "".join(prompt.pieces))), "messages")
-            turn = self._tokenizer.encode_turn(prompt.pieces, conversation.messages)
+        needed = None if body.SHRINKS_TO_FIT else body.asked
+        with self._refusing():
+            conversation, prompt, turn = self._encoded(body)
+            most = body.asked or self.max_tokens
             (request,) = self._requests(
-                body, [turn.tokens.tolist()], "messages", body.asked, self.max_tokens, body.top_logprobs
+                body, [turn.tokens.tolist()], "messages", needed, most, body.top_logprobs
             )
             prepare(turn.media, self._tokenizer.encoders)  # Only now that they are known to fit.
-        except TooManyTokens as error:
-            raise self._too_long("messages", str(error)) from error
-        except UserError as error:
-            raise invalid_messages(error) from error
         requests = [dataclasses.replace(request, media=turn.media)]
 
         # With tools, every special token is spelt out: an argument may hold one.
@@ -78,6 +75,26 @@ class ServedModel:
         reading = dataclasses.replace(reading, opens_text=opens_text, one_call=body.one_call)
         choices = [Choice(reading, prompt.parser()) for _ in range(body.n)]
         return ChatJob(self.name, body, requests, choices, body.logprobs)
+
+    def _encoded(self, body: ChatBody) -> tuple[Conversation, ChatPrompt, Segment]:
+        self._check(body, 1)
+        if not self._tokenizer.has_chat_template:
+            raise invalid("messages", "this model has no chat template; use /v1/completions")
+        attachments = Attachments(self._tokenizer.encoders, self.max_media, self.max_tokens, self.access)
+        conversation = body.conversation(self.format, attachments)
+        self._check_characters(conversation.characters, "messages")
+        prompt = self.format.prompt(conversation)
+        self._check_characters(len(KEY.sub("", "".join(prompt.pieces))), "messages")
+        return conversation, prompt, self._tokenizer.encode_turn(prompt.pieces, conversation.messages)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except TooManyTokens as error:
+            raise self._too_long("messages", str(error)) from error
+        except UserError as error:
+            raise invalid_messages(error) from error
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):

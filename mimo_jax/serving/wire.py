@@ -5,15 +5,32 @@ import dataclasses
 import json
 import time
 import uuid
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.sampling.requests import Request
 from mimo_jax.serving.bodies import Body
 from mimo_jax.serving.choices import Choice, Delta, Token
+from mimo_jax.serving.errors import ApiError
 
 Json = dict[str, Any]
+
+
+class Writer(Protocol):
+    """Writes one response in an API's format: whole, or as the events of a stream."""
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        """`deltas` has one entry for each choice, with all of its text."""
+
+    def opening(self) -> Iterable[Json]: ...
+
+    def events(self, index: int, delta: Delta) -> Iterable[Json]: ...
+
+    def closing(self) -> Iterable[Json | str]: ...
+
+    def failure(self, error: ApiError) -> Iterable[Json]:
+        """The events that end a stream whose status has been sent. Clients raise on them."""
 
 
 @dataclasses.dataclass
@@ -33,21 +50,27 @@ class Job:
         self._header = {"id": id, "created": int(time.time()), "model": self.model}
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        """Returns the complete response. `deltas` has one entry for each choice, with all of its text."""
         choices = [self._choice(index, delta, self._message(delta)) for index, delta in enumerate(deltas)]
         return self._header | {"object": self._WHOLE, "choices": choices, "usage": self._usage()}
 
-    def opening_chunks(self) -> list[Json]:
+    def opening(self) -> Iterable[Json]:
         return []
 
-    def chunk(self, index: int, delta: Delta) -> Json:
-        return self._chunk([self._choice(index, delta, self._increment(index, delta))])
+    def events(self, index: int, delta: Delta) -> Iterable[Json]:
+        if (delta if self.logprobs else dataclasses.replace(delta, tokens=[])) != Delta():
+            yield self._chunk([self._choice(index, delta, self._increment(index, delta))])
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | {"usage": self._usage()}
+    def closing(self) -> Iterable[Json | str]:
+        if self.body.stream_options.include_usage:
+            yield self._chunk([]) | {"usage": self._usage()}
+        yield "[DONE]"
+
+    def failure(self, error: ApiError) -> Iterable[Json]:
+        return [error.body]
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._header | {"object": self._CHUNK, "choices": choices}
+        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        return self._header | {"object": self._CHUNK, "choices": choices} | usage
 
     def _choice(self, index: int, delta: Delta, text: Json) -> Json:
         logprobs = self._logprobs(delta.tokens) if self.logprobs else None
@@ -87,7 +110,7 @@ class Job:
 class ChatJob(Job):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening_chunks(self) -> list[Json]:
+    def opening(self) -> Iterable[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk([{"index": index, **opening}]) for index in range(len(self.choices))]
 
@@ -113,9 +136,17 @@ def _parts(delta: Delta, calls: list[Json]) -> Json:
     return {name: part for name, part in parts.items() if part}
 
 
+def id_of(call: ToolCall) -> str:
+    return call.id or f"call_{uuid.uuid4().hex[:24]}"
+
+
+def arguments_of(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
 def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id or f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    function = {"name": call.name, "arguments": arguments_of(call)}
+    return {"id": id_of(call), "type": "function", "function": function}
 
 
 def _entry(spelling: bytes, logprob: float) -> Json:
