@@ -47,7 +47,7 @@ def serve(
     draft_fp8: bool = False,
     dtype: str = DTYPE,
 ) -> "Server":
-    """Starts an OpenAI-compatible endpoint in the background, and returns once it can answer.
+    """Serves OpenAI's and Anthropic's APIs in the background, and returns once it can answer.
 
     Args:
       model: A hub id, a Hugging Face folder, a workdir or `DIR@STEP`.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mimo_jax.data.chat_format import ChatFormat, Conversation
 from mimo_jax.errors import UserError
-from mimo_jax.serving.bodies import ChatBody, Object
+from mimo_jax.serving.bodies import MAX_MESSAGES, ChatBody, Object
 from mimo_jax.serving.errors import ApiError, invalid, unsupported
 from mimo_jax.serving.wire import Json
 
@@ -93,7 +93,7 @@ class Translation:
         calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
 
     def result(self, id: str, pieces: Iterable[Piece], place: str) -> None:
-        self._turns.append(_Turn("tool", place, [*pieces], answers=id))
+        self._begin(_Turn("tool", place, [*pieces], answers=id))
 
     def tool(self, name: str, description: str | None, parameters: Json | None, place: str) -> None:
         self._places[f"tools[{len(self._tools)}].function"] = place
@@ -129,8 +129,13 @@ class Translation:
 
     def _turn(self, role: str, place: str, afresh: bool = False) -> _Turn:
         if afresh or not self._turns or self._turns[-1].role != role:
-            self._turns.append(_Turn(role, place))
+            self._begin(_Turn(role, place))
         return self._turns[-1]
+
+    def _begin(self, turn: _Turn) -> None:
+        if len(self._turns) == MAX_MESSAGES:
+            raise invalid(turn.place, f"a history may have {MAX_MESSAGES} turns and results")
+        self._turns.append(turn)
 
     def _message(self, turn: _Turn, place: str) -> Json:
         # The assistant's text must come back exactly as it was sampled.

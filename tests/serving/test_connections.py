@@ -5,6 +5,7 @@ import contextlib
 import json
 import resource
 import socket
+import types
 
 import pytest
 from starlette.responses import Response
@@ -195,29 +196,31 @@ def test_connections_leave_some_files_for_other_work(monkeypatch):
 
 def test_a_rollout_has_only_so_many_requests_under_way(monkeypatch):
     held, go = [], asyncio.Event()
+    session = types.SimpleNamespace(terms=types.SimpleNamespace(max_prompt_tokens=9, format=None))
+    chat = b'{"messages": [{"role": "user", "content": ""}]}'
 
-    async def answered(session, raw):
-        held.append(session)
+    async def turn(tenant, body):
+        held.append(tenant)
         await go.wait()
         raise ApiError(400, "It was read", code="read")
 
     async def scenario():
         async with endpoint.serve_rollouts() as served, clients(served.port) as connect:
-            with served.opened("greedy") as greedy, served.opened("modest") as modest:
+            with served.opened(session) as greedy, served.opened(session) as modest:
 
                 def ask(address):
                     path = address.base_url.partition(str(served.port))[2]
-                    return connect(post(f"{path}/chat/completions", key=address.api_key))
+                    return connect(post(f"{path}/chat/completions", chat, key=address.api_key))
 
                 taken = [await ask(greedy) for _ in range(64)]
                 await until(lambda: len(held) == 64)
                 assert await (await ask(greedy)).answer() == (429, "too_many_requests")
                 assert "64 requests are under way" in greedy.refusals[-1]
                 taken.append(await ask(modest))
-                await until(lambda: "modest" in held)
+                await until(lambda: modest in held)
                 go.set()
                 assert [await client.answer() for client in taken] == [(400, "read")] * 65
                 assert await (await ask(greedy)).answer() == (400, "read")
 
-    monkeypatch.setattr(endpoint, "_answered", answered)
+    monkeypatch.setattr(endpoint.Tenant, "_turn", turn)
     asyncio.run(scenario())

@@ -5,10 +5,12 @@ import dataclasses
 import threading
 from unittest import mock
 
+import anthropic
 import numpy as np
 import openai
 import pytest
 from support import runs
+from support.apis import anthropic_client
 from support.chats import chat_tokenizer
 from support.engines import watch_encoding
 from support.media import OMNI, audio_part, image_part, noise, png, wav
@@ -113,6 +115,32 @@ def test_every_part_in_every_role_is_decoded_before_the_engine_sees_it(served):
     details = answer.usage.prompt_tokens_details
     assert (details.image_tokens, details.audio_tokens) == (6, 2 * 4) and details.video_tokens % 16 == 0
     assert details.video_tokens and threads and not threads & {"engine", "http"}
+
+
+def test_a_picture_reads_alike_through_every_api(served):
+    client, url = served[1], picture(3)["image_url"]["url"]
+    expected = ask(client, user("a", picture(3)), max_tokens=8).choices[0].message.content
+    content = [{"type": "input_text", "text": "a"}, {"type": "input_image", "image_url": url}]
+    options = {"model": "tiny", "extra_body": {"temperature": 0}}
+    response = client.responses.create(
+        input=[user(*content)], max_output_tokens=8, reasoning={"effort": "none"}, **options
+    )
+    assert (
+        response.output_text
+        == expected
+        != ask(client, user("a", picture(4)), max_tokens=8).choices[0].message.content
+    )
+    with anthropic_client(client.base_url) as claude:
+
+        def described(**source):
+            messages = [user("a", {"type": "image", "source": source})]
+            return claude.messages.create(
+                messages=messages, max_tokens=8, thinking={"type": "disabled"}, **options
+            )
+
+        assert described(type="base64", data=url.partition(",")[2]).content[0].text == expected
+        with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\]\.content\[1\]"):
+            described(type="url", url="../private.png")
 
 
 def test_only_the_allowed_folder_is_read(served, folder):

@@ -115,6 +115,30 @@ def test_the_guides_openai_script_trains_on_what_was_sampled(model, tmp_path, mo
     assert any(len(turn.tokens) == 5 for sequence in sample.sequences for turn in sequence.generated)  # l, s
 
 
+FOUR_CLIENTS = """
+from support import apis
+from support.chats import tool
+
+WAYS = [(agent, stream) for agent in (apis.responses_agent, apis.messages_agent) for stream in (False, True)]
+
+def solve(messages, base_url, api_key, workspace):
+    agent, stream = WAYS.pop()
+    run = lambda name, arguments: workspace.run(arguments["command"]).stdout.decode()
+    agent({"base_url": base_url, "api_key": api_key}, messages, [tool("bash", command="string")], run, stream)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("sandboxes")
+def test_the_responses_and_messages_apis_train_on_what_was_sampled(model, tmp_path, monkeypatch):
+    (tmp_path / "my_agent.py").write_text(FOUR_CLIENTS)  # One for each rollout of the group.
+    keys = {"env.name": "out.py:Out", "agent.function": "my_agent.py:solve", "agent.max_turns": 4}
+    keys |= {"seed": 1, "rollout.max_prompt_tokens": 384}
+    row, (sample,) = one_step(model, tmp_path, monkeypatch, **keys)
+    assert (row["agent/turns"], row["agent/contexts"], row["rewards/agent/crashed/mean"]) == (4, 1, 0)
+    assert any(len(turn.tokens) == 5 for sequence in sample.sequences for turn in sequence.generated)  # l, s
+
+
 @pytest.mark.oracle
 @pytest.mark.usefixtures("sandboxes")
 def test_mini_swe_agent_trains_from_inside_the_sandbox(model, tmp_path, monkeypatch):

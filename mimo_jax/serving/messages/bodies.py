@@ -33,6 +33,10 @@ class _Document(Item):
     context: str = ""
 
 
+class _Reference(Item):
+    tool_name: str
+
+
 class _Data(Item):
     data: str
 
@@ -175,7 +179,7 @@ def _add(chat: Translation, message: _Message, place: str) -> None:
 
 
 def _result(result: _Result, place: str) -> Sequence[Piece]:
-    blocks = each(result.content, f"{place}.content", _CONTENT)
+    blocks = each(result.content, f"{place}.content", _CONTENT | {"tool_reference": _Reference})
     pieces = [piece for block, at in blocks for piece in _pieces(block, at)]
     if not (result.is_error or result.status == "failed"):
         return pieces
@@ -192,6 +196,8 @@ def _pieces(block: Item, place: str) -> Iterator[Piece]:
             source = one(block.source, f"{place}.source", _SOURCES)
             assert isinstance(source, _Data | _Url)
             yield Picture(source.url if isinstance(source, _Url) else f"data:;base64,{source.data}", place)
+        case _Reference():  # What a search for tools found. Deferred tools are listed like any others.
+            yield f"You can now call {block.tool_name}."
         case _Document():
             text = one(block.source, f"{place}.source", {"text": _Data}).data
             yield from filter(None, [block.title, block.context, text])
