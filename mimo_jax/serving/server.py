@@ -53,7 +53,7 @@ def http_server(app: ASGIApp, max_connections: int) -> uvicorn.Server:
 
 
 class Server(contextlib.AbstractContextManager["Server"]):
-    """A running server of OpenAI's and Anthropic's APIs. It stops at `close`, or at the end of its `with` block.
+    """A running server. It stops at `close`, or at the end of its `with` block.
 
     Attributes:
       url: A client's `base_url`, such as `http://127.0.0.1:8000/v1`.

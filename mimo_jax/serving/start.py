@@ -13,8 +13,6 @@ from mimo_jax.errors import UserError, require_at_least
 from mimo_jax.limits import require_counts
 from mimo_jax.loaded.stored import DTYPE, Draft, load_for_sampling
 from mimo_jax.plugins import require_extra
-from mimo_jax.sampling.engine import Engine
-from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.serving import PACKAGES
 from mimo_jax.serving.access import Access
 
@@ -94,7 +92,7 @@ def serve(
         engine = load_for_sampling(
             source, dtype, draft, slots, longest - 1, 1, draft_fp8, REMEDIES["serve"], **sizes
         ).engine
-        _warm_up(engine)
+        engine.warm_up()
         served = ServedModel(
             name or os.fspath(model), source.card, longest, slots + max_queue, max_media, access
         )
@@ -125,16 +123,3 @@ def _context_tokens(asked: int | None, positions: int) -> int:
     if asked is not None and not 2 <= asked <= positions:
         raise UserError(f"context_tokens must be from 2 to the model's {positions} positions; got {asked}")
     return asked or min(positions, _CONTEXT_TOKENS)
-
-
-def _warm_up(engine: Engine) -> None:
-    """Runs each width of batch once, so that no client waits for the model to compile.
-
-    With `draft="auto"`, each further block still compiles when it is first tried.
-    """
-    counts = dict.fromkeys((1, *engine.capacity.widths))
-    request = Request([0, 0][: engine.capacity.max_tokens - 1], Sampling(1), replay=False)
-    with progress.bar("compile", len(counts), transient=True) as advance:
-        for count in counts:
-            list(engine.generate([request] * count))
-            advance()

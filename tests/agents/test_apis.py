@@ -248,7 +248,7 @@ def test_a_rollouts_stored_responses_are_bounded_and_its_own(play, monkeypatch):
             ids.extend(client.responses.create(input="x" * 1000).id for _ in range(4))
             assert client.responses.retrieve(ids[-1]).output_text == "Hi"
             for gone in ids[:-2]:
-                with pytest.raises(openai.BadRequestError, match="Previous response .* not found"):
+                with pytest.raises(openai.BadRequestError, match=r"Previous response .* not found"):
                     client.responses.create(input=GO, previous_response_id=gone)
 
     monkeypatch.setattr(endpoint, "_STORED_BYTES", 5000)

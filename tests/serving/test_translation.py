@@ -109,7 +109,8 @@ def prompt(model, body):
         return model.card.tokenizer.spell(model.chat(chat.body).requests[0].prompt)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# That template refuses any system message.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if getattr(kind, "values", ()) != ("mistral_v3",)])
 def test_the_three_apis_give_one_prompt(kind):
     model = model_of(kind)
     (request,) = model.chat(ChatBody.parse(json.dumps(CHAT).encode())).requests
