@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
+from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 from support import apis, servers
 from support.chats import tool
 from support.processes import wait_for
@@ -206,16 +207,17 @@ def test_errors_come_in_each_apis_format(served):
 def test_overload_and_an_end_in_mid_stream_raise_in_each_client(model, monkeypatch):
     monkeypatch.setattr(start, "_SPARE_CONNECTIONS", 4)
     monkeypatch.setattr(connections, "_GRACE_SECONDS", 600)
-    with serving(model, max_queue=0) as (server, gpt, claude), contextlib.ExitStack() as held:
+    with serving(model, max_queue=1) as (server, gpt, claude), contextlib.ExitStack() as held:
         monkeypatch.setattr(Engine, "_decode", lambda *_: [])
         response = gpt.responses.create(**RESPONSE, stream=True)
+        unread = gpt.responses.create(**RESPONSE, stream=True).response
         message = claude.messages.create(**MESSAGE, stream=True)
-        wait_for(lambda: server._driver.sequences == 2)
+        wait_for(lambda: server._driver.sequences == 3)
         with refused(anthropic.OverloadedError, "overloaded_error", "queue is full"):
             claude.messages.create(**MESSAGE)
         with refused(openai.RateLimitError, "queue_full"):
             gpt.responses.create(**RESPONSE)
-        for _ in range(6):
+        for _ in range(7):
             held.enter_context(socket.create_connection(("127.0.0.1", server.port)))
         with (
             apis.anthropic_client(server.url) as late,
@@ -227,3 +229,6 @@ def test_overload_and_an_end_in_mid_stream_raise_in_each_client(model, monkeypat
             list(message)
         with refused(openai.APIError, "shutting_down"):
             list(response)
+        *_, error, failed = (line[6:] for line in unread.iter_lines() if line.startswith("data: "))
+        assert ResponseErrorEvent.model_validate_json(error).code == "shutting_down"
+        assert ResponseFailedEvent.model_validate_json(failed).response.status == "failed"
