@@ -6,6 +6,7 @@ by each server's tools. Every later one is a call. An answer has either `result`
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import json
 import os
@@ -74,7 +75,8 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         if "Mcp-Session-Id" in self.headers:
-            self.send("DELETE")
+            with contextlib.suppress(OSError):  # The call has been made, whatever becomes of the session.
+                self.send("DELETE")
 
 
 def set_up(job: dict[str, Any]) -> None:

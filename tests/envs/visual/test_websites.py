@@ -53,7 +53,7 @@ def test_a_parquet_row_is_shown_whole_and_compared_in_its_group(with_judge, tmp_
     def graded(files):
         with environment.start(task) as episode:
             assert episode.workspace.run("pwd").stdout == b"/site\n"
-            return episode.play(Solution(files=files))
+            return episode.play(Solution(files=files, commands=["truncate -s 1G node_modules"]))
 
     whole = graded({"dist/index.html": PAGE, "dist/app.js": SCRIPT})
     broken = graded({"dist/index.html": PAGE, "app.js": SCRIPT})
