@@ -106,7 +106,7 @@ class Workbench:
         try:
             sandbox = self._make_sandbox(spec)
         except UserError:
-            if spec.image is None:
+            if not (spec.image or spec.image_if_any):
                 with fatal():  # Is the fault this task's, or can no sandbox be made?
                     self._make_sandbox(Spec()).close()
             raise

@@ -247,6 +247,14 @@ def test_a_container_engine_uses_the_rows_image(opened, engine, tmp_path):
         assert episode.play(Solution(calls=[CHARGE])).reward == 1
 
 
+def test_tasks_check_names_the_image_when_the_engine_is_down(engine, tmp_path):
+    (engine / "down").touch()
+    row = general_row(env_task_dir=str(write_folder(tmp_path / "fine")))
+    with mimo_jax.Workbench(sandbox=SandboxConfig(name="docker")) as bench:
+        [result] = mimo_jax.check_tasks(bench, [row])
+    assert result["reasons"][0].startswith("row 1: a task names the image office:oss, but")
+
+
 OFFICIAL = """
 import runpy, sys
 from mcp.server import MCPServer
