@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +12,19 @@ from typing import Any
 
 import mimo_jax
 from mimo_jax.cli.ablation_text import describe_cells, describe_results
-from mimo_jax.cli.flag_kinds import DRAFT, LIST, MAPPING, NUMBER, REPEATED, SWITCH, TEXT, WHOLE, WHOLES, Flags
+from mimo_jax.cli.flag_kinds import (
+    DRAFT,
+    LIST,
+    MAPPING,
+    NUMBER,
+    REPEATED,
+    SIZES,
+    SWITCH,
+    TEXT,
+    WHOLE,
+    WHOLES,
+    Flags,
+)
 from mimo_jax.cli.plan_text import describe_plan
 from mimo_jax.errors import UserError
 
@@ -59,6 +72,7 @@ FLAGS: Flags = {
         "plain, or Xiaomi's v2-flash, v2.5, v2.6 or unquantised (the source's; no FP8 for a run).",
     ),
     "carry": (TEXT, "Where the source's unmodelled parts now are; none leaves them out."),
+    "mesh": (SIZES, "Spread the model over this machine's devices, as in tensor=2,data=-1 (one device)."),
     "prompt_format": (TEXT, "auto, chat or text (auto)."),
     "reward": (TEXT, "number, exact, math or file.py:name (number)."),
     "check": (TEXT, "The function of --reward that decides a pass (the built-in one, or the only one)."),
@@ -156,7 +170,12 @@ def _print_results(prefix: str, rows: Sequence[Mapping[str, Any]]) -> None:
         found = [row for row in rows if row.get(name) is not None]
         found = [row for row in found if row["stage"] == found[-1]["stage"]]
         for row in found[:1] + found[1:][-1:]:
-            print(f"{prefix}Held-out {label} at {row['stage']} step {row['step']}: {row[name]:{form}}")
+            of_sets = (re.fullmatch(f"eval/set/(.+)/{name.removeprefix('eval/')}", key) for key in row)
+            apart = ", ".join(
+                f"{key[1]} {row[key[0]]:{form}}" for key in of_sets if key and row[key[0]] is not None
+            )
+            figure = f"{row[name]:{form}}" + (f" ({apart})" if apart else "")
+            print(f"{prefix}Held-out {label} at {row['stage']} step {row['step']}: {figure}")
 
 
 def _ablate(call: Invocation) -> None:
@@ -202,7 +221,18 @@ def _eval(call: Invocation) -> None:
         given["config"] = _aside(mimo_jax.load_config, given["config"], call.overrides)
     elif call.overrides:
         raise UserError(f"--config.{next(iter(call.overrides))} needs --config=C, whose key it sets")
+    given["data"] = _sets(given["data"])
     _print_rows([_aside(mimo_jax.evaluate, **given)])
+
+
+def _sets(given: list[str]) -> str | dict[str, str]:
+    """One --data, or each as NAME=DATA. A file such as `split=test/rows.jsonl` keeps its name."""
+    named = [None if os.path.exists(each) else re.fullmatch(r"([\w-]+)=(.+)", each) for each in given]
+    if len(given) == 1 and not named[0]:
+        return given[0]
+    if len(sets := {each[1]: each[2] for each in named if each}) < len(given):
+        raise UserError("each of several --data needs a name of its own, as in --data=easy=easy.jsonl")
+    return sets
 
 
 def _export(call: Invocation) -> None:
@@ -235,7 +265,7 @@ def _report(call: Invocation) -> None:
 _PROMPTING = ("source", "system_prompt", "prompt_format", "prompt_template", "chat_template_kwargs")
 _SAMPLING = ("n", "temperature", "top_p", "top_k", "max_new_tokens", "seed")
 _LOADING = ("draft", "draft_fp8", "dtype")
-_GENERATING = (*_SAMPLING, *_LOADING, *_PROMPTING)
+_GENERATING = (*_SAMPLING, *_LOADING, "mesh", *_PROMPTING)
 _LIMITS = ("slots", "max_queue", "max_body_bytes", "max_media", "context_tokens", "cache_tokens")
 COMMANDS = {
     "train": Command(
@@ -262,17 +292,31 @@ COMMANDS = {
     ),
     "sample": Command(_sample, "Sample completions.", ("model",), ("prompt", *_MEDIA, "input", *_GENERATING)),
     "score": Command(
-        _score, "Print the log-probabilities of given tokens.", ("model", "input"), ("dtype", *_PROMPTING)
+        _score,
+        "Print the log-probabilities of given tokens.",
+        ("model", "input"),
+        ("dtype", "mesh", *_PROMPTING),
     ),
     "eval": Command(
         _eval,
         "Measure the pass rate. A workdir or --config supplies limits, filters and the way of reading rows.",
         ("model", "data"),
-        (*_GENERATING, "reward", "check", "pass_reward", "columns", "limit", "config"),
+        (*_GENERATING, "reward", "check", "pass_reward", "columns", "limit", "config", "against", "out"),
+        flags={
+            "data": (
+                REPEATED,
+                "A file or a hub data set of tasks. For several, repeat it as --data=NAME=FILE.",
+            ),
+            "against": (TEXT, "A baseline model, which answers the same tasks. Adds the paired difference."),
+            "out": (
+                TEXT,
+                "A .jsonl file for the answers. With --against, the baseline's and a page go beside it.",
+            ),
+        },
     ),
     "serve": Command(
         _serve,
-        "Serve an OpenAI-compatible endpoint, and print its URL.",
+        "Serve OpenAI's and Anthropic's APIs, and print the URL.",
         ("model",),
         ("host", "port", "name", "api_key", *_LIMITS, "media_folder", "media_hosts", *_LOADING),
     ),

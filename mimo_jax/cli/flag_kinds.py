@@ -43,6 +43,13 @@ def _mapping(text: str) -> Any:
     raise ValueError("write it as a=b,c=d, or as a JSON object")
 
 
+def _sizes(text: str) -> dict[str, int]:
+    with contextlib.suppress(ValueError):
+        return {name: int(str(size)) for name, size in _mapping(text).items()}
+    raise ValueError("give whole numbers, as in tensor=2,data=-1")
+
+
 TEXT, WHOLE, NUMBER = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
 SWITCH, LIST, REPEATED = flags.DEFINE_boolean, flags.DEFINE_list, flags.DEFINE_multi_string
 DRAFT, WHOLES, MAPPING = _read_by(_draft, bare=True), _read_by(_whole_numbers), _read_by(_mapping)
+SIZES = _read_by(_sizes)
