@@ -32,6 +32,7 @@ _MATMUL = Rival("matmul rate", stages.matmul, is_peer=False)
 _UPDATES = Rival("its updates alone", None, is_peer=False)
 _LOAD = Rival("safetensors", files.safetensors_load)
 _COPY = Rival("safetensors", files.safetensors_copy)
+_COMPARE = Rival("pandas, SciPy", files.pandas_compare)
 _ASKED, _SCORED = (inputs.model, inputs.questions), (inputs.model, inputs.token_rows)
 _TRAINED = (inputs.trained,)
 
@@ -44,6 +45,15 @@ def _stage(name: str, rival: Rival = _MATMUL, train: Callable[[str, Job], Done] 
 def _rows(suffix: str) -> Case:
     peer = Rival("pyarrow", functools.partial(files.arrow_rows, suffix))
     return Case("rows", functools.partial(files.read_rows, suffix), peer, (inputs.chat_files,))
+
+
+def _held(form: str) -> Case:
+    peer = Rival("datasets", functools.partial(files.datasets_rows, form))
+    return Case("rows", functools.partial(files.held_rows, form), peer, (inputs.chat_files,))
+
+
+def _served(route: str) -> Case:
+    return Case("tokens", functools.partial(using.serve_endpoint, route), _GENERATE, _ASKED)
 
 
 def _media(kind: str, unit: str, peer: Rival) -> Case:
@@ -60,14 +70,36 @@ CASES = {
     "train distill, call": _stage("distill"),
     "train draft, call": _stage("draft", _UPDATES),
     "train rl, call": _stage("rl"),
+    "train rl, own loop": _stage("rl", train=stages.train_by_hand),
     "train mopd, call": _stage("mopd"),
     "sample, call": Case("tokens", using.sample_call, _GENERATE, _ASKED),
     "sample, command": Case("tokens", using.sample_command, _GENERATE, _ASKED),
+    "sample, loaded": Case("tokens", using.sample_loaded, _GENERATE, _ASKED),
+    "sample Qwen3-MoE, loaded": Case(
+        "tokens",
+        functools.partial(using.sample_loaded, maker=inputs.moe_model),
+        dataclasses.replace(
+            _GENERATE, arm=functools.partial(using.transformers_generate, maker=inputs.moe_model)
+        ),
+        (*_ASKED, inputs.moe_model),
+    ),
     "eval, call": Case("tokens", using.eval_call, _GENERATE, _ASKED),
     "eval, command": Case("tokens", using.eval_command, _GENERATE, _ASKED),
-    "serve, endpoint": Case("tokens", using.serve_endpoint, _GENERATE, _ASKED),
+    "eval, loaded": Case("tokens", using.eval_loaded, _GENERATE, _ASKED),
+    "eval of two, command": Case(
+        "tokens",
+        using.eval_against,
+        dataclasses.replace(_GENERATE, arm=using.transformers_generate_twice),
+        _ASKED,
+    ),
+    "serve, chat": _served("chat/completions"),
+    "serve, Responses": _served("responses"),
+    "serve, Messages": _served("messages"),
     "score, call": Case("tokens", using.score_call, _SCORE, _SCORED),
     "score, command": Case("tokens", using.score_command, _SCORE, _SCORED),
+    "score, loaded": Case("tokens", using.score_loaded, _SCORE, _SCORED),
+    "compare, call": Case("tasks", files.compare_call, _COMPARE, (inputs.answer_files,)),
+    "compare, command": Case("tasks", files.compare_command, _COMPARE, (inputs.answer_files,)),
     "agent's turns, endpoint": Case(
         "turns",
         using.agent_turns,
@@ -85,6 +117,9 @@ CASES = {
     "read JSONL": _rows("jsonl"),
     "read Parquet": _rows("parquet"),
     "read CSV": _rows("csv"),
+    "read a list": _held("list"),
+    "read a DataFrame": _held("DataFrame"),
+    "read a Dataset": _held("Dataset"),
     "encode chats": Case(
         "chats",
         using.encode_prompts,

@@ -2,7 +2,9 @@
 
 import ast
 import concurrent.futures
+import dataclasses
 import functools
+import json
 import os
 import time
 from collections.abc import Callable
@@ -34,6 +36,64 @@ def arrow_rows(suffix: str, job: Job) -> Done:
     read = {"jsonl": json.read_json, "parquet": parquet.read_table, "csv": csv.read_csv}[suffix]
     chats = [row["messages"] for row in read(job.input(inputs.chat_files) / f"rows.{suffix}").to_pylist()]
     return _chats_read([*map(ast.literal_eval, chats)] if suffix == "csv" else chats)
+
+
+def _in_memory(form: str, job: Job) -> Any:
+    from pyarrow import parquet
+
+    table = parquet.read_table(job.input(inputs.chat_files) / "rows.parquet")
+    if form == "Dataset":
+        import datasets
+
+        return datasets.Dataset(table)
+    return {"list": table.to_pylist, "DataFrame": table.to_pandas}[form]()
+
+
+def held_rows(form: str, job: Job) -> Done:
+    from mimo_jax.data import readers
+
+    data, load_config = _in_memory(form, job), mimo_jax.load_config
+    start = time.perf_counter()
+    rows = readers.read_rows(load_config({}, {"data.train": data}).data.train)
+    return dataclasses.replace(
+        _chats_read([x.get("messages") for x in rows]), seconds=time.perf_counter() - start
+    )
+
+
+def datasets_rows(form: str, job: Job) -> Done:
+    """As TRL gets them: into a Dataset, which takes their fingerprint, and out as Python's objects."""
+    import datasets
+
+    data, start = _in_memory(form, job), time.perf_counter()
+    make = {"list": datasets.Dataset.from_list, "DataFrame": datasets.Dataset.from_pandas}
+    rows = (make[form](data) if form in make else data).to_list()
+    return dataclasses.replace(
+        _chats_read([x["messages"] for x in rows]), seconds=time.perf_counter() - start
+    )
+
+
+def _answer_files(job: Job) -> list[Path]:
+    return [job.input(inputs.answer_files) / f"{name}.jsonl" for name in "ab"]
+
+
+def compare_call(job: Job) -> Done:
+    (found,) = mimo_jax.compare(*_answer_files(job)).overall
+    return Done(found.tasks, value=found.difference)
+
+
+def compare_command(job: Job) -> Done:
+    """It writes the page too."""
+    lines = command("report", *_answer_files(job), out=Path(job.scratch, "page.html"), json=True)
+    (found,) = json.loads("".join(lines))["comparisons"][0]["overall"]
+    return Done(found["tasks"], value=found["difference"])
+
+
+def pandas_compare(job: Job) -> Done:
+    import pandas
+    from scipy import stats
+
+    a, b = (pandas.read_json(file, lines=True).groupby("task").passed.mean() for file in _answer_files(job))
+    return Done(len(a), value=sum(stats.ttest_rel(b, a).confidence_interval()) / 2)
 
 
 def tokenize_corpus(job: Job) -> Done:

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import random
 import re
 import shutil
 import string
@@ -69,6 +70,36 @@ def chat_files(job: Job, folder: Path) -> None:
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
     with open(folder / "rows.csv", "w", newline="") as file:
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows[:10_000])])
+
+
+def moe_model(job: Job, folder: Path) -> None:
+    """A Qwen3-MoE of 330 million random weights, with the tokenizer of `model`."""
+    if job.large:
+        (folder / "files").symlink_to(folder.with_name("small") / "files")
+        return
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.input(model) / "files")
+    sizes = {"hidden_size": 768, "num_hidden_layers": 8, "num_attention_heads": 12, "head_dim": 128}
+    sizes |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, norm_topk_prob=True, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3MoeForCausalLM(config).to(torch.bfloat16).save_pretrained(folder / "files")
+    tokenizer.save_pretrained(folder / "files")
+
+
+def answer_files(job: Job, folder: Path) -> None:
+    """Two evaluations' answers, with four rollouts of each task."""
+    for name, chance in (("a", 0.5), ("b", 0.55)):
+        texts, draw, rows = sentences(), random.Random(name).random, []
+        for task, row in enumerate(_questions(job.size(10, 10_000))):
+            shared = {"task": f"t{task}", "prompt": row["question"], "answer": row["answer"]}
+            passes = [draw() < chance for _ in range(4)]
+            rows += [shared | {"completion": next(texts), "reward": float(x), "passed": x} for x in passes]
+        _write_lines(folder / f"{name}.jsonl", rows)
 
 
 def prose(job: Job, folder: Path) -> None:

@@ -46,13 +46,16 @@ Arm = Callable[[Job], Done]
 Maker = Callable[[Job, Path], None]
 
 
-def command_line(name: str, **flags: Any) -> list[str]:
-    return [sys.executable, "-m", "mimo_jax", name, *(f"--{flag}={x}" for flag, x in flags.items())]
+def command_line(name: str, *operands: Any, **flags: Any) -> list[str]:
+    words = [name, *map(str, operands), *(f"--{flag}={x}" for flag, x in flags.items())]
+    return [sys.executable, "-m", "mimo_jax", *words]
 
 
-def command(name: str, **flags: Any) -> list[str]:
+def command(name: str, *operands: Any, **flags: Any) -> list[str]:
     """Runs one of mimo-jax's commands, and returns the lines of its output."""
-    done = subprocess.run(command_line(name, **flags), stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(
+        command_line(name, *operands, **flags), stdout=subprocess.PIPE, text=True, check=True
+    )
     return done.stdout.splitlines()
 
 

@@ -74,6 +74,17 @@ def train_call(stage: str, job: Job) -> Done:
     return _done(stage, job, workdir)
 
 
+def train_by_hand(stage: str, job: Job) -> Done:
+    with mimo_jax.open_run(config_of(stage, job), workdir := Path(job.scratch, "run")) as run:
+        while run.step < _STEPS:
+            groups = run.advantage(run.reward(run.sample(run.config.rollout.prompts)))
+            run.gradient(groups)
+            run.update()
+            run.publish()
+            run.end_step(groups)
+    return _done(stage, job, workdir)
+
+
 def train_command(stage: str, job: Job) -> Done:
     file = Path(job.scratch, "config.py")
     file.write_text(

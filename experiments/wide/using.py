@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import json
+import re
 import statistics
 import subprocess
 import time
@@ -12,15 +13,21 @@ from typing import Any
 import mimo_jax
 from experiments import harness
 from experiments.wide import inputs
-from experiments.wide.jobs import HELD, Done, Job, command, command_line, json_lines
+from experiments.wide.jobs import HELD, Done, Job, Maker, command, command_line, json_lines
 
 _GREEDY: dict[str, Any] = {"temperature": 0, "max_new_tokens": inputs.NEW_TOKENS}
 _SCORED_TOGETHER = 4  # By transformers, of rows sorted by length. More only add padding.
 _TURNS, _TURN_TOKENS, _TURN = 6, 16, "Go on, please."
+# For each of the server's routes: what it calls the history and the limit, and what else a request needs.
+_ROUTES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "chat/completions": ("messages", "max_tokens", {"stream_options": {"include_usage": True}}),
+    "responses": ("input", "max_output_tokens", {}),
+    "messages": ("messages", "max_tokens", {}),
+}
 
 
-def _model(job: Job) -> str:
-    return str((job.input(inputs.model) / "files").resolve())
+def _model(job: Job, maker: Maker = inputs.model) -> str:
+    return str((job.input(maker) / "files").resolve())
 
 
 def _rows(job: Job, maker: Any = inputs.questions) -> Any:
@@ -48,8 +55,31 @@ def _transformers_tokenizer(folder: str) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
 
 
-def _peer(job: Job) -> Any:
-    return _transformers(_model(job), (job.input(inputs.peer_dtype) / "name").read_text())
+def _peer(job: Job, maker: Maker = inputs.model) -> Any:
+    return _transformers(_model(job, maker), (job.input(inputs.peer_dtype) / "name").read_text())
+
+
+_loaded = functools.cache(mimo_jax.load_model)
+
+
+def sample_loaded(job: Job, maker: Maker = inputs.model) -> Done:
+    return Done(sum(len(x["tokens"]) for x in _loaded(_model(job, maker)).sample(_rows(job), **_GREEDY)))
+
+
+def eval_loaded(job: Job) -> Done:
+    metrics = _loaded(_model(job)).evaluate(json_lines(_rows(job)), **_GREEDY)
+    return Done(metrics["tasks"] * metrics["mean_length"])
+
+
+def eval_against(job: Job) -> Done:
+    """The model is its own baseline, so the rate is that of twice the tokens."""
+    flags = {"against": _model(job), "data": _rows(job), "out": f"{job.scratch}/answers.jsonl"}
+    found = json.loads(*command("eval", model=_model(job), **flags, **_GREEDY))
+    return Done(sum(found[side]["tasks"] * found[side]["mean_length"] for side in ("model", "against")))
+
+
+def transformers_generate_twice(job: Job) -> Done:
+    return Done(sum(transformers_generate(job).amount for _ in range(2)))
 
 
 def sample_command(job: Job) -> Done:
@@ -71,18 +101,18 @@ def eval_call(job: Job) -> Done:
     return Done(metrics["tasks"] * metrics["mean_length"])
 
 
-def transformers_generate(job: Job) -> Done:
+def transformers_generate(job: Job, maker: Maker = inputs.model) -> Done:
     tokenizer = _transformers_tokenizer(_model(job))
     options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
     batch = tokenizer.apply_chat_template(_chats(job), **options)
-    whole = _peer(job).generate(**batch, do_sample=False, max_new_tokens=inputs.NEW_TOKENS)
+    whole = _peer(job, maker).generate(**batch, do_sample=False, max_new_tokens=inputs.NEW_TOKENS)
     rows, stop = whole[:, batch["input_ids"].shape[1] :].tolist(), tokenizer.eos_token_id
     return Done(sum(row.index(stop) + 1 if stop in row else len(row) for row in rows))
 
 
-def _chat(url: str, key: str, **body: Any) -> Any:
+def _post(url: str, key: str, **body: Any) -> Any:
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
-    request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode(), headers)
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     return _without_proxy().open(request)
 
 
@@ -99,15 +129,15 @@ def _server(model: str) -> str:
     return server.stdout.readline().strip()
 
 
-def serve_endpoint(job: Job) -> Done:
+def serve_endpoint(route: str, job: Job) -> Done:
     """Each question is a streamed request of its own, and all are sent at once."""
-    url, chats = _server(_model(job)), _chats(job)
-    options = {"temperature": 0, "max_tokens": inputs.NEW_TOKENS, "stream_options": {"include_usage": True}}
+    url, chats = f"{_server(_model(job))}/{route}", _chats(job)
+    history, limit, more = _ROUTES[route]
 
     def ask(messages: Any) -> int:
-        with _chat(url, "wide", messages=messages, stream=True, **options) as reply:
-            *_, usage, _ = reply.read().decode().split("data: ")
-        return json.loads(usage)["usage"]["completion_tokens"]
+        body = {history: messages, limit: inputs.NEW_TOKENS, "temperature": 0, "stream": True}
+        with _post(url, "wide", **body, **more) as reply:
+            return int(re.findall(r'"(?:completion|output)_tokens": ?(\d+)', reply.read().decode())[-1])
 
     with concurrent.futures.ThreadPoolExecutor(len(chats)) as pool:
         return Done(sum(pool.map(ask, chats)))
@@ -125,6 +155,10 @@ def score_command(job: Job) -> Done:
 
 def score_call(job: Job) -> Done:
     return _scored(row["logprobs"] for row in mimo_jax.score(_model(job), _rows(job, inputs.token_rows)))
+
+
+def score_loaded(job: Job) -> Done:
+    return _scored(row["logprobs"] for row in _loaded(_model(job)).score(_rows(job, inputs.token_rows)))
 
 
 def transformers_score(job: Job) -> Done:
@@ -166,7 +200,7 @@ def transformers_prompts(job: Job) -> Done:
 def talk(messages: list[Any], base_url: str, api_key: str) -> dict[str, Any]:
     """An agent that only asks for more, so that its turns cost what the endpoint and the engine do."""
     for _ in range(_TURNS):
-        with _chat(base_url, api_key, messages=messages) as reply:
+        with _post(f"{base_url}/chat/completions", api_key, messages=messages) as reply:
             messages = [*messages, json.load(reply)["choices"][0]["message"]]
         messages.append({"role": "user", "content": _TURN})
     return {"reward": 1.0}
