@@ -53,6 +53,7 @@ class Lot:
     purpose: Literal["training", "imitation", "prefixes", "evaluation", "transcripts", "text"] = "training"
     progress: rewards.Progress = dataclasses.field(default_factory=rewards.Progress)
     lane: int | None = None  # The engine's lane that is to sample them, if the mixer has chosen one.
+    scored: bool = True  # If not, `Host.score` can reward and grade its single turns later.
 
     @property
     def replay(self) -> bool:
@@ -91,13 +92,14 @@ class Host:
         else:
             groups = await together(self._episodes(lot, policy, *pair, on_group) for pair in lot.prompts)
         samples = [group.sample for group in groups]
-        if lot.purpose not in ("text", "prefixes"):
-            samples = await self._rewarded(source, lot, samples)
-        if lot.purpose == "training":
-            pairs = zip(samples, groups, strict=True)
-            samples = await together(self._graded(source, sample, group) for sample, group in pairs)
+        if lot.scored and lot.purpose not in ("text", "prefixes"):
+            samples = await self._scored(source, groups, lot.progress, graded=lot.purpose == "training")
         share = 1 - policy.seconds / (len(samples) * lot.n * (time.perf_counter() - start))
         return [dataclasses.replace(s, source=lot.source, environment_share=max(share, 0)) for s in samples]
+
+    async def score(self, samples: Sequence[types.Sample], progress: rewards.Progress) -> list[types.Sample]:
+        """Rewards and grades one source's groups of single turns, for training."""
+        return await self._scored(self._sources[samples[0].source], [*map(_Played, samples)], progress, True)
 
     async def usage(self) -> dict[str, float]:
         judges = collections.Counter[str]()
@@ -177,11 +179,21 @@ class Host:
         async with self._graders[source.name]:
             return await self._grade(source, *call)
 
-    async def _rewarded(self, source: Source, lot: Lot, samples: list[types.Sample]) -> list[types.Sample]:
+    async def _scored(
+        self, source: Source, groups: Sequence[_Played], progress: rewards.Progress, graded: bool
+    ) -> list[types.Sample]:
+        samples = await self._rewarded(source, progress, [group.sample for group in groups])
+        if not graded:
+            return samples
+        return await together(self._graded(source, *pair) for pair in zip(samples, groups, strict=True))
+
+    async def _rewarded(
+        self, source: Source, progress: rewards.Progress, samples: list[types.Sample]
+    ) -> list[types.Sample]:
         """Calls the reward functions on the rollouts that no environment or agent has rewarded."""
         if not any(rewards.needs_reward(sequence) for sample in samples for sequence in sample.sequences):
             return samples
-        arguments = (samples, source.reward, lot.progress, bool(source.agents))
+        arguments = (samples, source.reward, progress, bool(source.agents))
         score = functools.partial(rewards.apply_reward_functions, *arguments)
         if self._lend and not source.config.groups_run_alone:
             with self._grading:  # Many functions time themselves out with signals.

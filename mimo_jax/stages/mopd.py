@@ -159,9 +159,9 @@ class MopdFeed(RolloutFeed):
     def _replay(self, version: int, collector: Collector) -> int:
         return 0
 
-    def _lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
+    def lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
         whole = self.run.sources[name].config.teacher.prefixes == "none"
-        lot = super()._lot(name, prompts, version)
+        lot = super().lot(name, prompts, version)
         return dataclasses.replace(lot, purpose="imitation" if whole else "prefixes")
 
     def _metrics(
@@ -171,7 +171,7 @@ class MopdFeed(RolloutFeed):
         metrics = super()._metrics(collected, samples, version, sampler)
         return metrics | {"groups/prefixed": prefixed / max(len(samples), 1)}
 
-    def _judged(self, sample: Sample) -> Sample:
+    def judged(self, sample: Sample) -> Sample:
         if not any(sequence.trained_tokens for sequence in sample.sequences):
             return dataclasses.replace(sample, rejection=_ALL_FAILED)
         if not self._stage.options.outcome_weight:

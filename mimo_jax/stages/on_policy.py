@@ -107,7 +107,7 @@ class RolloutFeed(Feed):
         return {name: len(prompts) for name, prompts in self._prompts.items()}
 
     def batch(self, step: int, models: Models) -> StepBatch:
-        config, state, sampler, replayed = self.config, self._state, models.sampler, 0
+        shift, sampler, replayed = self.clip_shift, models.sampler, 0
         if self._running is None:
             self._running = sampler, self._start(step - 1, models)
             self._totals = sampler.call(sampler.pool.usage())
@@ -126,9 +126,18 @@ class RolloutFeed(Feed):
         samples = collected.samples
         samples, of_scoring = self._references.take(samples) if self._references else (samples, {})
         samples, updates, metrics = self._updates_of(samples, step - 1, sampler)
-        metrics |= of_scoring | self._metrics(collected, samples, step - 1, sampler)
-        metrics |= self._costs(sampler, waited, counted)
+        of_step, stop_reason = self.end_step(collected, samples, step - 1, sampler)
+        metrics |= of_scoring | of_step | self._costs(sampler, waited, counted)
         metrics["groups/replayed"] = replayed
+        drafts = self._draft_examples(step, samples, sampler)
+        return StepBatch(updates, metrics, samples, shift, drafts, stop_reason)
+
+    def end_step(
+        self, collected: Collected, samples: list[Sample], version: int, sampler: GroupSampler
+    ) -> tuple[dict[str, float], str | None]:
+        """Moves on the state that is saved. Returns the groups' metrics, and any reason to stop the run."""
+        config, state = self.config, self._state
+        metrics = self._metrics(collected, samples, version, sampler)
         failures, cause = self._failures(samples, metrics)
         failing = state["failing"] + 1 if cause else 0
         shift = entropy_control.update_shift(state["shift"], metrics["entropy"], self._clip)
@@ -137,8 +146,12 @@ class RolloutFeed(Feed):
         if failing >= config.rollout.patience:
             steps = f"{failing} steps in a row (rollout.patience)"
             stop_reason = f"most rollouts have failed in {steps}, most often with: {cause}"
-        drafts = self._draft_examples(step, samples, sampler)
-        return StepBatch(updates, metrics, samples, state["shift"], drafts, stop_reason)
+        return metrics, stop_reason
+
+    @property
+    def clip_shift(self) -> float:
+        """How far entropy control has moved the clip bounds of the step under way."""
+        return self._state["shift"]
 
     def summarize(self, batch: StepBatch, targets: int, stats: dict[str, float]) -> dict[str, float]:
         means = {name.removesuffix("/sum"): x / targets for name, x in stats.items() if name.endswith("/sum")}
@@ -182,7 +195,7 @@ class RolloutFeed(Feed):
         if self._state["mixer"] is not None:
             mixer.restore(self._state["mixer"])
         apart = rollout.devices > 0
-        return Collector(sampler, mixer, self._prompts, self.ledgers, self._lot, self._accept, apart)
+        return Collector(sampler, mixer, self._prompts, self.ledgers, self.lot, self._accept, apart)
 
     def _replay(self, version: int, collector: Collector) -> int:
         """Hands the stored groups to the collector, and returns how many it took."""
@@ -193,19 +206,21 @@ class RolloutFeed(Feed):
             progress.say(f"Replaying {replayed} stored groups.")
         return replayed
 
-    def _lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
+    def lot(self, name: str, prompts: list[tuple[int, Prompt]], version: int) -> Lot:
         config, rollout = self.config, self._rollout
-        so_far = Progress(version, self._stage.steps, prompts[0][0] / len(self._prompts[name]))
-        seed = self.purpose.seed(config.seed, name)
+        so_far, seed = self.progress(name, prompts[0][0], version), self.purpose.seed(config.seed, name)
         return Lot(name, prompts, rollout.group_size, rollout.sampling, seed, progress=so_far)
 
+    def progress(self, name: str, position: int, version: int) -> Progress:
+        return Progress(version, self._stage.steps, position / len(self._prompts[name]))
+
     def _accept(self, sample: Sample) -> Sample:
-        sample = self._judged(sample)
+        sample = self.judged(sample)
         if self._references and sample.rejection is None:
             self._references.offer(sample)
         return sample
 
-    def _judged(self, sample: Sample) -> Sample:
+    def judged(self, sample: Sample) -> Sample:
         plugins, own = self.run.plugins, self.run.sources[sample.source].config
         sample = assign_advantages(sample, plugins["rollout.filter"], plugins["advantage"], own.grading)
         return strategies.shape_group(sample, own.penalties)
@@ -215,22 +230,34 @@ class RolloutFeed(Feed):
     ) -> tuple[list[Sample], list[Examples], dict[str, float]]:
         """Returns the groups with their final advantages, each update's examples, and metrics."""
         config, accepted = self.config, [sample for sample in samples if sample.rejection is None]
-        tokens = np.array([[s.trained_tokens for s in sample.sequences] for sample in accepted], int)
-        tokens = tokens.reshape(-1, self._rollout.group_size)
-        weights = self._aggregation(tokens)
-        accepted, metrics = strategies.rebalance(accepted, weights, self._penalties, config.rebalance)
-        metrics["aggregation/moved"] = moved_weight(tokens, weights)
-        examples_of = functools.partial(policy_examples, version=version, **vars(config.replay))
+        accepted, weights, metrics = self.weighed(accepted)
+        tokens = self._trained_tokens(accepted)
         rng, updates = np.random.default_rng((config.seed, Purpose.MINIBATCHES, version)), []
         for _ in range(self._epochs):
             for part in map(np.sort, np.array_split(rng.permutation(len(accepted)), self._minibatches)):
                 if tokens[part].any():
                     own = weights if len(part) == len(tokens) else self._aggregation(tokens[part])
-                    make = functools.partial(examples_of, token_weights=own)
-                    groups = [accepted[place] for place in part]
-                    updates.append(sampler.pool.examples(make, groups, config.replay.routes))
+                    updates.append(self.examples([accepted[place] for place in part], own, version, sampler))
         shaped = iter(accepted)
         return [next(shaped) if s.rejection is None else s for s in samples], updates, metrics
+
+    def weighed(self, accepted: list[Sample]) -> tuple[list[Sample], np.ndarray, dict[str, float]]:
+        """Returns a batch's groups after Eq. 5, the weights of their tokens in the loss, and metrics."""
+        weights = self._aggregation(tokens := self._trained_tokens(accepted))
+        accepted, metrics = strategies.rebalance(accepted, weights, self._penalties, self.config.rebalance)
+        return accepted, weights, metrics | {"aggregation/moved": moved_weight(tokens, weights)}
+
+    def examples(
+        self, groups: list[Sample], weights: np.ndarray, version: int, sampler: GroupSampler
+    ) -> Examples:
+        """What the gradient is taken on. Tokens that another `version` sampled count as stale."""
+        replays = self.config.replay
+        make = functools.partial(policy_examples, token_weights=weights, version=version, **vars(replays))
+        return sampler.pool.examples(make, groups, replays.routes)
+
+    def _trained_tokens(self, groups: list[Sample]) -> np.ndarray:
+        tokens = np.array([[s.trained_tokens for s in sample.sequences] for sample in groups], int)
+        return tokens.reshape(-1, self._rollout.group_size)
 
     def _metrics(
         self, collected: Collected, samples: list[Sample], version: int, sampler: GroupSampler

@@ -32,6 +32,12 @@ def rollout_logprobs(
     return [[next(parts) for _ in sample.sequences] for sample in samples]
 
 
+def with_reference(sample: Sample, logprobs: Logprobs) -> Sample:
+    pairs = zip(sample.sequences, logprobs, strict=True)
+    sequences = tuple(dataclasses.replace(s, reference_logprobs=own) for s, own in pairs)
+    return dataclasses.replace(sample, sequences=sequences)
+
+
 class ReferenceScores:
     """Scores groups as they end, between the sampler's ticks, so that an update seldom waits (section 6.2).
 
@@ -81,9 +87,7 @@ class ReferenceScores:
         scored = []
         for key, sample in zip(keys, samples, strict=True):
             if (logprobs := self._done.pop(key, None)) is not None and key in wanted:
-                pairs = zip(sample.sequences, logprobs, strict=True)
-                sequences = tuple(dataclasses.replace(s, reference_logprobs=own) for s, own in pairs)
-                sample = dataclasses.replace(sample, sequences=sequences)
+                sample = with_reference(sample, logprobs)
             scored.append(sample)
         metrics = {"time/reference": self._seconds, "time/reference_wait": self._seconds - ahead}
         self._seconds = 0.0

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 from etils import epath
 
 from mimo_jax import chips, storage
-from mimo_jax.data.packing import Examples
 from mimo_jax.model.flops import training_flops, weight_gradient_flops
 from mimo_jax.training.programs import Programs
 
@@ -31,17 +31,18 @@ def trace(workdir: epath.Path, stage: str, step: int) -> Iterator[None]:
             storage.write_whole(session / f"process_{jax.process_index()}.xplane.pb", file.read_bytes())
 
 
-def training_speed(programs: Programs, examples: Examples, computed: int, seconds: float) -> dict[str, float]:
+def training_speed(
+    programs: Programs, lengths: np.ndarray, targets: int, computed: int, seconds: float
+) -> dict[str, float]:
     """Tokens a second, and MFU: the model's FLOPs over what the devices could have done in the time.
 
-    `computed` is what remains of the examples' tokens when a shared prefix counts once.
+    `computed` is what remains of the examples' `lengths` when a shared prefix counts once.
     """
-    lengths = examples.lengths
     metrics = {"speed/train_tokens_per_second": float(lengths.sum()) / seconds}
     if (peak := _peak_flops(programs)) and programs.stage.trains_backbone:
-        flops = training_flops(programs.model, lengths, examples.targets)
+        flops = training_flops(programs.model, lengths, targets)
         if programs.adapts:
-            flops -= weight_gradient_flops(programs.model, lengths.sum(), examples.targets)
+            flops -= weight_gradient_flops(programs.model, lengths.sum(), targets)
         metrics["speed/mfu"] = flops * computed / float(lengths.sum()) / (seconds * peak * programs.mesh.size)
     return metrics
 

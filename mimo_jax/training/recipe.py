@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import os
 import signal
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 from etils import epath
 
 from mimo_jax import lock, progress, runtime, storage
@@ -22,13 +23,16 @@ from mimo_jax.errors import UserError, about
 from mimo_jax.report.evals import drop_evals_after
 from mimo_jax.report.html import write_report
 from mimo_jax.report.metrics import read_metrics
+from mimo_jax.report.page import framed
 from mimo_jax.report.rollouts import drop_rollouts_after
 from mimo_jax.stages.base import Need
 from mimo_jax.stages.table import STAGES, stages_from
 from mimo_jax.training import resume, retention
 from mimo_jax.training import workdir as workdir_lib
 from mimo_jax.training.callbacks import Callback, CallbackSink, RunLog, StopTraining, checked_callbacks
+from mimo_jax.training.cell_code import CellCode
 from mimo_jax.training.config_plugins import check_device_code, device_code
+from mimo_jax.training.learner import Learner
 from mimo_jax.training.loop import Loop
 from mimo_jax.training.models import LATER_RUNS
 from mimo_jax.training.preflight import check_later_runs, check_stages
@@ -44,6 +48,16 @@ class _Plan(NamedTuple):
     worker: Callable[[], Worker]  # Loads the weights, once.
     start: store.Checkpoint | None  # The workdir's newest checkpoint, or else the forked one.
     forked_from: str | None
+    cell_code: CellCode
+
+
+class Opened(NamedTuple):
+    """A locked workdir, whose stages are ready to go on."""
+
+    learners: Iterator[Learner]  # One for each stage that is left. Asking for the next closes the last.
+    setup: Setup
+    workdir: epath.Path  # It is absolute.
+    log: RunLog
 
 
 def train(
@@ -85,18 +99,26 @@ def train(
         check_later_runs(config)
         named = overridden_keys(config)
         heard = CallbackSink(callbacks)
-        _lead(mine, config, named, folder, heard, fork_from)
+        with opened(mine, config, named, folder, heard, fork_from) as first:
+            _run_stages(first)
         for name, run in config.later_runs.items():
             if heard.raised:
                 break
             progress.say(f"Then {name}.")
-            with about(f"then.{name}"):
-                own, heard = retention.named_for_later_run(config, name, named), CallbackSink(callbacks, name)
-                _lead(mine, run, own, folder / LATER_RUNS / name, heard, None, folder)
+            own, heard = retention.named_for_later_run(config, name, named), CallbackSink(callbacks, name)
+            place = folder / LATER_RUNS / name
+            with about(f"then.{name}"), opened(mine, run, own, place, heard, None, folder) as later:
+                _run_stages(later)
     return read_metrics(folder)
 
 
-def _lead(
+def _run_stages(run: Opened) -> None:
+    for learner in run.learners:
+        Loop(learner).run(run.workdir, run.log)
+
+
+@contextlib.contextmanager
+def opened(
     leader: Leader,
     config: Config,
     named: Collection[str],
@@ -104,8 +126,12 @@ def _lead(
     callbacks: CallbackSink,
     fork_from: str | None,
     first: epath.Path | None = None,
-) -> None:
-    """Leads one run. `named` has the overridden keys, and `first` is the recipe's first workdir."""
+    own_loop: bool = False,
+) -> Iterator[Opened]:
+    """Spans one run, from its checks to its report.
+
+    `named` has the overridden keys, and `first` is the recipe's first workdir.
+    """
     later_runs, config = config.later_runs, dataclasses.replace(config, then={})
     store.check_place(folder)
     # A new run is checked before its folder is made, and an old one only under the lock.
@@ -113,16 +139,19 @@ def _lead(
     with lock.exclusive(folder):
         leader.ask_followers(lock.check_shared, store.absolute(folder), lock.token(folder))
         if plan is None or _taken(folder):
+            if not own_loop:
+                _refuse_own_loop(folder)
             if run := workdir_lib.read_started(folder):
                 config = retention.with_own_retention(config, run["config"], named)
             plan = _plan(leader, config, folder, fork_from, first)
         workdir_lib.write_run(folder, setup := plan.setup, later_runs, plan.forked_from, plan.start)
         try:
-            with contextlib.closing(setup), RunLog(folder, config.log, callbacks) as log:
+            with contextlib.closing(setup), plan.cell_code, RunLog(folder, config.log, callbacks) as log:
                 for name in sources_to_transcribe(setup, plan.start):
                     setup.taught[name] = transcribe(leader, setup, folder, name)
                 try:
-                    _run_stages(plan, folder, log)
+                    with _released(plan.worker()), contextlib.closing(_learners(plan, folder, log)) as left:
+                        yield Opened(left, setup, store.absolute(folder), log)
                 except StopTraining:
                     _say_stopped("a callback", folder)
         except preemption.Preempted:
@@ -134,8 +163,29 @@ def _lead(
         except UserError:
             _report_so_far(folder)  # The rollouts usually show what went wrong.
             raise
-        plan.worker().release()
-        progress.say(f"Report: {write_report([folder])}")
+        progress.say(f"Report: {(report := write_report([folder]))}")
+        if progress.in_notebook():
+            progress.show(framed(report))
+
+
+def _refuse_own_loop(folder: epath.Path) -> None:
+    if (saved := store.list_checkpoints(folder)) and saved[-1].state["progress"].get("own_loop"):
+        raise UserError(
+            f"{folder} was trained by a loop of your own, through open_run; run that again to resume, or fork"
+            f" it with --from={folder} and a new --workdir"
+        )
+
+
+@contextlib.contextmanager
+def _released(worker: Worker) -> Iterator[None]:
+    """Frees the devices, even after an error, since a notebook keeps its traceback and all that holds."""
+    try:
+        yield
+    except BaseException as error:
+        if jax.process_count() == 1 or isinstance(error, StopTraining):  # Followers may be inside a call.
+            worker.release()
+        raise
+    worker.release()
 
 
 def _say_stopped(cause: str, folder: epath.Path) -> None:
@@ -176,6 +226,8 @@ def _plan(
     with preemption.interruptible():  # Downloads and large files take long, and there is nothing to save yet.
         setup = prepare(config, sources.from_checkpoint(start) if start else None, earlier.get("date"), first)
         setup.keep_hashes(earlier.get("hashes", {}))
+        cell_code = CellCode([each for source in setup.sources.values() for each in source.reward.functions])
+        setup.hashes.update(cell_code.hashes)
         if run is not None:
             resume.check_setup(folder, run, setup)
         for name in setup.train:
@@ -188,10 +240,10 @@ def _plan(
     worker = functools.cache(lambda: leader.create(Worker, *arguments))
     if not sources_to_transcribe(setup, start):  # Otherwise a teacher needs the devices first.
         worker()
-    return _Plan(setup, worker, start, fork_from)
+    return _Plan(setup, worker, start, fork_from, cell_code)
 
 
-def _run_stages(plan: _Plan, folder: epath.Path, log: RunLog) -> None:
+def _learners(plan: _Plan, folder: epath.Path, log: RunLog) -> Generator[Learner, None, None]:
     setup, worker, start = plan.setup, plan.worker(), plan.start
     config, workdir = setup.config, store.absolute(folder)
     forked = start is not None and start.workdir != workdir
@@ -206,15 +258,15 @@ def _run_stages(plan: _Plan, folder: epath.Path, log: RunLog) -> None:
         progress.say(f"{'Forking' if forked else 'Resuming'} from {start}")
 
     for name in config.stages_from(start.stage if start else None):
-        with contextlib.closing(Loop(name, setup, worker)) as loop:
+        with contextlib.closing(Learner(name, setup, worker)) as learner:
             if start is not None and name == start.stage:
-                loop.restore(start, forked)
+                learner.restore(start, forked)
                 if forked:
-                    loop.save(workdir)  # From here on the fork does not need the other run.
+                    learner.save(workdir, log)  # From here on the fork does not need the other run.
                 # Only now that the newest checkpoint has been read may older ones go.
                 store.prune(folder, config.checkpoint)
-                if loop.finished and name == [*config.stages][-1]:
-                    progress.say(f"The run has no step left; raise {loop.stage.key('steps')} to go on.")
+                if learner.finished and name == [*config.stages][-1]:
+                    progress.say(f"The run has no step left; raise {learner.stage.key('steps')} to go on.")
             else:
                 worker.start_state()
-            loop.run(workdir, log)
+            yield learner

@@ -1,6 +1,6 @@
 """The one train step, as three jitted functions: publish, accumulate and apply."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -117,10 +117,18 @@ class Trainer:
         return hosts.place(batch, batch_shardings(self._mesh, batch))
 
     def gradient(
-        self, weights: Params, fixed: Any, batches: Iterable[Batch], backbone: Params | None = None
+        self,
+        weights: Params,
+        fixed: Any,
+        batches: Iterable[Batch],
+        backbone: Params | None = None,
+        earlier: Params | None = None,
     ) -> tuple[Params, dict[str, float]]:
-        """The gradient and the statistics of a whole batch. The `backbone`'s weights encode its media."""
-        grads, parts, ahead = self.zero_grads(), [], Execution(self._mesh).tuning.launches_ahead
+        """The gradient and the statistics of a whole batch. The `backbone`'s weights encode its media.
+
+        It is added to an `earlier` gradient, whose arrays are used up.
+        """
+        grads, parts, ahead = earlier or self.zero_grads(), [], Execution(self._mesh).tuning.launches_ahead
         for batch in batches:
             batch = self.place(batch)
             small = sum(x.nbytes for x in jax.tree.leaves(batch)) <= _AHEAD_BYTES * self._mesh.size
@@ -128,8 +136,8 @@ class Trainer:
             parts.append(stats)
             # One micro-batch ahead keeps an accelerator busy, and more would only wait in its memory.
             jax.block_until_ready(parts[-2:-1] if ahead and small else grads)
-        parts = jax.device_get(parts)
-        combined = {
-            name: (max if name.endswith("_max") else sum)(float(p[name]) for p in parts) for name in parts[0]
-        }
-        return grads, {**combined, "micro_batches": len(parts)}
+        return grads, {**combined_stats(jax.device_get(parts)), "micro_batches": len(parts)}
+
+
+def combined_stats(parts: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    return {name: (max if name.endswith("_max") else sum)(float(p[name]) for p in parts) for name in parts[0]}

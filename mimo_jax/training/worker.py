@@ -212,7 +212,7 @@ class Worker:
 
     @_annotated
     def gradient(self, batches: Iterable[Batch], clip_shift: float, online: bool = False) -> dict[str, float]:
-        """Keeps the gradient for `apply`, and returns the statistics. It frees a sampler on these devices.
+        """Adds to the gradient for `apply`, and returns the statistics. It frees a sampler on these devices.
 
         With `online`, here and in `apply`, the update is the drafter's beside RL's.
         """
@@ -223,12 +223,14 @@ class Worker:
             programs.fixed(weights, clip_shift),
             batches,
             weights.backbone,
+            self._grads.pop(online, None),
         )
         return stats
 
     @_annotated
     def apply(self, online: bool = False) -> dict[str, Any]:
         programs = self.programs.of_update(online)
+        self.models[None].unload_sampler()  # A user's loop may have sampled since the gradient.
         self.models[None].drop(programs.goal.trained.parts)  # Before the update needs their memory.
         state = TrainState(programs.trained(self.masters, self._adapter), self._optimizers[online])
         state, outcome = programs.trainer.apply(state, self._grads.pop(online))

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import signal
 
 import numpy as np
@@ -134,3 +135,51 @@ def test_two_processes_train_nano_through_a_preemption_and_a_loss_and_on_another
     with launch(project, ["train", *NANO, *SECOND, "--from=run", "--workdir=fork"], devices=1) as pair:
         assert [process.wait(600) for process in pair] == [0, 0], pair[0].log.read_text()
     assert runs.state_bits("fork") == runs.state_bits("run")
+
+
+FROM_PYTHON = """
+import sys
+import mimo_jax
+
+mimo_jax.connect(sys.argv[1], 2, int(sys.argv[2]))
+from mimo_jax.report import plots
+from mimo_jax.training import programs
+from support.trainers import SharingTrainer
+
+programs.Trainer, plots.draw = SharingTrainer, lambda wanted: [""] * len(wanted)
+config = mimo_jax.load_config("tiny.py", {"mesh.fsdp": 2, "steps": 3, "checkpoint.every": 0})
+
+def stop(row):
+    raise mimo_jax.StopTraining
+
+print("Outcome:", len(mimo_jax.train(config, "run", callbacks=[stop])))
+try:
+    mimo_jax.train(config, "run", callbacks=[lambda row: 1 / 0])
+except Exception as error:
+    print("Outcome:", error)
+mimo_jax.train(config, "run", callbacks=[lambda row: print("Outcome: step", row["step"])])
+with mimo_jax.open_run(config, "own") as run:
+    while run and run.step < 3:
+        run.gradient(groups := run.advantage(run.reward(run.sample(3))))
+        run.update()
+        run.publish()
+        run.end_step(groups)
+    print("Outcome:", run and run.step)
+"""
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_only_the_leader_calls_callbacks_and_runs_a_loop_of_ones_own(project):
+    script = ["-c", FROM_PYTHON, f"127.0.0.1:{processes.free_port()}"]
+    runs.write_project(pathlib.Path("other"))
+    places = enumerate((".", "other"))
+    started = [
+        project.python(*script, str(i), folder=folder, JAX_NUM_CPU_DEVICES="1") for i, folder in places
+    ]
+    with processes.ended(*started) as pair:
+        assert [process.wait(600) for process in pair] == [0, 0], pair[0].log.read_text()
+    said, heard = (re.findall("Outcome: (.*)", process.log.read_text()) for process in pair)
+    assert said == ["1", "division by zero", "step 3", "3"]
+    assert heard == ["0", "process 0 stopped: ZeroDivisionError: division by zero", "None"]
+    assert runs.state_bits("own") == runs.state_bits("run")

@@ -10,6 +10,7 @@ from support import runs
 
 import mimo_jax
 from mimo_jax import runtime
+from mimo_jax.training.learner import Learner
 from mimo_jax.training.loop import Loop
 from mimo_jax.training.setup import prepare
 from mimo_jax.training.worker import Worker
@@ -139,14 +140,15 @@ def test_nothing_compiles_when_the_candidate_sets_shrink(project):
     setup = prepare(
         mimo_jax.load_config("tiny.py", {"model.architecture.vocab_size": 2500, "rollout.filter": "none"})
     )
-    loop = Loop("rl", setup, Worker(setup.config, setup.model))
-    loop.worker.start_state()
+    worker = Worker(setup.config, setup.model)
+    loop = Loop(Learner("rl", setup, worker))
+    worker.start_state()
     _, wide = loop.train_step()
-    head = loop.worker.masters.backbone["head"]
-    loop.worker.masters.backbone["head"] = jax.device_put(np.asarray(head) * 15, head.sharding)
+    head = worker.masters.backbone["head"]
+    worker.masters.backbone["head"] = jax.device_put(np.asarray(head) * 15, head.sharding)
     with runs.compilations() as compiled:
         _, narrow = loop.train_step()
-    loop.close()
+    loop.learner.close()
     assert wide["candidates/mean_size"] > 1500 and narrow["candidates/mean_size"] < 8
     assert wide["logprob_gap"] < 1e-4 and narrow["logprob_gap"] < 1e-4
     assert compiled == []

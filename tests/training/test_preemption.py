@@ -12,7 +12,7 @@ from mimo_jax.checkpoint import arrays, store
 from mimo_jax.cluster import preemption
 from mimo_jax.loaded.devices import DeviceModel
 from mimo_jax.sampling.replica import Replica
-from mimo_jax.training import loop, recipe
+from mimo_jax.training import learner, recipe
 from mimo_jax.training.worker import Worker
 
 FLAGS = ["--config.data.eval=my data/test.csv", "--config.eval.every=2", "--config.steps=3"]
@@ -44,7 +44,7 @@ def test_a_run_that_is_preempted_again_and_again_ends_with_the_bits_of_an_unbrok
     stops = [
         (Replica, "decode", 1, [], []),  # The first evaluation.
         (Worker, "gradient", 2, ["rl:1"], [0, 1]),  # Between micro-batches.
-        (loop.Loop, "evaluate", 1, ["rl:2"], [0, 1, 2]),  # The evaluation is then owed,
+        (learner.Learner, "evaluate", 1, ["rl:2"], [0, 1, 2]),  # The evaluation is then owed,
         (DeviceModel, "publish", 2, ["rl:2"], [0, 1, 2, 2]),  # and the next start makes it.
     ]
     for owner, name, call, saved, steps in stops:
@@ -107,11 +107,11 @@ def test_ctrl_c_before_the_first_step_leaves_at_once(project, monkeypatch):
 
 @pytest.mark.parametrize("kind", [mimo_jax.UserError, mimo_jax.InfrastructureError])
 def test_an_evaluation_that_fails_costs_no_step(project, monkeypatch, kind):
-    def evaluate(stage, feed, models, step):
+    def evaluate(stage, feed, models, step, workdir):
         if step:
             raise kind("the reward failed")
         return {"stage": "rl", "step": 0}
 
-    monkeypatch.setattr(loop, "evaluate", evaluate)
+    monkeypatch.setattr(learner, "evaluate", evaluate)
     result = runs.run("train", runs.PLAIN, "--workdir=run", *FLAGS, "--config.checkpoint.every=0")
     assert "the reward failed" in result.error and runs.checkpoints("run") == ["rl:2"]
