@@ -75,7 +75,7 @@ def test_comments_other_variables_and_the_runs_own_changes_do_not_count():
 
 SETUP = """
 import asyncio, os, signal, sys
-import matplotlib
+import jax
 import mimo_jax
 from support import trainers
 from mimo_jax.report import plots
@@ -124,7 +124,9 @@ def errors(shown):
 @pytest.mark.oracle
 @pytest.mark.slow
 def test_a_kernel_shows_a_bar_and_the_report_and_resumes_after_an_interrupt(project):
-    _, whole, *stopped = outputs(REWARD, "train('whole');", INTERRUPTED, INTERRUPTED)
+    _, whole, *stopped, held = outputs(
+        REWARD, "train('whole');", INTERRUPTED, INTERRUPTED, "jax.live_arrays()"
+    )
     assert not errors(whole) and [*map(errors, stopped)] == [["KeyboardInterrupt: "]] * 2
     first_evaluation, bar, report = (
         each.data["text/html"] for each in whole if each.output_type == "display_data"
@@ -136,7 +138,7 @@ def test_a_kernel_shows_a_bar_and_the_report_and_resumes_after_an_interrupt(proj
         and "reward" in bar
     )
     assert "<iframe sandbox" in report and "rewards/Sevens/mean" in report
-    assert all("<progress" in x.data["text/html"] for x in stopped[0] if x.output_type == "display_data")
+    assert held[0].data["text/plain"] == "[]"  # Although the kernel keeps the traceback.
     assert runs.checkpoints("run") == ["rl:2"]
 
     edited = REWARD.replace('"7"', '"8"'), REWARD.replace("16", "8")

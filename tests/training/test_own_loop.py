@@ -202,3 +202,30 @@ def test_a_stop_saves_the_last_whole_step(project, stop, after_update, raised, s
     assert runs.checkpoints("own") == saved
     loop(contextlib.nullcontext)
     assert runs.state_bits("own") == runs.state_bits(project.plain())
+
+
+ENVIRONMENT = """
+import contextlib, mimo_jax
+
+class Long(mimo_jax.Environment):
+    @contextlib.contextmanager
+    def start(self, task):
+        yield mimo_jax.Episode(lambda answer: len(answer) / 8)
+"""
+
+
+@pytest.mark.slow
+def test_groups_of_an_environment_and_of_a_reward_train_together(project):
+    pathlib.Path("long.py").write_text(ENVIRONMENT)
+    sources = {"plain": {}, "played": {"env": {"name": "long.py:Long"}, "reward": "number"}}
+    with mimo_jax.open_run(tiny(sources=sources, rollout__max_prompt_tokens=24), "own") as run:
+        with pytest.raises(UserError, match="choose from plain, played"):
+            run.sample(2)
+        groups = run.sample(2, "played") + run.sample(2, "plain")
+        assert np.isnan(groups.rewards).all(axis=1).tolist() == [False, False, True, True]
+        run.gradient(groups := run.advantage(run.reward(groups)))
+        run.update()
+        row = run.end_step(groups)
+    np.testing.assert_array_equal(groups.rewards[:2], np.strings.str_len(groups.texts[:2]) / 8)
+    assert row["source/plain/share"] == row["source/played/share"] == 0.5
+    assert row["grad_norm"] > 0 and row["logprob_gap"] < 1e-4
