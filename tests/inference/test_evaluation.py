@@ -1,8 +1,11 @@
+import contextlib
 import json
 import pathlib
 
+import openai
 import pytest
 from support import runs
+from support.servers import random_model  # noqa: F401
 
 import mimo_jax
 from mimo_jax.checkpoint.sources import ModelSource
@@ -67,3 +70,23 @@ def test_two_models_are_compared_one_at_a_time_with_the_runs_settings(project, m
 
     with mimo_jax.load_model("plain") as baseline:
         assert mimo_jax.evaluate("folder", DATA, against=baseline, **SEVENS) == found
+
+
+def talk_until_full(messages, base_url, api_key):
+    with (
+        contextlib.suppress(openai.BadRequestError),
+        openai.OpenAI(base_url=base_url, api_key=api_key) as client,
+    ):
+        for _ in range(12):
+            reply = client.chat.completions.create(model="policy", messages=messages).choices[0].message
+            messages = [*messages, {"role": "assistant", "content": reply.content}, messages[0]]
+    return {"reward": 1.0}
+
+
+@pytest.mark.slow
+def test_an_agent_has_the_configs_room_on_a_loaded_model_too(random_model):  # noqa: F811
+    rollout = {"max_prompt_tokens": 24, "max_new_tokens": 4}
+    config = {"agent": {"function": f"{__file__}:talk_until_full"}, "rollout": rollout}
+    found = mimo_jax.load_model(random_model).evaluate([{"question": "a"}], config=config)
+    assert 1 < found["agent/turns"] < 8
+    assert found == mimo_jax.evaluate(random_model, [{"question": "a"}], config=config)
