@@ -89,7 +89,8 @@ def test_the_docs_list_exactly_the_metrics_that_are_written(project):
     of_teachers = ["reverse_kl", "clip_ratio/teacher", "groups/prefixed"]
     on_request = ["experts/(rerouted|rounding_error)"]
     of_scoring = ["time/reference", "time/reference_wait", "groups/scored_ahead", "eval/reverse_kl"]
-    assert unwritten == [*of_the_tokenizer, *of_teachers, *on_request, *of_scoring]
+    of_a_pointer = ["draft/acceptance"]
+    assert unwritten == [*of_a_pointer, *of_the_tokenizer, *of_teachers, *on_request, *of_scoring]
 
 
 def test_each_stage_moves_only_what_it_trains(project):
