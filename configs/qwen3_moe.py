@@ -25,6 +25,7 @@ def get_config(variant: Literal["", "lora"] = "") -> ml_collections.ConfigDict:
     config.micro_batch.tokens = 8192
     config.mesh.update(fsdp=-1, expert=8)  # So that tokens travel to their experts within a host.
     config.rollout.mesh.update(data=-1, expert=8)
+    config.log.replay = False  # The trainer still replays routes. Storing them takes up to 1.5 GiB a step.
     if variant == "lora":
         config.model.lora.rank = 16
         config.optimizer.update(name="adamw", learning_rate=1e-5)

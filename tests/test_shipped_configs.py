@@ -34,6 +34,15 @@ def users_files(spec, folder):
     return dict.fromkeys(("audio_tokenizer.sounds", "data.train", "data.eval"), str(path))
 
 
+@pytest.mark.parametrize("spec", [*shipped()])
+def test_it_stores_under_a_gigabyte_of_routes_a_step(spec):
+    config = mimo_jax.load_config(spec)
+    model, rollout = config.model.architecture, config.rollout
+    tokens = rollout.prompts * rollout.group_size * (rollout.max_prompt_tokens + rollout.max_new_tokens)
+    experts = model.moe_layers * model.moe.top_k if model and model.moe else 0
+    assert not config.log.replay or tokens * experts * np.int16().nbytes < 10**9
+
+
 def cases():
     for spec in shipped():
         if not spec.endswith(":smoke"):  # Cut down, it is the same as its whole.
