@@ -61,9 +61,8 @@ class _Shared(NamedTuple):
 class Backbone(nn.Module):
     config: ModelConfig
     execution: Execution = Execution()
-    reads_in_place: bool = (
-        False  # As with a cache, so that the sampler's repacked weights serve. No gradient.
-    )
+    # Whether to read weights as a cached pass does, so that the sampler's repacked ones serve. No gradient.
+    reads_in_place: bool = False
 
     @nn.compact
     def __call__(

@@ -199,10 +199,27 @@ def imported(model, folder):
     return config, hf.read_params(folder, config)
 
 
+def force_routes(torch, model, routes):
+    """Has their routers take these experts [B T moe_layers k], with gates from their own softmax."""
+    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    for router, experts in zip(routers, torch.tensor(routes).flatten(0, 1).unbind(1), strict=True):
+
+        def forced(router, _, output, experts=experts):
+            gates = output[0].softmax(-1).gather(-1, experts)
+            return output[0], gates / gates.sum(-1, keepdim=True) if router.norm_topk_prob else gates, experts
+
+        router.register_forward_hook(forced)
+
+
+@pytest.mark.parametrize("replay", [False, True], ids=["own_routes", "replayed_routes"])
 @pytest.mark.parametrize("case", QWEN3_MOE_CASES)
-def test_the_trainers_loss_and_gradients(torch, transformers, tmp_path, case):
+def test_the_trainers_loss_and_gradients(torch, transformers, tmp_path, case, replay):
     model = random_model(torch, transformers, CASES[case])
     config, params = imported(model, tmp_path / "weights")
+    draws = np.random.default_rng(0).random((*TOKENS.shape, config.moe_layers, config.moe.experts))
+    routes = draws.argsort()[..., : config.moe.top_k]
+    if replay:
+        force_routes(torch, model, routes)
     their_loss = model(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss
     their_loss.backward()
     for weight in model.parameters():
@@ -210,6 +227,8 @@ def test_the_trainers_loss_and_gradients(torch, transformers, tmp_path, case):
     _, expected = imported(model, tmp_path / "gradients")
 
     examples = supervised_examples([Context((Segment(x[:1]), Segment(x[1:], True))) for x in TOKENS])
+    if replay:
+        examples = [dataclasses.replace(examples[i], routes=np.int16(x[:-1])) for i, x in enumerate(routes)]
     (batch,) = pack(examples, BatchShape(1, 96, 96, config.vocab_size, False))
     gradient = jax.jit(jax.value_and_grad(SupervisedLoss(Backbone(config)), has_aux=True))
     (loss, _), grads = jax.device_get(gradient(params, None, batch))

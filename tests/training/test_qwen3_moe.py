@@ -42,7 +42,9 @@ def unchanged(workdir, config, before):
 
 
 def test_grpo_has_the_samplers_logprobs_and_is_the_same_with_experts_on_four_devices(base):
-    alone, split = train("alone"), train("split", "mesh.expert=4")
+    alone, split = train("alone", "log.expert_statistics=True"), train("split", "mesh.expert=4")
+    # This is reported only for a batch with routes, and is 0 only if they are the sampler's.
+    assert [row["experts/rerouted"] for row in alone] == [0, 0]
     assert len(split) == 2 and all(row["logprob_gap"] < 1e-5 for row in alone + split)
     for key in ("reward", "grad_norm", "experts/load_cv"):
         assert [row[key] for row in split] == pytest.approx([row[key] for row in alone], rel=1e-4)
