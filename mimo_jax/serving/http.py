@@ -30,6 +30,8 @@ _ERROR_HEADERS = {
     429: {"Retry-After": "1"},
 }
 _MESSAGES_PATH = re.compile(r"/messages(/|$)")
+# A browser names a web page's origin so. Desktop apps have schemes of their own.
+_FOREIGN_PAGE = re.compile(r"null|https?://(?!(localhost|127\.0\.0\.1|\[::1\])(:\d+)?$).*")
 
 Deltas = AsyncIterator[tuple[int, Delta]]
 
@@ -42,7 +44,11 @@ def application(routes: list[Route], listed: str) -> Starlette:
 
 
 def check_key(request: Request, expected: str | None) -> None:
+    """With no key to ask for, it refuses other sites' pages, which a browser lets post to loopback."""
     if expected is None:
+        if _FOREIGN_PAGE.fullmatch(request.headers.get("origin", "")):
+            message = "A web page of another host may call this server only if it is started with an API key"
+            raise ApiError(403, message, code="origin_not_allowed")
         return
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")

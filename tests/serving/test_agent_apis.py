@@ -204,6 +204,33 @@ def test_errors_come_in_each_apis_format(served):
             ask()
 
 
+def test_without_a_key_no_page_of_another_site_may_call(model, served):
+    with servers.serving(model) as (server, gpt), apis.anthropic_client(server.url) as claude:
+        for origin in ("https://site.example", "http://localhost.example:8000", "null"):
+            headers = {"Origin": origin}
+            with refused(openai.PermissionDeniedError, "origin_not_allowed"):
+                gpt.responses.create(**RESPONSE, extra_headers=headers)
+            with refused(anthropic.PermissionDeniedError, "permission_error"):
+                claude.messages.create(**MESSAGE, extra_headers=headers)
+            assert served[1].models.list(extra_headers=headers).data
+        for origin in ("http://localhost:3000", "http://127.0.0.1", "http://[::1]:80", "app://editor"):
+            assert gpt.models.list(extra_headers={"Origin": origin}).data
+
+
+def test_a_client_that_leaves_frees_the_engine_and_stores_nothing(served, monkeypatch):
+    server, gpt, claude = served
+    monkeypatch.setattr(Engine, "_decode", lambda *_: [])
+    with (
+        gpt.responses.create(**RESPONSE, stream=True) as events,
+        claude.messages.create(**MESSAGE, stream=True),
+    ):
+        id = next(events).response.id
+        wait_for(lambda: server._driver.sequences == 2)
+    servers.wait_until_idle(gpt)
+    with refused(openai.NotFoundError, "response_not_found"):
+        gpt.responses.retrieve(id)
+
+
 def test_overload_and_an_end_in_mid_stream_raise_in_each_client(model, monkeypatch):
     monkeypatch.setattr(start, "_SPARE_CONNECTIONS", 4)
     monkeypatch.setattr(connections, "_GRACE_SECONDS", 600)
