@@ -26,6 +26,7 @@ class PartWriter(abc.ABC):
         self._open: Prose | None = None
         self._texts: list[str] = []  # Of the open part.
         self._has_answer = False
+        self._calls: list[ToolCall] = []
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         collections.deque(itertools.chain(self.events(0, deltas[0]), self.closing()), maxlen=0)
@@ -38,12 +39,12 @@ class PartWriter(abc.ABC):
         if delta.content or (delta.finish and not (self._has_answer or delta.calls)):
             yield from self._write("text", delta.content)
         self._has_answer |= bool(delta.content or delta.calls)
-        for call in delta.calls:
-            yield from self._close()
-            yield from self.called(call)
+        self._calls += delta.calls  # They wait, since more text may follow, and a turn's text is one part.
 
     def closing(self) -> Iterator[Json]:
-        yield from self._close(cut_short=self.choice.finish == "length")
+        yield from self._close(cut_short=self.choice.finish == "length" and not self._calls)
+        for call in self._calls:
+            yield from self.called(call)
         yield from self.finished()
 
     def _write(self, kind: Prose, text: str) -> Iterator[Json]:

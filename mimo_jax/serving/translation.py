@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -104,7 +105,7 @@ class Translation:
         """`parameters` are a chat's. A wish for reasoning is dropped if the template has no switch."""
         if thinks and not self._format.traits.switches_thinking:
             thinks = None
-        messages = [self._message(turn, f"messages[{at}]") for at, turn in enumerate(self._turns)]
+        messages = [self._message(turn, f"messages[{at}]") for at, turn in enumerate(_in_order(self._turns))]
         chat = {
             "messages": messages,
             "tools": self._tools,
@@ -155,6 +156,18 @@ class Translation:
             "tool_calls": turn.calls,
             "tool_call_id": turn.answers,
         }
+
+
+def _in_order(turns: Iterable[_Turn]) -> Iterator[_Turn]:
+    """Sorts results as their calls stand. These APIs pair the two by id, but most templates write no ids."""
+    ranks: dict[str | None, int] = {}
+    for are_results, neighbours in itertools.groupby(turns, lambda turn: turn.role == "tool"):
+        run = [*neighbours]
+        if are_results:
+            run.sort(key=lambda result: ranks.get(result.answers, len(ranks)))
+        else:
+            ranks = {call["id"]: rank for rank, call in enumerate(run[-1].calls)}
+        yield from run
 
 
 @functools.lru_cache(maxsize=4)

@@ -193,7 +193,13 @@ def test_a_prefill_a_stop_sequence_and_an_empty_reply_stay_in_one_context(play, 
                 assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == expected
                 history += [{"role": "assistant", "content": reply.content}, *GO]
 
-    (text,) = texts(play(agent, [" 4! Or 5", "", "Bye"])[0])
+    sequence, *_ = play(agent, [" 4! Or 5", "", "Bye"])
+    (text,) = texts(sequence)
+    assert [shared_tokenizer().spell(x.tokens) for x in sequence.generated] == [
+        " 4!",
+        "<|end|>",
+        "Bye<|end|>",
+    ]
     turns = ["<think></think>It is 4!", "", "Bye"]
     assert text == "".join(f"<|user|>user:Go<|end|><|assistant|>{turn}<|end|>" for turn in turns)
 

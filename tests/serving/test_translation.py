@@ -12,11 +12,14 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 from support.chats import tool
 from support.templates import KINDS, card_of, tokenizer_of
 
+from mimo_jax.data.tool_calls import ToolCall
 from mimo_jax.serving.access import Access
 from mimo_jax.serving.bodies import ChatBody
+from mimo_jax.serving.choices import Delta
 from mimo_jax.serving.errors import ApiError
 from mimo_jax.serving.jobs import ServedModel
 from mimo_jax.serving.messages.bodies import MessagesBody
+from mimo_jax.serving.messages.wire import MessageWriter
 from mimo_jax.serving.responses.bodies import ResponsesBody
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -123,6 +126,49 @@ def test_no_template_loses_or_refuses_a_later_system_message(kind):
     said = prompt(model_of(kind), {"input": [*turns, {"role": "developer", "content": "LATER"}]})
     assert said.index("Again") < said.index("LATER")
     assert kind != "mimo" or "system\nLATER" in said
+
+
+def test_results_stand_in_the_order_of_their_calls_whichever_ended_first():
+    def both(order):
+        uses = [{"type": "tool_use", "id": id, "name": "add", "input": {}} for id in "ba"]
+        results = [{"type": "tool_result", "tool_use_id": id, "content": f"OF-{id}"} for id in order]
+        calls = [{"type": "function_call", "call_id": id, "name": "add", "arguments": "{}"} for id in "ba"]
+        outputs = [{"type": "function_call_output", "call_id": id, "output": f"OF-{id}"} for id in order]
+        turns = [{"role": "assistant", "content": uses}, user(*results)]
+        said = prompt(model_of(), {"max_tokens": 9, "messages": [user(text("Go")), *turns * 2]})
+        assert said == prompt(model_of(), {"input": [user(text("Go")), *(calls + outputs) * 2]})
+        return "".join(rest[0] for rest in said.split("OF-")[1:])
+
+    assert both("ab") == both("ba") == "baba"
+    assert both("xab") == "baxbax"
+
+
+def test_a_system_prompt_that_follows_the_billing_label_in_one_text_is_kept():
+    joined = "x-anthropic-billing-header: cch=1;\n\nRules\n\nMore"
+    assert prompt(model_of(), MESSAGES | {"system": joined}) == prompt(model_of(), MESSAGES)
+
+
+def test_a_stream_has_the_whole_replys_parts_when_text_follows_a_call():
+    job = model_of().chat(ChatBody.parse(json.dumps(CHAT).encode()))
+    deltas = [Delta("Hm"), Delta(content="Su"), Delta(calls=[ToolCall("add", {}, ID)]), Delta(content="re")]
+    streamed, whole = MessageWriter(job), Delta()
+    for delta in [*deltas, Delta(finish="tool_calls")]:
+        whole.extend(delta)
+        list(streamed.events(0, delta))
+    list(streamed.closing())
+    assert streamed.parts == MessageWriter(job).whole([whole])["content"]
+    assert [part["type"] for part in streamed.parts] == ["thinking", "text", "tool_use"]
+
+
+@pytest.mark.parametrize(
+    ("names", "param"), [(["n" * 50_000], "tools[0].name"), (["a", "b", "c"], "tools[1].tools[24]")]
+)
+def test_namespaces_cannot_multiply_a_requests_size(names, param):
+    inner = [{"type": "function", "name": f"f{number}"} for number in range(1000)]
+    tools = [{"type": "namespace", "name": name, "tools": inner} for name in names]
+    with pytest.raises(ApiError) as caught:
+        prompt(model_of(), {"input": "Go", "tools": tools})
+    assert caught.value.param == param
 
 
 def test_reasoning_is_switched_where_the_template_can():

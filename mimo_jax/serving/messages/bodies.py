@@ -1,6 +1,7 @@
 """Reads a request of the Messages API as a chat."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,7 +13,7 @@ from mimo_jax.serving.errors import invalid, unsupported
 from mimo_jax.serving.translation import Item, Picture, Piece, Translation, each, one, text_as
 
 # Claude Code opens its system prompt with this label, which is no text for the model and may vary by request.
-_BILLING_LABEL = "x-anthropic-billing-header:"
+_BILLING_LABEL = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _KEEPS_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}
 _PLACES = {"stop": "stop_sequences", "chat_template_kwargs": "thinking", "continue_final_message": "messages"}
 
@@ -133,10 +134,8 @@ class CountedMessages(Parameters):
         if any(edit != _KEEPS_THINKING for edit in self.context_management.edits):
             raise unsupported("context_management.edits", "the server never edits a history; leave them out")
         chat = Translation(format, _PLACES)
-        system = (block.text for block, _ in each(self.system, "system", {"text": _Text}))
-        chat.say(
-            "system", (text for text in system if text and not text.startswith(_BILLING_LABEL)), "system"
-        )
+        system = each(self.system, "system", {"text": _Text})
+        chat.say("system", filter(None, (_BILLING_LABEL.sub("", x.text) for x, _ in system)), "system")
         for number, message in enumerate(self.messages):
             _add(chat, message, f"messages[{number}]")
         for tool, place in each(self.tools, "tools", {"custom": _Tool}, "custom"):

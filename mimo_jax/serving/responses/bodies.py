@@ -165,6 +165,8 @@ class ResponsesBody(Parameters):
         for tool in offered_tools(self.tools, "tools"):
             if found.setdefault(full_name(tool.name, tool.namespace), tool) is not tool:
                 raise invalid(tool.place, "an earlier tool has the same name")
+            if len(found) > MAX_TOOLS:
+                raise invalid(tool.place, f"a request may have {MAX_TOOLS} tools, with those in namespaces")
         return found
 
     def resolved(self, named: Sequence[bytes]) -> Self:

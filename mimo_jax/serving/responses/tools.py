@@ -36,7 +36,7 @@ class _Custom(Item):
 
 
 class _Namespace(Item):
-    name: str
+    name: str = Field(max_length=128)  # Each of its tools repeats it.
     description: str = ""
     tools: list[Any] = Field(max_length=MAX_TOOLS)
 
