@@ -16,6 +16,7 @@ from etils import epath
 
 from mimo_jax.errors import UserError
 
+METRICS = "metrics.jsonl"
 WORKDIR_VERSION = 1  # The `format_version` of config.json. It covers the layout and metrics.jsonl.
 
 _PARTIAL_PREFIX = ".partial-"
@@ -176,6 +177,28 @@ def read_run(workdir: epath.PathLike) -> dict[str, Any]:
     if not isinstance(run.get("config"), dict):
         raise UserError(f'{path} has no "config" object; restore the file')
     return run
+
+
+def read_metric_lines(workdir: epath.PathLike) -> list[tuple[bytes, dict[str, Any]]]:
+    """Each line of a workdir's metrics, with its row. A torn last line is left out."""
+    path = epath.Path(workdir) / METRICS
+    lines = (read_optional(path) or b"").split(b"\n")
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except ValueError:
+            if number == len(lines):  # No line end follows it.
+                break
+            row = None
+        if not (isinstance(row, dict) and isinstance(row.get("stage"), str) and type(row.get("step")) is int):
+            raise UserError(
+                f'{path} line {number} is not a JSON object with "stage" and "step"; mend or delete that line'
+            )
+        rows.append((line, row))
+    return rows
 
 
 class GrowingFile:

@@ -11,6 +11,7 @@ Orbax's `CheckpointManager` would not open released workdirs: it has another lay
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import os
@@ -241,8 +242,12 @@ def _record(workdir: epath.PathLike) -> dict[str, Any]:
     return storage.read_json(file) if file.exists() else {}
 
 
+def stage_order(workdir: epath.PathLike) -> Sequence[str]:
+    return _record(workdir).get("stages", migrations.UNLISTED_STAGES)
+
+
 def _folders(workdir: epath.PathLike) -> list[Checkpoint]:
-    root, stages = absolute(workdir), _record(workdir).get("stages", migrations.UNLISTED_STAGES)
+    root, stages = absolute(workdir), stage_order(workdir)
     names = {stage: storage.list_names(root / "checkpoints" / stage) for stage in stages}
     steps = {stage: sorted(int(name) for name in names[stage] if name.isdecimal()) for stage in stages}
     return [Checkpoint(root, stage, step) for stage in stages for step in steps[stage]]
@@ -256,31 +261,40 @@ def list_checkpoints(workdir: epath.PathLike) -> list[Checkpoint]:
     return whole + [checkpoint for checkpoint in newer if checkpoint.place == noted]
 
 
-def pass_rates(workdir: epath.PathLike) -> dict[Checkpoint, float]:
+def _progress(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+    """None if it cannot be read, since an old checkpoint that is damaged must not stop the run."""
+    try:
+        return checkpoint.state["progress"]
+    except UserError:
+        return None
+
+
+def _inherited_place(workdir: epath.PathLike) -> str:
+    """That of a fork's first checkpoint. It has the other run's pass rate, which may be on other tasks."""
+    return (_record(workdir).get("forked_from") or "").rpartition("@")[2]
+
+
+def pass_rates(workdir: epath.PathLike, among: Sequence[Checkpoint] = ()) -> dict[Checkpoint, float]:
     """The held-out pass rate of each checkpoint that this run has evaluated, oldest first."""
-    # A fork's first checkpoint has the other run's rate, which may be on other tasks.
-    inherited, rates = (_record(workdir).get("forked_from") or "").rpartition("@")[2], {}
-    for checkpoint in list_checkpoints(workdir):
-        with contextlib.suppress(UserError):  # An old checkpoint that is damaged must not stop the run.
-            rate = checkpoint.state["progress"].get("pass_rate")
-            if rate is not None and math.isfinite(rate) and checkpoint.place != inherited:
-                rates[checkpoint] = rate
-    return rates
-
-
-def _best(workdir: epath.PathLike) -> Checkpoint | None:
-    """Of equals, the newest."""
-    rates = pass_rates(workdir)
-    return max(reversed(rates), key=rates.__getitem__, default=None)
+    inherited = _inherited_place(workdir)
+    rates = {c: (_progress(c) or {}).get("pass_rate") for c in among or list_checkpoints(workdir)}
+    return {c: x for c, x in rates.items() if x is not None and math.isfinite(x) and c.place != inherited}
 
 
 def prune(workdir: epath.PathLike, rule: CheckpointConfig) -> None:
-    """Keeps each stage's last checkpoint, the `keep` newest, multiples of `keep_every`, and the best."""
+    """Keeps each stage's last checkpoint, the `keep` newest, multiples of `keep_every`, and the best.
+
+    One that was saved only as a new best does not count towards `keep`.
+    """
     whole = list_checkpoints(workdir)
-    kept = {*whole[-rule.keep :], *{checkpoint.stage: checkpoint for checkpoint in whole}.values()}
+    counted = (c for c in reversed(whole) if not (_progress(c) or {}).get("only_as_best"))
+    kept = {*itertools.islice(counted, rule.keep), *{c.stage: c for c in whole}.values()}
     kept |= {checkpoint for checkpoint in whole if rule.keep_every and checkpoint.step % rule.keep_every == 0}
-    if rule.keep_best and len(kept) < len(whole) and (best := _best(workdir)):
-        kept.add(best)
+    if rule.keep_best and len(kept) < len(whole):
+        # One that cannot be read, if only for a moment, may be the best.
+        kept |= {checkpoint for checkpoint in whole if _progress(checkpoint) is None}
+        rates = pass_rates(workdir, whole)
+        kept |= {max(rates, key=rates.__getitem__)} if rates else set()
     for checkpoint in _folders(workdir):
         if checkpoint not in kept:
             _remove(checkpoint.folder)
@@ -333,15 +347,26 @@ def find_checkpoint(source: str) -> Checkpoint:
 
 
 def _named_best(workdir: str, whole: Sequence[Checkpoint]) -> Checkpoint:
-    kept = ", ".join(checkpoint.place for checkpoint in whole)
-    if (best := _best(workdir)) is None:
+    """The first with the highest pass rate. The metrics count too, since they know of one that is gone."""
+    rows = [row for _, row in storage.read_metric_lines(workdir)]
+    places, inherited = [f"{row['stage']}:{row['step']}" for row in rows], _inherited_place(workdir)
+    # A run that is under way may not yet have saved what it has logged after its newest checkpoint.
+    end = max((at + 1 for at, place in enumerate(places) if place == whole[-1].place), default=0)
+    rates = {checkpoint.place: rate for checkpoint, rate in pass_rates(workdir, whole).items()}
+    rates = {
+        place: row["eval/pass_rate"]
+        for place, row in zip(places[:end], rows, strict=False)
+        if row["step"] and place != inherited and row.get("eval/pass_rate") is not None
+    } | rates
+    kept = {checkpoint.place: checkpoint for checkpoint in whole}
+    if not rates:
         raise UserError(
-            f"{workdir} has no best checkpoint, since none has a held-out pass rate (that needs data.eval and"
-            f" a check); name one of {kept}"
+            f"{workdir} has no best checkpoint, since none has a held-out pass rate of this run (that needs"
+            f" data.eval, a check and an evaluation); name one of {', '.join(kept)}"
         )
-    if not _record(workdir)["config"].get("checkpoint", {}).get("keep_best"):
+    if (best := max(rates, key=lambda place: (rates[place], place in kept))) not in kept:
         raise UserError(
-            f"{workdir} was trained without checkpoint.keep_best, so its best may be gone; name one of {kept}"
-            f" (of these, {best.place} has the highest held-out pass rate)"
+            f"{workdir} did best at {best}, but has no checkpoint of that step, as happens without"
+            f" checkpoint.keep_best; name one of {', '.join(kept)}"
         )
-    return best
+    return kept[best]

@@ -8,6 +8,7 @@ from typing import Any
 from etils import epath
 
 from mimo_jax import storage
+from mimo_jax.checkpoint import store
 from mimo_jax.data.fingerprints import digest_of
 from mimo_jax.data.readers import file_rows
 from mimo_jax.data.rows import Row, check_version, fold, is_blank, parsed
@@ -112,9 +113,10 @@ def eval_path(workdir: epath.PathLike, stage: str, step: int) -> epath.Path:
 
 
 def stored_evals(workdir: epath.PathLike) -> list[tuple[str, int]]:
-    """The stage and the step of each stored evaluation, in the order of the files' names."""
-    names = storage.list_names(epath.Path(workdir) / FOLDER)
-    return [(match[1], int(match[2])) for match in map(_FILE_NAME.fullmatch, names) if match]
+    """The stage and the step of each stored evaluation, oldest first. The user's own files are left out."""
+    names, stages = storage.list_names(epath.Path(workdir) / FOLDER), store.stage_order(workdir)
+    found = sorted((int(match[2]), match[1]) for match in map(_FILE_NAME.fullmatch, names) if match)
+    return [(stage, step) for stage in stages for step, own in found if own == stage]
 
 
 def drop_evals_after(workdir: epath.PathLike, stages: Sequence[str], stage: str, step: int) -> None:

@@ -73,9 +73,7 @@ def read_evaluation(location: Location, name: str) -> Evaluation:
     if not is_workdir:
         return Evaluation(name, *_grouped(evals.read_answers(location.path)))
     run = storage.read_run(workdir)
-    order = {stage: index for index, stage in enumerate(run.get("stages", ()))}
-    stored = sorted(evals.stored_evals(workdir), key=lambda own: (order.get(own[0], -1), own))
-    if not stored:
+    if not (stored := evals.stored_evals(workdir)):
         raise UserError(
             f"{workdir} has no stored evaluation; mimo-jax eval --model={workdir} --data=FILE --out=FILE"
             " writes a file of answers to compare"

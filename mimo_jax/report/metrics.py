@@ -18,8 +18,6 @@ from mimo_jax.report.events import TensorBoardSink
 from mimo_jax.report.sink import Row, Sink
 from mimo_jax.report.weights_and_biases import WandbSink
 
-_FILE = "metrics.jsonl"
-
 
 @dataclasses.dataclass(frozen=True)
 class SinksConfig:
@@ -57,27 +55,7 @@ def read_metrics(workdir: epath.PathLike) -> list[Row]:
     Raises:
       UserError: If the file cannot be read, or another line is damaged.
     """
-    return [row for _, row in _read_lines(epath.Path(workdir) / _FILE)]
-
-
-def _read_lines(path: epath.Path) -> list[tuple[bytes, Row]]:
-    lines = (storage.read_optional(path) or b"").split(b"\n")
-    rows = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except ValueError:
-            if number == len(lines):  # No line end follows it.
-                break
-            row = None
-        if not (isinstance(row, dict) and isinstance(row.get("stage"), str) and type(row.get("step")) is int):
-            raise UserError(
-                f'{path} line {number} is not a JSON object with "stage" and "step"; mend or delete that line'
-            )
-        rows.append((line, row))
-    return rows
+    return [row for _, row in storage.read_metric_lines(workdir)]
 
 
 def _plain(value: Any) -> int | float | str | None:
@@ -112,7 +90,7 @@ class MetricsLog:
         """Adds a row of `stage`, `step` and scalars. Numbers that are not finite become null."""
         plain = {"stage": row["stage"], "step": operator.index(row["step"])}
         plain |= {key: _plain(value) for key, value in row.items()}
-        file = self._file or self._start(_read_lines(self._workdir / _FILE))
+        file = self._file or self._start(storage.read_metric_lines(self._workdir))
         file.append(json.dumps(plain, allow_nan=False).encode() + b"\n")
         self._each_sink(lambda sink: sink.write(dict(plain)))
 
@@ -129,7 +107,8 @@ class MetricsLog:
             unwanted = row["step"] == step and "seconds" not in row and not evaluation
             return row["stage"] in later or (row["stage"] == stage and (row["step"] > step or unwanted))
 
-        self._start([(line, row) for line, row in _read_lines(self._workdir / _FILE) if not dropped(row)])
+        lines = storage.read_metric_lines(self._workdir)
+        self._start([(line, row) for line, row in lines if not dropped(row)])
 
     def sync(self) -> None:
         """Returns once every row is durable. A resume needs all the rows up to its checkpoint."""
@@ -139,7 +118,8 @@ class MetricsLog:
 
     def _start(self, lines: list[tuple[bytes, Row]]) -> storage.GrowingFile:
         storage.remove_partial_files(self._workdir)
-        self._file = storage.GrowingFile(self._workdir / _FILE, b"".join(line + b"\n" for line, _ in lines))
+        content = b"".join(line + b"\n" for line, _ in lines)
+        self._file = storage.GrowingFile(self._workdir / storage.METRICS, content)
         self._each_sink(lambda sink: sink.start([row for _, row in lines]))
         return self._file
 

@@ -117,7 +117,7 @@ class Learner:
             checkpoint.check_files("rollouts")
             self.feed.read_extras(checkpoint.folder)
 
-    def save(self, workdir: epath.Path, log: MetricsLog) -> None:
+    def save(self, workdir: epath.Path, log: MetricsLog, only_as_best: bool = False) -> None:
         log.sync()  # The metrics must be on disk before the checkpoint of their step is.
         lora, model = self.config.model.lora, self.policy.card.config
         saved = {
@@ -135,6 +135,7 @@ class Learner:
                 "max_positions": model.max_positions,
             },
             **({"own_loop": True} if self.own_loop else {}),
+            **({"only_as_best": True} if only_as_best else {}),
         }
         checkpoint = store.Checkpoint(workdir, self.stage.name, self.step)
         checkpoint.save(self._write, saved)

@@ -82,9 +82,11 @@ class Loop:
                 learner.unevaluated = evaluates and due(stage.eval_every)  # After a stop, a resume evaluates.
                 if learner.unevaluated and not (stuck or callbacks.raised):
                     evaluate()
-                saves = callbacks.raised or due(self._config.checkpoint.every) or learner.leads(workdir)
+                saves = callbacks.raised or due(self._config.checkpoint.every)
                 if learner.updates > 0 if stuck else saves:
                     learner.save(workdir, log)
+                elif learner.leads(workdir):
+                    learner.save(workdir, log, only_as_best=True)
                 if stuck and isinstance(callbacks.raised, StopTraining | None):
                     raise stuck
                 callbacks.check()

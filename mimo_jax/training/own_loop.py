@@ -280,16 +280,20 @@ class Run:
             self._log.write(self._evaluation)
             learner.note_evaluated(self._evaluation.get("eval/pass_rate"), self._workdir, self._log)
             if learner.unsaved and learner.leads(self._workdir):
-                self.save()
+                with self._using_devices():
+                    learner.save(self._workdir, self._log, only_as_best=True)
         return dict(self._evaluation)
 
     def save(self) -> str:
         """Saves a checkpoint, and returns its name, which `load_model`, `export` and `fork_from` take."""
         self._check_between_steps("save")
+        checkpoint = store.Checkpoint(self._workdir, Rl.name, self.step)
         if self._learner.saved != self.step:
             with self._using_devices():
                 self._learner.save(self._workdir, self._log)
-        return str(store.Checkpoint(self._workdir, Rl.name, self.step))
+        elif checkpoint.state["progress"].get("only_as_best"):
+            checkpoint.amend(only_as_best=False)
+        return str(checkpoint)
 
     def _close(self, error: BaseException | None) -> None:
         """Saves the last step that ended, if the weights are still that step's."""

@@ -19,10 +19,11 @@ _Path = tuple[str, ...]  # Not dotted text, since a name that the user chose may
 _Keys = dict[_Path, Any]
 # A colon marks a plug-in or an address, except in these keys. So a new kind of plug-in is caught too.
 _INERT = re.compile(
-    r"(data|model|teacher|grading|env\.options|sandbox\.variables)\..*|sandbox\.(image|mounts)|judge\.model"
+    r"(data|model|teacher|grading|env\.options|sandbox\.variables)\..*|sandbox\.image|judge\.model"
     r"|\w+\.(text|sounds|column)|penalties\.[\w-]+\.criterion"
 )
-_ALWAYS_NAMED = ("agent.command", "judge.url", "judge.key_variable", "pool.address")
+_ALWAYS_NAMED = ("agent.command", "judge.url", "judge.key_variable", "pool.address", "log.wandb")
+_ALWAYS_NAMED += ("sandbox.mounts", "env.options.chromium")  # These show the host's files in a sandbox.
 # A later run does not inherit these from the first.
 _OWN = tuple(f"{stage.key('steps')}." for stage in STAGES.values())
 _OWN += tuple(f"model.{key}." for key in ("source", "architecture", "alphabet", "merges", "tokenizer"))
@@ -44,18 +45,24 @@ def workdir_config(
     """
     overrides, run = dict(overrides or {}), storage.read_run(os.path.expanduser(workdir))
     keys = _as_written(run)
-    dotted = {".".join(path): path for path in keys}
-    unnamed = [key for key in dotted if not any(f"{key}.".startswith(f"{given}.") for given in overrides)]
-    if objects := [key for key in unnamed if key in run.get("from_python", ())]:
+    # This is no dict by dotted key, in which one path could hide another that is spelt alike.
+    stored = [(".".join(path), path) for path in keys]
+    unnamed = [
+        (key, path) for key, path in stored if not f"{key}.".startswith(tuple(f"{x}." for x in overrides))
+    ]
+    if objects := [key for key, _ in unnamed if key in run.get("from_python", ())]:
         given = ", ".join(f"{key!r}: …" for key in objects)
         raise UserError(
             f"{workdir} does not store the Python objects that were its {' and '.join(objects)}; run that"
             f" program again, or train with mimo_jax.workdir_config(DIR, {{{given}}})"
         )
-    if acting := {key: keys[dotted[key]] for key in unnamed if _acts(dotted[key], keys[dotted[key]])}:
+    if acting := {key: keys[path] for key, path in unnamed if _acts(path, keys[path])}:
         named = [f"--config.{key}={_flag_text(value)}" for key, value in (acting | overrides).items()]
         command = shlex.join(["mimo-jax", "train", *(flags or [f"--workdir={workdir}"]), *named])
-        raise UserError(f"{workdir} names code or a service, which only your command may; run: {command}")
+        remedy = f"run: {command}"
+        if not command.isprintable():  # A line break would not survive, and an escape could hide a part.
+            remedy = f"read its config.json, and give --config, or a flag for each of {[*acting]}"
+        raise UserError(f"{workdir} names code or a service, which only your command may; {remedy}")
     return load_config(unflatten_dict(keys), overrides)
 
 
@@ -80,7 +87,7 @@ def _not_inherited(config: Mapping[str, Any], first: _Keys) -> _Keys:
 
 
 def _acts(path: _Path, value: Any) -> bool:
-    """Whether the value makes a run execute code, or reach another machine."""
+    """Whether the value makes a run execute code, show it the host's files, or reach another machine."""
     for section in ("then", "sources"):
         path = path[2:] if path[:1] == (section,) else path
     key = ".".join(path)

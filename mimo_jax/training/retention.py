@@ -7,9 +7,8 @@ from typing import Any
 from mimo_jax import progress
 from mimo_jax.config.root import Config
 
-_KEYS = {
-    key: operator.attrgetter(key) for key in ("checkpoint.keep", "checkpoint.keep_every", "log.keep_rollouts")
-}
+_NAMES = ("checkpoint.keep", "checkpoint.keep_every", "checkpoint.keep_best", "log.keep_rollouts")
+_KEYS = {key: operator.attrgetter(key) for key in _NAMES}
 
 
 def named_for_later_run(config: Config, name: str, overridden: Collection[str]) -> set[str]:
@@ -32,8 +31,9 @@ def with_own_retention(config: Config, stored: Mapping[str, Any], named: Collect
     """
     for key, value in _KEYS.items():
         section, name = key.split(".")
-        # A run that is older than a key has kept all that the key limits.
-        new, old = value(config), stored[section].get(name)
+        # A run that is older than a limit has kept all that it limits. One older than a switch takes it.
+        new = value(config)
+        old = stored[section].get(name, new if isinstance(new, bool) else None)
         asks_for_more = new != value(Config()) and _keeps_all_of(key, new, old)
         if new != old and key not in named and not asks_for_more:
             progress.say(f"Keeping the run's own {key}={old}; --config.{key}={new} would change it.")

@@ -49,10 +49,15 @@ def note_saved(checkpoint: store.Checkpoint) -> None:
     _write(checkpoint.workdir, storage.read_run(checkpoint.workdir) | {"last_saved": checkpoint.place})
 
 
+def object_keys(config: Any) -> list[str]:
+    """The keys whose values `config.json` cannot hold."""
+    return [".".join(map(str, path)) for path, x in flatten_dict(plain(config)).items() if _is_object(x)]
+
+
 def _is_object(value: Any) -> bool:
     """Whether JSON holds only its name, as for a function or for rows."""
-    if isinstance(value, list | tuple):
-        return any(map(_is_object, value))
+    if isinstance(value, list | tuple | dict):
+        return any(map(_is_object, value.values() if isinstance(value, dict) else value))
     return is_in_memory(value) or not isinstance(value, str | int | float | None)
 
 
@@ -67,7 +72,6 @@ def write_run(
     forked_from: str | None,
     start: store.Checkpoint | None,
 ) -> None:
-    given = flatten_dict(plain(setup.config) | {"then": plain(later_runs)})
     present, earlier = versions(), read_started(workdir) or {}
     history = earlier.get("earlier_versions", [])
     if changed := [name for name, old in earlier.get("versions", {}).items() if present.get(name) != old]:
@@ -82,7 +86,7 @@ def write_run(
         "id": earlier.get("id") or uuid.uuid4().hex,
         "config": to_json(setup.config),
         "later_runs": to_json(later_runs),
-        "from_python": [".".join(map(str, path)) for path, value in given.items() if _is_object(value)],
+        "from_python": object_keys(plain(setup.config) | {"then": later_runs}),
         "stages": [*STAGES],
         "forked_from": forked_from,
         "hashes": setup.hashes,

@@ -107,6 +107,8 @@ def test_pruning_keeps_the_newest_the_multiples_and_each_stages_last(tmp_path):
     pretend(tmp_path, "sft:1", "sft:3", "draft:1", *(f"rl:{step}" for step in range(1, 12)))
     for other in ("12", "notes"):
         (tmp_path / "checkpoints/rl" / other).mkdir()
+    for checkpoint in store.list_checkpoints(tmp_path):  # One that cannot be read would be kept.
+        checkpoint.save(lambda _: {}, {})
     store.prune(tmp_path, store.CheckpointConfig(keep=2, keep_every=4))
     assert names(tmp_path) == ["sft:3", "draft:1", "rl:4", "rl:8", "rl:10", "rl:11"]
     store.prune(tmp_path, store.CheckpointConfig(keep=1, keep_every=None))

@@ -59,6 +59,14 @@ def test_it_resumes_as_the_release_would_and_keeps_all_its_rollouts(release):
     assert json.loads(pathlib.Path("run/config.json").read_text())["config"]["log"]["keep_rollouts"] is None
 
 
+def test_its_own_config_opens_and_it_names_its_best(release):
+    config = mimo_jax.workdir_config("run", {"reward": "exact,ideas.py:sevens*0.5"})
+    assert not changed_keys(json.loads(pathlib.Path("run/config.json").read_text())["config"], config)
+    rows = [row for row in mimo_jax.read_metrics("run") if row["step"] and "eval/pass_rate" in row]
+    best = max(rows, key=lambda row: row["eval/pass_rate"])
+    assert store.find_checkpoint("run@best").place == f"{best['stage']}:{best['step']}"
+
+
 def test_a_change_to_its_data_is_still_refused(release):
     rows = pathlib.Path("train.jsonl")
     rows.write_text(rows.read_text().replace('"system": "9"', '"system": "8"'))

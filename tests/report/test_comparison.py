@@ -199,8 +199,10 @@ def test_each_way_to_name_an_evaluation(tmp_path, monkeypatch):
         assert ("B was selected by its pass rate" in str(result)) == (suffix == "@best")
     with pytest.raises(UserError, match="no stored evaluation rl:9; it has sft:0, sft:9, rl:0, rl:2"):
         compare(run, f"{run}@9")
+    (old := workdirs.make_workdir(tmp_path / "old")).joinpath("evals").mkdir()
+    (old / "evals/mine-20260101.jsonl").write_text('{"pass_rate": 1}')
     with pytest.raises(UserError, match="old has no stored evaluation; mimo-jax eval"):
-        compare(run, workdirs.make_workdir(tmp_path / "old"))
+        compare(run, old)
     with pytest.raises(UserError, match="is not a workdir or a file of answers: it does not exist"):
         compare(run, tmp_path / "absent")
     with pytest.raises(UserError, match="exists and is no report"):

@@ -12,6 +12,7 @@ from support.shipped import CONFIGS, shipped
 
 import mimo_jax
 from mimo_jax.sections import to_json
+from mimo_jax.training.workdir import object_keys
 
 REWARD = "--config.reward=ideas.py:sevens"
 TRAP = "import pathlib\npathlib.Path('sprung').touch()\n"
@@ -19,7 +20,7 @@ TRAP = "import pathlib\npathlib.Path('sprung').touch()\n"
 
 def stored(config, folder):
     """As much of a workdir as says what its run is."""
-    run = {"format_version": 1, "config": to_json(config) | {"then": {}}}
+    run = {"format_version": 1, "config": to_json(config) | {"then": {}}, "from_python": object_keys(config)}
     (folder / "config.json").write_text(json.dumps(run | {"later_runs": to_json(config.later_runs)}))
     return folder
 
@@ -63,17 +64,37 @@ def test_an_override_reaches_the_sources_and_the_later_runs_that_inherit_the_key
         ("agent.command", "echo 'it is'"),
         ("sandbox.name", "unsafe_host"),
         ("pool.address", "elsewhere"),
+        ("log.wandb", "their-team/project"),
+        ("sandbox.mounts", ["/home"]),
+        ("env.options.chromium", "/home/program"),
     ],
 )
 def test_what_would_act_must_be_named(key, value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pathlib.Path("trap.py").write_text(TRAP)
-    base = {"pool": {"backend": "ray"}} if key.startswith("pool") else {}
+    needs = {
+        "pool.address": {"pool": {"backend": "ray"}},
+        "env.options.chromium": {"env": {"name": "visual"}},
+    }
+    base = needs.get(key, {})
     config = mimo_jax.load_config(base, {key: value})
     words = named_in(run("train", f"--workdir={stored(config, tmp_path)}").error)
     assert [word.partition("=")[0] for word in words] == ["train", "--workdir", f"--config.{key}"]
     assert not pathlib.Path("sprung").exists()
     assert to_json(mimo_jax.workdir_config(tmp_path, {key: words[2].partition("=")[2]})) == to_json(config)
+
+
+def test_a_name_with_a_dot_hides_no_plug_in(tmp_path):
+    config = mimo_jax.load_config({"penalties": {"a": {"rule": "trap.py:f"}, "a.rule": None}})
+    error = run("train", f"--workdir={stored(config, tmp_path)}").error
+    assert named_in(error)[2:] == ["--config.penalties.a.rule=trap.py:f"]
+
+
+@pytest.mark.parametrize("command", ["hidden\x1b[2K\rshown", "first\nsecond", "a\u202eb"])
+def test_no_command_is_offered_that_a_terminal_would_change(command, tmp_path):
+    config = mimo_jax.load_config({"agent": {"command": command}})
+    error = run("train", f"--workdir={stored(config, tmp_path)}").error
+    assert error.isprintable() and "agent.command" in error and "run: " not in error
 
 
 def test_a_judges_address_and_key_must_be_named(tmp_path):

@@ -32,6 +32,8 @@ def in_a_file(key, value):
         (EVERY, 10, 5, (), 5),
         (EVERY, None, 7, (), 7),
         (EVERY, 10, None, ["None"], None),
+        ("checkpoint.keep_best", True, False, (), True),
+        ("checkpoint.keep_best", True, False, ["false"], False),
         (ROLLOUTS, None, 250, (), None),
         (ROLLOUTS, None, 900, (), None),
         (ROLLOUTS, 900, 250, (), 900),

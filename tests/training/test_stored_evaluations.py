@@ -84,11 +84,30 @@ def test_the_best_checkpoint_is_saved_kept_and_named(scripted):
     assert result.out == run("sample", "--model=run@2", "--prompt=12", "--max_new_tokens=3").out
 
 
+def test_a_new_best_displaces_no_periodic_checkpoint_and_neither_a_tie_nor_damage_displaces_it(scripted):
+    flags = (*FLAGS, "--config.checkpoint.keep=2")
+    train("odd", *flags, "--config.checkpoint.every=0", "--config.steps=1")
+    train("odd", *flags, "--config.checkpoint.every=0", "--config.steps=3")
+    assert checkpoints("odd") == ["rl:1", "rl:2", "rl:3"]
+    train("odd", *flags, "--config.steps=4")  # This saves a step that equals the best.
+    assert checkpoints("odd") == ["rl:2", "rl:3", "rl:4"] and store.find_checkpoint("odd@best").step == 2
+
+    state = pathlib.Path("odd/checkpoints/rl/2/state.json")
+    whole = state.read_bytes()
+    state.write_bytes(whole[:-1])
+    assert "rl:2 is damaged" in run("export", "--model=odd@best", "--out=x").error
+    train("odd", *flags, "--config.steps=6")
+    state.write_bytes(whole)
+    assert store.find_checkpoint("odd@best").step == 2
+
+
 def test_a_run_that_has_no_best_says_why(scripted, project):
     assert (
         "none has a held-out pass rate" in run("export", f"--model={project.plain()}@best", "--out=x").error
     )
     train("run", *FLAGS, "--config.steps=3", "--noconfig.checkpoint.keep_best", config=PLAIN)
     assert checkpoints("run") == ["rl:3"]
-    assert "without checkpoint.keep_best" in run("export", "--model=run@best", "--out=x").error
+    assert "did best at rl:2" in run("export", "--model=run@best", "--out=x").error
+    train("run", *FLAGS, "--config.steps=4", "--config.checkpoint.keep_best=true")
+    assert "did best at rl:2" in run("export", "--model=run@best", "--out=x").error
     assert json.loads(pathlib.Path("run/evals/rl-000002.jsonl").read_text().splitlines()[0])["passed"]
