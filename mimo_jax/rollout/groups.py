@@ -9,10 +9,15 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from mimo_jax.errors import UserError
+from mimo_jax.rl.advantages import TOO_FEW_REWARDS
 from mimo_jax.rl.types import Sample, Sequence, Task
 
 # A group counts as rejected until it has what a gradient needs.
 UNREWARDED, UNJUDGED = "it was given no rewards", "it was given no advantages"
+
+
+class _LoopsReason(str):
+    """A rejection that the user's loop made. Unlike the filter's, it may not rest on the rewards."""
 
 
 class Groups(tuple[Sample, ...]):
@@ -66,7 +71,7 @@ class Groups(tuple[Sample, ...]):
         return np.array([group.rejection is None for group in self], bool)
 
     def with_rewards(self, rewards: ArrayLike) -> "Groups":
-        """NaN or None means no reward. Earlier advantages and rejections go, since they rest on others."""
+        """NaN or None means no reward. Earlier advantages go, and so do rejections, except `reject`'s."""
         values = self._checked("rewards", rewards)
         if np.isinf(values).any():
             raise UserError("rewards has an infinite value; give finite numbers, or NaN for no reward")
@@ -75,19 +80,31 @@ class Groups(tuple[Sample, ...]):
             own = None if rollout.failure or np.isnan(reward) else reward
             return dataclasses.replace(rollout, reward=own, advantage=0.0)
 
-        return Groups(dataclasses.replace(x, rejection=UNJUDGED) for x in self._each(rewarded, values))
+        return Groups(
+            x if isinstance(x.rejection, _LoopsReason) else dataclasses.replace(x, rejection=UNJUDGED)
+            for x in self._each(rewarded, values)
+        )
 
     def with_advantages(self, advantages: ArrayLike) -> "Groups":
-        """Accepts the groups, except those that have been rejected."""
+        """Accepts the groups, except those that have been rejected.
+
+        NaN counts as 0 in a rejected group, and for a rollout whose reward is missing.
+        """
         values = self._checked("advantages", advantages)
+        rewarded = np.array([group.rejection != UNREWARDED for group in self], bool)
+        missing = np.isnan(values) & np.isnan(self.rewards) & rewarded[:, None]
+        rejected = np.array([reopened(group).rejection is not None for group in self], bool)
+        values[missing | (rejected[:, None] & ~np.isfinite(values))] = 0
         if not (finite := np.isfinite(values).all(axis=1)).all():
             place = int(np.argmin(finite))
             raise UserError(
                 f"the advantages of group {place} are {values[place].tolist()}; make them finite. A reward is"
-                " NaN until it is set, and where none applies; a deviation is 0 if all rewards are equal"
+                " NaN until it is set, and where none applies, which np.nanmean allows for; a deviation is 0"
+                " if all rewards are equal, so reject those groups first"
             )
         groups = self._each(lambda rollout, value: dataclasses.replace(rollout, advantage=value), values)
-        return Groups(map(reopened, groups))
+        pairs = zip(groups, missing.all(axis=1), strict=True)
+        return Groups(reopened(group, TOO_FEW_REWARDS if empty else None) for group, empty in pairs)
 
     def reject(self, mask: ArrayLike, reason: str = "rejected by the loop") -> "Groups":
         """Keeps the groups where `mask` is true out of the gradient. They still count in the metrics."""
@@ -97,8 +114,8 @@ class Groups(tuple[Sample, ...]):
                 f"the mask holds {flags.dtype} in the shape {flags.shape}; give True or False for each of the"
                 f" {len(self)} groups"
             )
-        pairs = zip(self, flags, strict=True)
-        return Groups(dataclasses.replace(x, rejection=str(reason)) if flag else x for x, flag in pairs)
+        pairs, reason = zip(self, flags, strict=True), _LoopsReason(reason)
+        return Groups(dataclasses.replace(x, rejection=reason) if flag else x for x, flag in pairs)
 
     def _checked(self, name: str, given: ArrayLike) -> np.ndarray:
         wanted = f"give one number for each rollout, in the shape (groups, rollouts) = {self.shape}"

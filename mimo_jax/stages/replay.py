@@ -50,7 +50,7 @@ def read_first(workdir: str, run: RunInputs, ledgers: Mapping[str, Ledger]) -> l
 
 def usable(stored: Sequence[Sample], run: RunInputs, ledgers: Mapping[str, Ledger]) -> list[Sample]:
     """Selects the stored groups whose task is still open, and that have all that the trainer needs."""
-    rollout, routed = run.config.rollout, run.model.card.config.moe_layers > 0
+    rollout = run.config.rollout
 
     def fits(sample: Sample) -> bool:
         row = ledgers[sample.source].open.get(sample.index)
@@ -61,10 +61,7 @@ def usable(stored: Sequence[Sample], run: RunInputs, ledgers: Mapping[str, Ledge
             run.train[sample.source][row].task.origin == sample.task.origin
             and len(sample.sequences) == rollout.group_size
             and all(len(c.tokens) <= rollout.max_prompt_tokens + rollout.max_new_tokens for c in contexts)
-            and all((c.routes is not None) == routed for c in contexts)
-            and all(
-                (s.candidates is not None) == rollout.sampling.filtered for c in contexts for s in c.generated
-            )
+            and has_records(sample, run)
         )
 
     def filled(sample: Sample) -> Sample | None:
@@ -73,6 +70,16 @@ def usable(stored: Sequence[Sample], run: RunInputs, ledgers: Mapping[str, Ledge
 
     fitting = [sample for sample in stored if sample.source in ledgers and fits(sample)]
     return [sample for sample in map(filled, fitting) if sample is not None]
+
+
+def has_records(sample: Sample, run: RunInputs) -> bool:
+    """Whether a group has routes and candidate sets exactly where this run's sampler records them."""
+    routed, filtered = run.model.card.config.moe_layers > 0, run.config.rollout.sampling.filtered
+    return all(
+        (c.routes is not None) == routed and all((s.candidates is not None) == filtered for s in c.generated)
+        for sequence in sample.sequences
+        for c in sequence.contexts
+    )
 
 
 def with_files(sample: Sample, task: Task, encoders: Encoders) -> Sample | None:

@@ -191,6 +191,7 @@ class Learner:
         """Applies the optimizer to the sum of all `gradients` since the last update. Returns its metrics."""
         start, examples = time.perf_counter(), [each.examples for each in gradients]
         targets, stats = sum(x.targets for x in examples), combined_stats([x.stats for x in gradients])
+        stats["micro_batches"] = int(stats["micro_batches"])
         metrics = self.feed.summarize(batch, targets, stats) | self.worker.apply()
         seconds = time.perf_counter() - start + sum(each.seconds for each in gradients)
         metrics |= {"learning_rate": float(self._rate(self.updates)), "time/train": seconds}

@@ -5,6 +5,7 @@ Each method checks its arguments and the order of calls, and hands the work to t
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
+import jax
 import numpy as np
 from etils import epath
 
@@ -28,6 +30,7 @@ from mimo_jax.limits import MAX_STEP_ROLLOUTS, require_product
 from mimo_jax.report.metrics import read_metrics
 from mimo_jax.rl.types import Sample, Task
 from mimo_jax.rollout import statistics
+from mimo_jax.rollout.advantages import explain_no_signal
 from mimo_jax.rollout.batches import Collected
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.groups import UNJUDGED, UNREWARDED, Groups, reopened
@@ -38,6 +41,7 @@ from mimo_jax.stages.base import Need
 from mimo_jax.stages.feed import StepBatch
 from mimo_jax.stages.on_policy import RolloutFeed
 from mimo_jax.stages.reference_scores import rollout_logprobs, with_reference
+from mimo_jax.stages.replay import has_records
 from mimo_jax.stages.rl import STARTING_POLICY, Rl
 from mimo_jax.training.callbacks import CallbackSink
 from mimo_jax.training.learner import Gradient, Learner, headline
@@ -130,11 +134,13 @@ class Run:
         self._gradients: list[Gradient] = []  # Since the last update.
         self._batch = StepBatch(())  # That of the last gradient.
         self._updates: list[dict[str, Any]] = []  # Of the step under way.
+        self._trained: list[Sample] = []  # The groups that this step gave to `gradient`.
         self._began: float | None = None
         self._costs = {"time/rollout": 0.0, "time/reward": 0.0}
         self._unpublished = False  # Whether an update has not reached the sampler.
         self._sampler_step: int | None = None  # When the sampler got its weights, if it has any.
-        self._closed = self._on_devices = False
+        self._closed = self._reminded = False
+        self._on_devices: str | None = None  # The part that works there, or that failed there.
         self._evaluation = next((x for x in read_metrics(run.workdir)[-1:] if "seconds" not in x), {})
 
     @property
@@ -151,13 +157,16 @@ class Run:
 
         Args:
           tasks: How many to take next from the shuffled training rows. Or else your choice: a list of
-            `Task`s, or of new rows or plain prompts.
+            `Task`s, new rows or plain prompts, or a table of rows.
           source: The source whose rows, environment and reward apply, if the config has several.
         """
         self._begin()
         name = self._source(source)
         if self._unpublished:
             raise UserError("the sampler does not have the last update's weights; call publish() first")
+        if self._updates and not self._reminded:
+            self._say("samples again after an update; if the step is over, call end_step(groups) first")
+            self._reminded = True
         chosen = None if isinstance(tasks, numbers.Integral) else self._prompts(tasks, name)
         if (count := cast(int, tasks) if chosen is None else len(chosen)) < 1:
             raise UserError(f"sample needs at least one task; got {count}")
@@ -222,47 +231,67 @@ class Run:
                 f"gradient has nothing to learn from, since {shaped[0].rejection or 'every rollout failed'};"
                 " skip it and the update unless groups.accepted.any()"
             )
+        if not all(has_records(group, self._setup) for group in accepted):
+            raise UserError(
+                "some groups lack the routes or candidate sets that this run's loss needs; store them with"
+                " log.replay, under the same top_p and top_k, and read them with replay=True"
+            )
         accepted, weights, _ = self._feed.weighed(accepted)
         version, shift = _NO_VERSION if self._updates else self.step, self._feed.clip_shift
-        with self._using_devices():
+        with self._using_devices("gradient"):
             examples = self._feed.examples(
                 self._referenced(accepted), weights * weight, version, learner.sampler
             )
             self._sampler_step = None
             self._gradients.append(learner.gradient(examples, shift, may_stop=not self._updates))
         self._batch = StepBatch([examples], statistics.rollout_metrics(groups))
+        self._trained += groups
 
     def update(self) -> dict[str, Any]:
         """Takes one optimizer step with the gradients since the last. Returns the update's metrics."""
         self._begin()
         if not self._gradients:
             raise UserError("there is no gradient to apply; call gradient(groups) before each update()")
-        with self._using_devices():
+        stage = self._learner.stage
+        if stage.optimizer.schedule != "constant" and self._learner.updates >= stage.updates:
+            raise UserError(
+                f"the learning rate is 0, since its {stage.optimizer.schedule} schedule ended with update"
+                f" {stage.updates}; the product of steps, minibatches and epochs must count your updates"
+            )
+        with self._using_devices("update"):
             self._updates.append(metrics := self._learner.update(self._batch, *self._gradients))
         self._gradients, self._unpublished, self._sampler_step = [], True, None
         if metrics["skipped"]:
-            progress.say(f"{Rl.name} step {self.step + 1}: skipped an update, whose gradient is not finite")
+            self._say("skipped an update, whose gradient is not finite")
         return dict(metrics)
 
     def publish(self) -> None:
         """Hands the newest weights to the sampler."""
         self._check_open()
-        with self._using_devices():
+        with self._using_devices("publish"):
             self._learner.publish()
         self._unpublished, self._sampler_step = False, self.step
 
     def end_step(self, groups: Iterable[Sample], metrics: Mapping[str, float] = {}) -> dict[str, Any]:
         """Stores the step's groups, rejected ones too, and logs its row with your `metrics`. Returns it."""
-        began, learner = self._begin(), self._learner
-        samples, own = list(self._checked(groups, "end_step")), _checked_metrics(metrics)
+        self._begin()
+        groups, own = self._checked(groups, "end_step"), _checked_metrics(metrics)
         if self._gradients:
             raise UserError("a gradient has not been applied; call update() before end_step()")
+        if not self._updates and any(reopened(group).rejection is None for group in groups):
+            self._say("made no update")
+        elif not self._updates:
+            self._say(f"made no update, since no group carries signal: {explain_no_signal(groups)}")
+        return self._end_step(list(groups), own)
+
+    def _end_step(self, samples: list[Sample], own: dict[str, float]) -> dict[str, Any]:
+        began, learner = cast(float, self._began), self._learner
         ledgers = {name: ledger.state() for name, ledger in self._feed.ledgers.items()}
         collected = Collected(samples, {}, self._costs, self._feed.state() | {"ledgers": ledgers})
         of_groups, _ = self._feed.end_step(collected, samples, self.step, learner.sampler)
         batch = StepBatch((), of_groups, samples)
         row = learner.end_step(batch, self._updates, time.perf_counter() - began) | own
-        self._updates, self._began, self._costs = [], None, dict.fromkeys(self._costs, 0.0)
+        self._updates, self._trained, self._began, self._costs = [], [], None, dict.fromkeys(self._costs, 0.0)
         self._log.write(row)
         learner.store_rollouts(self._workdir, samples)
         self._advance(headline(row, has_rollouts=True))
@@ -289,28 +318,38 @@ class Run:
         self._check_between_steps("save")
         checkpoint = store.Checkpoint(self._workdir, Rl.name, self.step)
         if self._learner.saved != self.step:
-            with self._using_devices():
+            with self._using_devices("save"):
                 self._learner.save(self._workdir, self._log)
         elif checkpoint.state["progress"].get("only_as_best"):
             checkpoint.amend(only_as_best=False)
         return str(checkpoint)
 
     def _close(self, error: BaseException | None) -> None:
-        """Saves the last step that ended, if the weights are still that step's."""
+        """Saves the last step. One that has made an update is ended first, as the older weights are gone."""
         learner, self._closed = self._learner, True
-        at_once = isinstance(error, KeyboardInterrupt)  # The first Ctrl-C arrives as `Preempted`.
-        if self._updates and error is None:
-            raise UserError("the last update is not saved, since its step did not end; call end_step(groups)")
-        if learner.unsaved and not (
-            self._updates or self._on_devices or learner.sampler.driver.failure or at_once
-        ):
+        if isinstance(error, KeyboardInterrupt) and preemption.requested():
+            return  # A second Ctrl-C leaves at once. The first arrives as `Preempted`.
+        # A gradient that fails leaves the weights whole, but other processes may be inside its call.
+        harmless = self._on_devices is None or (self._on_devices == "gradient" and jax.process_count() == 1)
+        if not harmless or learner.sampler.driver.failure:
+            return
+        if self._gradients and error is None:
+            self._say("the last gradient was never applied; call update() after gradient()")
+        if count := len(self._updates):
+            self._say(f"end_step was not reached, so it ends here, with {count} update{'s' * (count > 1)}")
+            once = {(group.source, group.index): group for group in self._trained}
+            self._end_step([*once.values()], {"unfinished": 1})
+        if learner.unsaved:
             learner.save(self._workdir, self._log)
+
+    def _say(self, message: str) -> None:
+        progress.say(f"{Rl.name} step {self.step + 1}: {message}")
 
     def _check_open(self) -> None:
         if self._closed:
             raise UserError("the run is closed; call its parts inside the block of `with open_run(...)`")
         if self._on_devices:
-            raise UserError("an earlier part failed on the devices; open the run again to resume")
+            raise UserError(f"{self._on_devices}() has failed; open the run again to resume")
         if not self._updates:  # After an update, a signal lets the step end, so that it can be saved.
             preemption.check()
 
@@ -326,15 +365,15 @@ class Run:
         return self._began
 
     @contextlib.contextmanager
-    def _using_devices(self) -> Iterator[None]:
+    def _using_devices(self, part: str) -> Iterator[None]:
         """After any error but a signal's, the arrays may be half updated, so the mark stays."""
-        self._on_devices = True
+        self._on_devices = part
         try:
             yield
         except preemption.Preempted:
-            self._on_devices = False
+            self._on_devices = None
             raise
-        self._on_devices = False
+        self._on_devices = None
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -350,12 +389,19 @@ class Run:
         return name
 
     def _prompts(self, chosen: Any, name: str) -> list[Prompt]:
-        if isinstance(chosen, str | Mapping) or not isinstance(chosen, Iterable):
+        source = self._setup.sources[name]
+        read = functools.partial(
+            read_tasks, split="train", agents=source.agents, options=source.config.data.row_options
+        )
+        if hasattr(chosen, "columns") or hasattr(chosen, "column_names"):  # A table iterates over columns.
+            tasks = read(chosen)
+        elif isinstance(chosen, str | Mapping) or not isinstance(chosen, Iterable):
             raise UserError(f"tasks is {chosen!r:.60}; give a count, or a list of tasks, rows or prompts")
-        source, chosen = self._setup.sources[name], list(chosen)
-        rows = [{"question": x} if isinstance(x, str) else x for x in chosen if not isinstance(x, Task)]
-        new = iter(read_tasks(rows, "train", source.agents, source.config.data.row_options) if rows else ())
-        tasks = [x if isinstance(x, Task) else next(new) for x in chosen]
+        else:
+            chosen = list(chosen)
+            rows = [{"question": x} if isinstance(x, str) else x for x in chosen if not isinstance(x, Task)]
+            new = iter(read(rows) if rows else ())
+            tasks = [x if isinstance(x, Task) else next(new) for x in chosen]
         limit = self._feed.lengths.context - self.config.rollout.max_new_tokens
         remedy = "the programs are compiled for the longest prompt of data.train, so add one as long to it"
         return encode_tasks(tasks, self._setup.tokenizer, limit, remedy)

@@ -13,6 +13,7 @@ from support import runs
 
 import mimo_jax
 from mimo_jax import UserError
+from mimo_jax.data import packing
 
 GUIDE = pathlib.Path(__file__).parents[2] / "docs/own_loop.md"
 EVALUATED = {"data.eval": "my data/test.csv", "checkpoint.keep": 9}
@@ -27,7 +28,8 @@ def guide():
 
 
 def has_seven(completions, **_):
-    return [float("7" in completion[-1]["content"]) for completion in completions]
+    """The last of each group gets no reward."""
+    return [None if at % 4 == 3 else float("7" in x[-1]["content"]) for at, x in enumerate(completions)]
 
 
 def tiny(**keys):
@@ -50,7 +52,7 @@ def judged(run, tasks=3):
             {"mesh.fsdp": 2, "kl_weight": 0.1, "sft.steps": 1}, marks=[pytest.mark.slow, pytest.mark.cpu]
         ),
     ],
-    ids=["with rejected groups", "on a mesh, after SFT, with a KL term"],
+    ids=["with rejected groups and missing rewards", "on a mesh, after SFT, with a KL term"],
 )
 def test_the_guides_loop_makes_the_updates_of_train(project, guide, keys):
     config = mimo_jax.load_config("tiny.py", EVALUATED | keys)
@@ -69,6 +71,8 @@ def test_the_guides_loop_makes_the_updates_of_train(project, guide, keys):
         assert {"grad_norm", "loss", "clip_shift", "logprob_gap", "groups/accepted"} <= ours.keys()
     if "reward" in keys:
         assert own[0]["groups/sampled"] > own[0]["groups/accepted"] == 3
+        stored = mimo_jax.Groups(mimo_jax.read_rollouts("own", 1) + mimo_jax.read_rollouts("own", 2))
+        assert np.isnan(stored[stored.accepted].rewards).any()
         assert runs.files("own/rollouts") == runs.files("train/rollouts")
         assert mimo_jax.sample("own@best", [{"question": "12"}], max_new_tokens=2)
         mimo_jax.export("own", "exported")
@@ -179,12 +183,12 @@ def test_misuse_is_named_and_costs_nothing(project):
     ("stop", "after_update", "raised", "saved"),
     [
         (lambda: 1 / 0, False, ZeroDivisionError, ["rl:1"]),
-        (lambda: 1 / 0, True, ZeroDivisionError, []),  # The weights are no step's.
+        (lambda: 1 / 0, True, ZeroDivisionError, ["rl:2"]),
         (lambda: signal.raise_signal(signal.SIGTERM), False, SystemExit, ["rl:1"]),
         (lambda: signal.raise_signal(signal.SIGTERM), True, SystemExit, ["rl:2"]),
     ],
 )
-def test_a_stop_saves_the_last_whole_step(project, stop, after_update, raised, saved):
+def test_a_stop_saves_every_update(project, stop, after_update, raised, saved):
     def loop(stop):
         with mimo_jax.open_run("tiny.py", "own") as run:
             while run.step < 2:
@@ -202,6 +206,61 @@ def test_a_stop_saves_the_last_whole_step(project, stop, after_update, raised, s
     assert runs.checkpoints("own") == saved
     loop(contextlib.nullcontext)
     assert runs.state_bits("own") == runs.state_bits(project.plain())
+
+
+def test_updates_without_end_step_are_saved_and_none_is_made_at_a_rate_of_zero(project, capsys):
+    with mimo_jax.open_run(tiny(optimizer__schedule="linear"), "own") as run:
+        for _ in range(2):
+            run.gradient(groups := judged(run))
+            run.update()
+            run.publish()
+        run.gradient(groups)
+        with pytest.raises(UserError, match="linear schedule ended with update 2"):
+            run.update()
+    said = capsys.readouterr().err
+    assert "samples again after an update" in said and "2 updates" in said and "never applied" in said
+    (row,) = mimo_jax.read_metrics("own")
+    assert runs.checkpoints("own") == ["rl:1"] and (row["unfinished"], row["groups/sampled"]) == (1, 6)
+
+
+def test_stored_groups_train_only_with_the_samplers_records(project, capsys):
+    plain = project.plain()
+    with pytest.raises(KeyError), mimo_jax.open_run("tiny.py", "own") as run:
+        with pytest.raises(UserError, match="routes or candidate sets"):
+            run.gradient(mimo_jax.read_rollouts(plain, 1, replay=False))
+        run.gradient(groups := mimo_jax.read_rollouts(plain, 1))
+        run.update()
+        assert type(run.end_step(groups)["micro_batches"]) is int
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(packing, "pack", lambda *_: {}["a gradient that fails changes no weights"])
+            run.gradient(groups)
+    assert runs.state_bits("own@1") == runs.state_bits(f"{plain}@1")
+
+    with mimo_jax.open_run("tiny.py", "own") as run:
+        run.end_step(groups)
+    assert "step 2: made no update" in capsys.readouterr().err
+
+
+def test_a_rejection_of_the_loops_outlives_new_rewards_and_missing_rewards_have_no_advantage(project):
+    groups = mimo_jax.Groups(mimo_jax.read_rollouts(project.plain(), 1))[:3]
+    filtered = mimo_jax.Groups(dataclasses.replace(group, rejection="all rewards equal") for group in groups)
+    rewards = np.array([[1, 0, np.nan, 2], [1, 1, 1, 1], [np.nan] * 4])
+    advantages = np.array([[0, -1, np.nan, 1], [np.nan] * 4, [np.nan] * 4])
+    rewarded = filtered.reject([False, True, False], "too long").with_rewards(rewards)
+    ready = rewarded.with_advantages(advantages)
+    assert [group.rejection for group in ready] == [None, "too long", "fewer than two valid rewards"]
+    assert ready.advantages.tolist() == [[0, -1, 0, 1], [0] * 4, [0] * 4]
+    with pytest.raises(UserError, match="nanmean"):
+        rewarded.with_advantages(rewards - rewards.mean(axis=1, keepdims=True))
+
+
+@pytest.mark.oracle
+def test_a_table_gives_its_rows_as_tasks(project):
+    rows = [{"question": "123", "answer": "1"}, {"question": "45", "answer": "2"}, {"question": "6"}]
+    frame = pytest.importorskip("pandas").DataFrame(rows)
+    with mimo_jax.open_run("tiny.py", "own") as run:
+        for table in (frame, pytest.importorskip("pyarrow").Table.from_pylist(rows), frame["question"]):
+            assert [task.prompt[-1]["content"] for task in run.sample(table).tasks] == ["123", "45", "6"]
 
 
 ENVIRONMENT = """
