@@ -26,7 +26,7 @@ from mimo_jax.envs.general.rubric import State
 from mimo_jax.envs.general.sidecar import Sidecar, spec_of
 from mimo_jax.envs.general.software import Software, Toolbox
 from mimo_jax.envs.general.task_folder import TaskFolder, contents
-from mimo_jax.envs.general.verifier import verify
+from mimo_jax.envs.general.verifier import NoScore, verify
 from mimo_jax.envs.general.xiaomi import FolderTask, Needs
 from mimo_jax.envs.options import WithOptions
 from mimo_jax.errors import UserError
@@ -122,13 +122,19 @@ class General(WithOptions):
             spec = spec_of(task, contents(task.agent_files), task.workspace, limits=None)
             workspace = sidecar.workspace = self._workspace(spec, commands, sidecar, stack)
 
+            def ending_with_episode(spec: Spec) -> Sandbox:  # Grading may be given up before it is over.
+                return stack.enter_context(self.sandboxes(spec))
+
             def grade(answer: str) -> Verdict:
                 try:
                     state, files = sidecar.state(), workspace.files()
                 except OSError as error:
-                    return all_or_nothing([f"the workspace or the state cannot be read: {error.strerror}"])
+                    raise NoScore(f"the workspace or the state cannot be read: {error.strerror}") from None
                 work = Candidate(answer, files={path: x for path, x in files.items() if path not in commands})
-                return verify(self.sandboxes, self.judge, task, state, work, self.partial_credit)
+                verdict = verify(ending_with_episode, self.judge, task, state, work, self.partial_credit)
+                scores = {**verdict.scores, "servers_failed": float(bool(sidecar.failure))}
+                reasons = (*verdict.reasons, sidecar.failure) if sidecar.failure else verdict.reasons
+                return dataclasses.replace(verdict, scores=scores, reasons=reasons)
 
             yield Episode(grade, () if commands else sidecar.tools, workspace, _variables(sidecar, stack))
 

@@ -50,11 +50,16 @@ def check_programs(sandboxes: Sandboxes, image: str, packages: frozenset[str]) -
         )
 
 
+class _Broken(ToolError):
+    """A server has died or hangs. The agent's call may be the cause."""
+
+
 class Sidecar(Toolbox):
     """Starts the servers, and offers their tools under the names that Xiaomi's harness gives them."""
 
     def __init__(self, sandboxes: Sandboxes, task: TaskFolder, stack: contextlib.ExitStack) -> None:
         self.workspace: Sandbox | None = None  # The agent's, once it has been made.
+        self.failure: str | None = None  # The first time that a server broke during a call.
         self._task, inside = task, f"{task.workspace}/"
         shared = contents({at: path for at, path in task.agent_files.items() if at.startswith(inside)})
         self._seen = {place.removeprefix(inside): content for place, content in shared.items()}
@@ -66,7 +71,10 @@ class Sidecar(Toolbox):
         try:
             listed = self._ask(job | {"variables": task.setup.variables}, task.setup.seconds + _CALL_SECONDS)
         except ToolError as error:
-            raise InfrastructureError(f"the task's MCP servers did not start: {error}") from None
+            raise InfrastructureError(
+                f"the task's MCP servers did not start: {error} (Xiaomi's need version 1 of the package mcp,"
+                f" in {_PYTHON} or else in python3: see docs/environments/general.md)"
+            ) from None
         super().__init__([self._tool(server, tool) for server, tools in listed.items() for tool in tools])
 
     def state(self) -> dict[str, bytes]:
@@ -76,10 +84,16 @@ class Sidecar(Toolbox):
         return {f"{STATE}/{path}": content for path, content in self._sandbox.files().items()}
 
     def _tool(self, server: str, listed: Mapping[str, Any]) -> Tool:
+        name = f"mcp__{server}__{listed['name']}"
+
         def call(**arguments: Any) -> str:
             self._mirror()
             request = {"server": server, "name": listed["name"], "arguments": arguments}
-            result = self._ask(request, 2 * _CALL_SECONDS)
+            try:
+                result = self._ask(request, 2 * _CALL_SECONDS)
+            except _Broken as error:
+                self.failure = self.failure or f"the server of {name} failed: {error}"
+                raise
             text = "\n".join(part.get("text", f"[{part.get('type')}]") for part in result.get("content", ()))
             if not text and result.get("structuredContent") is not None:
                 text = json.dumps(result["structuredContent"], ensure_ascii=False)
@@ -88,16 +102,16 @@ class Sidecar(Toolbox):
             return text
 
         parameters = listed.get("inputSchema") or {"type": "object", "properties": {}}
-        return Tool(f"mcp__{server}__{listed['name']}", listed.get("description") or "", parameters, call)
+        return Tool(name, listed.get("description") or "", parameters, call)
 
     def _ask(self, request: Mapping[str, Any], seconds: float) -> Any:
         self._process.send(json.dumps(request).encode() + b"\n")
         if not (line := self._process.readline(seconds)).endswith(b"\n"):
             outcome = self._process.finish()
             cause = f"the limit on {outcome.limit}" if outcome.limit else last_words(outcome.stderr)
-            raise ToolError(f"the servers have ended: {cause}")
+            raise _Broken(f"the servers have ended: {cause}")
         if "error" in (reply := json.loads(line)):
-            raise ToolError(reply["error"])
+            raise (_Broken if reply["broken"] else ToolError)(reply["error"])
         return reply["result"]
 
     def _mirror(self) -> None:

@@ -1,7 +1,8 @@
 """Starts a task's MCP servers, and passes calls on to them. It runs in the sidecar, on the standard library.
 
 Each line that it reads is JSON, and so is the line that answers it. The first is the job, and is answered
-by each server's tools. Every later one is a call. An answer has either `result` or `error`.
+by each server's tools. Every later one is a call. An answer has either `result` or `error`, and is
+`broken` if the server could not be reached or gave no response in time.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Session:
                 return message["result"]
             if "error" in message:
                 raise ValueError(message["error"]["message"])
-        raise ValueError("the server gave no response")
+        raise ConnectionError("the server gave no response")
 
     def send(self, verb: str, message: object = None) -> tuple[http.client.HTTPResponse, bytes]:
         for _ in range(2):  # Some servers redirect /mcp to /mcp/.
@@ -131,6 +132,7 @@ def main() -> None:
                     reply["result"] = session.ask("tools/call", request)
         except Exception as error:
             reply["error"] = str(error) or type(error).__name__
+            reply["broken"] = isinstance(error, (OSError, http.client.HTTPException))
         print(json.dumps(reply), flush=True)
 
 

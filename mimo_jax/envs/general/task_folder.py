@@ -84,13 +84,22 @@ def contents(files: Uploads) -> dict[str, bytes]:
 
 
 def locate(instance: Row, root: str | None) -> str:
-    """Finds the task folder. Xiaomi's paths start in the data file's folder, or in the one above it."""
+    """Finds the task folder. Xiaomi's paths start in the data file's folder, or in the one above it.
+
+    A stranger may have written the row, so its path may not lead out of the folder in which it starts.
+    """
     named = fields.text(instance, "env_task_dir").strip()
     beside = Path(instance.folder or ".").absolute()
     starts = [Path(root).expanduser()] if root else [beside, beside.parent]
-    for start in starts:
-        if os.path.isdir(start / named):
-            return os.path.realpath(start / named)
+    found = [(start, os.path.realpath(start / named)) for start in starts if os.path.isdir(start / named)]
+    for start, folder in found:
+        if Path(folder).is_relative_to(os.path.realpath(start)):
+            return folder
+    for start, folder in found[:1]:
+        raise UserError(
+            f"{instance.origin} names the task folder {folder}, which is outside {start};"
+            " if it is yours, set env.options.root to a folder that holds it"
+        )
     raise UserError(
         f"{instance.origin} needs the task folder {starts[0] / named}, which is not there; download the data"
         " set's envs/ folder beside its rows, or set env.options.root to the folder that holds it"
@@ -142,7 +151,8 @@ def _check_verifier(task: TaskFolder, where: str) -> None:
     state = [path for place, path in task.sidecar_files.items() if place.startswith(f"{STATE}/")]
     for path in sorted({*task.verifier_files.values(), *state} & {*task.agent_files.values()})[:1]:
         raise UserError(f"{where} gives the agent {path}, which is the verifier's; mend its manifest.json")
-    for place in (STATE, task.reward_file, *task.verifier_files):
+    servers_own = sorted(task.sidecar_files.keys() - task.agent_files.keys())
+    for place in (STATE, task.reward_file, *task.verifier_files, *servers_own):
         if f"{place}/".startswith(f"{task.workspace}/") or task.workspace.startswith(f"{place}/"):
             raise UserError(f"{where}: the agent could change {place} from {task.workspace}; move either")
 
@@ -176,21 +186,25 @@ def _usual_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _files_of(upload: Fields, folder: Path) -> Iterator[tuple[str, Path]]:
-    """Yields an upload's files. A stranger may have written the folder, so none may lie outside it."""
     source, target = folder / upload.get("source", str), _place(upload, "target")
     if not os.path.exists(source):
         raise UserError(f"{upload.where} needs {source}, which is not there; download the whole folder")
     pending = [(target, source)]
     for place, path in pending:
-        if not (real := Path(os.path.realpath(path))).is_relative_to(folder):
-            raise UserError(f"{upload.where}: {path} leads out of the task's folder; copy it there instead")
-        if real.is_file():
+        if (real := _within(folder, path, upload.where)).is_file():
             yield place, real
         elif real.is_dir() and (path is source or not path.is_symlink()):
             with storage.explained("read", real):
                 pending += [(f"{place}/{each.name}", each) for each in sorted(real.iterdir())]
         else:
             raise UserError(f"{upload.where}: {path} is neither a file nor a real folder; replace it by one")
+
+
+def _within(folder: Path, path: Path, where: str) -> Path:
+    """Follows links. A stranger may have written the folder, so none may lead out of it."""
+    if not (real := Path(os.path.realpath(path))).is_relative_to(folder):
+        raise UserError(f"{where}: {path} leads out of the task's folder; copy it there instead")
+    return real
 
 
 def _place(values: Fields, key: str, *default: str) -> str:
@@ -227,7 +241,7 @@ def _server(server: Fields) -> dict[str, Any]:
 def _json_in(path: Path, instance: Row) -> dict[str, Any]:
     """Returns the object in a file, or an empty one if there is no such file."""
     try:
-        values = json.loads(_read(path)) if path.is_file() else {}
+        values = json.loads(_read(_within(path.parent, path, instance.origin))) if path.is_file() else {}
     except (ValueError, RecursionError) as error:
         raise UserError(f"{instance.origin}: {path} is not valid JSON ({error}); mend it") from None
     return Fields(values, f"{instance.origin}: {path}", None).values

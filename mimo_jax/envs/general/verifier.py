@@ -1,11 +1,13 @@
 """Runs a task folder's own verifier, in a fresh sandbox whose only way out leads to the run's judge."""
 
+import contextlib
+import contextvars
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mimo_jax.agents.client import ChatClient, Unanswered
-from mimo_jax.envs.base import Verdict, all_or_nothing
+from mimo_jax.envs.base import Verdict
 from mimo_jax.envs.fields import as_number
 from mimo_jax.envs.general import server
 from mimo_jax.envs.general.sidecar import spec_of
@@ -13,6 +15,7 @@ from mimo_jax.envs.general.task_folder import STATE, TaskFolder, contents
 from mimo_jax.errors import InfrastructureError, UserError
 from mimo_jax.judges.base import Candidate, Judge
 from mimo_jax.judges.model import ModelJudge
+from mimo_jax.rl.types import Message
 from mimo_jax.sandbox.base import Process, Sandbox, Sandboxes, last_words
 
 ANSWER_FILE = "answer.md"
@@ -23,6 +26,7 @@ _VARIABLES = {"VERIFY_DETERMINISTIC": "1", "VERIFY_AGENT_JUDGE": "1", "GA_JUDGE_
 _VARIABLES |= {"GA_JUDGE_URL": _URL, "GA_JUDGE_KEY": "none", "GA_JUDGE_MODEL": "judge"}
 _VARIABLES |= {"JUDGE_BASE_URL": _URL, "JUDGE_API_KEY": "none", "JUDGE_MODEL": "judge"}
 _FULL = 1 - 1e-6
+_HARMLESS = ({"role": "user", "content": "Reply with OK."},)
 
 
 class NoScore(Exception):
@@ -40,7 +44,7 @@ def judges_client(judge: Judge) -> ChatClient:
 
 def check_judge(judge: Judge) -> None:
     try:
-        judges_client(judge).reply([{"role": "user", "content": "Reply with OK."}])
+        judges_client(judge).reply(_HARMLESS)
     except InfrastructureError as error:
         raise UserError(f"its verifier needs the judge, but {error}; start it, or mend judge.url") from None
 
@@ -74,11 +78,13 @@ def verify(
             relay.process = sandbox.start(["sh", "-c", command, *folders], task.verifier.seconds, variables)
             outcome = relay.process.finish()
             result, detail = _object_in(sandbox, task.reward_file), _object_in(sandbox, task.detail_file)
-    if isinstance(relay.error, Unanswered):  # What the agent wrote may be the cause.
-        return all_or_nothing([f"the judge gave no ruling: {relay.error}"], work, rubric=0.0)
     if relay.error:
         raise relay.error
-    if outcome.limit or not 0 <= (score := as_number(result.get("reward"))) <= 1:
+    if (
+        outcome.limit
+        or result.get("reward_error")
+        or not 0 <= (score := as_number(result.get("reward"))) <= 1
+    ):
         cause = f"it went over the limit on {outcome.limit}" if outcome.limit else f"it wrote {result!r:.100}"
         raise NoScore(f"the verifier gave no reward from 0 to 1: {cause}; {last_words(outcome.stderr)}")
     passed = score >= _FULL
@@ -91,6 +97,7 @@ class _Relay:
 
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
+        self._caller = contextvars.copy_context()  # It tells the judge's client when grading is given up.
         self.process: Process | None = None
         self.error: Exception | None = None
 
@@ -101,13 +108,24 @@ class _Relay:
                     f"a task's verifier calls {path!r:.60}, but it gets only the files of the servers' state,"
                     " and the judge's chat completions; drop its row"
                 )
-            choice = judges_client(self._judge).choice(request["messages"])
+            choice = self._caller.run(_ruling, judges_client(self._judge), request["messages"])
             return 200, {"object": "chat.completion", "model": "judge", "choices": [choice]}
         except Exception as error:
             self.error = self.error or error
             if self.process:  # It would try again, for minutes.
                 self.process.kill()
             return 503, None
+
+
+def _ruling(client: ChatClient, messages: Sequence[Message]) -> dict[str, Any]:
+    """The agent's work is to blame only if it fails twice, while a harmless request gets a reply."""
+    with contextlib.suppress(Unanswered):
+        return client.choice(messages)
+    client.reply(_HARMLESS)
+    try:
+        return client.choice(messages)
+    except Unanswered as error:
+        raise NoScore(f"the judge gave no ruling: {error}") from None
 
 
 def _object_in(sandbox: Sandbox, path: str) -> dict[str, Any]:

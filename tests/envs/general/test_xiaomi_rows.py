@@ -4,13 +4,16 @@ import contextlib
 import json
 import pickle
 import sys
+import time
+from concurrent import futures
 from pathlib import Path
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 from support.endpoints import Refusal, scripted_endpoint
-from support.xiaomi_rows import ANCHOR, JUDGED, MANIFEST, REQUEST, RULE, VERIFIER, general_row, upload
+from support.sandboxes import marked, new_mark
+from support.xiaomi_rows import ANCHOR, JUDGED, MANIFEST, REQUEST, RULE, TOOLS, VERIFIER, general_row, upload
 from support.xiaomi_rows import write_task_folder as write_folder
 
 import mimo_jax
@@ -47,9 +50,9 @@ def played(environment, task, **solution):
 
 
 @contextlib.contextmanager
-def judging(function):
+def judging(function, **settings):
     with scripted_endpoint(lambda body: function(body["messages"][0]["content"])) as endpoint:
-        config = JudgeConfig("endpoint", "wise", endpoint.url, retries=0)
+        config = JudgeConfig("endpoint", "wise", endpoint.url, retries=0, **settings)
         with contextlib.closing(load_judge(config, None)) as judge:
             yield judge, endpoint
 
@@ -70,7 +73,7 @@ def test_a_parquet_row_runs_with_its_servers_and_its_verifier(tmp_path, sandboxe
         wrong = ToolCall(CHARGE.name, {"book": 8, "amount": 2})
         assert [call_tool(episode.tools, x) for x in (wrong, CHARGE)] == ["Error: 8 is not lent", "charged"]
         verdict = episode.verdict("")
-    assert (verdict.reward, verdict.passed) == (1, True)
+    assert (verdict.reward, verdict.passed, verdict.scores["servers_failed"]) == (1, True, 0)
     untouched = played(environment, task)  # The state is new for each rollout.
     assert (untouched.reward, untouched.reasons) == (0, ("not so: fine: checked",))
 
@@ -125,14 +128,37 @@ def test_the_runs_judge_rules_for_the_verifier(opened):
 
 
 def test_a_judge_that_is_down_excuses_a_rollout_and_one_that_refuses_the_work_does_not(opened):
+    refusals = []  # Of the next requests, whatever they hold.
+
     def rule(prompt):
-        return Refusal(503) if "down" in prompt else Refusal(400) if "rude" in prompt else "OK"
+        return refusals.pop() if refusals else Refusal(400) if "rude" in prompt else "1"
 
     with judging(rule) as (judge, _):
         environment, task = opened(judge=judge, items=(JUDGED,))
-        assert played(environment, task, answer="rude").reasons[0].startswith("the judge gave no ruling")
-        with pytest.raises(InfrastructureError, match="gave no reply"):
-            played(environment, task, answer="down")
+        with pytest.raises(NoScore, match="the judge gave no ruling"):
+            played(environment, task, answer="rude")
+        refusals[:] = [Refusal(500)]
+        assert played(environment, task, answer="unlucky").reward == 1
+        for status in 503, 500, 401:
+            refusals[:] = [Refusal(status)] * 9
+            with pytest.raises(InfrastructureError, match=str(status)):
+                played(environment, task, answer="polite")
+
+
+def test_no_sandbox_gets_the_judges_key_or_address(opened, sandboxes, monkeypatch):
+    monkeypatch.setenv("GA_JUDGE_KEY", key := "sk-of-the-judge")
+    specs, telling = [], f"{VERIFIER}\nresults[0].update(passed=False, message=os.environ['GA_JUDGE_KEY'])\n"
+    telling += "json.dump({'results': results}, open('/logs/verifier/reward_detail.json', 'w'))"
+    with judging(lambda _: "0", key_variable="GA_JUDGE_KEY") as (judge, server):
+        environment, task = opened(
+            judge=judge,
+            sandboxes=lambda spec: specs.append(spec) or sandboxes(spec),
+            items=(JUDGED,),
+            files={"run_verify.py": telling},
+        )
+        assert played(environment, task).reasons == ("not so: told: none",)
+    assert server.headers[-1]["Authorization"] == f"Bearer {key}"
+    assert key not in repr(specs) and server.url not in repr(specs)
 
 
 def test_a_judge_that_is_not_there_is_refused(opened):
@@ -151,7 +177,7 @@ CALLS_SERVER = "import urllib.request as r; r.urlopen('http://127.0.0.1:39101/mc
     ("files", "error", "message"),
     [
         ({"run_verify.py": "1 / 0"}, NoScore, "ZeroDivisionError"),
-        ({"run_verify.py": WRITES.format({"reward_error": "verify_crashed"})}, NoScore, "verify_crashed"),
+        ({"run_verify.py": WRITES.format({"reward": 0, "reward_error": "lost"})}, NoScore, "lost"),
         ({"run_verify.py": WRITES.format({"reward": 2})}, NoScore, "from 0 to 1"),
         ({"run_verify.py": CALLS_SERVER}, UserError, "calls '/mcp'"),
         ({"sidecar_entrypoint.py": "exit('no tools')"}, InfrastructureError, "status 1: no tools"),
@@ -161,6 +187,29 @@ def test_a_broken_task_never_gives_a_silent_0(opened, files, error, message):
     environment, task = opened(files=files)
     with pytest.raises(error, match=message):
         played(environment, task)
+
+
+def test_a_server_that_dies_is_counted_and_the_work_is_still_graded(opened):
+    dying = f'{TOOLS}\ndef end() -> str:\n    """Ends."""\n    import os; os._exit(1)\n'
+    environment, task = opened(files={"tools/loans.py": dying})
+    verdict = played(environment, task, calls=[ToolCall("mcp__loans__end", {}), CHARGE])
+    assert (verdict.reward, verdict.scores["servers_failed"]) == (0, 1)
+    assert verdict.reasons[-1].startswith("the server of mcp__loans__end failed")
+
+
+def test_an_episode_that_ends_while_it_is_graded_leaves_nothing_running(opened):
+    server, verifier = new_mark(), new_mark()
+    manifest = {"setup": {"command": f"sleep {server} &"}, "verifier": {"command": f"sleep {verifier}"}}
+    environment, task = opened(general_row(verifier_timeout_sec=30), manifest=manifest)
+    with futures.ThreadPoolExecutor() as pool:
+        with environment.start(task) as episode:
+            assert marked(server)
+            grading = pool.submit(episode.verdict, "")
+            while not (marked(verifier) or grading.done()):
+                time.sleep(0.01)
+            assert not grading.done()
+        assert not marked(server) + marked(verifier)
+    assert isinstance(grading.exception(), NoScore)
 
 
 def changed(**changes):
@@ -182,6 +231,7 @@ def also_uploading(*words):
         ({"row": general_row(dataset_type="webdev")}, "to the visual environment"),
         ({"row": general_row(queries=["One.", "Two."])}, "simulated user"),
         ({"row": general_row(cwd="/work")}, "the agent could change /work/system"),
+        ({"row": general_row(cwd="/work/tools")}, "the agent could change /work/tools/_shared"),
         ({"options": {"interface": "cli"}}, "functions or mcp"),
         ({"items": (RULE, JUDGED)}, r"needs a model as its judge; set judge\.name"),
         (
@@ -208,11 +258,23 @@ def test_what_is_missing_or_unsafe_is_refused_by_name(opened, case, message):
         opened(**case)
 
 
-def test_a_link_cannot_bring_in_the_hosts_files(tmp_path):
-    (tmp_path / "private").write_text("key")
-    (write_folder(tmp_path / "fine") / "workspace/notes").symlink_to(tmp_path / "private")
-    with pytest.raises(UserError, match="notes leads out"):
+@pytest.mark.parametrize("name", ["workspace/rules.md", "manifest.json", "verifier_meta.json"])
+def test_a_link_cannot_bring_in_the_hosts_files(tmp_path, name):
+    link = write_folder(tmp_path / "fine", manifest=MANIFEST | {"verifier": {"command": "true"}}) / name
+    link.symlink_to(link.rename(tmp_path / "private"))
+    with pytest.raises(UserError, match=f"{name} leads out"):
         General(None, RuleJudge(), root=str(tmp_path)).task(Row(general_row(env_task_dir="fine"), "row 1"))
+
+
+@pytest.mark.parametrize("named", ["../../private", "{}/private", "link"])
+@pytest.mark.parametrize("has_root", [False, True])
+def test_a_row_cannot_name_a_folder_outside_its_root(tmp_path, named, has_root):
+    write_folder(tmp_path / "private")
+    (data := tmp_path / "set/rows").mkdir(parents=True)
+    (data / "link").symlink_to(tmp_path / "private")
+    row = Row(general_row(env_task_dir=named.format(tmp_path)), "row 1", str(data))
+    with pytest.raises(UserError, match=r"^row 1.*private, which is outside .*env\.options\.root"):
+        General(None, RuleJudge(), root=str(data) if has_root else None).task(row)
 
 
 def test_an_agent_in_the_workspace_reaches_the_tools_by_mcp(opened):
@@ -245,9 +307,11 @@ def test_a_container_engine_uses_the_rows_image(opened, engine, tmp_path):
     with environment.start(environment.task(Row(general_row(), "row 1", str(tmp_path)))) as episode:
         assert episode.workspace.read("/mark") == b"theirs"
         assert episode.play(Solution(calls=[CHARGE])).reward == 1
+    assert not list((engine / "containers").iterdir())
 
 
-def test_tasks_check_names_the_image_when_the_engine_is_down(engine, tmp_path):
+def test_tasks_check_names_the_image_when_the_engine_is_down(engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (engine / "down").touch()
     row = general_row(env_task_dir=str(write_folder(tmp_path / "fine")))
     with mimo_jax.Workbench(sandbox=SandboxConfig(name="docker")) as bench:
