@@ -12,6 +12,7 @@ from mimo_jax.data.media.pictures import read_picture
 from mimo_jax.data.rows import Row
 from mimo_jax.envs import registry
 from mimo_jax.envs.base import Solution
+from mimo_jax.envs.visual import websites
 from mimo_jax.envs.visual.briefs import read_brief
 from mimo_jax.envs.visual.environment import VisualEnvironment
 from mimo_jax.errors import UserError
@@ -38,11 +39,17 @@ class Reader(Judge):
 
 @pytest.fixture
 def with_judge(browser_env):
-    return lambda judge, sandboxes=browser_env.sandboxes: VisualEnvironment(sandboxes, judge, seconds=120)
+    return lambda judge: VisualEnvironment(browser_env.sandboxes, judge, seconds=120)
+
+
+@pytest.fixture
+def no_trial(monkeypatch):
+    """Saves a start of the browser, where the trial page is not what is tested."""
+    monkeypatch.setattr(websites, "check_graders", lambda *_: None)
 
 
 @pytest.mark.slow
-def test_a_parquet_row_is_shown_whole_and_compared_in_its_group(with_judge, tmp_path):
+def test_a_parquet_row_is_shown_whole_and_compared_in_its_group(with_judge, tmp_path, no_trial):
     parquet.write_table(pyarrow.Table.from_pylist([webdev_row()]), tmp_path / "webdev.parquet")
     [row] = registry.read_task_rows(tmp_path / "webdev.parquet")
     assert (registry.environment_of(row), registry.task_id(row)) == ("visual", "cafe")
@@ -56,7 +63,7 @@ def test_a_parquet_row_is_shown_whole_and_compared_in_its_group(with_judge, tmp_
             return episode.play(Solution(files=files, commands=["truncate -s 1G node_modules"]))
 
     whole = graded({"dist/index.html": PAGE, "dist/app.js": SCRIPT})
-    broken = graded({"dist/index.html": PAGE, "app.js": SCRIPT})
+    broken = graded({"dist/index.html": PAGE.replace("300vh", "1em"), "app.js": SCRIPT})
     blank, misplaced = graded({"dist/index.html": "<!-- Welcome -->"}), graded({"index.html": PAGE})
     picture = read_picture(whole.work.images[0])
     assert picture.shape == (2800, 1440, 3) and np.all(picture[-100:] == (0, 255, 0))
@@ -85,10 +92,8 @@ def test_a_judge_that_fails_every_page_is_refused(with_judge):
         with_judge(Blind()).task(Row(webdev_row(), "row 1"))
 
 
-@pytest.mark.slow
-def test_a_container_engine_needs_the_rows_image(with_judge, sandboxes, engine):
-    docker = load_sandboxes(SandboxConfig(name="docker", image="plain"))
-    environment = with_judge(Reader(), lambda spec: (docker if spec.image_if_any else sandboxes)(spec))
+def test_a_container_engine_needs_the_rows_image(svg_env, engine, no_trial):
+    environment = VisualEnvironment(load_sandboxes(SandboxConfig(name="docker", image="plain")), Reader())
     with pytest.raises(UserError, match=r"^row 1: cannot pull the image webdev:v2"):
         environment.task(Row(webdev_row(), "row 1"))
 
