@@ -9,8 +9,10 @@ import pytest
 from support.models import MIMO
 
 from mimo_jax.model.execution import Execution
+from mimo_jax.rl.media import Inset, Item, Media
 from mimo_jax.sampling.capacity import Capacity
 from mimo_jax.sampling.engine import Engine
+from mimo_jax.sampling.jobs import Job
 from mimo_jax.sampling.requests import Request, Sampling
 from mimo_jax.sampling.slots import TICK_STEPS, Emitted
 from mimo_jax.sampling.state import Spec
@@ -189,6 +191,14 @@ def test_pages_follow_the_tokens_held_and_a_group_shares_its_prompt():
     engine.submit(Request(np.arange(1, 42), Sampling(300), n=8, seed=(1,)))
     live = sum(update.context is None for update in engine.tick(2))
     assert live > 4 and engine.usage.pages == 10 + live
+
+
+def test_prompts_have_nothing_in_common_from_where_their_media_differ():
+    def job(digest):
+        inset = Inset(5, Item(Media("image", digest * 64), 0, (2, 4), 8))
+        return Job.of(0, Request(np.ones(20, int), Sampling(1), media=(inset,)), range(1))
+
+    assert [job("a").in_common(job(digest)) for digest in "ab"] == [20, 5]
 
 
 def test_a_long_prompt_is_prefilled_beside_a_running_sequence():
