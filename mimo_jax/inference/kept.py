@@ -55,7 +55,7 @@ class Kept(Opened):
         if self._in_use.locked():  # Waiting would never end if the caller is that evaluation's reward.
             raise UserError(f"{self.name} is already sampling; it takes one call at a time")
         with self._in_use:
-            capacity = self._first_to_fit(needed if exact else self._with_room(needed), needed)
+            capacity = self._first_to_fit([] if exact else self._with_room(needed), needed)
             # A call that is cut short may lose the caches, since each program consumes those it is given.
             ready, self._ready = self._ready, None
             if capacity != ready:
@@ -67,22 +67,26 @@ class Kept(Opened):
             loaded.engine.clear()
             self._ready = capacity
 
-    def _with_room(self, needed: Capacity) -> Capacity:
-        """Sizes that serve most calls. Ticks compute only as many slots as are live, in a few widths."""
+    def _with_room(self, needed: Capacity) -> list[Capacity]:
+        """Sizes that serve most calls, with ever smaller caches. Ticks compute only the live slots."""
         least, lanes = self._roomy or needed, needed.lanes
         tokens = _doubled(_SEQUENCE_TOKENS, max(needed.max_tokens, least.max_tokens))
         tokens = min(tokens, self.card.config.max_positions)
         full = Capacity.of(self.spec, lanes * SLOTS, tokens - 1, 1, min_slots=lanes * _FEWEST_SLOTS)
-        pages = _doubled(full.pages_for(_CACHE_TOKENS), max(needed.pages, least.pages, full.table_width + 1))
-        return dataclasses.replace(full, pages=min(pages, full.pages))
+        usual = self._roomy.pages if self._roomy else full.pages_for(_CACHE_TOKENS)
+        fewest = min(max(needed.pages, full.table_width + 1), full.pages)
+        pages = min(_doubled(usual, fewest), full.pages)
+        return [dataclasses.replace(full, pages=pages >> n) for n in range((pages // fewest).bit_length())]
 
-    def _first_to_fit(self, wanted: Capacity, needed: Capacity) -> Capacity:
-        if wanted in (self._roomy, self._ready):
-            return wanted
-        with contextlib.suppress(UserError):
-            check_memory(self.spec, wanted, "")
-            return wanted
-        check_memory(self.spec, needed, REMEDIES["sample"])
+    def _first_to_fit(self, roomy: list[Capacity], needed: Capacity) -> Capacity:
+        """A cache that is larger than needed must fit twice, since the programs need memory too."""
+        for capacity in roomy:
+            with contextlib.suppress(UserError):
+                if capacity != self._roomy:
+                    check_memory(self.spec, dataclasses.replace(capacity, pages=2 * capacity.pages), "")
+                return capacity
+        if needed != self._ready:
+            check_memory(self.spec, needed, REMEDIES["sample"])
         return needed
 
     def check_files(self) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mimo_jax import runtime
-from mimo_jax.checkpoint.sources import open_model
 from mimo_jax.data.inputs import Inputs
 from mimo_jax.inference.completions import completions
 from mimo_jax.inference.evaluation import Sets, evaluated
@@ -57,5 +55,4 @@ def evaluate(
 @with_options_of(write_folder)
 def export(model: Path, out: Path, **options: Any) -> None:
     """Writes a Hugging Face folder as `Model.export` does, with its options. It loads no whole model."""
-    runtime.start()
-    write_folder(open_model(model), out, **options)
+    write_folder(Opened(model).source, out, **options)

@@ -62,6 +62,20 @@ def test_the_engine_grows_only_for_a_call_that_needs_more(project, monkeypatch):
     assert sizes == [24, 48]
 
 
+def test_a_cache_that_would_fill_the_memory_is_halved_and_then_kept(project, monkeypatch):
+    with mimo_jax.load_model(project.plain()) as model:
+        gc.collect()
+        before, expected = live_bytes(), model.sample(ROWS[0])
+        cache = live_bytes() - before
+    model = mimo_jax.load_model("plain")
+    monkeypatch.setattr(stored, "device_capacity", lambda mesh: 3 * cache // 2)
+    assert_same(model.sample(ROWS[0]), expected)
+    assert live_bytes() - before < 0.6 * cache
+    with runs.compilations() as compiled:
+        model.sample(ROWS, max_new_tokens=5)
+    assert not compiled
+
+
 def test_a_call_gets_its_own_sizes_if_the_usual_ones_do_not_fit(project, monkeypatch):
     model = mimo_jax.load_model(project.plain())
     monkeypatch.setattr(stored, "device_capacity", lambda mesh: 120_000)
@@ -183,8 +197,9 @@ def test_mistakes_are_named_at_the_call(project, capsys):
         model.sample("1", temperature=-1)
     with pytest.raises(TypeError, match=r"sample\(\) has no option 'temprature'.*'temperature'"):
         mimo_jax.sample("plain", ROWS, temprature=0)
-    with pytest.raises(mimo_jax.UserError, match="A loaded one has methods"):
-        mimo_jax.evaluate(model, "my data/test.csv")
+    for function in (mimo_jax.evaluate, mimo_jax.export):
+        with pytest.raises(mimo_jax.UserError, match="A loaded one has methods"):
+            function(model, "my data/test.csv")
     pathlib.Path("12").touch()
     assert len(model.sample("12")) == 1 and "pass a pathlib.Path" in capsys.readouterr().err
     assert len(model.sample(pathlib.Path("my data/test.csv"))) == 4
