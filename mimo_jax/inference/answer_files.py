@@ -1,6 +1,7 @@
 """Where an evaluation's answers go. It is checked first, so that neither work nor another file is lost."""
 
 import os
+import uuid
 
 from etils import epath
 
@@ -12,8 +13,6 @@ from mimo_jax.report.page import check_out
 def answer_files(out: str | os.PathLike[str], compared: bool) -> list[epath.Path]:
     """The model's answers; if it is `compared`, also the other model's, and the page."""
     path = epath.Path(os.path.expanduser(out))
-    if path.suffix == ".html":
-        raise UserError(f"{out} would hold answers as JSON lines, not a page; name it {path.stem}.jsonl")
     _check_writable(path)
     if not compared:
         return [path]
@@ -29,6 +28,8 @@ def _check_writable(path: epath.Path) -> None:
     first = (content or b"").partition(b"\n")[0]
     if content and not all(key in first for key in (b'"format_version"', b'"member"', b'"completion"')):
         raise UserError(f"{path} holds something other than answers, which would be lost; name another file")
-    storage.write_whole(path, content or b"")
-    if content is None:
-        storage.remove(path)
+    if path.suffix.lower() not in (".jsonl", ".json", ".ndjson"):  # Readers go by the suffix.
+        name = path.stem.removesuffix(".jsonl")
+        raise UserError(f"{path} would hold the answers as JSON lines; name it {name}.jsonl")
+    storage.write_whole(probe := f"{path}.{uuid.uuid4().hex[:8]}", b"")
+    storage.remove(probe)

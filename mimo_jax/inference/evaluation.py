@@ -11,10 +11,11 @@ from mimo_jax.config.root import Config
 from mimo_jax.config.stored import overridden
 from mimo_jax.data.in_memory import Data
 from mimo_jax.data.prompts import encode_tasks
+from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.tokenizer import Tokenizer
 from mimo_jax.envs import RewardSpec
 from mimo_jax.envs.verifiers import VERIFIERS
-from mimo_jax.errors import UserError, require_at_least
+from mimo_jax.errors import UserError, about, require_at_least
 from mimo_jax.inference.answer_files import answer_files
 from mimo_jax.inference.opened import Opened, Path
 from mimo_jax.inference.signatures import with_options_of
@@ -22,7 +23,7 @@ from mimo_jax.limits import MAX_COMPLETIONS, require_counts, require_product
 from mimo_jax.report.comparison import compare
 from mimo_jax.report.evals import answers_of, write_answers
 from mimo_jax.report.graders import with_graders
-from mimo_jax.rl.types import ONLY_SOURCE, Sample
+from mimo_jax.rl.types import ONLY_SOURCE, Sample, Task
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.rewards import try_reward
@@ -34,9 +35,8 @@ from mimo_jax.sampling.requests import Sampling
 from mimo_jax.stages.shared_config import EvalConfig
 
 Sets = Data | Mapping[str, Data]
-_BySet = dict[
-    str | None, list[Any]
-]  # By a set's name, its tasks, prompts or samples. A lone set has no name.
+# By a set's name, its tasks, prompts or samples. A lone set has no name.
+_BySet = dict[str | None, list[Any]]
 
 
 @with_options_of(Opened.row_options)
@@ -81,7 +81,7 @@ def evaluated(
     with contextlib.closing(Source(ONLY_SOURCE, own)) as played:
         if given and played.agents:
             room = min(room, given.rollout.max_prompt_tokens)
-        sets = {name: read_tasks(x, "test", played.agents, options)[:limit] for name, x in _named(data)}
+        sets = {name: _tasks(name, x, played, options)[:limit] for name, x in _named(data)}
         require_product(MAX_COMPLETIONS, "completions", {"n": n, "the prompts": sum(map(len, sets.values()))})
         remedy = (
             "raise rollout.max_prompt_tokens" if played.agents else "shorten it, or lower --max_new_tokens"
@@ -126,6 +126,11 @@ def _named(data: Sets) -> list[tuple[str | None, Any]]:
     if not data or not all(isinstance(name, str) and name for name in data):
         raise UserError('give each set of tasks a name, as in {"easy": "easy.jsonl", "hard": rows}')
     return list(data.items())
+
+
+def _tasks(name: str | None, data: Data, played: Source, options: RowOptions) -> list[Task]:
+    with about(name and f"the set named {name!r}"):
+        return read_tasks(data, "test", played.agents, options)
 
 
 def _sampled(

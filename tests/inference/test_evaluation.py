@@ -39,6 +39,8 @@ def test_named_sets_are_reported_apart_and_their_answers_stored(project):
         ({"out": "my data"}, "is not a file"),
         ({"out": "a.txt/answers.jsonl"}, "a.txt/answers.jsonl"),
         ({"out": "page.html"}, "name it page.jsonl"),
+        ({"out": "table.parquet"}, "name it table.jsonl"),
+        ({"out": "link.jsonl", "data": {"a": DATA, "b": []}}, "the set named 'b': .* no rows"),
         ({"out": "new.jsonl", "against": "absent"}, "no such folder"),
         ({"out": "new.jsonl", "data": {"a": DATA, "b": "absent.csv"}}, "absent.csv"),
         ({"data": {}}, "give each set of tasks a name"),
@@ -46,11 +48,13 @@ def test_named_sets_are_reported_apart_and_their_answers_stored(project):
 )
 def test_a_mistake_is_found_before_any_work_and_changes_no_file(project, monkeypatch, options, message):
     project.plain()
+    pathlib.Path("earlier.jsonl").touch()
+    (link := pathlib.Path("link.jsonl")).symlink_to("earlier.jsonl")
     before = runs.files(".")
     monkeypatch.setattr(ModelSource, "weights", lambda *_: pytest.fail("the model was loaded"))
     with pytest.raises(mimo_jax.UserError, match=message):
         mimo_jax.evaluate("plain", **{"data": DATA, "reward": "exact"} | options)
-    assert runs.files(".") == before
+    assert runs.files(".") == before and link.is_symlink()
 
 
 def test_two_models_are_compared_one_at_a_time_with_the_runs_settings(project, monkeypatch):
