@@ -68,7 +68,7 @@ def write_answers(path: epath.PathLike, answers: Iterable[Answer]) -> None:
 
 def read_answers(path: epath.Path) -> list[Answer]:
     """Reads a file of answers, also as CSV or Parquet, which is how a table's tools may have saved it."""
-    if not (answers := [checked_answer(row) for row in file_rows(path.name, path)]):
+    if not (answers := [checked_answer(row) for row in file_rows(str(path), path)]):
         raise UserError(f"{path} has no answers")
     return answers
 

@@ -22,8 +22,8 @@ _INERT = re.compile(
     r"(data|model|teacher|grading|env\.options|sandbox\.variables)\..*|sandbox\.image|judge\.model"
     r"|\w+\.(text|sounds|column)|penalties\.[\w-]+\.criterion"
 )
-_ALWAYS_NAMED = ("agent.command", "judge.url", "judge.key_variable", "pool.address", "log.wandb")
-_ALWAYS_NAMED += ("sandbox.mounts", "env.options.chromium")  # These show the host's files in a sandbox.
+_ALWAYS_NAMED = {"agent.command", "judge.url", "judge.key_variable", "pool.address", "log.wandb"}
+_ALWAYS_NAMED |= {"sandbox.mounts", "env.options.chromium"}  # These show the host's files in a sandbox.
 # A later run does not inherit these from the first.
 _OWN = tuple(f"{stage.key('steps')}." for stage in STAGES.values())
 _OWN += tuple(f"model.{key}." for key in ("source", "architecture", "alphabet", "merges", "tokenizer"))
