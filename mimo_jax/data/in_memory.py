@@ -10,13 +10,14 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from mimo_jax.data.rows import Row, checked_row, too_deep
+from mimo_jax.data.rows import Row, checked_row, parsed, too_deep
 from mimo_jax.errors import UserError
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]  # The name of some data, or the rows themselves.
 
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 _MISSING = ("NAType", "NaTType")  # The types of pandas' empty cells, besides NaN.
+_BINS = ("Interval", "Period")  # What `pandas.cut` and `to_period` make. A CSV file has them as text.
 _FORMS = "a file's path, a list of rows, a datasets.Dataset, a pandas DataFrame or an Arrow table"
 
 
@@ -38,8 +39,26 @@ def copied_rows(data: Any, label: str = "row", text_column: str | None = None) -
                 record = {str(name): _cell(value) for name, value in record.items()}
             except RecursionError:
                 raise too_deep(origin) from None
+            # `read_csv` leaves verl's object as text, in which the answer would not be found.
+            if isinstance(text := record.get("reward_model"), str) and text.startswith("{"):
+                record["reward_model"] = parsed(text, f"{origin}: column 'reward_model'")
         rows.append(checked_row(record, origin, padded))
+    if rows and (hasattr(data, "iloc") or hasattr(data, "with_format")):
+        _restore_integers([row.values for row in rows])
     return rows
+
+
+def _restore_integers(rows: list[dict[str, Any]]) -> None:
+    """pandas makes floats of integers that have a gap, and they stay so once the gap's row is dropped.
+
+    `datasets` reads CSV through pandas. Without this, prompts and answers would have "4.0" for "4".
+    """
+    for name in rows[0]:
+        filled = (x for row in rows if (x := row.get(name)) is not None)
+        if all(type(x) is float and x.is_integer() and abs(x) <= 2**53 for x in filled):
+            for row in rows:
+                if row.get(name) is not None:
+                    row[name] = int(row[name])
 
 
 def _records(data: Any, subject: str) -> tuple[Iterable[Any], bool]:
@@ -49,10 +68,10 @@ def _records(data: Any, subject: str) -> tuple[Iterable[Any], bool]:
         if hasattr(data.get(first), "with_format"):
             raise UserError(f"{subject} has the splits {', '.join(data)}; pick one, as in dataset[{first!r}]")
         raise UserError(f"{subject} is one mapping; give a list with a mapping for each row")
-    if hasattr(data, "with_format"):
-        return _of_dataset(data, subject)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return _of_frame(data, subject)
+    if hasattr(data, "with_format"):
+        return _of_dataset(data, subject)
     if hasattr(data, "to_pylist"):
         _require_distinct(getattr(data, "column_names", ()), subject)
         return data.to_pylist(), True
@@ -100,16 +119,25 @@ def _cell(value: Any) -> Any:
     return None if type(value) is float and value != value else value  # NaN is an empty cell.
 
 
+def _plain_key(key: Any) -> Any:
+    return key.item() if hasattr(key, "item") else key
+
+
 def plain_copy(value: Any) -> Any:
     """Copies lists and mappings. Arrays become lists, paths text, and Pillow's images PNG files."""
     if (kind := type(value)) in _PLAIN:
         return value
     if kind is dict or isinstance(value, Mapping):
-        return {key: x if type(x) in _PLAIN else plain_copy(x) for key, x in value.items()}
+        return {
+            key if type(key) is str else _plain_key(key): x if type(x) in _PLAIN else plain_copy(x)
+            for key, x in value.items()
+        }
     if kind is list or isinstance(value, list | tuple):
         return [x if type(x) in _PLAIN else plain_copy(x) for x in value]
     if kind.__name__ in _MISSING:
         return None
+    if kind.__name__ in _BINS:
+        return str(value)
     if hasattr(value, "tolist"):
         return plain_copy(value.tolist())
     if kind.__module__.startswith("PIL."):

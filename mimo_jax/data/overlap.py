@@ -1,14 +1,15 @@
 """Finds the held-out prompts that also occur in training data, in time linear in their text.
 
 Two prompts are the same if their users' turns and media are, apart from white space. System text does not
-count, since another system prompt does not make a question new.
+count, since another system prompt does not make a question new. An agent's prompt, such as "Fix the bug",
+may pose many tasks, so its setting has to be the same too: the columns with its files, software and so on.
 """
 
-import collections
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mimo_jax.data.column_names import USUAL
 from mimo_jax.data.fingerprints import digest_of
 from mimo_jax.data.prompt_template import columns_in
 from mimo_jax.data.rows import Row, as_text, fold
@@ -16,6 +17,11 @@ from mimo_jax.rl.media import media_in
 from mimo_jax.rl.types import Message, Task
 
 _NAMES_THE_ROW = re.compile(r"(.*_)?(u?u?id|idx|index)|key|name|split")
+# The columns that do not make an agent's task another: they label it, word it, limit it or grade it.
+_BESIDE_THE_SETTING = re.compile(
+    rf"{_NAMES_THE_ROW.pattern}|(.*_)?(source|version)|seconds|tests|rubric|reference|reward_model|"
+    + "|".join([*USUAL["prompt"], *USUAL["system"], *USUAL["answer"]])
+)
 
 
 class Hashes(NamedTuple):
@@ -32,17 +38,13 @@ class Overlap(NamedTuple):
     of: int
     found_in: dict[str, int]  # How many of them each key of training data has.
     example: tuple[str, str]  # The first such row, and a training row that has its prompt.
-    same_rows: int | None  # For an agent's tasks, how many of those also agree in the other columns.
 
     def __str__(self) -> str:
         places = ", ".join(f"{count} in {key}" for key, count in self.found_in.items())
-        said = (
+        return (
             f"{self.prompts} of {self.of} held-out prompts also occur in the training data ({places}). For"
             f" example, {self.example[0]} has the prompt of {self.example[1]}."
         )
-        if self.same_rows is None:
-            return said
-        return f"{said} An agent's task is more than its prompt: {self.same_rows} of them are the same row."
 
 
 def chat_hashes(messages: Iterable[Message], origin: str) -> Hashes:
@@ -66,7 +68,14 @@ def task_hashes(task: Task, template: str | None, for_agent: bool = False) -> Ha
         values = map(Row(dict(task.columns), "").get, columns_in(template))
         bare = asked(" ".join(as_text(value) for value in values if value is not None))
         found = found._replace(whole=[*found.whole, *bare.whole])
-    return found._replace(columns=task.columns) if for_agent else found
+    return found._replace(columns=_flat(task.columns)) if for_agent else found
+
+
+def _flat(columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """verl's `extra_info` holds a row's index and split beside its setting."""
+    if not isinstance(extra := columns.get("extra_info"), Mapping):
+        return columns
+    return {**extra, **columns, "extra_info": None}
 
 
 def _row_digest(columns: Mapping[str, Any]) -> str:
@@ -78,21 +87,38 @@ def overlaps(
     held_out: Mapping[str, Sequence[Hashes]], training: Mapping[str, Iterable[Hashes]]
 ) -> dict[str, Overlap]:
     """Both are by config key. The result has only the held-out sets that overlap."""
-    wanted = {each for rows in held_out.values() for row in rows for each in row.whole}
-    seen = collections.defaultdict[int, dict[str, str]](dict)  # By hash, the first row under each key.
-    seen_rows = set()
-    for key, rows in training.items() if wanted else ():
-        for row in rows:
-            for each in wanted.intersection((*row.whole, *row.beginnings)):
-                seen[each].setdefault(key, row.origin)
-            if row.columns and not wanted.isdisjoint(row.whole):
-                seen_rows.add(_row_digest(row.columns))
+    if not (wanted := {each for rows in held_out.values() for row in rows for each in row.whole}):
+        return {}
+    alike = {
+        key: [row for row in rows if not wanted.isdisjoint((*row.whole, *row.beginnings))]
+        for key, rows in training.items()
+    }
     found = {}
     for key, rows in held_out.items():
-        places = ((row, {k: x for each in row.whole for k, x in seen[each].items()}) for row in rows)
-        if shared := [(row, where) for row, where in places if where]:
-            counts = collections.Counter(name for _, where in shared for name in where)
-            example = shared[0][0].origin, next(iter(shared[0][1].values()))
-            same = [_row_digest(row.columns) in seen_rows for row, _ in shared if row.columns]
-            found[key] = Overlap(len(shared), len(rows), dict(counts), example, sum(same) if same else None)
+        repeats = {name: own for name, theirs in alike.items() if (own := _repeats(rows, theirs))}
+        if places := {at for own in repeats.values() for at in own}:
+            first = min(places)
+            example = rows[first].origin, next(own[first] for own in repeats.values() if first in own)
+            counts = {name: len(own) for name, own in repeats.items()}
+            found[key] = Overlap(len(places), len(rows), counts, example)
     return found
+
+
+def _repeats(held_out: Sequence[Hashes], training: Sequence[Hashes]) -> dict[int, str]:
+    """By a held-out row's place, the origin of a training row that poses its task."""
+    ours, theirs = ({name for row in rows for name in row.columns or ()} for rows in (held_out, training))
+    # A column that only one side has was added for another purpose, such as filtering.
+    names = sorted(name for name in ours & theirs if not _BESIDE_THE_SETTING.fullmatch(fold(name)))
+
+    def setting(row: Hashes) -> str:
+        return digest_of([[*map((row.columns or {}).get, names)]]) if names else ""
+
+    seen: dict[int, dict[str, str]] = {}  # By prompt and then by setting, the first row.
+    for row in training:
+        own = setting(row)
+        for each in (*row.whole, *row.beginnings):
+            seen.setdefault(each, {}).setdefault(own, row.origin)
+    found = (
+        (at, seen[x].get(setting(row))) for at, row in enumerate(held_out) for x in row.whole if x in seen
+    )
+    return {at: origin for at, origin in found if origin is not None}

@@ -24,6 +24,7 @@ from mimo_jax.rl.types import Task
 # Columns that describe a row rather than pose its task, so they get no warning when they go unused.
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(u?u?id|idx|index|key|source|split|level|type|subject|category|difficulty|version)|column_\d+"
+    r"|unnamed:_\d+|_index_level_\d+_"  # The names that pandas gives to a saved index.
     rf"|ability|extra_info|reward_model|meta(data)?|env|file_name|({'|'.join(SUFFIXES)})(s|_.*)?|{VARIABLES}"
 )
 

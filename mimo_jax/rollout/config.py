@@ -32,7 +32,9 @@ class DataConfig:
     def __post_init__(self) -> None:
         # A flag gives "false" as text. The parsed value is kept, so that the stored config has it too.
         object.__setattr__(self, "chat_template_kwargs", self.row_options.chat_template_kwargs)
-        require_plain_names("eval", self.eval if isinstance(self.eval, dict) else ())
+        if isinstance(self.eval, dict):  # A name may be given as a number, such as a year.
+            require_plain_names("eval", self.eval)
+            object.__setattr__(self, "eval", {str(name): data for name, data in self.eval.items()})
 
     @property
     def held_out(self) -> dict[str | None, str]:

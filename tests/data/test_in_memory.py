@@ -116,6 +116,27 @@ def test_a_dataset_reads_as_the_file(tmp_path):
 
 
 @pytest.mark.oracle
+def test_what_pandas_makes_of_a_csv_file_poses_the_files_tasks(tmp_path, capsys):
+    pandas, datasets = pytest.importorskip("pandas"), pytest.importorskip("datasets")
+    (gaps := tmp_path / "gaps.csv").write_text("question,A,B,C,D,answer\na,1,2,3,4,4\nb,0.5,6,7,,\n")
+    verl = [{"prompt": [{"role": "user", "content": "2+2?"}], "reward_model": {"ground_truth": "4"}}]
+    pandas.DataFrame(verl).to_csv(saved := tmp_path / "verl.csv")
+
+    def posed(data):
+        task = load_tasks(held(data))[0]
+        return task.prompt[0]["content"].replace("1.0", "1"), str(task.answer)  # A does have a fraction.
+
+    for file in (gaps, saved):
+        frame = pandas.read_csv(file)
+        for data in (frame, frame.dropna(), datasets.Dataset.from_pandas(frame.iloc[[0, -1, 0]])):
+            assert posed(data) == posed(file)
+    assert "does not see" not in capsys.readouterr().err  # Of the index that was saved.
+    frame = pandas.DataFrame({"x": [1.0, 2.5], "large": [1e30, 1.0], "counts": [{np.int64(7): 1}, None]})
+    first = read_rows(held(frame.assign(level=pandas.cut(frame.x, [0, 2, 4]))))[0].values
+    assert repr(first) == repr({"x": 1.0, "large": 1e30, "counts": {7: 1}, "level": "(0, 2]"})
+
+
+@pytest.mark.oracle
 def test_a_datasets_images_keep_their_pixels():
     datasets = pytest.importorskip("datasets")
     pixels = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)

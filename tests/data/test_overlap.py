@@ -1,9 +1,13 @@
 import numpy as np
 
+import mimo_jax
 from mimo_jax.data.overlap import chat_hashes, overlaps, task_hashes
+from mimo_jax.data.row_options import RowOptions
 from mimo_jax.data.tasks import load_tasks
 from mimo_jax.rl.media import MARK, Media
 from mimo_jax.rl.types import Task
+from mimo_jax.rollout.sources import Source
+from mimo_jax.rollout.tasks import read_tasks
 
 
 def hashed(rows, **options):
@@ -64,10 +68,31 @@ def test_rows_without_a_prompt_are_compared_by_their_columns():
     assert (count(row(1), row(2)), count(row(1), row(1))) == (0, 1)
 
 
-def test_an_agents_tasks_are_also_compared_whole_apart_from_their_ids():
-    def tasks(split, *files):
-        rows = [{"task_id": f"{split}{at}", "prompt": "Fix it.", "files": x} for at, x in enumerate(files)]
+def test_an_agents_prompt_counts_only_in_the_same_setting():
+    def tasks(split, files, **more):
+        rows = [{"task_id": f"{split}{x}", "question": "Fix it.", "files": x, **more} for x in files]
         return [task_hashes(task, None, for_agent=True) for task in load_tasks(rows)]
 
-    found = overlaps({"held": tasks("test", "a", "b", "c")}, {"train": tasks("train", "c", "d")})["held"]
-    assert (found.prompts, found.same_rows) == (3, 1) and "1 of them are the same row" in str(found)
+    held = tasks("test", "abc", tests="one", source="mine", answer="4", extra_info={"split": "test"})
+    assert count(held, tasks("train", "de")) == 0
+    # Neither other tests, nor a label, nor a column that only one side has makes the task new.
+    training = tasks(
+        "train", "dc", tests="two", answer="#### 4", extra_info={"split": "train"}, pass_rate=0.5
+    )
+    found = overlaps({"held": held}, {"train": training})["held"]
+    assert (found.prompts, found.example) == (1, ("row 3", "row 2"))
+    # A transcript shows no setting, so its prompt alone decides.
+    assert count(held, [chat_hashes(chat("Fix it.", "Done."), "")]) == 3
+
+
+def test_the_shipped_crashes_share_prompts_but_no_task():
+    source = Source("main", own := mimo_jax.load_config("crash").mixture["main"])
+    train, test = (
+        read_tasks(x, "train", source.agents, RowOptions()) for x in (own.data.train, own.data.eval)
+    )
+
+    def repeated(held_out, for_agent):
+        return count(*([task_hashes(task, None, for_agent) for task in x] for x in (held_out, train)))
+
+    assert repeated(test, False) > 0 and repeated(test, True) == 0
+    assert repeated([*test, *train[5:8]], True) == 3

@@ -25,6 +25,7 @@ def test_sets_are_named_in_a_config_by_flags_or_in_json():
     assert sets(config, {"data.eval": "x=1/b.csv"}) == {None: "x=1/b.csv"}
     assert sets(config, {f"data.eval.{name}": file for name, file in both.items()}) == both
     assert sets(config, {"data.eval": json.dumps(both)}) == both
+    assert sets(config, {"data.eval": {2024: "a", "b": "b"}}) == {"2024": "a", "b": "b"}
     config.data.eval = both
     assert sets(mimo_jax.load_config(config), {"data.eval.a": "none", "data.eval.c": "c"}) == {
         "b": both["b"],
