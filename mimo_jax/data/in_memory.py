@@ -43,19 +43,20 @@ def copied_rows(data: Any, label: str = "row", text_column: str | None = None) -
             if isinstance(text := record.get("reward_model"), str) and text.startswith("{"):
                 record["reward_model"] = parsed(text, f"{origin}: column 'reward_model'")
         rows.append(checked_row(record, origin, padded))
-    if rows and (hasattr(data, "iloc") or hasattr(data, "with_format")):
-        _restore_integers([row.values for row in rows])
+    if rows:
+        _restore_integers([row.values for row in rows], hasattr(data, "iloc") or hasattr(data, "with_format"))
     return rows
 
 
-def _restore_integers(rows: list[dict[str, Any]]) -> None:
-    """pandas makes floats of integers that have a gap, and they stay so once the gap's row is dropped.
+def _restore_integers(rows: list[dict[str, Any]], is_table: bool) -> None:
+    """pandas makes floats of integers that have a gap, and prompts and answers would have "4.0" for "4".
 
-    `datasets` reads CSV through pandas. Without this, prompts and answers would have "4.0" for "4".
+    In a `DataFrame`, or a `Dataset` read from CSV, they stay floats once the gap's row is dropped.
     """
     for name in rows[0]:
         filled = (x for row in rows if (x := row.get(name)) is not None)
-        if all(type(x) is float and x.is_integer() and abs(x) <= 2**53 for x in filled):
+        whole = all(type(x) is float and x.is_integer() and abs(x) <= 2**53 for x in filled)
+        if whole and (is_table or any(row.get(name, 0) is None for row in rows)):
             for row in rows:
                 if row.get(name) is not None:
                     row[name] = int(row[name])

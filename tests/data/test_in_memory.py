@@ -128,9 +128,11 @@ def test_what_pandas_makes_of_a_csv_file_poses_the_files_tasks(tmp_path, capsys)
 
     for file in (gaps, saved):
         frame = pandas.read_csv(file)
-        for data in (frame, frame.dropna(), datasets.Dataset.from_pandas(frame.iloc[[0, -1, 0]])):
+        dataset = datasets.Dataset.from_pandas(frame.iloc[[0, -1, 0]])
+        for data in (frame, frame.dropna(), frame.to_dict("records"), dataset, dataset.data):
             assert posed(data) == posed(file)
     assert "does not see" not in capsys.readouterr().err  # Of the index that was saved.
+    assert repr(read_rows([{"x": 2.0}])[0].values["x"]) == "2.0"
     frame = pandas.DataFrame({"x": [1.0, 2.5], "large": [1e30, 1.0], "counts": [{np.int64(7): 1}, None]})
     first = read_rows(held(frame.assign(level=pandas.cut(frame.x, [0, 2, 4]))))[0].values
     assert repr(first) == repr({"x": 1.0, "large": 1e30, "counts": {7: 1}, "level": "(0, 2]"})
