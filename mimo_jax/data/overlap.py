@@ -6,6 +6,7 @@ may pose many tasks, so its setting has to be the same too: the columns with its
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +52,8 @@ def chat_hashes(messages: Iterable[Message], origin: str) -> Hashes:
     hashes = [0]
     for message in messages:
         if message["role"] == "user":
-            hashes.append(hash((hashes[-1], *message["content"].split(), *media_in(message))))
+            words = unicodedata.normalize("NFC", message["content"]).split()
+            hashes.append(hash((hashes[-1], *words, *media_in(message))))
     return Hashes(origin, hashes[1:][-1:], hashes[1:-1])
 
 

@@ -63,7 +63,10 @@ def _played(stage: Stage[Any], feed: Feed, sampler: GroupSampler, step: int) -> 
         seed = Purpose.EVALUATION.seed(config.seed, source) + ((zlib.crc32(name.encode()),) if name else ())
         lots.append(Lot(source, [*enumerate(prompts)], config.eval.n, sampling, seed, "evaluation", so_far))
     with progress.bar("eval", sum(map(len, held_out.values())), transient=True) as advance:
-        return sampler(lots, advance)
+        if config.has_agents or len(config.mixture) > 1:
+            return sampler(lots, advance)
+        # One at a time, or timing would decide which sets share a batch, and so their rounding.
+        return [sample for lot in lots for sample in sampler([lot], advance)]
 
 
 def _pass_metrics(config: SharedConfig, samples: list[Sample], by_source: bool = True) -> dict[str, float]:

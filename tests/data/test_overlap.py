@@ -48,6 +48,10 @@ def test_a_question_is_found_however_it_is_wrapped():
         assert count(hashed(held, prompt_template="{question} Think."), training) == 1
 
 
+def test_an_accent_is_the_same_composed_or_not():
+    assert count(hashed([{"question": "caf\u00e9?"}]), hashed([{"question": "cafe\u0301?"}])) == 1
+
+
 def test_shared_examples_and_shared_words_about_other_pictures_do_not_count():
     shots = [hashed([{"prompt": chat("1 + 1?", "2", last)}]) for last in ("2 + 2?", "3 + 3?")]
     assert (count(shots[0], shots[1]), count(shots[0], shots[0])) == (0, 1)
