@@ -81,13 +81,15 @@ def test_the_guides_loop_makes_the_updates_of_train(project, guide, keys):
             mimo_jax.train(config, "own")
 
 
-def test_the_configs_own_parts_make_those_updates_too(project):
-    with mimo_jax.open_run("tiny.py", "own") as run:
+def test_the_configs_own_parts_make_those_updates_too_and_a_best_is_saved(project):
+    with mimo_jax.open_run(mimo_jax.load_config("tiny.py", EVALUATED), "own") as run:
         for _ in range(2):
             run.publish()
             run.gradient(groups := judged(run))
             run.update()
             run.end_step(groups)
+            run.evaluate()
+    assert runs.checkpoints("own") == ["rl:1", "rl:2"]
     assert runs.state_bits("own") == runs.state_bits(project.plain())
 
 
