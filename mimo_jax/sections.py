@@ -149,7 +149,8 @@ class _Reader:
         remedy = suggest(prefix + name, [prefix + other for other in known])
         # A real key in the wrong section is a likelier meaning than a similar one in this section.
         if misplaced := [key for key in _keys(self.root) if key.rpartition(".")[2] == name]:
-            remedy = f"did you mean {' or '.join(map(repr, misplaced))}?"
+            nearby = [key for key in misplaced if prefix and key.startswith(prefix)]
+            remedy = f"did you mean {' or '.join(map(repr, nearby or misplaced))}?"
         return UserError(f"unknown config key {prefix}{name}: {remedy}")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Int
@@ -21,6 +22,7 @@ from mimo_jax.errors import UserError, about
 from mimo_jax.rl.types import Message, Segment, Task
 
 Inputs = Data
+_CHAT_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOO_LONG = "shorten it to fit the model's positions"
 
 
@@ -36,11 +38,12 @@ def read_inputs(
 
     Prompts are read as in training, except that all text is raw for a model without a chat template.
     Without `with_replies`, a row in memory may be a bare string, which is read as `--prompt` is.
+    It may always be a bare list of messages.
     """
     if isinstance(inputs, str | os.PathLike):
         file, rows = inputs, read_rows(inputs) if with_replies else _prompts_in(inputs)
     else:
-        file, rows = None, copied_rows(inputs, "input", None if with_replies else "question")
+        file, rows = None, copied_rows(_chats_as_rows(inputs), "input", None if with_replies else "question")
     if not rows:
         raise UserError("there are no inputs")
     encoded = {}
@@ -65,6 +68,21 @@ def read_inputs(
             _check_length(len(prompt.tokens) + len(rest), task.origin, limit)
             encoded[at] = Segment(np.append(prompt.tokens, np.array(rest, np.int32)), media=prompt.media)
     return [encoded[at] for at in range(len(rows))]
+
+
+def _chats_as_rows(inputs: Inputs) -> Inputs:
+    """Takes a list of messages as one chat, and a list among the rows as that row's chat."""
+    if not isinstance(inputs, list | tuple) or not inputs:
+        return inputs
+    if all(
+        isinstance(item, Mapping) and item.get("role") in _CHAT_ROLES and "content" in item for item in inputs
+    ):
+        return [{"messages": inputs}]
+    return [{"messages": item} if _is_chat(item) else item for item in inputs]
+
+
+def _is_chat(item: object) -> bool:
+    return isinstance(item, list | tuple) and all(isinstance(message, Mapping) for message in item)
 
 
 def _prompts_in(file: str | os.PathLike[str]) -> list[Row]:

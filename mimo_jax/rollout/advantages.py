@@ -119,7 +119,8 @@ def explain_no_signal(samples: Sequence[Sample]) -> str:
         room = f"raise rollout.max_new_tokens ({cut:.0%} were cut off), " if cut > 0.25 else ""
         return (
             f"all rewards are equal: every rollout earned {rewards[0]:g}; {room}check the reward with"
-            " --dry_run, use easier tasks or a larger rollout.group_size, or start with sft.steps"
+            " --dry_run, use easier tasks or a larger rollout.group_size, rollout.prompts or"
+            " rollout.max_rounds, or start with sft.steps"
         )
     reasons = collections.Counter(sample.rejection for sample in samples)
     listed = ", ".join(f"{reason} ({count} groups)" for reason, count in reasons.most_common(3))

@@ -64,7 +64,7 @@ def _answered(run: RunInputs, prompts: Sequence[Prompt]) -> list[Demonstration]:
             size = length if contexts else f"over {_COUNTED * limit}"
             raise UserError(
                 f"{prompt.task.origin}: prompt and answer have {size} tokens, over the {limit} that"
-                " micro_batch.tokens and the model's positions allow; shorten it, or raise that key"
+                " micro_batch.tokens and the model's positions allow; shorten it, or raise that key if set"
             )
         shown.append(Demonstration(prompt.task.origin, contexts))
     demonstrator.say_what_is_unlearnt("data.train")

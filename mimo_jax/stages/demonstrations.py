@@ -158,7 +158,7 @@ def demonstrations(
         else:
             raise UserError(
                 f"{transcript.origin} is over the {limit} tokens that micro_batch.tokens and the model's"
-                " positions allow; raise that key, or leave such rows out with data.overlong=drop"
+                " positions allow; leave such rows out with data.overlong=drop, or raise that key if set"
             )
     if not kept:
         raise UserError(f"{file} has no transcript{f' of up to {limit} tokens' if dropped else ''}")

@@ -47,7 +47,13 @@ def _check_source(config: Config, name: str, own: SourceConfig) -> None:
     if Need.PREFIXES in needs:
         require("data.transcripts", "FILE", own.data.transcripts, ", and SFT prefixes come from there")
     if Need.TASKS in needs or own.data.transcripts is None:
-        require("data.train", "FILE", own.data.train)
+        # With transcripts, the likely mistake is RL's `steps` in place of `sft.steps`.
+        why = (
+            ", and RL's `steps` need it (SFT has `sft.steps`)"
+            if own.data.transcripts and config.steps
+            else ""
+        )
+        require("data.train", "FILE", own.data.train, why)
     if not (own.has_reward or own.has_agents):
         if Need.OUTCOMES in needs:
             require("reward", "REWARD", None, ", and this run learns from it")

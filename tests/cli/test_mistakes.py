@@ -102,6 +102,7 @@ def test_train_on_a_model_without_weights(project, mode):
         ("trian", "did you mean 'train'"),
         ("train --config=tiny.py", "needs --workdir"),
         ("train --workdir=out", "needs --config"),
+        ("train --config=sft --dry_run --config.steps=2 --config.data.transcripts=x.jsonl", "`sft.steps`"),
         ("train nano", "does not take 'nano'"),
         ("sample --model=plain", "either --prompt"),
         ("sample --model=plain --prompt=1 --n=two", "--n=two"),

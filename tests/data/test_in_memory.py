@@ -231,6 +231,16 @@ def test_the_tasks_functions_take_a_table():
     assert mimo_jax.clean_tasks(pyarrow.Table.from_pylist(rows)) == mimo_jax.clean_tasks(rows)
 
 
+def test_a_bare_chat_is_one_prompt_and_a_list_of_chats_several():
+    def tokens(inputs):
+        return [each.tokens.tolist() for each in read_inputs(inputs, TOKENIZER, 99, 99)]
+
+    short = [{"role": "user", "content": "a b"}]
+    long = [*short, {"role": "assistant", "content": "b"}, {"role": "user", "content": "a"}]
+    expected = tokens([{"messages": short}, {"messages": long}])
+    assert tokens([short, long]) == expected and tokens(long) == expected[1:]
+
+
 def test_bare_strings_are_prompts_and_a_lone_one_is_a_path():
     found, expected = (read_inputs(x, TOKENIZER, 99, 99) for x in (["a b"], [{"question": "a b"}]))
     assert found[0].tokens.tolist() == expected[0].tokens.tolist()

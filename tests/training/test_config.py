@@ -49,6 +49,7 @@ def test_a_flag_is_read_by_the_type_of_its_key(key, text, expected):
     [
         ("rollout.promts", "1", "did you mean 'rollout.prompts'"),
         ("learning_rate", "1", "did you mean 'optimizer.learning_rate'"),
+        ("sft.learning_rate", "1", "did you mean 'sft.optimizer.learning_rate'"),
         ("rollout.seed", "1", "did you mean 'seed'"),
         ("steps.rl", "1", "steps is a value"),
         ("rollout", "1", "rollout is a section"),
