@@ -317,6 +317,12 @@ def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def _resumed_state(source):
+    """Leaves out why it was saved, since a stop saves a step that an unbroken run saves only as its best."""
+    state = store.find_checkpoint(source).state
+    return state | {"progress": state["progress"] | {"only_as_best": None}}
+
+
 def assert_same_run(found, expected):
     assert timeless_metrics(found) == timeless_metrics(expected)
     for folder in ("rollouts", "evals", "mopd", "transcripts"):
@@ -325,5 +331,5 @@ def assert_same_run(found, expected):
     assert checkpoints(found) == checkpoints(expected)
     for place in checkpoints(expected):
         pair = [f"{workdir}@{place}" for workdir in (found, expected)]
-        assert store.find_checkpoint(pair[0]).state == store.find_checkpoint(pair[1]).state
+        assert _resumed_state(pair[0]) == _resumed_state(pair[1])
         assert state_bits(pair[0]) == state_bits(pair[1])

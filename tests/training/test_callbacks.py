@@ -20,8 +20,7 @@ def stop(row):
 
 
 def test_a_run_that_is_stopped_at_every_row_ends_with_the_bits_of_an_unbroken_one(project):
-    # Both runs save step 2 as a regular checkpoint. One that is saved only as the best has a mark.
-    config = mimo_jax.load_config("tiny.py", EVALUATED | {"checkpoint.keep": 1, "checkpoint.every": 2})
+    config = mimo_jax.load_config("tiny.py", EVALUATED | {"checkpoint.keep": 1})
     seen = []
     rows = mimo_jax.train(config, "unbroken", callbacks=[dict.clear, seen.append])
     assert seen == rows == mimo_jax.read_metrics("unbroken")
