@@ -101,6 +101,18 @@ def test_a_new_best_displaces_no_periodic_checkpoint_and_neither_a_tie_nor_damag
     assert store.find_checkpoint("odd@best").step == 2
 
 
+@pytest.mark.parametrize(("saves", "kept"), [(False, ["rl:2"]), (True, ["rl:1", "rl:2"])])
+def test_a_former_best_stays_only_if_a_loop_of_ones_own_has_saved_it_too(scripted, saves, kept):
+    keys = dict(flag.removeprefix("--config.").split("=") for flag in FLAGS)
+    with mimo_jax.open_run(mimo_jax.load_config("tiny.py", keys), "own") as own:
+        for _ in range(2):
+            own.end_step(own.advantage(own.reward(own.sample(3))))
+            own.evaluate()
+            if saves and own.step == 1:
+                own.save()
+    assert checkpoints("own") == kept
+
+
 def test_a_run_that_has_no_best_says_why(scripted, project):
     assert (
         "none has a held-out pass rate" in run("export", f"--model={project.plain()}@best", "--out=x").error
