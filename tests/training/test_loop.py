@@ -90,7 +90,8 @@ def test_the_docs_list_exactly_the_metrics_that_are_written(project):
     on_request = ["experts/(rerouted|rounding_error)"]
     of_scoring = ["time/reference", "time/reference_wait", "groups/scored_ahead", "eval/reverse_kl"]
     of_a_pointer = ["draft/acceptance"]
-    assert unwritten == [*of_a_pointer, *of_the_tokenizer, *of_teachers, *on_request, *of_scoring]
+    of_sets = ["eval/set/.+/.+"]  # test_held_out_sets.py has them.
+    assert unwritten == [*of_a_pointer, *of_the_tokenizer, *of_teachers, *on_request, *of_scoring, *of_sets]
 
 
 def test_each_stage_moves_only_what_it_trains(project):

@@ -120,6 +120,8 @@ def test_a_run_that_has_no_best_says_why(scripted, project):
     train("run", *FLAGS, "--config.steps=3", "--noconfig.checkpoint.keep_best", config=PLAIN)
     assert checkpoints("run") == ["rl:3"]
     assert "did best at rl:2" in run("export", "--model=run@best", "--out=x").error
-    train("run", *FLAGS, "--config.steps=4", "--config.checkpoint.keep_best=true")
+    train("run", *FLAGS, "--config.steps=3", "--config.checkpoint.keep_best=true")
     assert "did best at rl:2" in run("export", "--model=run@best", "--out=x").error
+    train("run", *FLAGS, "--config.steps=4")
+    assert store.find_checkpoint("run@best").step == 4  # It equals the one that is gone.
     assert json.loads(pathlib.Path("run/evals/rl-000002.jsonl").read_text().splitlines()[0])["passed"]
