@@ -157,8 +157,9 @@ def open_model(source: str | os.PathLike[str], weights: bool = True) -> ModelSou
     if store.is_workdir(source):
         checkpoint = store.find_checkpoint(source)
         if store.names_best(source):
-            rate = checkpoint.state["progress"]["pass_rate"]
-            progress.say(f"{source} is {checkpoint.place}, chosen for its held-out pass rate of {rate:.1%}.")
+            rate, loss = map(checkpoint.state["progress"].get, ("pass_rate", "held_out_loss"))
+            figure = f"loss of {loss:.4g}" if rate is None else f"pass rate of {rate:.1%}"
+            progress.say(f"{source} is {checkpoint.place}, chosen for its held-out {figure}.")
         return from_checkpoint(checkpoint)
     folder = huggingface.locate(source, weights=weights)
     card, hub_id = huggingface.read_card(folder), None if folder == epath.Path(source) else source

@@ -281,6 +281,18 @@ def pass_rates(workdir: epath.PathLike, among: Sequence[Checkpoint] = ()) -> dic
     return {c: x for c, x in rates.items() if x is not None and math.isfinite(x) and c.place != inherited}
 
 
+def losses(workdir: epath.PathLike, stage: str) -> dict[Checkpoint, float]:
+    """The held-out loss of each of the stage's checkpoints that has one. Without pass rates it decides."""
+    own = (c for c in list_checkpoints(workdir) if c.stage == stage)
+    return {c: x for c in own if (x := (_progress(c) or {}).get("held_out_loss")) is not None}
+
+
+def _least_loss(workdir: epath.PathLike, whole: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Only the newest stage counts, since a later one may have moved on to another aim."""
+    found = losses(workdir, whole[-1].stage)
+    return min(found, key=found.__getitem__, default=None)
+
+
 def prune(workdir: epath.PathLike, rule: CheckpointConfig) -> None:
     """Keeps each stage's last checkpoint, the `keep` newest, multiples of `keep_every`, and the best.
 
@@ -294,7 +306,8 @@ def prune(workdir: epath.PathLike, rule: CheckpointConfig) -> None:
         # One that cannot be read, if only for a moment, may be the best.
         kept |= {checkpoint for checkpoint in whole if _progress(checkpoint) is None}
         rates = pass_rates(workdir, whole)
-        kept |= {max(rates, key=rates.__getitem__)} if rates else set()
+        if best := max(rates, key=rates.__getitem__) if rates else _least_loss(workdir, whole):
+            kept.add(best)
     for checkpoint in _folders(workdir):
         if checkpoint not in kept:
             _remove(checkpoint.folder)
@@ -359,6 +372,8 @@ def _named_best(workdir: str, whole: Sequence[Checkpoint]) -> Checkpoint:
         if row["step"] and place != inherited and row.get("eval/pass_rate") is not None
     } | rates
     kept = {checkpoint.place: checkpoint for checkpoint in whole}
+    if not rates and (least := _least_loss(workdir, whole)):
+        return least
     if not rates:
         raise UserError(
             f"{workdir} has no best checkpoint, since none has a held-out pass rate of this run (that needs"

@@ -50,6 +50,7 @@ class Stage(abc.ABC, Generic[Options]):
       rounds_experts: Whether `model.mxfp4` applies, as it does from mid-training on (report, section 3).
       documents_only: Whether it learns no chats, so that a model that has had no other stage knows none.
       fixed_length: Whether its section has a `length` for its examples, each of which lies in one piece.
+      best_by_loss: Whether, without a pass rate, the lowest held-out loss marks the best checkpoint.
       aligned_targets: Whether its loss needs each target at its token's place in the row.
     """
 
@@ -61,6 +62,7 @@ class Stage(abc.ABC, Generic[Options]):
     rounds_experts: ClassVar[bool] = True
     documents_only: ClassVar[bool] = False
     fixed_length: ClassVar[bool] = False
+    best_by_loss: ClassVar[bool] = False
     aligned_targets: ClassVar[bool] = False
 
     def __init__(self, config: SharedConfig) -> None:

@@ -46,6 +46,7 @@ class Sft(Stage[SftConfig]):
     """Learns the model's turns, each with its stop token. With `sft.draft_weight`, so does the drafter."""
 
     name, section = "sft", SftConfig
+    best_by_loss = True
     free_keys = ()  # `eval_every` decides at which step `until_pass_rate` ends the stage.
 
     def feed(self, run: RunInputs) -> Feed:
@@ -92,6 +93,7 @@ class Distill(Stage[DistillConfig]):
     """SFT on the teachers' transcripts that earned their reward (report, section 7)."""
 
     name, section = "distill", DistillConfig
+    best_by_loss = True
 
     def feed(self, run: RunInputs) -> Feed:
         # The stage is checked before the teachers have written anything.

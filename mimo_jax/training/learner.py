@@ -25,6 +25,7 @@ from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.losses.forward import batch_shardings
 from mimo_jax.report.metrics import MetricsLog
 from mimo_jax.report.rollouts import prune_rollouts, write_rollouts
+from mimo_jax.report.strict_json import finite
 from mimo_jax.rl.types import Sample
 from mimo_jax.rollout.sampler import GroupSampler
 from mimo_jax.stages.feed import Models, StepBatch
@@ -79,6 +80,7 @@ class Learner:
         self.updates = 0  # The updates that changed the weights, which is the schedule's position.
         self.idle = 0  # Steps in a row without an update.
         self.pass_rate: float | None = None  # It is None unless this step was evaluated.
+        self.loss: float | None = None  # Likewise the held-out loss, if that may choose the best checkpoint.
         self.unevaluated = False  # Whether this step's evaluation is due, and not done.
         self.saved: int | None = None  # The step of this stage's newest checkpoint.
         self.own_loop = False  # Whether the user's loop takes the steps, which `train` must not go on with.
@@ -103,6 +105,8 @@ class Learner:
         self.step, self.updates, stage_state = checkpoint.step, saved["updates"], dict(saved["stage"])
         self.idle, self.pass_rate = 0 if forked else saved["idle"], saved["pass_rate"]
         self.saved, self.unevaluated = self.step, saved["unevaluated"]
+        # A fork's reward or data may differ, so it measures where it starts.
+        self.unevaluated |= forked and self.stage.on_policy and not self.finished
         if new_optimizer := forked and not checkpoint.holds("optimizer", shapes):
             progress.say("The optimizer differs from the forked run's, so its state starts afresh.")
             self.updates = 0
@@ -124,6 +128,7 @@ class Learner:
             "updates": self.updates,
             "idle": self.idle,
             "pass_rate": self.pass_rate,
+            "held_out_loss": self.loss,
             "unevaluated": self.unevaluated,
             "order": self.feed.order,
             "stage": self.feed.state(),
@@ -154,11 +159,12 @@ class Learner:
         return self.step > (self.saved or 0)
 
     def leads(self, workdir: epath.Path) -> bool:
-        """Whether this step's held-out pass rate is above that of every checkpoint."""
-        if self.pass_rate is None or not self.config.checkpoint.keep_best:
-            return False
-        rates = store.pass_rates(workdir)
-        return all(self.pass_rate > rate for rate in rates.values())
+        """Whether this step's held-out pass rate, or else its loss, beats that of every checkpoint."""
+        if self.pass_rate is not None and self.config.checkpoint.keep_best:
+            return all(self.pass_rate > rate for rate in store.pass_rates(workdir).values())
+        if self.loss is not None:
+            return all(self.loss < loss for loss in store.losses(workdir, self.stage.name).values())
+        return False
 
     def publish(self, to_sampler: bool = True) -> None:
         """Makes the compute weights from the masters. Sampled tokens record the step as their version."""
@@ -205,7 +211,7 @@ class Learner:
         if batch.samples is not None:
             metrics["logprob_gap"] = math.nan
         metrics = _merged(updates) if updates else metrics
-        self.step, self.pass_rate, self.unevaluated = self.step + 1, None, False
+        self.step, self.pass_rate, self.loss, self.unevaluated = self.step + 1, None, None, False
         self.idle = self.idle + 1 if metrics["skipped"] else 0
         row = {"stage": self.stage.name, "step": self.step, "seconds": seconds}
         return row | dict(batch.metrics) | metrics | {"skipped": int(metrics["skipped"])}
@@ -225,12 +231,14 @@ class Learner:
         self.publish(to_sampler=self.feed.plays_held_out)
         return evaluate(self.stage, self.feed, self.models, self.step, workdir)
 
-    def note_evaluated(self, pass_rate: float | None, workdir: epath.Path, log: MetricsLog) -> None:
-        self.pass_rate, self.unevaluated = pass_rate, False
+    def note_evaluated(self, row: Mapping[str, Any], workdir: epath.Path, log: MetricsLog) -> None:
+        self.pass_rate, self.unevaluated = row.get("eval/pass_rate"), False
+        by_loss = self.stage.best_by_loss and self.config.checkpoint.keep_best
+        self.loss = finite(row.get("eval/loss")) if by_loss else None
         if self.saved == self.step:  # The stage may end here, with no further save.
             log.sync()
             saved = store.Checkpoint(workdir, self.stage.name, self.step)
-            saved.amend(unevaluated=False, pass_rate=self.pass_rate)
+            saved.amend(unevaluated=False, pass_rate=self.pass_rate, held_out_loss=self.loss)
 
 
 def _merged(updates: list[dict[str, Any]]) -> dict[str, Any]:

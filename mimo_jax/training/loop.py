@@ -58,7 +58,7 @@ class Loop:
             with self._rolling_out():
                 row = learner.evaluate(workdir)
             log.write(row)
-            learner.note_evaluated(row.get("eval/pass_rate"), workdir, log)
+            learner.note_evaluated(row, workdir, log)
 
         if not learner.finished:
             progress.say(f"Compiling the {stage.name} stage.")
@@ -66,8 +66,8 @@ class Loop:
         at_start = learner.step == 0 and (stage.on_policy or feed.scores_held_out)
         if evaluates and (learner.unevaluated or at_start):
             evaluate()
-        elif learner.unevaluated:  # It is owed by a fork's origin, which had held-out data.
-            learner.note_evaluated(None, workdir, log)
+        elif learner.unevaluated:  # This is a fork, which has no held-out data.
+            learner.note_evaluated({}, workdir, log)
         callbacks.check()
         with progress.bar(stage.name, stage.steps, learner.step) as advance:
             while not learner.finished:

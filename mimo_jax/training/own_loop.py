@@ -307,7 +307,7 @@ class Run:
             self.publish()
             self._evaluation = learner.evaluate(self._workdir)
             self._log.write(self._evaluation)
-            learner.note_evaluated(self._evaluation.get("eval/pass_rate"), self._workdir, self._log)
+            learner.note_evaluated(self._evaluation, self._workdir, self._log)
             if learner.unsaved and learner.leads(self._workdir):
                 with self._using_devices("save"):
                     learner.save(self._workdir, self._log, only_as_best=True)

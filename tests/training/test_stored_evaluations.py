@@ -6,7 +6,7 @@ import pathlib
 import numpy as np
 import pyarrow.json
 import pytest
-from support.runs import PLAIN, assert_same_run, checkpoints, rewound, run, state_bits, train
+from support.runs import PLAIN, assert_same_run, checkpoints, rewound, run, state_bits, train, write_jsonl
 
 import mimo_jax
 from mimo_jax.checkpoint import store
@@ -77,6 +77,8 @@ def test_the_best_checkpoint_is_saved_kept_and_named(scripted):
     # A fork's rates are its own, though they are lower than the one that it starts with.
     train("fork", *FLAGS, "--config.steps=3", "--from=run@best")
     assert store.find_checkpoint("fork@best").step == 3
+    (change,) = mimo_jax.compare("fork@2", "fork").overall
+    assert (change.a, change.b) == (0.75, 0.5)
     train("fork", *FLAGS, "--config.steps=3", "--from=run@best")
 
     result = run("sample", "--model=run@best", "--prompt=12", "--max_new_tokens=3")
@@ -125,3 +127,21 @@ def test_a_run_that_has_no_best_says_why(scripted, project):
     train("run", *FLAGS, "--config.steps=4")
     assert store.find_checkpoint("run@best").step == 4  # It equals the one that is gone.
     assert json.loads(pathlib.Path("run/evals/rl-000002.jsonl").read_text().splitlines()[0])["passed"]
+
+
+def test_without_a_pass_rate_sft_keeps_its_least_held_out_loss(project):
+    # Both answers begin alike, so the held-out loss first falls and then rises.
+    for name, answer in (("seen", "1111"), ("unseen", "1122")):
+        write_jsonl(f"{name}.jsonl", [{"prompt": "5", "completion": answer}])
+    flags = ["--config.data.transcripts=seen.jsonl", "--config.data.eval_transcripts=unseen.jsonl"]
+    flags += ["--config.sft.steps=12", "--config.sft.eval_every=1", "--config.sft.batch=2"]
+    flags += ["--config.sft.optimizer.name=adamw", "--config.sft.optimizer.learning_rate=5e-3"]
+    flags += ["--config.checkpoint.every=0", "--config.checkpoint.keep=1"]
+    train("run", *flags, "--config.steps=0")
+    losses = {row["step"]: row["eval/loss"] for row in mimo_jax.read_metrics("run") if "eval/loss" in row}
+    best = min(losses, key=losses.get)
+    assert 1 < best < 12 and checkpoints("run") == [f"sft:{best}", "sft:12"]
+    assert f"sft:{best}, chosen for its held-out loss" in run("export", "--model=run@best", "--out=x").err
+
+    train("recipe", *flags, "--config.steps=1")  # RL has another aim, and no figure to choose by.
+    assert "has no best" in run("export", "--model=recipe@best", "--out=y").error
