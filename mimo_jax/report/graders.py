@@ -1,5 +1,6 @@
 """Names what graded an evaluation's answers, and tells whether two evaluations were graded alike."""
 
+import dis
 import functools
 import inspect
 import types
@@ -41,9 +42,7 @@ def _mark(function: Any) -> str:
     """A digest of a user's function, since two different ones may both be called `reward` or `lambda`."""
 
     def plain(value: Any) -> Any:
-        if isinstance(
-            value, types.CodeType
-        ):  # Without its file and lines, which a move or a comment changes.
+        if isinstance(value, types.CodeType):  # Its file and lines change with a move or a comment.
             return [value.co_code.hex(), value.co_names, *map(plain, value.co_consts)]
         return jsonable(value) if isinstance(value, str | int | float | tuple | frozenset) else None
 
@@ -56,6 +55,9 @@ def _mark(function: Any) -> str:
     if not hasattr(function, "__code__") or (function.__module__ or "").startswith("mimo_jax."):
         return ""
     arguments += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    # What a factory gave it counts too, but not a counter that it keeps there.
+    written = {each.argval for each in dis.get_instructions(function) if each.opname == "STORE_DEREF"}
+    arguments += [x for name, x in inspect.getclosurevars(function).nonlocals.items() if name not in written]
     return f"#{digest_of([[plain(function.__code__), *map(plain, arguments)]])[:6]}"
 
 

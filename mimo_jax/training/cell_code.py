@@ -132,9 +132,7 @@ class _Walk:
             case type() if _in_cell(value):
                 own = {k: x for k, x in vars(value).items() if k == "__call__" or not k.startswith("__")}
                 return [value.__bases__, own]
-            case _ if wrapped := inspect.getattr_static(
-                value, "__wrapped__", None
-            ):  # As by `cache` or `jit`.
+            case _ if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # By `cache` or `jit`.
                 return [value.__wrapped__ if inspect.ismemberdescriptor(wrapped) else wrapped]
             case _ if inspect.isclass(value) or inspect.isroutine(value):
                 return [value.__name__]

@@ -154,6 +154,17 @@ def test_two_functions_of_one_name_are_told_apart_by_their_code():
         == "not comparable"
     )
     assert verdict(short, functools.partial(short, most=9)) == "not comparable"
+
+    def at_most(limit, calls=0):
+        def fits(completion, **_):
+            nonlocal calls
+            calls += 1
+            return len(completion) < limit
+
+        return fits
+
+    assert verdict(at_most(5), at_most(9)) == "not comparable"
+    assert verdict(at_most(5), at_most(5, calls=7)) == "B is better"
     first = graded("0", lambda completion, **_: any(x in {"a", "b"} for x in completion))
     assert graded("0", lambda completion, **_: any(x in {"a", "b"} for x in completion)) == first
     assert graded("0", "number")[0]["checked_by"] == "number >= 0.5"
