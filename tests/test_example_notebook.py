@@ -11,7 +11,6 @@ SMALL = f"import sys; sys.path.insert(0, {str(ROOT)!r}); STEPS, PROMPTS, HELD_OU
 
 
 @pytest.mark.oracle
-@pytest.mark.slow
 def test_it_trains_compares_and_samples(tmp_path):
     nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     notebook = nbformat.read(ROOT / "examples/compare_two_runs.ipynb", as_version=4)

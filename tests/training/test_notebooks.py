@@ -122,7 +122,6 @@ def errors(shown):
 
 
 @pytest.mark.oracle
-@pytest.mark.slow
 def test_a_kernel_shows_a_bar_and_the_report_and_resumes_after_an_interrupt(project):
     _, whole, *stopped, held = outputs(
         REWARD, "train('whole');", INTERRUPTED, INTERRUPTED, "jax.live_arrays()"
