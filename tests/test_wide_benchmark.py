@@ -66,6 +66,12 @@ def test_what_the_arms_import_exists():
     assert len([*map(pkgutil.resolve_name, names)]) > 10
 
 
+def test_an_arm_starts_with_no_heavy_library():
+    """A peer would be charged for the time and memory of our imports, or we for a peer's."""
+    code = "import sys, experiments.wide.arms; print(*{'jax', 'torch', 'pyarrow'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=harness.ROOT, text=True).split() == []
+
+
 @pytest.mark.slow
 def test_a_failed_case_does_not_stop_the_next(tmp_path):
     flags = [f"--out={tmp_path}/out.json", f"--cache={tmp_path}", f"--model={tmp_path}/missing"]

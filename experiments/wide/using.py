@@ -59,7 +59,9 @@ def _peer(job: Job, maker: Maker = inputs.model) -> Any:
     return _transformers(_model(job, maker), (job.input(inputs.peer_dtype) / "name").read_text())
 
 
-_loaded = functools.cache(mimo_jax.load_model)
+@functools.cache
+def _loaded(model: str) -> Any:
+    return mimo_jax.load_model(model)
 
 
 def sample_loaded(job: Job, maker: Maker = inputs.model) -> Done:
