@@ -5,7 +5,12 @@ import os
 from typing import Any
 
 _ADDED_TO = {"MIMO_JAX_CXXFLAGS": "-mno-avx512f", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
-_SET = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+_SET = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 
 
 class _Cap(argparse.Action):
@@ -18,7 +23,7 @@ class _Cap(argparse.Action):
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
-    about = "Cap our kernels, XLA, PyTorch, oneDNN, MKL and llama.cpp at AVX2"
+    about = "Cap our kernels, XLA, PyTorch, oneDNN, MKL, OpenBLAS and llama.cpp at AVX2"
     parser.add_argument("--avx2", action=_Cap, nargs=0, default=argparse.SUPPRESS, help=about)
 
 
