@@ -35,7 +35,7 @@ from mimo_jax.loaded.stored import Draft, load_for_sampling
 from mimo_jax.sampling.engine import Counts, Engine
 from mimo_jax.sampling.requests import Request
 from mimo_jax.sampling.slots import Slots
-from mimo_jax.shapes import round_up
+from mimo_jax.sizes import round_up
 
 
 def shipped_run(cache: Path, config: str, rows: str | None) -> Path:

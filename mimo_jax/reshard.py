@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from mimo_jax import mesh as mesh_lib
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 
 def reshard(x: jax.Array, logical: tuple[str | None, ...], source: Mesh, target: Mesh) -> jax.Array:

@@ -1,20 +1,11 @@
-"""Array sizes and pieces, arrays as shapes alone, and a type for arrays on either side of a jitted call."""
+"""Pieces of arrays, arrays as shapes alone, and a type for arrays on either side of a jitted call."""
 
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 AnyArray: TypeAlias = Any  # NumPy on the host, JAX inside a program.
-Size = TypeVar("Size", int, jax.Array)
-
-
-def ceil_div(size: Size, unit: int) -> Size:
-    return -(-size // unit)
-
-
-def round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
 
 
 def padded(x: jax.Array, axis: int, unit: int, fill: int = 0) -> jax.Array:

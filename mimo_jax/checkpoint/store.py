@@ -6,6 +6,7 @@ arrays' chunks carry their own. The workdir's `config.json` notes the last save 
 lost `state.json` from one that was never written, and lists the stages in their order.
 
 Orbax's `CheckpointManager` would not open released workdirs: it has another layout, and one count of steps.
+JAX is imported only where arrays are handled, since `report` lists checkpoints without it.
 """
 
 import contextlib
@@ -19,9 +20,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import flax.traverse_util
 import google_crc32c
-import jax
 from etils import epath
 
 from mimo_jax import storage
@@ -49,6 +48,8 @@ class CheckpointConfig:
 
 def _flat(tree: Any) -> dict[str, Any]:
     """Names each leaf, so that a checkpoint does not depend on the classes of an optimizer's state."""
+    import jax
+
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
@@ -147,8 +148,11 @@ class Checkpoint:
         """Whether `item` has exactly the leaves and shapes of `like`."""
         return self.state["items"].get(item) == _shapes(like)
 
-    def shapes(self, item: str, layout: Callable[[Sequence[int]], jax.sharding.Sharding]) -> dict[str, Any]:
+    def shapes(self, item: str, layout: Callable[[Sequence[int]], Any]) -> dict[str, Any]:
         """What `restore` needs to read an item of nested dicts whose structure is not known."""
+        import flax.traverse_util
+        import jax
+
         stored = self.state["items"][item].items()
         leaves = {
             name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout(shape))
@@ -167,6 +171,8 @@ class Checkpoint:
             raise UserError(f"{self.folder}: its {item} does not have this run's shapes; check the config")
         if not (wanted := _flat(like)):
             return like
+        import jax
+
         from mimo_jax.checkpoint import arrays
 
         if jax.process_index() == 0:  # There is a file for each process, so all should not read all.

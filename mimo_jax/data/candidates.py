@@ -14,7 +14,8 @@ import jax
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from mimo_jax.shapes import AnyArray, ceil_div, round_up
+from mimo_jax.shapes import AnyArray
+from mimo_jax.sizes import ceil_div, round_up
 from pallas_kernels.fused_loss import WORD
 
 _VOCABULARY_CHUNK = 1024

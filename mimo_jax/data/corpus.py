@@ -29,7 +29,7 @@ from mimo_jax.data.transcripts import Transcript
 from mimo_jax.errors import UserError, about
 from mimo_jax.rl.media import Insets, shifted
 from mimo_jax.rl.types import Segment
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 FORMAT_VERSION = 2  # Of the cache. It changes whenever a text would get other tokens.
 _BATCH_CHARACTERS = 4 * documents.PIECE

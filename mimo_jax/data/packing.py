@@ -23,7 +23,8 @@ from mimo_jax.model.layout import Layout
 from mimo_jax.model.moe import NO_ROUTE
 from mimo_jax.rl.media import Insets, identities, shifted, within
 from mimo_jax.rl.types import CandidateSets
-from mimo_jax.shapes import AnyArray, ceil_div
+from mimo_jax.shapes import AnyArray
+from mimo_jax.sizes import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

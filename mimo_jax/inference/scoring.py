@@ -16,7 +16,7 @@ from mimo_jax.loaded.model import LoadedModel
 from mimo_jax.model.config import ModelConfig
 from mimo_jax.model.execution import Execution
 from mimo_jax.rl.types import Segment
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.sizes import ceil_div, round_up
 
 _SCORE_WIDTH = 1024  # Shorter rows are scored side by side, in passes of so many tokens.
 _GROUP_TOKENS = 8 * _SCORE_WIDTH

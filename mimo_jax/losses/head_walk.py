@@ -18,7 +18,7 @@ from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.frozen import Wanted, sparing_vjp
 from mimo_jax.model.matmul import matmul, matmul_gradients
 from mimo_jax.model.tracing import traced_once
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 from pallas_kernels.fused_loss import EXCLUDED, WORD, Softmax, unpack_members
 
 _RISING: dict[str, Any] = {"unique_indices": True, "indices_are_sorted": True}

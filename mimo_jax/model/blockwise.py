@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from mimo_jax.model import softmax, visibility
 from mimo_jax.model.layout import Layout
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 QUERY_BLOCK = 128
 _MAX_QUERY_BLOCKS = 8

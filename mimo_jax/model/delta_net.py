@@ -15,7 +15,8 @@ from mimo_jax.model.config import DeltaConfig
 from mimo_jax.model.convolution import convolve
 from mimo_jax.model.execution import Execution
 from mimo_jax.model.layers import Linear, rms_norm
-from mimo_jax.shapes import ceil_div, in_pieces, rejoined, round_up
+from mimo_jax.shapes import in_pieces, rejoined
+from mimo_jax.sizes import ceil_div, round_up
 
 SPAN = 1024  # The backward pass stores the state once in this many tokens, and recomputes the rest.
 _UNIT_EPS = 1e-6

@@ -18,7 +18,7 @@ from mimo_jax.model.execution import Execution
 from mimo_jax.model.frozen import Wanted, overlaid, sparing_vjp
 from mimo_jax.model.layers import PROJECTION, swiglu
 from mimo_jax.model.matmul import take_rows
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 NO_ROUTE = -1
 ExpertWeights = dict[str, grouped.Matrices]  # "gate", "up" and "down", of this device's experts.

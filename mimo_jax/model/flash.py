@@ -21,7 +21,8 @@ from mimo_jax.model.backends.interface import Tiles
 from mimo_jax.model.matmul import matmul, matmul_gradients
 from mimo_jax.model.visibility import Spans
 from mimo_jax.native.attending import ATTENDED
-from mimo_jax.shapes import ceil_div, in_pieces, padded, rejoined, round_up
+from mimo_jax.shapes import in_pieces, padded, rejoined
+from mimo_jax.sizes import ceil_div, round_up
 
 _ALIGNMENT = 128
 

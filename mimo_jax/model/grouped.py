@@ -16,7 +16,7 @@ from mimo_jax.model.execution import Execution, from_storage
 from mimo_jax.model.matmul import Adapted, matmul, matmul_gradients
 from mimo_jax.model.tracing import traced_once
 from mimo_jax.native.products import Strips
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_unpack
 
 _COPIED_WEIGHTS = 1 << 25  # The most weights that XLA's path gathers at a time.

@@ -9,7 +9,7 @@ from jax import ShapeDtypeStruct as Shaped
 from jaxtyping import Array, Float, Int, UInt16
 
 from mimo_jax.native.calls import call, halves, ints
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.sizes import ceil_div, round_up
 from pallas_kernels.mxfp4 import BLOCK_SIZE, PackedMxfp4
 
 _ROWS, _COLUMNS, _STRIPS, _MXFP4 = range(4)  # How a matrix lies in memory.

@@ -9,7 +9,7 @@ from jax import ShapeDtypeStruct as Shaped
 from jaxtyping import Array, Float, Int, UInt8
 
 from mimo_jax.native.calls import call, halves, ints
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 _ROWS_A_PART = 128  # A sum over rows is split among threads in parts of this many rows.
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from flax import traverse_util
 
 from mimo_jax import storage
 from mimo_jax.report import plots
@@ -94,6 +93,12 @@ def _series(rows: Sequence[Row]) -> dict[str, Series]:
     return found
 
 
-def _flat(tree: Mapping[str, Any]) -> dict[str, str]:
-    leaves = traverse_util.flatten_dict(tree, is_leaf=lambda path, value: path and not value, sep=".")
-    return {key: json.dumps(value, ensure_ascii=False) for key, value in leaves.items()}
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Flax has such a function, but importing it takes longer than making most reports."""
+    leaves: dict[str, str] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            leaves |= _flat(value, f"{prefix}{key}.")
+        else:
+            leaves[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False)
+    return leaves

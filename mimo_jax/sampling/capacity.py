@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from mimo_jax.errors import UserError
 from mimo_jax.model.cache import page_size
 from mimo_jax.sampling.state import Spec, allocate
-from mimo_jax.shapes import bytes_of, ceil_div, round_up
+from mimo_jax.shapes import bytes_of
+from mimo_jax.sizes import ceil_div, round_up
 
 HOST_BYTES = 1 << 30
 _NARROWING = 4  # The ratio between successive batch widths. Each width is a program to compile.

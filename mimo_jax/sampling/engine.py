@@ -27,7 +27,7 @@ from mimo_jax.sampling.replica import Chunk, Replica
 from mimo_jax.sampling.requests import Request, Sampling, Update, Usage
 from mimo_jax.sampling.slots import MAX_ALTERNATIVES, TICK_STEPS, Emitted, Slots
 from mimo_jax.sampling.tuning import Tuner
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 # While a prompt is prefilled, this many of its chunks alternate with this many decode steps of the others.
 _CHUNKS_A_TURN, _STEPS_A_TURN = 2, 4

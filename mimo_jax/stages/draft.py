@@ -16,7 +16,7 @@ from mimo_jax.rl.types import Context
 from mimo_jax.rollout.config import SourceConfig
 from mimo_jax.rollout.host import Lot
 from mimo_jax.rollout.sampler import GroupSampler
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 from mimo_jax.stages.answers import Answers
 from mimo_jax.stages.base import Need, Stage
 from mimo_jax.stages.feed import Feed, Lengths, Models, Purpose, StepBatch

@@ -13,7 +13,7 @@ from mimo_jax.limits import MAX_DEVICE_TOKENS
 from mimo_jax.model.backbone import Backbone
 from mimo_jax.model.drafter import DrafterConfig
 from mimo_jax.model.execution import Execution
-from mimo_jax.shapes import round_up
+from mimo_jax.sizes import round_up
 from mimo_jax.stages.base import Stage
 from mimo_jax.stages.feed import Lengths
 from mimo_jax.stages.shared_config import MicroBatchConfig

@@ -36,7 +36,7 @@ from mimo_jax.rl.media import Inset
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.rewards import try_reward
 from mimo_jax.rollout.sources import Source
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 from mimo_jax.stages.base import Need, Stage
 from mimo_jax.stages.demonstrations import Demonstration, demonstrations
 from mimo_jax.stages.inputs import HeldOutSet, RunInputs

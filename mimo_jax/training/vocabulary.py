@@ -16,7 +16,7 @@ from mimo_jax.rl.media import MARK
 from mimo_jax.rl.types import Task
 from mimo_jax.rollout.demonstrations import demonstrate
 from mimo_jax.rollout.sources import Source
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 from mimo_jax.stages.base import Need
 
 _STUDIED_TASKS = 128

@@ -1,6 +1,8 @@
 import functools
 import json
 import re
+import subprocess
+import sys
 
 import pyarrow.csv
 import pyarrow.parquet
@@ -218,6 +220,14 @@ def test_each_way_to_name_an_evaluation(tmp_path, monkeypatch):
         compare(run, tmp_path / "absent")
     with pytest.raises(UserError, match="exists and is no report"):
         compare(run, run, out=run / "config.json")
+
+
+def test_the_command_does_not_wait_for_jax_to_load(tmp_path):
+    runs = [evaluated(tmp_path / name, {("rl", 2): answers("1 0 1")}) for name in "ab"]
+    command = [sys.executable, "-X", "importtime", "-m", "mimo_jax", "report", *runs, "--out=page.html"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tied 3" in done.stderr and "numpy" in imported and "jax" not in imported
 
 
 def test_runs_in_a_bucket(tmp_path):

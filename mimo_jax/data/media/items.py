@@ -15,7 +15,7 @@ from mimo_jax.data.media.mel import log_mel
 from mimo_jax.errors import UserError
 from mimo_jax.model.config import AudioConfig, AudioTokenizerConfig, ModelConfig, VisionConfig
 from mimo_jax.rl.media import Item, Media
-from mimo_jax.shapes import ceil_div, round_up
+from mimo_jax.sizes import ceil_div, round_up
 
 _RUN_BYTES = 1 << 26  # Video slices are decoded in runs of up to this size, since opening a video is slow.
 

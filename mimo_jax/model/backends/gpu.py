@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool
 
 from mimo_jax.model import softmax
 from mimo_jax.model.backends.interface import Backend, Tiles
-from mimo_jax.shapes import padded, round_up
+from mimo_jax.shapes import padded
+from mimo_jax.sizes import round_up
 
 _TILE = 2048  # With 16 heads, a smaller tile leaves an H100 waiting for launches. A larger one skips less.
 _TOKENS_UNIT, _WIDTH_UNIT = 64, 8

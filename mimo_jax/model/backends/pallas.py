@@ -18,7 +18,7 @@ from mimo_jax.model.execution import from_storage
 from mimo_jax.model.grouped import Matrices, Stack
 from mimo_jax.model.layout import Layout
 from mimo_jax.model.softmax import Piece
-from mimo_jax.shapes import round_up
+from mimo_jax.sizes import round_up
 from pallas_kernels import decode_attention, splash
 from pallas_kernels.fused_loss import fused_loss, fused_loss_gradients
 from pallas_kernels.mxfp4 import PackedMxfp4, mxfp4_qdq

@@ -17,7 +17,7 @@ from mimo_jax.model.cache import stored
 from mimo_jax.model.cache.stored import KV, Cursor
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution, from_storage
-from mimo_jax.shapes import ceil_div
+from mimo_jax.sizes import ceil_div
 
 _TILE = 8  # XLA's path looks for shared pages among this many neighbouring rows.
 

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mimo_jax.model.config import AttentionConfig
 from mimo_jax.model.execution import Execution, from_storage
-from mimo_jax.shapes import AnyArray, round_up
+from mimo_jax.shapes import AnyArray
+from mimo_jax.sizes import round_up
 from pallas_kernels.decode_attention import LANES
 
 

@@ -12,7 +12,8 @@ from mimo_jax.model.encoders.audio_tokenizer import Frames
 from mimo_jax.model.encoders.embedding import Embedded, Inputs, Round
 from mimo_jax.model.encoders.vision import Patches
 from mimo_jax.model.layout import Layout
-from mimo_jax.shapes import ceil_div, laid_out
+from mimo_jax.shapes import laid_out
+from mimo_jax.sizes import ceil_div
 from mimo_jax.training.programs import Programs
 
 

@@ -15,7 +15,8 @@ from mimo_jax.chips import Chip
 from mimo_jax.model.encoders.embedding import encoders_of
 from mimo_jax.model.flops import forward_flops, training_flops, weight_gradient_flops
 from mimo_jax.model.parameters import ENCODERS, Parameter, map_parameters, parameter_shardings
-from mimo_jax.shapes import ceil_div, laid_out
+from mimo_jax.shapes import laid_out
+from mimo_jax.sizes import ceil_div
 from mimo_jax.training.planning.memory import Usage, shard_bytes
 from mimo_jax.training.programs import Programs
 
