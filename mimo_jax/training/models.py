@@ -31,7 +31,10 @@ def _open(source: str, first_workdir: epath.Path | None, weights: bool = True) -
     if not (named := reference(source)):
         return open_model(source, weights)
     if first_workdir is None:
-        raise UserError(f"{source} names an earlier run, which only a run under `then` has")
+        raise UserError(
+            f"{source} names an earlier run, which only a run under `then` has; to go on with DIR/then/NAME,"
+            " give --workdir=DIR, and set its keys as --config.then.NAME.KEY"
+        )
     folder = first_workdir if named[1] == FIRST_RUN else first_workdir / LATER_RUNS / named[1]
     return open_model(f"{folder}{named[2] or ''}")
 
