@@ -125,8 +125,9 @@ def test_a_function_is_not_taken_for_the_built_in_of_its_name(project):
     assert config.later_runs["more"].seed == 5
     mimo_jax.train(config, "run")
     assert mimo_jax.read_metrics("run/then/more")[-1]["step"] == 2
+    later = "run/then/more"
     with pytest.raises(mimo_jax.UserError, match="to go on with DIR/then/NAME, give --workdir=DIR"):
-        mimo_jax.train(mimo_jax.workdir_config("run/then/more", {"reward": exact, "steps": 3}), "run/then/more")
+        mimo_jax.train(mimo_jax.workdir_config(later, {"reward": exact, "steps": 3}), later)
 
 
 def test_a_folder_without_a_run_needs_a_config(tmp_path):
