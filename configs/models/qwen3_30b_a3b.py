@@ -1,4 +1,4 @@
-"""Qwen3-30B-A3B, after the `config.json` of Qwen/Qwen3-30B-A3B: 30,532,122,624 parameters."""
+"""The shapes of Qwen/Qwen3-30B-A3B: 30,532,122,624 parameters."""
 
 import ml_collections
 
