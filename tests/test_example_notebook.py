@@ -21,7 +21,8 @@ def test_it_trains_compares_and_samples(tmp_path):
 
     *_, training, comparison, samples = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
     pages = [each.data["text/html"] for each in training if each.output_type == "display_data"]
-    assert sum(page.startswith("<iframe") for page in pages) == 2
+    captions = [page.partition("<iframe")[0] for page in pages if "<iframe" in page]
+    assert len(captions) == 2 and "slow/report.html" in captions[0] and "fast/report.html" in captions[1]
     slow, fast = (tmp_path / "runs/notebook" / name for name in ("slow", "fast"))
     assert all(row["grad_norm"] > 0 for row in mimo_jax.read_metrics(fast) if "seconds" in row)
     assert comparison[-1].data["text/plain"] == str(mimo_jax.compare(slow, fast))
